@@ -26,11 +26,14 @@ def aws_instances() -> dict[str, Instance]:
 
 
 def price_of(labels: dict[str, str], instance_type: str, cards: int, settings: Settings) -> Price | None:
+    reserved = labels.get("karpenter.sh/capacity-type") == "reserved"
     for rule in settings.prices:
-        if rule.matches(labels):
+        if rule.matches(labels) and (cards or rule.node_hour is not None):
             node_hour = (rule.gpu_hour or Decimal(0)) * cards if rule.node_hour is None else rule.node_hour
-            return Price(f"{node_hour.normalize():f}", settings.currency, "config")
+            return Price(
+                f"{node_hour.normalize():f}", settings.currency, "config", rule.committed or reserved
+            )
     listed = aws_instances().get(instance_type)
     if listed and listed.usd_per_hour and settings.currency == LIST_CURRENCY:
-        return Price(listed.usd_per_hour, LIST_CURRENCY, "list")
+        return Price(listed.usd_per_hour, LIST_CURRENCY, "list", reserved)
     return None

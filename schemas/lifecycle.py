@@ -1,11 +1,12 @@
 """Records of the lifecycle topic: which nodes have GPUs, and which pods hold them."""
 
-import re
+from fractions import Fraction
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from schemas.prices import Price
+from schemas.scheduling import mig_slices
 from schemas.times import Instant
 
 Count = Annotated[int, Meta(ge=0)]
@@ -18,6 +19,10 @@ class Change(Struct, kw_only=True, tag_field="type", tag=str.lower, omit_default
     time_ms: Instant
     sequence: int = 0
 
+    @classmethod
+    def tag(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
 
 class Pool(Struct, frozen=True):
     """The devices that a node offers under one resource name."""
@@ -26,6 +31,15 @@ class Pool(Struct, frozen=True):
     devices: Count  # cards or MIG instances behind those units
     replicas: Positive = 1  # units for each device, under time-slicing or MPS
     slices: Count = 0  # compute slices of each MIG instance; 0 for whole cards
+
+    def share_of_card(self, card_slices: int) -> Fraction:
+        """Of one unit."""
+        return Fraction(self.slices or card_slices, card_slices * self.replicas)
+
+
+def pool_of(pools: dict[str, Pool], resource: str) -> Pool:
+    """A pod goes on holding a resource that is no longer advertised. Its name then says its size."""
+    return pools.get(resource) or Pool(allocatable=0, devices=0, slices=mig_slices(resource))
 
 
 class Node(Change, kw_only=True):
@@ -46,11 +60,7 @@ class Node(Change, kw_only=True):
     node_pool: str = ""
 
     def pool(self, resource: str) -> Pool:
-        """A pod goes on holding a resource that is no longer advertised. Its name then says its size."""
-        if pool := self.pools.get(resource):
-            return pool
-        profile = re.search(r"mig-.*?([1-9])g\.", resource)
-        return Pool(allocatable=0, devices=0, slices=int(profile[1]) if profile else 0)
+        return pool_of(self.pools, resource)
 
 
 class Standby(Struct, frozen=True, omit_defaults=True):

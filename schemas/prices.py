@@ -18,6 +18,7 @@ class Price(Struct, frozen=True):
     node_hour: Amount
     currency: str
     source: PriceSource
+    committed: bool = False  # it is paid whether or not the node runs
 
 
 class PriceRule(Struct, forbid_unknown_fields=True):
@@ -26,6 +27,7 @@ class PriceRule(Struct, forbid_unknown_fields=True):
     match: dict[str, str] = field(default_factory=dict)
     node_hour: Decimal | None = None
     gpu_hour: Decimal | None = None
+    committed: bool = False
 
     def matches(self, labels: dict[str, str]) -> bool:
         return self.match.items() <= labels.items()

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from connectors.clock import now_ms
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from connectors.recording.recorder import Recorder
 from tests.support.command import eventually, fallow, running, write_config

@@ -12,9 +12,10 @@ import msgspec
 
 from connectors.kubernetes.inventory import discovery_labels
 from connectors.kubernetes.nodes import history, node_record
-from connectors.kubernetes.objects import NodeObject, Object, PodObject, gpu_requests
+from connectors.kubernetes.objects import NodeObject, Object, PodObject, Scalable
 from connectors.kubernetes.owners import Owners
 from connectors.kubernetes.pods import binding_ms, ending_ms, pod_record
+from connectors.kubernetes.requests import gpu_requests
 from connectors.kubernetes.sighting import Sighting
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Ended, Lost, Node, Pod
@@ -35,7 +36,7 @@ class _Known:
 class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._owners = Owners(settings.team_labels)
+        self.owners = Owners(settings.team_labels)
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
         self._records: list[Change] = []
@@ -45,17 +46,18 @@ class Cluster:
         obj = sighting.object
         if isinstance(obj, PodObject | NodeObject):
             self._see_named(sighting)
-        elif namespace := self._owners.update(obj, deleted=sighting.deleted):
+        elif type(obj) in (Object, Scalable) and (
+            namespace := self.owners.update(obj, deleted=sighting.deleted)
+        ):
             for known in self._named.get(namespace, {}).values():
                 self._rejoin(known, sighting.seen_ms)
 
-    def see_together(self, sightings: list[Sighting]) -> None:
-        """New pods go last, so that their first record has its team and owner.
+    def in_order(self, sightings: list[Sighting]) -> list[Sighting]:
+        """Of sightings that came together, new pods go last, so that their first record has its team.
 
         The rest keep their order, or a later change to an owner would put off a pod's end.
         """
-        for sighting in sorted(sightings, key=self._is_new_pod):
-            self.see(sighting)
+        return sorted(sightings, key=self._is_new_pod)
 
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""
@@ -118,11 +120,11 @@ class Cluster:
                 self._rejoin(known, seen_ms)
         elif pod.spec.node_name:
             bound_ms = binding_ms(pod, seen_ms, known.seen_ms)
-            self._send(known, pod_record(pod, bound_ms, self._owners), bound_ms)
+            self._send(known, pod_record(pod, bound_ms, self.owners), bound_ms)
 
     def _rejoin(self, known: _Known, time_ms: int) -> None:
         if isinstance(known.record, Pod) and isinstance(known.object, PodObject):
-            record = pod_record(known.object, known.record.bound_ms, self._owners)
+            record = pod_record(known.object, known.record.bound_ms, self.owners)
             self._send(known, msgspec.structs.replace(record, node=known.record.node), time_ms)
 
     def _send(self, known: _Known, record: Node | Pod, time_ms: int) -> None:

@@ -47,4 +47,5 @@ class LifecycleConnector:
 
     def _join(self) -> None:
         sightings, self._sightings = self._sightings, []
-        self._cluster.see_together(sightings)
+        for sighting in self._cluster.in_order(sightings):
+            self._cluster.see(sighting)

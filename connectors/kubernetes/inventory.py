@@ -5,9 +5,11 @@ from math import ceil
 from typing import NamedTuple
 
 from connectors import mig
-from connectors.kubernetes.objects import GPU, MAX_UNITS, NodeObject, gpu_units
+from connectors.kubernetes.objects import NodeObject
+from connectors.kubernetes.requests import MAX_UNITS, gpu_units
 from connectors.prices import INSTANCE_TYPE_LABELS, aws_instances
 from schemas.lifecycle import Node, Pool
+from schemas.scheduling import GPU
 
 _COUNT_LABEL = f"{GPU}.count"
 # These count physical cards, whatever is done with them.

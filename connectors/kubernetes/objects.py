@@ -1,23 +1,15 @@
 """The parts of Kubernetes objects that Fallow reads. All else is dropped on arrival."""
 
-import re
+from collections.abc import Sequence
 from datetime import datetime
-from decimal import Decimal
-from typing import Any
+from typing import ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
 
-from schemas.ids import derive_id
+from schemas.quantities import Quantities
+from schemas.scheduling import Toleration
 from schemas.times import LATEST_MS, to_ms
-
-Quantities = dict[str, str | int | float]
-
-GPU = "nvidia.com/gpu"
-MAX_UNITS = 1_000_000
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-[\w.+-]+)(\.shared)?")
-_QUANTITY = re.compile(r"\+?(\d{1,12}(?:\.\d{0,9})?(?:[eE][-+]?\d)?)(m|k|Ki|)")
-_SUFFIXES = {"": Decimal(1), "m": Decimal("0.001"), "k": Decimal(1000), "Ki": Decimal(1024)}
 
 
 class Part(Struct, rename="camel", kw_only=True):
@@ -45,6 +37,7 @@ class Metadata(Part):
 class Condition(Part):
     type: str
     status: str | bool
+    reason: str = ""
     last_transition_time: datetime | None = None
     last_heartbeat_time: datetime | None = None
 
@@ -56,6 +49,7 @@ class Condition(Part):
 class Object(Part):
     """Any object. Of a kind with no class of its own, only the metadata is kept."""
 
+    groups: ClassVar[tuple[str, ...]] = ()  # where other API groups have a kind of the same name
     kind: str
     metadata: Metadata
 
@@ -72,6 +66,9 @@ class Object(Part):
         """Every time in the past that the object mentions."""
         return [self.metadata.creation_timestamp]
 
+    def check(self) -> None:
+        """Raises ValueError for what the types let through, so that it is a fault of this object alone."""
+
 
 class Resources(Part):
     requests: Quantities = {}
@@ -80,6 +77,7 @@ class Resources(Part):
 
 class Port(Part):
     container_port: int
+    host_port: int = 0
     name: str = ""
 
 
@@ -90,11 +88,69 @@ class Container(Part):
     ports: list[Port] = []
 
 
+class Expression(Part):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: list[str] = []
+
+
+class Term(Part):
+    match_expressions: list[Expression] = []
+    match_fields: list[Expression] = []
+
+
+class Terms(Part):
+    node_selector_terms: list[Term] = []
+
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class NodeAffinity(Part):
+    required: Terms | None = msgspec.field(name=_REQUIRED, default=None)
+
+
+class PodAffinity(Part):
+    required: list[Part] = msgspec.field(name=_REQUIRED, default=[])
+
+
+class Affinity(Part):
+    node_affinity: NodeAffinity | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
+
+
+class Spread(Part):
+    when_unsatisfiable: str = "DoNotSchedule"
+
+
+class Volume(Part):
+    persistent_volume_claim: Part | None = None
+    ephemeral: Part | None = None
+
+
+class PodClaim(Part):
+    """A DRA claim, as a pod's spec or status names it."""
+
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Part):
     node_name: str = ""
     containers: list[Container] = []
     init_containers: list[Container] = []
     overhead: Quantities = {}
+    resources: Resources | None = None
+    resource_claims: list[PodClaim] = []
+    priority: int = 0
+    node_selector: dict[str, str] = {}
+    affinity: Affinity | None = None
+    tolerations: list[Toleration] = []
+    topology_spread_constraints: list[Spread] = []
+    volumes: list[Volume] = []
+    scheduler_name: str = ""
 
 
 class Run(Part):
@@ -108,11 +164,15 @@ class ContainerState(Part):
 
 
 class ContainerStatus(Part):
+    restart_count: int = 0
     state: ContainerState = msgspec.field(default_factory=ContainerState)
 
 
 class PodStatus(Part):
     phase: str = ""
+    reason: str = ""
+    nominated_node_name: str = ""
+    resource_claim_statuses: list[PodClaim] = []
     pod_ip: str = msgspec.field(name="podIP", default="")
     start_time: datetime | None = None
     conditions: list[Condition] = []
@@ -143,6 +203,8 @@ class PodObject(Object):
 
 class Taint(Part):
     key: str
+    value: str = ""
+    effect: str = "NoSchedule"
     time_added: datetime | None = None
 
 
@@ -199,76 +261,13 @@ class Scalable(Object):
 
 
 AUTOSCALERS = ("HorizontalPodAutoscaler", "ScaledObject")
-_SCALABLE = ("Deployment", "ReplicaSet", "StatefulSet", "LeaderWorkerSet", "Rollout", *AUTOSCALERS)
-_CLASSES: dict[str, type[Object]] = {
-    "Pod": PodObject,
-    "Node": NodeObject,
-    **dict.fromkeys(_SCALABLE, Scalable),
-}
+SCALABLE = ("Deployment", "ReplicaSet", "StatefulSet", "LeaderWorkerSet", "Rollout", *AUTOSCALERS)
 
 
-def parse_object(document: Any, kind: str | None = None) -> Object:
-    """Raises ValueError, naming the field. Items of a list from the API have no `kind` of their own."""
-    if not isinstance(document, dict):
-        raise ValueError("a Kubernetes object must be a mapping")
-    document = {"kind": kind} | document
-    parsed = msgspec.convert(_without_nulls(document), _CLASSES.get(str(document["kind"]), Object))
-    metadata = parsed.metadata
-    if parsed.kind == "Pod":
-        metadata.namespace = metadata.namespace or "default"
-    metadata.uid = metadata.uid or derive_id(
-        parsed.kind, metadata.namespace, metadata.name, parsed.created_ms
-    )
-    metadata.annotations = {
-        key: text for key, text in metadata.annotations.items() if key.startswith("fallow/")
-    }
-    # Checked now, so that a bad amount is a fault of this object and of nothing later.
-    if isinstance(parsed, NodeObject):
-        gpu_units(parsed.status.capacity), gpu_units(parsed.status.allocatable)
-    elif isinstance(parsed, PodObject):
-        gpu_requests(parsed)
-    return parsed
-
-
-def _without_nulls(value: Any, depth: int = 4) -> Any:
-    """Serialisers write an empty field as null. Deeper down, only times are, and their types allow it."""
-    if depth and isinstance(value, dict):
-        return {key: _without_nulls(item, depth - 1) for key, item in value.items() if item is not None}
-    if depth and isinstance(value, list):
-        return [_without_nulls(item, depth) if isinstance(item, dict) else item for item in value]
-    return value
+def true_condition(conditions: Sequence[Condition], name: str) -> Condition | None:
+    return next((condition for condition in conditions if condition.type == name and condition.holds), None)
 
 
 def instant(moment: datetime | None) -> int | None:
     """None also for Go's zero time, which stands for "never"."""
     return time_ms if moment and 0 < (time_ms := to_ms(moment)) < LATEST_MS else None
-
-
-def gpu_units(quantities: Quantities) -> dict[str, int]:
-    units = {}
-    for resource, quantity in quantities.items():
-        if _GPU_RESOURCE.fullmatch(resource):
-            # Kubernetes writes 1000 as "1k".
-            match = _QUANTITY.fullmatch(str(quantity))
-            amount = Decimal(match[1]) * _SUFFIXES[match[2]] if match else None
-            if amount is None or amount > MAX_UNITS or amount % 1:
-                raise ValueError(f"{resource} must be a whole number up to {MAX_UNITS:,}, not {quantity!r}")
-            units[resource] = int(amount)
-    return units
-
-
-def gpu_requests(pod: PodObject) -> dict[str, int]:
-    """What the scheduler sets aside: the most that the pod needs at any one time."""
-    running: dict[str, int] = {}
-    peak: dict[str, int] = {}
-    in_order = [(container, container.restart_policy == "Always") for container in pod.spec.init_containers]
-    for container, keeps_running in in_order + [(container, True) for container in pod.spec.containers]:
-        resources = container.resources or Resources()
-        for resource, units in gpu_units(resources.limits | resources.requests).items():
-            needed = running.get(resource, 0) + units
-            peak[resource] = max(peak.get(resource, 0), needed)
-            if keeps_running:
-                running[resource] = needed
-    for resource, units in gpu_units(pod.spec.overhead).items():
-        peak[resource] = peak.get(resource, 0) + units
-    return {resource: units for resource, units in sorted(peak.items()) if units}

@@ -44,7 +44,7 @@ class Owners:
             self._autoscalers[namespace][key] = obj
         return None if obj == earlier else namespace
 
-    def team(self, pod: PodObject) -> str:
+    def team(self, pod: Object) -> str:
         holders = [pod, *self._known(pod, [("Namespace", pod.metadata.namespace)])]
         found = (holder.metadata.labels.get(label) for holder in holders for label in self._team_labels)
         return next(filter(None, found), "")
@@ -99,7 +99,7 @@ class Owners:
                 return Standby(f"{scaler.kind} {scaler.metadata.name} is at its minimum of {minimum}")
         return None
 
-    def _known(self, pod: PodObject, keys: list[Key]) -> list[Object]:
+    def _known(self, pod: Object, keys: list[Key]) -> list[Object]:
         objects = self._objects.get(pod.metadata.namespace, {})
         return [objects[key] for key in keys if key in objects]
 

@@ -1,7 +1,8 @@
 """A Pod object, as a pod record and the times between which it holds its GPUs."""
 
-from connectors.kubernetes.objects import PodObject, gpu_requests, instant
+from connectors.kubernetes.objects import PodObject, instant
 from connectors.kubernetes.owners import Owners
+from connectors.kubernetes.requests import gpu_requests
 from schemas.lifecycle import Pod
 
 

@@ -9,7 +9,8 @@ import msgspec
 
 from connectors.clock import Backoff, now_ms
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes
-from connectors.kubernetes.objects import Object, parse_object
+from connectors.kubernetes.kinds import parse_object
+from connectors.kubernetes.objects import Object
 from connectors.kubernetes.sighting import Sighting
 from schemas.dead_letters import DeadLetter, Reject
 from schemas.errors import FallowError
@@ -34,6 +35,8 @@ class Resource(NamedTuple):
     api: str  # group/version, or v1
     plural: str
     optional: bool = False
+    older: tuple[str, ...] = ()  # versions to fall back on, for an optional kind
+    field_selector: str | None = None
 
     @property
     def api_path(self) -> str:
@@ -52,11 +55,16 @@ class Watch:
         self._api = api
         self._listener = listener
         self._reject = reject
-        self._path = f"{resource.api_path}/{resource.plural}"
+        group = resource.api.partition("/")[0]
+        self._versions = [resource, *(resource._replace(api=f"{group}/{older}") for older in resource.older)]
         self._objects: dict[str, Object] = {}  # by UID, to find what a new list lacks
         self._version: str | None = None
         self._healthy_from_ms: int | None = None
         self._heard_ms = 0
+
+    @property
+    def _path(self) -> str:
+        return f"{self.resource.api_path}/{self.resource.plural}"
 
     def is_healthy(self) -> bool:
         return self._healthy_from_ms is not None and self._healthy_from_ms <= now_ms()
@@ -104,7 +112,12 @@ class Watch:
         if installed:
             self._healthy_from_ms = None
         while installed and (token or version is None):
-            page = await self._api.get(self._path, limit=_PAGE_ITEMS, **{"continue": token})
+            page = await self._api.get(
+                self._path,
+                limit=_PAGE_ITEMS,
+                fieldSelector=self.resource.field_selector,
+                **{"continue": token},
+            )
             for item in page.get("items") or ():
                 self._see(item)
                 found.add(item["metadata"]["uid"])
@@ -121,19 +134,24 @@ class Watch:
         if not self.resource.optional:
             return True
         # Asked of discovery, which everyone may read. The list itself would say 403 and not 404.
-        try:
-            served = await self._api.get(self.resource.api_path)
-        except ApiError as error:
-            if error.status == 404:
-                return False
-            raise
-        return any(resource["name"] == self.resource.plural for resource in served["resources"])
+        for version in self._versions:
+            try:
+                served = await self._api.get(version.api_path)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+            else:
+                if any(resource["name"] == version.plural for resource in served["resources"]):
+                    self.resource = version
+                    return True
+        return False
 
     async def _watch(self, left_off_ms: int | None) -> None:
         async with self._api.stream(
             self._path,
             silence_seconds=_WATCH_SECONDS + _LATE_SECONDS,
             watch="true",
+            fieldSelector=self.resource.field_selector,
             resourceVersion=self._version,
             allowWatchBookmarks="true",
             timeoutSeconds=_WATCH_SECONDS,

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from connectors.kubernetes.objects import Object, instant, parse_object
+from connectors.kubernetes.kinds import parse_object
+from connectors.kubernetes.objects import Object, instant
 from connectors.kubernetes.sighting import Sighting
 from connectors.recording.files import TextFile
 from schemas.times import MINUTE_MS, ceil_to, epoch_ms, parse_time

@@ -11,7 +11,7 @@ from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Samples
 from connectors.kubernetes.directory import Directory
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from schemas.batches import Batch
 from schemas.dead_letters import DeadLetter

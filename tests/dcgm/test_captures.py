@@ -12,7 +12,7 @@ from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import identify
 from connectors.kubernetes.inventory import inventory
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from schemas.lifecycle import Pool
 from schemas.samples import Holder
 from tests.dcgm.reading import readings

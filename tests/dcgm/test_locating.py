@@ -2,7 +2,7 @@ import pytest
 
 from connectors.dcgm.series import identify
 from connectors.kubernetes.directory import Directory
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from tests.dcgm.reading import directory_of, parse
 from tests.support.objects import dcgm_lines, node, pod

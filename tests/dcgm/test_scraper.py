@@ -6,7 +6,7 @@ import pytest
 from connectors.clock import now_ms
 from connectors.dcgm import exporters
 from connectors.dcgm.exporters import Scraper
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from connectors.writer import Writer
 from schemas.samples import Scrape

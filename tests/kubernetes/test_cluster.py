@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from connectors.kubernetes.cluster import Cluster
-from connectors.kubernetes.objects import parse_object
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from schemas.lifecycle import Pool, Standby
 from schemas.settings import Settings
@@ -165,7 +165,8 @@ def test_a_backlog_gives_new_pods_their_team_and_old_ones_their_true_end():
     cluster, old = Cluster(Settings()), made(pod("ml/old", "n1"))
     cluster.see(seen(old))
     backlog = [seen(old, 1, True), seen(made(pod("ml/new", "n1"), 2), 2)]
-    cluster.see_together([*backlog, seen(namespace(labels={"team": "a"}), 50)])
+    for sighting in cluster.in_order([*backlog, seen(namespace(labels={"team": "a"}), 50)]):
+        cluster.see(sighting)
     found = cluster.drain()
     assert (story(found), found[-1].team) == ([("Pod", 0), ("Ended", 1), ("Pod", 2)], "a")
 

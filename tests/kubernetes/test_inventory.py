@@ -3,8 +3,9 @@ from decimal import Decimal
 import pytest
 
 from connectors.kubernetes.inventory import inventory
+from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.nodes import node_record
-from connectors.kubernetes.objects import gpu_requests, parse_object
+from connectors.kubernetes.requests import gpu_requests
 from schemas.lifecycle import Pool
 from schemas.prices import Price, PriceRule
 from schemas.settings import Settings

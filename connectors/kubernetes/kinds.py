@@ -1,0 +1,79 @@
+"""Reads a document as the class of its kind."""
+
+from typing import Any
+
+import msgspec
+
+from connectors.kubernetes import dra_objects, karpenter_objects, kueue_objects
+from connectors.kubernetes.objects import SCALABLE, NodeObject, Object, PodObject, Scalable
+from connectors.kubernetes.requests import effective_requests, gpu_units
+from schemas.ids import derive_id
+from schemas.quantities import to_resources
+
+KEPT_ANNOTATIONS = (
+    "fallow/",
+    "karpenter.sh/",
+    "kueue.x-k8s.io/",
+    "controller.kubernetes.io/pod-deletion-cost",
+)
+
+_CLASSES: dict[str, type[Object]] = {
+    "Pod": PodObject,
+    "Node": NodeObject,
+    **dict.fromkeys(SCALABLE, Scalable),
+    **dra_objects.CLASSES,
+    **karpenter_objects.CLASSES,
+    **kueue_objects.CLASSES,
+}
+_NAMESPACED = (
+    "Pod",
+    "Workload",
+    "LocalQueue",
+    "PodDisruptionBudget",
+    "ResourceClaim",
+    "ResourceClaimTemplate",
+)
+
+
+def parse_object(document: Any, kind: str | None = None) -> Object:
+    """Raises ValueError, naming the field. Items of a list from the API have no `kind` of their own."""
+    if not isinstance(document, dict):
+        raise ValueError("a Kubernetes object must be a mapping")
+    document = {"kind": kind} | document
+    parsed = msgspec.convert(_without_nulls(document), _class_of(document))
+    metadata = parsed.metadata
+    if parsed.kind in _NAMESPACED:
+        metadata.namespace = metadata.namespace or "default"
+    metadata.uid = metadata.uid or derive_id(
+        parsed.kind, metadata.namespace, metadata.name, parsed.created_ms
+    )
+    metadata.annotations = {
+        key: text for key, text in metadata.annotations.items() if key.startswith(KEPT_ANNOTATIONS)
+    }
+    # Checked now, so that a bad amount is a fault of this object and of nothing later.
+    parsed.check()
+    if isinstance(parsed, NodeObject):
+        status = parsed.status
+        gpu_units(status.capacity), gpu_units(status.allocatable), to_resources(status.allocatable)
+    elif isinstance(parsed, PodObject):
+        effective_requests(parsed.spec)
+    return parsed
+
+
+def _class_of(document: dict[str, Any]) -> type[Object]:
+    found = _CLASSES.get(str(document["kind"]), Object)
+    group = str(document.get("apiVersion") or "").partition("/")[0]
+    return Object if group and found.groups and group not in found.groups else found
+
+
+def _without_nulls(value: Any, depth: int = 12) -> Any:
+    """Serialisers write an empty field as null. Nothing that Fallow reads lies deeper than `depth`."""
+    if depth and isinstance(value, dict):
+        return {
+            key: _without_nulls(item, depth - 1)
+            for key, item in value.items()
+            if item is not None and key != "managedFields"
+        }
+    if depth and isinstance(value, list):
+        return [_without_nulls(item, depth) if isinstance(item, dict) else item for item in value]
+    return value

@@ -1,0 +1,66 @@
+"""What the scheduler sets aside for a pod."""
+
+from collections import defaultdict
+from fractions import Fraction
+from math import ceil
+
+from connectors.kubernetes import objects
+from connectors.kubernetes.objects import Container, PodObject, PodSpec
+from schemas.quantities import Quantities, parse_quantity
+from schemas.scheduling import MAX_AMOUNT, Resources, is_gpu
+
+MAX_UNITS = 1_000_000
+_POD_LEVEL = ("cpu", "memory", "hugepages-")
+
+
+def gpu_units(quantities: Quantities) -> dict[str, int]:
+    units = {}
+    for resource in filter(is_gpu, quantities):
+        try:
+            amount = parse_quantity(resource, quantities[resource])
+        except ValueError:
+            amount = None
+        if amount is None or amount > MAX_UNITS or amount % 1:
+            raise ValueError(
+                f"{resource} must be a whole number up to {MAX_UNITS:,}, not {quantities[resource]!r}"
+            )
+        units[resource] = int(amount)
+    return units
+
+
+def gpu_requests(pod: PodObject) -> dict[str, int]:
+    return {resource: units for resource, units in effective_requests(pod.spec).items() if is_gpu(resource)}
+
+
+def effective_requests(spec: PodSpec) -> Resources:
+    """The most that the pod needs at any one time. Amounts are added exactly, and rounded up once."""
+    running: dict[str, Fraction | int] = defaultdict(int)
+    peak: dict[str, Fraction | int] = defaultdict(int)
+    in_order: list[tuple[Container, bool]] = [
+        *((container, container.restart_policy == "Always") for container in spec.init_containers),
+        *((container, True) for container in spec.containers),
+    ]
+    for container, keeps_running in in_order:
+        resources = container.resources or objects.Resources()
+        # A template may give limits alone. The API server copies them into a pod's requests.
+        for resource, amount in _amounts(resources.limits | resources.requests).items():
+            peak[resource] = max(peak[resource], running[resource] + amount)
+            if keeps_running:
+                running[resource] += amount
+    if whole := spec.resources:
+        limits = {resource: limit for resource, limit in whole.limits.items() if resource not in peak}
+        peak |= {
+            r: amount for r, amount in _amounts(limits | whole.requests).items() if r.startswith(_POD_LEVEL)
+        }
+    for resource, amount in _amounts(spec.overhead).items():
+        peak[resource] += amount
+    return {
+        resource: min(MAX_AMOUNT, ceil(amount * 1000 if resource == "cpu" else amount))
+        for resource, amount in sorted(peak.items())
+        if amount
+    }
+
+
+def _amounts(quantities: Quantities) -> dict[str, Fraction]:
+    gpu_units(quantities)
+    return {resource: parse_quantity(resource, quantity) for resource, quantity in quantities.items()}

@@ -1,0 +1,139 @@
+"""What a pod asks of a node, in the scheduler's terms."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+GPU = "nvidia.com/gpu"
+DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device plugin's, after this
+HOSTNAME = "kubernetes.io/hostname"
+NODE_NAME = "metadata.name"  # the one field that node affinity can match besides labels
+MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
+
+# Widest first. The fourth EKS layer, which only some instance types have, is not among them.
+LEVEL_PRESETS = {
+    "eks": ("topology.k8s.aws/zone-id", *(f"topology.k8s.aws/network-node-layer-{layer}" for layer in "123")),
+    "gke": tuple(f"cloud.google.com/gce-topology-{level}" for level in ("block", "subblock", "host")),
+    "nvlink": ("nvidia.com/gpu.clique",),
+}
+
+_GPU_RESOURCE = re.compile(r"(dra\.)?nvidia\.com/(gpu|mig-[\w.+-]+)(\.shared)?")
+_MIG_SLICES = re.compile(r"mig-.*?([1-9])g\.")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+
+# As the scheduler counts: cpu in millicores, and everything else in whole units.
+Resources = dict[str, Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]]
+
+
+def is_gpu(resource: str) -> bool:
+    return _GPU_RESOURCE.fullmatch(resource) is not None
+
+
+def mig_slices(resource: str) -> int:
+    """The compute slices of the MIG profile in a resource's name, or 0 if it names none."""
+    match = _MIG_SLICES.search(resource)
+    return int(match[1]) if match else 0
+
+
+class Requirement(Struct, frozen=True, omit_defaults=True):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: tuple[str, ...] = ()
+
+    def accepts(self, value: str | None) -> bool:
+        """`value` is that of the label, or None if there is no such label."""
+        match self.operator:
+            case "In" | "NotIn":
+                return (value in self.values) == (self.operator == "In")
+            case "Exists" | "DoesNotExist":
+                return (value is not None) == (self.operator == "Exists")
+        if value is None or len(self.values) != 1 or not all(map(_INTEGER.fullmatch, (value, *self.values))):
+            return False
+        return int(value) > int(self.values[0]) if self.operator == "Gt" else int(value) < int(self.values[0])
+
+
+Selector = tuple[Requirement, ...]  # all must hold
+
+
+def selector_of(labels: Mapping[str, str]) -> Selector:
+    return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.accepts(labels.get(requirement.key)) for requirement in selector)
+
+
+class Taint(Struct, frozen=True, omit_defaults=True):
+    """Only those that keep a pod off are recorded, so none has the effect PreferNoSchedule."""
+
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+class Toleration(Struct, frozen=True, omit_defaults=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.effect in ("", taint.effect)
+            and self.key in ("", taint.key)
+            and (self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value))
+        )
+
+
+def tolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) -> bool:
+    return all(any(toleration.tolerates(taint) for toleration in tolerations) for taint in taints)
+
+
+class Needs(Struct, frozen=True, omit_defaults=True):
+    """One pod's demands on its node."""
+
+    requests: Resources  # with 1 of `pods`, and no zeros
+    selector: Selector = ()
+    affinity: tuple[Selector, ...] | None = None  # required node affinity, of which one term must hold
+    tolerations: tuple[Toleration, ...] = ()
+    unmodelled: tuple[str, ...] = ()  # further constraints, in words. They can only rule nodes out.
+
+    @property
+    def gpu_resource(self) -> str | None:
+        """Of several, the one with the most units."""
+        return max(filter(is_gpu, sorted(self.requests)), key=self.requests.__getitem__, default=None)
+
+    @property
+    def gpus(self) -> int:
+        return self.requests.get(self.gpu_resource or "", 0)
+
+
+class Slice(Struct, frozen=True):
+    """Each run of `size` pods must sit in one domain of `level`."""
+
+    level: str
+    size: Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]
+
+
+class PodSet(Struct, frozen=True, omit_defaults=True):
+    """Like pods that start together. A level is a node label."""
+
+    name: str
+    count: Annotated[int, Meta(ge=0, lt=2**31)]
+    needs: Needs
+    required: str = ""
+    preferred: str = ""
+    slices: tuple[Slice, ...] = ()  # widest first
+
+
+class FabricTest(Struct, frozen=True):
+    """One run of nccl-tests."""
+
+    nodes: tuple[str, ...]  # sorted
+    collective: str  # such as all_reduce; empty if the output does not say
+    ranks: int
+    bus_gb_per_second: float  # the best over the message sizes
+    message_bytes: int  # at which that was reached
+    source: str  # the name of the file
