@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
     """Leaves scalars as text, for the setting's own type to read. So a price stays exact, and the
     label value `8` or `true` stays a label value."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         start: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }

@@ -1,6 +1,7 @@
 """Exact amounts. GPU time is kept to the microsecond and money to 10^-9 of the currency."""
 
 from decimal import Decimal
+from fractions import Fraction
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,12 +11,19 @@ MONEY_DIGITS = 9
 
 # A string, so that no JSON reader turns it into a float.
 Amount = Annotated[str, Meta(pattern=r"^\d+(\.\d+)?$", description="A decimal number, with no exponent.")]
+SignedAmount = Annotated[
+    str, Meta(pattern=r"^-?\d+(\.\d+)?$", description="A decimal number, with no exponent.")
+]
 
 
 def to_amount(units: int, digits: int) -> str:
     """Writes a count of 10^-digits as a plain decimal."""
-    whole, part = divmod(units, 10**digits)
-    return f"{whole}.{part:0{digits}d}".rstrip("0").removesuffix(".")
+    whole, part = divmod(abs(units), 10**digits)
+    return f"{'-' if units < 0 else ''}{whole}.{part:0{digits}d}".rstrip("0").removesuffix(".")
+
+
+def to_money(exact: Fraction) -> str:
+    return to_amount(round(exact * 10**MONEY_DIGITS), MONEY_DIGITS)
 
 
 def to_units(amount: str, digits: int) -> int:

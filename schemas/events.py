@@ -1,12 +1,16 @@
-"""What subscribers receive: CloudEvents 1.0, in structured JSON."""
+"""The idle and ledger events, and the union of all that subscribers receive."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from schemas.amounts import Amount
+from schemas.cloudevents import CloudEvent
+from schemas.consolidation import ConsolidationEvent
+from schemas.jobs import JobEvent
 from schemas.ledger import Statement
-from schemas.times import Instant, Timestamp
+from schemas.stranded import StrandedEvent
+from schemas.times import Timestamp
 
 Finding = Literal["idle", "underused", "stalled"]
 CloseReason = Literal["active", "gone", "unmeasured", "changed"]
@@ -56,20 +60,6 @@ class ClosedFinding(PodFinding):
     reason: CloseReason
 
 
-class CloudEvent(Struct, kw_only=True, tag_field="type"):
-    specversion: Literal["1.0"] = "1.0"
-    id: str
-    source: str
-    subject: str
-    time: Timestamp  # the end of the deciding minute
-    datacontenttype: Literal["application/json"] = "application/json"
-    schemaversion: Literal[1] = 1
-
-    @classmethod
-    def type_name(cls) -> str:
-        return str(cls.__struct_config__.tag)
-
-
 class IdleOpened(CloudEvent, tag="fallow.idle.opened"):
     """A pod has been idle, underused or stalled for a whole window."""
 
@@ -95,12 +85,4 @@ class LedgerStatement(CloudEvent, tag="fallow.ledger.statement"):
 
 
 IdleEvent = IdleOpened | IdleUpdated | IdleClosed
-Event = IdleEvent | LedgerStatement
-
-
-class FleetRecord(Struct):
-    """A record of the fleet topic: an event, waiting for the other partitions to finish its minute."""
-
-    time_ms: Instant  # the start of that minute
-    node: str
-    event: Event
+Event = IdleEvent | StrandedEvent | ConsolidationEvent | JobEvent | LedgerStatement

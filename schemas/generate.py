@@ -7,20 +7,30 @@ from typing import Any
 import msgspec
 
 from schemas.batches import Batch
+from schemas.consolidation import ConsolidationEvent
 from schemas.dead_letters import DeadLetter
-from schemas.events import FleetRecord, IdleEvent, LedgerStatement
+from schemas.events import IdleEvent, LedgerStatement
+from schemas.fleet import FleetRecord, RelayRecord
+from schemas.jobs import JobEvent
 from schemas.karpenter import KarpenterLine
 from schemas.lifecycle import LifecycleRecord
+from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
+from schemas.stranded import StrandedEvent
 
 FOLDER = Path(__file__).parent / "json"
 
 MESSAGE_TYPES: dict[str, Any] = {
     "samples": Batch[Scrape],
     "lifecycle": Batch[LifecycleRecord],
+    "objects": Batch[ObjectRecord],
     "karpenter": Batch[KarpenterLine],
     "fleet": Batch[FleetRecord],
+    "relay": Batch[RelayRecord],
     "events.idle": IdleEvent,
+    "events.stranded": StrandedEvent,
+    "events.consolidation": ConsolidationEvent,
+    "jobs": JobEvent,
     "ledger": LedgerStatement,
     "dead-letters": DeadLetter,
 }

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from schemas.amounts import SignedAmount
 from schemas.times import Instant
 
 Kind = Literal[
@@ -23,9 +24,6 @@ Kind = Literal[
 ]
 Decision = Literal["delete", "replace"]
 Count = Annotated[int, Meta(ge=0, lt=10**9)]
-SignedAmount = Annotated[
-    str, Meta(pattern=r"^-?\d+(\.\d+)?$", description="A decimal number, with no exponent.")
-]
 
 
 class Replacement(Struct):

@@ -6,7 +6,10 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct, field
 
 from schemas.lifecycle import Rules
+from schemas.objects import FleetRules
 from schemas.prices import PriceRule
+from schemas.quantities import Quantities, to_resources
+from schemas.scheduling import GPU, HOSTNAME, LEVEL_PRESETS, Needs, PodSet, Toleration, is_gpu, selector_of
 from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Duration
 from schemas.topics import Topics
 
@@ -119,6 +122,35 @@ class LedgerSettings(Section):
         self._check_whole_minutes("provisional_every", "1h")
 
 
+class Shape(Section):
+    """A job that nobody has submitted, but that the cluster should be able to start."""
+
+    name: Name
+    gpus: Annotated[int, Meta(ge=1, le=1_000_000)]
+    pods: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+    resource: str = GPU
+    within: str = ""
+    requests: Quantities = field(default_factory=dict)
+    node_selector: dict[str, str] = field(default_factory=dict)
+    tolerations: list[Toleration] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not is_gpu(self.resource):
+            raise ValueError(f"resource must be a GPU resource such as {GPU} or nvidia.com/mig-1g.10gb")
+        to_resources(self.requests)
+
+    def pod_set(self) -> PodSet:
+        requests = to_resources(self.requests) | {self.resource: self.gpus, "pods": 1}
+        # Most clusters give any pod that asks for a GPU this toleration.
+        usual = [Toleration(key, "Exists") for key in dict.fromkeys([GPU, self.resource])]
+        needs = Needs(
+            requests={resource: amount for resource, amount in requests.items() if amount},
+            selector=selector_of(self.node_selector),
+            tolerations=(*usual, *self.tolerations),
+        )
+        return PodSet(self.name, self.pods, needs, required=self.within)
+
+
 class Policy(Section):
     """A reclaim rule. It is checked, but nothing acts on it."""
 
@@ -137,6 +169,11 @@ class Settings(Section):
     currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")] = "USD"
     prices: list[PriceRule] = field(default_factory=list)
     policies: list[Policy] = field(default_factory=list)
+    topology: Literal["eks", "gke", "nvlink"] | Annotated[list[str], Meta(max_length=16)] = field(
+        default_factory=list
+    )
+    shapes: list[Shape] = field(default_factory=list)
+    fabric_file: str | None = None
     kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
     dcgm: DcgmSettings = field(default_factory=DcgmSettings)
     karpenter: KarpenterSettings | None = None
@@ -146,6 +183,16 @@ class Settings(Section):
     def __post_init__(self) -> None:
         self._check_whole_minutes("window", "1d")
         self._check_range("max_sample_gap", "1s", "1h")
+        if len({shape.name for shape in self.shapes}) < len(self.shapes):
+            raise ValueError("each of shapes needs a name of its own")
+        if len(set(self.levels())) < len(self.levels()) or HOSTNAME in self.levels()[:-1]:
+            raise ValueError(f"topology must list each label once, widest first, and {HOSTNAME} only last")
+
+    def levels(self) -> tuple[str, ...]:
+        return LEVEL_PRESETS[self.topology] if isinstance(self.topology, str) else tuple(self.topology)
+
+    def fabric_path(self) -> str:
+        return self.fabric_file or f"{self.state_dir}/fabric.json"
 
     def notices(self) -> list[str]:
         """What is allowed, but probably not what its author expects."""
@@ -172,3 +219,7 @@ class Settings(Section):
             max_sample_gap_ms=self.max_sample_gap.ms,
             provisional_minutes=self.ledger.provisional_every.ms // MINUTE_MS if provisional else 0,
         )
+
+    def fleet_rules(self, time_ms: int) -> FleetRules:
+        shapes = tuple(shape.pod_set() for shape in self.shapes)
+        return FleetRules(time_ms=time_ms, cluster=self.cluster, levels=self.levels(), shapes=shapes)

@@ -20,13 +20,24 @@ class Topics:
         self.partitions = partitions
         self.samples = f"{prefix}.samples"
         self.lifecycle = f"{prefix}.lifecycle"
+        self.objects = f"{prefix}.objects"
         self.karpenter = f"{prefix}.karpenter"
         self.fleet = f"{prefix}.fleet"
+        self.relay = f"{prefix}.relay"
         self.idle_events = f"{prefix}.events.idle"
+        self.stranded_events = f"{prefix}.events.stranded"
+        self.consolidation_events = f"{prefix}.events.consolidation"
+        self.jobs = f"{prefix}.jobs"
         self.ledger = f"{prefix}.ledger"
         self.dead_letters = f"{prefix}.dead-letters"
         self.node_checkpoints = f"{prefix}.checkpoints.node"
         self.fleet_checkpoints = f"{prefix}.checkpoints.fleet"
+        self.consolidation_checkpoints = f"{prefix}.checkpoints.consolidation"
+        self.events = [self.idle_events, self.stranded_events, self.consolidation_events]
+
+    def of_event(self, type_name: str) -> str:
+        family = type_name.split(".")[1]
+        return {"job": self.jobs, "ledger": self.ledger}.get(family) or f"{self.prefix}.events.{family}"
 
     def partition_of(self, node: str) -> int:
         return zlib.crc32(node.encode()) % self.partitions
@@ -35,11 +46,14 @@ class Topics:
         return [
             TopicSpec(self.samples, self.partitions, input_retention_ms),
             TopicSpec(self.lifecycle, self.partitions, input_retention_ms),
+            TopicSpec(self.objects, 1, input_retention_ms),
             TopicSpec(self.karpenter, 1, input_retention_ms),
             TopicSpec(self.fleet, 1, input_retention_ms),
-            TopicSpec(self.idle_events, 1, 30 * DAY_MS),
+            TopicSpec(self.relay, 1, input_retention_ms),
+            *(TopicSpec(topic, 1, 30 * DAY_MS) for topic in (*self.events, self.jobs)),
             TopicSpec(self.ledger, 1, None),
             TopicSpec(self.dead_letters, 1, 7 * DAY_MS),
             TopicSpec(self.node_checkpoints, self.partitions, None, checkpoints=True),
             TopicSpec(self.fleet_checkpoints, 1, None, checkpoints=True),
+            TopicSpec(self.consolidation_checkpoints, 1, None, checkpoints=True),
         ]

@@ -12,7 +12,8 @@ import msgspec
 
 from schemas.batches import encode_timed, pack
 from schemas.bus import Message
-from schemas.events import Event, FleetRecord, LedgerStatement
+from schemas.events import Event, LedgerStatement
+from schemas.fleet import FleetRecord
 from schemas.lifecycle import LifecycleRecord
 from schemas.samples import Scrape
 from schemas.times import MINUTE_MS, floor_to

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from schemas.amounts import MONEY_DIGITS, to_amount
+from schemas.amounts import to_money
 from schemas.events import (
     ClosedFinding,
     CloseReason,
@@ -89,22 +89,18 @@ def _envelope(
     kind: type[IdleEvent], data: OpenFinding | ClosedFinding, end_ms: int, rules: Rules
 ) -> dict[str, Any]:
     about = (data.pod_uid, data.finding)
-    return envelope(kind, about, f"{data.namespace}/{data.pod}", end_ms, rules) | {"data": data}
+    return envelope(kind, about, f"{data.namespace}/{data.pod}", end_ms, rules.cluster) | {"data": data}
 
 
 def _facts(pod: Pod, node: Node, end_ms: int) -> _Facts:
     cards, price, reason = cards_held(pod, node), node.price, standby_reason(pod, end_ms)
-    cost = None
-    if price:
-        nanos = Fraction(price.node_hour) * cards / node.cards * 10**MONEY_DIGITS
-        cost = to_amount(round(nanos), MONEY_DIGITS)
     return _Facts(
         team=pod.team or None,
         workload=pod.workload or None,
         standby=reason is not None,
         standby_reason=reason,
         gpus=float(cards),
-        cost_per_hour=cost,
+        cost_per_hour=to_money(Fraction(price.node_hour) * cards / node.cards) if price else None,
         currency=price.currency if price else None,
         list_price=price is not None and price.source == "list",
     )

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from schemas.events import Event, FleetRecord, IdleClosed
+from schemas.events import Event, LedgerStatement
+from schemas.fleet import FleetRecord, Found, Tally
+from schemas.times import MINUTE_MS
+from streams.folds.cluster import in_order
+from streams.folds.envelope import envelope
+from streams.folds.statements import settle
 
 
 class FleetFold(Struct):
@@ -12,9 +17,11 @@ class FleetFold(Struct):
         return False
 
     def step(self, start_ms: int, records: Sequence[FleetRecord]) -> list[Event]:
-        """Each event once, in an order that does not depend on how nodes are partitioned."""
-        events = {record.event.id: record.event for record in records}
-        # Closings come first, so that a subscriber never sees two findings open for one name.
-        return sorted(
-            events.values(), key=lambda event: (not isinstance(event, IdleClosed), event.subject, event.id)
-        )
+        events: list[Event] = [
+            r.event for r in in_order(r for r in records if isinstance(r, Found)) if isinstance(r, Found)
+        ]
+        for node, tally in sorted({r.node: r for r in records if isinstance(r, Tally)}.items()):
+            statement = settle(tally, [])
+            head = envelope(LedgerStatement, statement.id, node, start_ms + MINUTE_MS, tally.cluster)
+            events.append(LedgerStatement(**head, data=statement))
+        return events

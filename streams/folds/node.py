@@ -1,4 +1,4 @@
-"""The node fold: one partition's samples and lifecycle records in, findings and statements out.
+"""The node fold: one partition's samples and lifecycle records in, findings and tallies out.
 
 It is called once for each minute, with all of that minute's records, in any order and with any
 repeats. Nodes do not affect one another.
@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from schemas.events import Event, FleetRecord, IdleEvent, LedgerStatement
+from schemas.events import IdleEvent
+from schemas.fleet import FleetRecord, Found
 from schemas.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.samples import Scrape
 from schemas.times import HOUR_MS, MINUTE_MS
@@ -17,7 +18,6 @@ from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
 from streams.folds.devices import Device, measure
-from streams.folds.envelope import envelope
 from streams.folds.occupancy import NodeChange, Occupancy, Stretch
 
 
@@ -63,8 +63,7 @@ class NodeFold(Struct):
         out = []
         for name in sorted(self.nodes.keys() | scrapes.keys() | changes.keys()):
             state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState())
-            events = _minute(name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules)
-            out += [FleetRecord(start_ms, name, event) for event in events]
+            out += _minute(name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules)
             if state.is_empty() or stop_ms is not None:
                 del self.nodes[name]
         return out
@@ -78,7 +77,7 @@ def _minute(
     start_ms: int,
     stop_ms: int | None,
     rules: Rules,
-) -> list[Event]:
+) -> list[FleetRecord]:
     end_ms = start_ms + MINUTE_MS
     attribution = Attribution(state.devices, measure(state.devices, scrapes, start_ms, rules), rules)
     stretches = state.occupancy.walk(changes, start_ms, stop_ms or end_ms)
@@ -88,17 +87,15 @@ def _minute(
         states.book(state.books, stretch, tracks, rules)
 
     # A minute that a replay cuts short is booked, but decides nothing.
-    events: list[Event] = [] if stop_ms else [*_findings(state.occupancy, tracks, start_ms, rules)]
+    events = [] if stop_ms else _findings(state.occupancy, tracks, start_ms, rules)
+    out: list[FleetRecord] = [Found(time_ms=start_ms, event=event) for event in events]
     final = stop_ms is not None or end_ms % HOUR_MS == 0
     due = rules.provisional_minutes and end_ms % HOUR_MS // MINUTE_MS % rules.provisional_minutes == 0
     if state.books and (final or due):
-        statement = state.books.statement(rules.cluster, name, provisional=not final)
-        events.append(
-            LedgerStatement(**envelope(LedgerStatement, statement.id, name, end_ms, rules), data=statement)
-        )
+        out.append(state.books.tally(start_ms, rules.cluster, name, provisional=not final))
     if final:
         state.books = None
-    return events
+    return out
 
 
 def _tracks(

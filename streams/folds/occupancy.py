@@ -6,10 +6,11 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from schemas.events import OpenFinding
+from schemas.fleet import Terms
 from schemas.lifecycle import Ended, Lost, Node, Pod, Relisted
 from schemas.times import HOUR_MS
 from streams.folds.attribution import Whereabouts
-from streams.folds.books import Terms, terms_of
+from streams.folds.books import terms_of
 from streams.folds.window import Window
 
 NodeChange = Node | Pod | Ended | Lost | Relisted
@@ -139,6 +140,5 @@ def standby_reason(pod: Pod, time_ms: int) -> str | None:
 def cards_held(pod: Pod, node: Node) -> Fraction:
     held = Fraction(0)
     for resource, units in pod.requests.items():
-        pool = node.pool(resource)
-        held += Fraction(units * (pool.slices or node.card_slices), node.card_slices * pool.replicas)
+        held += units * node.pool(resource).share_of_card(node.card_slices)
     return held

@@ -3,10 +3,11 @@
 Shares of a card are counted in whole parts, so nothing is rounded here.
 """
 
+from schemas.fleet import Tenant
 from schemas.ledger import State
 from schemas.lifecycle import Pool, Rules
 from streams.folds.attribution import Track
-from streams.folds.books import Books, Tenant
+from streams.folds.books import Books
 from streams.folds.occupancy import Stay, Stretch, standby_reason
 
 
@@ -40,5 +41,5 @@ def book(books: Books, stretch: Stretch, tracks: dict[str, list[Track]], rules: 
 
     offered = sum(max(0, unheld[resource]) * parts_of(pool) for resource, pool in node.pools.items())
     free = min(left, offered) if node.schedulable else 0
-    books.add(terms, None, "free", stretch.estimated, free * length_ms)
+    books.add_free(terms, stretch.estimated, free, stretch.start_ms, stretch.end_ms)
     books.add(terms, None, "unavailable", stretch.estimated, (left - free) * length_ms)

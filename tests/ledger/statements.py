@@ -2,9 +2,11 @@
 
 from msgspec.structs import replace
 
+from schemas.fleet import Tenant
 from schemas.lifecycle import Node, Pool
 from schemas.prices import Price
-from streams.folds.books import Books, Tenant, terms_of
+from streams.folds.books import Books, terms_of
+from streams.folds.statements import settle
 from tests.support.scene import ms
 
 
@@ -21,5 +23,5 @@ def statement(minutes=60, *, node="n1", team="red", price="1.006"):
     books.extend(terms, ms(0), ms(minutes))
     books.add(terms, Tenant("p", "lab", "a", team), "idle", False, card_ms)
     books.add(terms, None, "free", False, 2 * card_ms)
-    made = books.statement("lab", node, provisional=minutes < 60)
+    made = settle(books.tally(0, "lab", node, provisional=minutes < 60), [])
     return replace(made, summary="", entries=sorted(made.entries, key=lambda entry: entry.id))

@@ -1,0 +1,72 @@
+"""Records between the folds: of the fleet topic, and of the relay topic that follows it."""
+
+from msgspec import Struct
+
+from schemas.events import IdleEvent
+from schemas.ledger import State
+from schemas.lifecycle import Change
+from schemas.objects import ObjectRecord
+from schemas.prices import Price
+from schemas.times import Instant
+
+
+class Terms(Struct, frozen=True, array_like=True, cache_hash=True):
+    """What the node was, and what it cost."""
+
+    node_uid: str
+    cards: int
+    parts_per_card: int
+    price: Price | None
+    provider_id: str
+    capacity_type: str
+    instance_type: str
+    region: str
+    node_pool: str
+    gpu_model: str
+
+
+class Tenant(Struct, frozen=True, array_like=True, order=True):
+    uid: str = ""
+    namespace: str = ""
+    pod: str = ""
+    team: str = ""
+    workload: str = ""
+
+
+class Account(Struct, frozen=True, array_like=True):
+    terms: Terms
+    tenant: Tenant | None
+    state: State
+    estimated: bool
+
+
+class Vacancy(Struct, array_like=True):
+    """A stretch of time in which this much of a node was free."""
+
+    start_ms: Instant
+    end_ms: Instant
+    account: Account
+    parts: int
+
+
+class Tally(Change, kw_only=True):
+    """A node's hour, or the part of it so far, before any rounding. `time_ms` starts its last minute."""
+
+    cluster: str
+    node: str
+    provisional: bool
+    start_ms: Instant
+    end_ms: Instant
+    node_ms: list[tuple[Terms, int]]
+    part_ms: list[tuple[Account, int]]
+    vacancies: list[Vacancy]
+
+
+class Found(Change, kw_only=True):
+    """An idle event. `time_ms` starts the minute that decided it."""
+
+    event: IdleEvent
+
+
+FleetRecord = Found | Tally
+RelayRecord = Found | ObjectRecord

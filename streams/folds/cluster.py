@@ -1,0 +1,150 @@
+"""The cluster as its records leave it. The fleet fold and the consolidation fold each keep one."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from schemas.events import IdleClosed, IdleEvent
+from schemas.fleet import Found
+from schemas.lifecycle import Change
+from schemas.objects import (
+    ClusterQueue,
+    Cohort,
+    DisruptionBudget,
+    Fabric,
+    Flavor,
+    FleetRules,
+    Host,
+    LocalQueue,
+    Named,
+    NodeClaim,
+    NodePool,
+    PendingPod,
+    Removed,
+    Resident,
+    Swept,
+    Topology,
+    Workload,
+    key_of,
+)
+from schemas.scheduling import FabricTest
+from schemas.times import parse_time
+
+# By the tag of a record's type, the field of the cluster that holds it.
+_SHELVES = {
+    "host": "hosts",
+    "resident": "residents",
+    "pendingpod": "pending_pods",
+    "workload": "workloads",
+    "topology": "topologies",
+    "flavor": "flavors",
+    "clusterqueue": "cluster_queues",
+    "cohort": "cohorts",
+    "localqueue": "local_queues",
+    "nodepool": "node_pools",
+    "nodeclaim": "node_claims",
+    "disruptionbudget": "disruption_budgets",
+}
+
+
+class Idleness(Struct, array_like=True):
+    since_ms: int
+    standby: bool
+
+
+class Transition(NamedTuple):
+    """A thing has come, changed or gone. `cause` is the record that did it."""
+
+    before: Named | None
+    after: Named | None
+    cause: Change
+
+
+class Cluster(Struct):
+    """Things are kept by name, or by namespace/name."""
+
+    rules: FleetRules | None = None
+    fabric: tuple[FabricTest, ...] = ()
+    idle: dict[str, Idleness] = {}  # pods with an open `idle` finding, by UID
+    hosts: dict[str, Host] = {}
+    residents: dict[str, Resident] = {}
+    pending_pods: dict[str, PendingPod] = {}
+    workloads: dict[str, Workload] = {}
+    topologies: dict[str, Topology] = {}
+    flavors: dict[str, Flavor] = {}
+    cluster_queues: dict[str, ClusterQueue] = {}
+    cohorts: dict[str, Cohort] = {}
+    local_queues: dict[str, LocalQueue] = {}
+    node_pools: dict[str, NodePool] = {}
+    node_claims: dict[str, NodeClaim] = {}
+    disruption_budgets: dict[str, DisruptionBudget] = {}
+
+    def apply(self, record: Change) -> list[Transition]:
+        """Takes in one record. Those that are not about the cluster's state change nothing."""
+        match record:
+            case Removed():
+                shelf = self._shelf(record.of)
+                if (thing := shelf.get(record.key)) and thing.uid == record.uid:
+                    return [Transition(shelf.pop(record.key), None, record)]
+            case Named():
+                shelf = self._shelf(record.tag())
+                before, shelf[record.key] = shelf.get(record.key), record
+                if before and before.uid != record.uid:
+                    return [Transition(before, None, record), Transition(None, record, record)]
+                return [Transition(before, record, record)]
+            case Swept():
+                return self._sweep(record)
+            case FleetRules():
+                self.rules = record
+            case Fabric():
+                self.fabric = record.tests
+            case Found():
+                self._note(record.event)
+        return []
+
+    def residents_by_node(self) -> dict[str, list[Resident]]:
+        by_node: dict[str, list[Resident]] = {name: [] for name in self.hosts}
+        for _, pod in sorted(self.residents.items()):
+            if pod.node in by_node:
+                by_node[pod.node].append(pod)
+        return by_node
+
+    def workload_of(self, pod: Resident | PendingPod) -> Workload | None:
+        return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None
+
+    def _shelf(self, tag: str) -> dict[str, Any]:
+        return getattr(self, _SHELVES.get(tag, ""), {})
+
+    def _sweep(self, swept: Swept) -> list[Transition]:
+        gone = []
+        for tag in _SHELVES:
+            shelf = self._shelf(tag)
+            for key, thing in sorted(shelf.items()):
+                waits = isinstance(thing, PendingPod) or (isinstance(thing, Workload) and not thing.grants)
+                if thing.time_ms < swept.before_ms and (waits or not swept.only_waiting):
+                    gone.append(Transition(shelf.pop(key), None, swept))
+        return gone
+
+    def _note(self, event: IdleEvent) -> None:
+        finding = event.data
+        if isinstance(event, IdleClosed) or finding.finding != "idle":
+            self.idle.pop(finding.pod_uid, None)
+        else:
+            self.idle[finding.pod_uid] = Idleness(parse_time(finding.since), finding.standby)
+
+
+def in_order(records: Iterable[Change]) -> list[Change]:
+    """One minute's records, each once, in an order that does not depend on how they came.
+
+    Findings go last, as they are decided at the minute's end. Of those, closings go first, so that a
+    subscriber never sees two findings open for one name.
+    """
+    ordered: dict[tuple[Any, ...], Change] = {}
+    for record in records:
+        if isinstance(record, Found):
+            event = record.event
+            ordered[1, not isinstance(event, IdleClosed), event.subject, event.id] = record
+        else:
+            ordered[0, record.time_ms, record.sequence] = record
+    return [ordered[key] for key in sorted(ordered)]

@@ -1,0 +1,1 @@
+"""The consolidation fold and its parts."""
