@@ -35,7 +35,10 @@ class Seat(Struct):
 
 
 class FabricEvidence(Struct):
-    """The slowest imported test that covers a placement's nodes. Untested if none does."""
+    """The smallest imported test that covers a placement's nodes, or untested if none does.
+
+    Among tests of one size, all_reduce is preferred, and then the slowest.
+    """
 
     status: Literal["tested", "untested"]
     bus_gb_per_second: float | None = None

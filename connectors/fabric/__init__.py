@@ -1,0 +1,1 @@
+"""Measured bandwidth between nodes, from the output of nccl-tests."""
