@@ -1,5 +1,6 @@
 """Records of the lifecycle topic: which nodes have GPUs, and which pods hold them."""
 
+from collections import Counter
 from fractions import Fraction
 from typing import Annotated
 
@@ -70,6 +71,17 @@ class Standby(Struct, frozen=True, omit_defaults=True):
     until_ms: Instant | None = None
 
 
+class Claimed(Struct, frozen=True, omit_defaults=True):
+    """A device that a pod holds through a DRA claim. Pods that name the same device share it."""
+
+    name: str  # as pool/device
+    resource: str
+    claim: str
+    card: str = ""  # the UUID of the card that it is, or is cut from; empty if that is not certain
+    # The resource that it uses up a unit of. Empty if another pod stands for that unit.
+    takes: str = ""
+
+
 class Pod(Change, kw_only=True):
     """A bound pod that holds GPUs, sent again whenever any of this changes."""
 
@@ -82,6 +94,14 @@ class Pod(Change, kw_only=True):
     team: str = ""
     workload: str = ""  # its top owner, as Kind/name
     standby: Standby | None = None
+    devices: tuple[Claimed, ...] = ()  # each is one unit of `requests`
+
+    def units_taken(self) -> dict[str, int]:
+        """What the node's pools have less because of this pod. Over a node's pods, nothing counts twice."""
+        taken = Counter(self.requests)
+        taken.subtract(device.resource for device in self.devices)
+        taken.update(device.takes for device in self.devices if device.takes)
+        return dict(+taken)
 
 
 class Ended(Change, kw_only=True):

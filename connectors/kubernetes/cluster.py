@@ -10,9 +10,11 @@ from itertools import count
 
 import msgspec
 
+from connectors.kubernetes.dra_demand import Demand
+from connectors.kubernetes.dra_objects import Claim, ClaimTemplate
 from connectors.kubernetes.inventory import discovery_labels
 from connectors.kubernetes.nodes import history, node_record
-from connectors.kubernetes.objects import NodeObject, Object, PodObject, Scalable
+from connectors.kubernetes.objects import NodeObject, Object, PodObject, PodSpec, PodStatus, Scalable
 from connectors.kubernetes.owners import Owners
 from connectors.kubernetes.pods import binding_ms, ending_ms, pod_record
 from connectors.kubernetes.requests import gpu_requests
@@ -37,6 +39,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.owners = Owners(settings.team_labels)
+        self._demand = Demand()
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
         self._records: list[Change] = []
@@ -46,11 +49,22 @@ class Cluster:
         obj = sighting.object
         if isinstance(obj, PodObject | NodeObject):
             self._see_named(sighting)
+        elif isinstance(obj, Claim | ClaimTemplate):
+            self._demand.update(obj, deleted=sighting.deleted)
         elif type(obj) in (Object, Scalable) and (
             namespace := self.owners.update(obj, deleted=sighting.deleted)
         ):
             for known in self._named.get(namespace, {}).values():
                 self._rejoin(known, sighting.seen_ms)
+
+    def claimed(
+        self, namespace: str, spec: PodSpec, status: PodStatus | None
+    ) -> tuple[dict[str, int], tuple[str, ...]]:
+        """The GPU units that an unbound pod's DRA claims ask for, and in words what is not modelled.
+
+        A pod template has no status.
+        """
+        return self._demand.of_pod(namespace, spec, status)
 
     def in_order(self, sightings: list[Sighting]) -> list[Sighting]:
         """Of sightings that came together, new pods go last, so that their first record has its team.

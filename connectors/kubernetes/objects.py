@@ -19,6 +19,7 @@ class Part(Struct, rename="camel", kw_only=True):
 class OwnerReference(Part):
     kind: str
     name: str
+    uid: str = ""
     controller: bool | None = None
 
 
@@ -168,11 +169,23 @@ class ContainerStatus(Part):
     state: ContainerState = msgspec.field(default_factory=ContainerState)
 
 
+class RequestMapping(Part):
+    resource_name: str
+
+
+class ExtendedClaim(Part):
+    """The claim that the scheduler made for resources that DRA stands behind."""
+
+    resource_claim_name: str = ""
+    request_mappings: list[RequestMapping] = []
+
+
 class PodStatus(Part):
     phase: str = ""
     reason: str = ""
     nominated_node_name: str = ""
     resource_claim_statuses: list[PodClaim] = []
+    extended_resource_claim_status: ExtendedClaim | None = None
     pod_ip: str = msgspec.field(name="podIP", default="")
     start_time: datetime | None = None
     conditions: list[Condition] = []
