@@ -38,7 +38,7 @@ class DeviceDetails(Part):
         return found.string if found else ""
 
 
-class Device(DeviceDetails):
+class Device(DeviceDetails, kw_only=True):
     name: str
     basic: DeviceDetails | None = None  # v1beta1
 
