@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from schemas.lifecycle import Change, Count, Pool, Positive, Stop, pool_of
 from schemas.prices import Price
-from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration
+from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration, is_gpu
 from schemas.times import Instant
 
 # How a pod, or one admission of a Kueue Workload, came to its end.
@@ -49,6 +49,11 @@ class Host(Named, kw_only=True):
 
     def cards_in(self, resource: str, units: int) -> Fraction:
         return units * pool_of(self.pools, resource).share_of_card(self.card_slices)
+
+    def cards_of(self, requests: Resources) -> Fraction:
+        return sum(
+            (self.cards_in(name, units) for name, units in requests.items() if is_gpu(name)), Fraction(0)
+        )
 
 
 class Resident(Named, kw_only=True):

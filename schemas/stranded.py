@@ -54,11 +54,11 @@ class Placement(Struct):
 
 
 class Backfill(Struct):
-    """What could run on the fragments meanwhile, outside the domain that the job is nearest to getting."""
+    """What could run on the fragments meanwhile, outside the domains that the job is nearest to getting."""
 
     gpus: int
     largest_pod_gpus: int
-    keep_clear: dict[str, str] | None  # that domain's labels; null if no domain could ever hold the job
+    keep_clear: list[dict[str, str]]  # their labels; empty if the job would not fit even an empty cluster
 
 
 class Stranded(Struct):

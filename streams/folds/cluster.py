@@ -113,6 +113,10 @@ class Cluster(Struct):
     def workload_of(self, pod: Resident | PendingPod) -> Workload | None:
         return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None
 
+    def queue_of(self, workload: Workload) -> ClusterQueue | None:
+        local = self.local_queues.get(key_of(workload.namespace, workload.queue))
+        return self.cluster_queues.get(local.cluster_queue) if local else None
+
     def _shelf(self, tag: str) -> dict[str, Any]:
         return getattr(self, _SHELVES.get(tag, ""), {})
 

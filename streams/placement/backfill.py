@@ -1,0 +1,30 @@
+"""What could run on a waiting job's fragments without delaying it."""
+
+import numpy as np
+
+from schemas.stranded import Backfill
+from streams.placement.capacity import Capacity
+from streams.placement.diagnosis import Diagnosis
+from streams.placement.gangs import Gang, Seats, place
+from streams.placement.plans import Plan
+
+
+def backfill(diagnosis: Diagnosis, plan: Plan, emptied: Capacity) -> Backfill:
+    """Keeps clear where the plan puts the job, or else the domain with most free that could ever hold it."""
+    layout, free = emptied.layout, diagnosis.fragments.by_node
+    placed: list[tuple[Gang, Seats]] = []
+    if plan.attempt:
+        placed = plan.attempt.placed
+    elif gang := diagnosis.nearest:
+        domains = gang.domains(layout, gang.required_depth)
+        seats = place(emptied, gang, -domains.total(free)[domains.of_node] * (free.max() + 1) - free)
+        placed = [*diagnosis.attempt.placed, (gang, seats)] if seats else []
+
+    keep_clear, open_to_others = [], np.ones(len(free), dtype=bool)
+    for gang, seats in placed:
+        domains = gang.domains(layout, gang.required_depth or len(gang.levels))
+        kept = np.unique(domains.of_node[list(seats)])
+        open_to_others &= ~np.isin(domains.of_node, kept)
+        keep_clear += [layout.labels_of(node, domains.path) for node in domains.first_node[kept]]
+    spare = free[open_to_others]
+    return Backfill(gpus=int(spare.sum()), largest_pod_gpus=int(spare.max(initial=0)), keep_clear=keep_clear)

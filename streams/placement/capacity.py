@@ -1,0 +1,54 @@
+"""What is free on each node, of every resource."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+import numpy as np
+
+from schemas.objects import Resident
+from schemas.scheduling import MAX_AMOUNT
+from streams.placement.layout import Ints, Layout
+
+_MOST_SLOTS = 2**31  # no pod set is larger, and sums of this stay exact
+
+
+class Capacity:
+    def __init__(self, layout: Layout, columns: dict[str, Ints]) -> None:
+        self.layout = layout
+        self._columns = columns
+
+    @classmethod
+    def of(cls, layout: Layout, residents: Iterable[Resident] = ()) -> Self:
+        free: dict[str, list[int]] = defaultdict(lambda: [0] * len(layout.hosts))
+        for index, host in enumerate(layout.hosts):
+            for resource, amount in host.allocatable.items():
+                free[resource][index] = amount
+        for pod in residents:
+            if (node := layout.index.get(pod.node)) is not None:
+                for resource, amount in pod.needs.requests.items():
+                    free[resource][node] -= amount
+        lowest = -100 * MAX_AMOUNT
+        return cls(
+            layout, {r: np.array([max(a, lowest) for a in left], np.int64) for r, left in free.items()}
+        )
+
+    def copy(self) -> Self:
+        return type(self)(self.layout, {resource: left.copy() for resource, left in self._columns.items()})
+
+    def free(self, resource: str) -> Ints:
+        """Below zero where pods ask for more than the node has, as after a card has failed."""
+        return self._columns[resource] if resource in self._columns else self.layout.zeros()
+
+    def slots(self, requests: Mapping[str, int]) -> Ints:
+        """How many such pods each node has room for."""
+        slots = np.full(len(self.layout.hosts), _MOST_SLOTS, dtype=np.int64)
+        for resource, amount in requests.items():
+            if amount:
+                np.minimum(slots, self.free(resource) // amount, out=slots)
+        return np.maximum(slots, 0)
+
+    def take(self, node: int, requests: Mapping[str, int], pods: int = 1) -> None:
+        """A negative number of pods gives back."""
+        for resource, amount in requests.items():
+            self._columns.setdefault(resource, self.free(resource))[node] -= min(amount * pods, MAX_AMOUNT)

@@ -1,0 +1,159 @@
+"""The jobs that wait, each with the nodes and levels that its queue gives it."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schemas.objects import Flavor, PendingPod, Workload, key_of
+from schemas.scheduling import GPU, HOSTNAME, LEVEL_PRESETS, PodSet, Requirement, selector_of, tolerated
+from schemas.stranded import JobKind
+from streams.folds.cluster import Cluster
+from streams.placement.gangs import Gang, Part
+from streams.placement.layout import Path
+
+
+class Demand(NamedTuple):
+    kind: JobKind
+    name: str
+    uid: str
+    parts: list[Part]  # those with the most GPUs first
+    namespace: str = ""
+    team: str = ""
+    priority: int = 0
+    since_ms: int = 0
+    unmodelled: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return key_of(self.namespace, self.name)
+
+
+def waiting_jobs(cluster: Cluster) -> list[Demand]:
+    """In the order in which they would be served."""
+    jobs = [_of_pod(pod) for pod in cluster.pending_pods.values()]
+    jobs += [_of_workload(cluster, each) for each in cluster.workloads.values() if is_waiting(each)]
+    return sorted(jobs, key=lambda job: (-job.priority, job.since_ms, job.key, job.kind))
+
+
+def is_waiting(workload: Workload) -> bool:
+    return workload.state == "pending" and any(each.count and each.needs.gpus for each in workload.pod_sets)
+
+
+def of_shape(cluster: Cluster, shape: PodSet) -> Demand:
+    return Demand("shape", shape.name, f"shape/{shape.name}", [[gang_of(shape, known_paths(cluster))]])
+
+
+def shape_of(pod_sets: Iterable[PodSet]) -> str:
+    """Such as `4 x 8 GPUs within example.com/rack`. Pod sets without GPUs are left out."""
+    shapes = []
+    for each in sorted(pod_sets, key=_most_gpus_first):
+        if resource := each.needs.gpu_resource:
+            unit = (
+                resource.replace("nvidia.com/", "")
+                if resource != GPU
+                else "GPU" + "s" * (each.needs.gpus > 1)
+            )
+            shapes.append(
+                f"{each.count} x {each.needs.gpus} {unit}" + f" within {each.required}" * bool(each.required)
+            )
+    return " + ".join(shapes)
+
+
+def known_paths(cluster: Cluster) -> list[Path]:
+    """The config's levels, then Kueue's."""
+    configured = cluster.rules.levels if cluster.rules else ()
+    return [path for path in (configured, *(t.levels for _, t in sorted(cluster.topologies.items()))) if path]
+
+
+def gang_of(pod_set: PodSet, paths: Iterable[Path] = ()) -> Gang:
+    """Puts the pod set on the first path that has its levels. Failing all, they are a path of their own."""
+    named = _levels_named(pod_set)
+    presets = LEVEL_PRESETS.values() if named else ()
+    path = next((path for path in (*paths, *presets) if set(named) <= set(path)), named)
+    return _on_path(pod_set, path, [level for level in named if level != pod_set.preferred])
+
+
+def _of_pod(pod: PendingPod) -> Demand:
+    gang = Gang(PodSet("main", 1, pod.needs), (HOSTNAME,))
+    return Demand(
+        "pod",
+        pod.name,
+        pod.uid,
+        [[gang]],
+        pod.namespace,
+        pod.team,
+        pod.priority,
+        pod.created_ms,
+        pod.needs.unmodelled,
+    )
+
+
+def _of_workload(cluster: Cluster, workload: Workload) -> Demand:
+    parts: list[Part] = []
+    unmodelled = [each for pod_set in workload.pod_sets for each in pod_set.needs.unmodelled]
+    for pod_set in sorted((each for each in workload.pod_sets if each.count), key=_most_gpus_first):
+        flavors = _flavors(cluster, workload, pod_set)
+        if flavors is None:
+            unmodelled.append("its queue's flavors, which were not seen")
+            parts.append([gang_of(pod_set, known_paths(cluster))._replace(by_kueue=True)])
+        else:
+            nowhere = replace(pod_set, needs=replace(pod_set.needs, affinity=()))
+            parts.append(list(_on_flavors(cluster, pod_set, flavors)) or [gang_of(nowhere)])
+    return Demand(
+        kind="workload",
+        name=workload.name,
+        uid=workload.uid,
+        parts=parts,
+        namespace=workload.namespace,
+        team=workload.team,
+        priority=workload.priority,
+        since_ms=workload.queued_ms,
+        unmodelled=tuple(dict.fromkeys(unmodelled)),
+    )
+
+
+def _flavors(cluster: Cluster, workload: Workload, pod_set: PodSet) -> list[Flavor] | None:
+    """Those that its queue has for the pod set's GPUs, or else for its CPU. None if they are not known."""
+    if not (queue := cluster.queue_of(workload)):
+        return None
+    names = [
+        quota.flavor for quota in queue.quotas if quota.resource == (pod_set.needs.gpu_resource or "cpu")
+    ]
+    return [cluster.flavors[name] for name in names if name in cluster.flavors] or None
+
+
+def _on_flavors(cluster: Cluster, pod_set: PodSet, flavors: list[Flavor]) -> Iterator[Gang]:
+    needs, named = pod_set.needs, _levels_named(pod_set)
+    for flavor in flavors:
+        tolerations = needs.tolerations + flavor.tolerations
+        selector = needs.selector + selector_of(flavor.node_labels)
+        flavored = replace(pod_set, needs=replace(needs, selector=selector, tolerations=tolerations))
+        topology = cluster.topologies.get(flavor.topology)
+        if not tolerated(flavor.taints, tolerations):
+            continue
+        if topology and set(named) <= set(topology.levels):
+            gang = _on_path(flavored, topology.levels, topology.levels)
+        elif not topology and (flavor.topology or not named):
+            gang = gang_of(flavored, known_paths(cluster))
+        else:  # Kueue refuses a flavor that lacks the level
+            continue
+        yield gang._replace(flavor=flavor.name, by_kueue=True)
+
+
+def _on_path(pod_set: PodSet, path: Path, labels_needed: Iterable[str]) -> Gang:
+    levels = (*(level for level in dict.fromkeys(path) if level != HOSTNAME), HOSTNAME)
+    labelled = tuple(Requirement(level, "Exists") for level in labels_needed)
+    needs = replace(pod_set.needs, selector=pod_set.needs.selector + labelled)
+    gang = Gang(replace(pod_set, needs=needs), levels)
+    # A slice that is no narrower than the required level holds by itself.
+    return gang.changed(slices=tuple(s for s in pod_set.slices if gang.depth(s.level) > gang.required_depth))
+
+
+def _levels_named(pod_set: PodSet) -> Path:
+    levels = (pod_set.required, pod_set.preferred, *(each.level for each in pod_set.slices))
+    return tuple(dict.fromkeys(filter(None, levels)))
+
+
+def _most_gpus_first(pod_set: PodSet) -> int:
+    return -pod_set.count * pod_set.needs.gpus

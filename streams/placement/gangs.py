@@ -1,0 +1,142 @@
+"""Places a set of pods that must start together, by Kueue's rules for topology.
+
+A node has room for so many of the pods. Those numbers are summed up the levels, and where a level
+holds slices, a domain's sum is rounded down to whole slices. A lone pod is a gang of one.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import ArrayLike
+
+from schemas.scheduling import PodSet
+from streams.placement.capacity import Capacity
+from streams.placement.layout import Domains, Ints, Layout, Mask, Path
+
+Seats = dict[int, int]  # pods by node
+
+
+class Gang(NamedTuple):
+    """A pod set on one flavor of node. Depth 0 is the whole cluster, and depth N the Nth level."""
+
+    pod_set: PodSet
+    levels: Path  # every level that the pod set names is among them, and the host name is last
+    flavor: str = ""
+    by_kueue: bool = False  # which never uses a cordoned or unready node, whatever the pods tolerate
+
+    @property
+    def required_depth(self) -> int:
+        return self.depth(self.pod_set.required)
+
+    def depth(self, level: str) -> int:
+        return self.levels.index(level) + 1 if level else 0
+
+    def domains(self, layout: Layout, depth: int) -> Domains:
+        return layout.domains(self.levels[:depth])
+
+    def slice_sizes(self) -> dict[int, int]:
+        """By depth."""
+        return {self.depth(each.level): each.size for each in self.pod_set.slices}
+
+    def usable(self, layout: Layout) -> Mask:
+        usable = layout.usable(self.pod_set.needs)
+        return usable & layout.schedulable if self.by_kueue else usable
+
+    def slots(self, capacity: Capacity) -> Ints:
+        return capacity.slots(self.pod_set.needs.requests) * self.usable(capacity.layout)
+
+    def rooms(self, layout: Layout, slots: Ints) -> list[Ints]:
+        """By depth, how many of the pods each domain can take."""
+        rooms, sizes, at_nodes = [], self.slice_sizes(), None
+        for depth in range(len(self.levels), -1, -1):
+            domains = self.domains(layout, depth)
+            slots = slots if at_nodes is None else domains.total(slots, at_nodes)
+            if depth in sizes:
+                slots = slots - slots % sizes[depth]
+            rooms.append(slots)
+            at_nodes = domains.first_node
+        return rooms[::-1]
+
+    def most_pods(self, capacity: Capacity) -> int:
+        """That could be placed under all the constraints."""
+        rooms = self.rooms(capacity.layout, self.slots(capacity))
+        return int(rooms[self.required_depth].max(initial=0))
+
+    def fits(self, capacity: Capacity) -> bool:
+        return self.most_pods(capacity) >= self.pod_set.count
+
+    def changed(self, **fields: object) -> Self:
+        return self._replace(pod_set=replace(self.pod_set, **fields))
+
+
+def place(capacity: Capacity, gang: Gang, preference: ArrayLike | None = None) -> Seats | None:
+    """Takes the tightest domains that will do, or with a `preference`, those with the lowest-scored node."""
+    layout, count, slots = capacity.layout, gang.pod_set.count, gang.slots(capacity)
+    rooms = gang.rooms(layout, slots)
+    narrowest = max(gang.required_depth, gang.depth(gang.pod_set.preferred))
+    depths = range(narrowest, gang.required_depth - 1, -1)
+    if (top := next((depth for depth in depths if (rooms[depth] >= count).any()), None)) is None:
+        return None
+
+    def ranks(depth: int) -> np.ndarray:
+        if preference is None:
+            return rooms[depth]
+        lowest = np.full(len(rooms[depth]), np.inf)
+        np.minimum.at(lowest, gang.domains(layout, depth).of_node, np.where(slots > 0, preference, np.inf))
+        return lowest
+
+    shares = {_best(np.flatnonzero(rooms[top] >= count), ranks(top)): count}
+    for depth in range(top + 1, len(rooms)):
+        parents = gang.domains(layout, depth - 1).of_node[gang.domains(layout, depth).first_node]
+        room, rank = rooms[depth], ranks(depth)
+        inner: dict[int, int] = {}
+        for parent, pods in shares.items():
+            children = np.flatnonzero((parents == parent) & (room > 0))
+            inner |= _share_out(pods, children, room, rank, largest_first=preference is None)
+        shares = inner
+    return dict(sorted(shares.items()))
+
+
+def _share_out(pods: int, children: Ints, room: Ints, rank: np.ndarray, *, largest_first: bool) -> Seats:
+    """Fills whole domains until the rest fits in one."""
+    shares = {}
+    children = children[np.argsort(-room[children] if largest_first else rank[children], kind="stable")]
+    for position, child in enumerate(children.tolist()):
+        if room[child] >= pods:
+            rest = children[position:]
+            shares[_best(rest[room[rest] >= pods], rank)] = pods
+            break
+        shares[child] = int(room[child])
+        pods -= shares[child]
+    return shares
+
+
+def _best(domains: Ints, rank: np.ndarray) -> int:
+    return int(domains[rank[domains].argmin()])
+
+
+Part = Sequence[Gang]  # one pod set, on each flavor that it may get
+
+
+class Attempt(NamedTuple):
+    placed: list[tuple[Gang, Seats]]
+    stuck: Part | None  # the first part that found no room
+    left: Capacity  # what that part had to fit in
+
+
+def place_all(capacity: Capacity, parts: Sequence[Part]) -> Attempt:
+    """One after another, as Kueue does, each on its first flavor that has room."""
+    placed: list[tuple[Gang, Seats]] = []
+    for part in parts:
+        if placed:
+            capacity = capacity.copy()
+            last, last_seats = placed[-1]
+            for node, pods in last_seats.items():
+                capacity.take(node, last.pod_set.needs.requests, pods)
+        options = ((gang, place(capacity, gang)) for gang in part)
+        if (found := next(((gang, seats) for gang, seats in options if seats is not None), None)) is None:
+            return Attempt(placed, part, capacity)
+        placed.append(found)
+    return Attempt(placed, None, capacity)

@@ -1,0 +1,115 @@
+"""What does not change as pods come and go: which nodes a pod may use, and how nodes form domains.
+
+Nodes are numbered in name order, and anything known of each node is an array in that order.
+"""
+
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.objects import Host
+from schemas.scheduling import HOSTNAME, NODE_NAME, Needs, Requirement, Selector, selector_of, tolerated
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+Path = tuple[str, ...]  # node labels, widest first
+T = TypeVar("T", bound=Hashable)
+
+
+class Domains(NamedTuple):
+    """The nodes, grouped by the whole path: rack 1 of block 1 is not rack 1 of block 2."""
+
+    path: Path
+    of_node: Ints
+    first_node: Ints  # of each domain
+
+    def total(self, amounts: Ints, at_nodes: Ints | None = None) -> Ints:
+        """Sums by domain. There is an amount for each node, or for each of `at_nodes`."""
+        domains = self.of_node if at_nodes is None else self.of_node[at_nodes]
+        return np.bincount(domains, amounts, len(self.first_node)).astype(np.int64)
+
+
+class Layout:
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self.hosts = sorted(hosts, key=lambda host: host.name)
+        self.index = {host.name: node for node, host in enumerate(self.hosts)}
+        self.schedulable: Mask = np.array([host.schedulable for host in self.hosts], dtype=bool)
+        self._taints = _coded([host.taints for host in self.hosts])
+        self._labels: dict[str, tuple[list[str | None], Ints]] = {}
+        self._usable: dict[Hashable, Mask] = {}
+        self._domains: dict[Path, Domains] = {}
+
+    @cached_property
+    def mig_nodes(self) -> list[int]:
+        return [node for node, host in enumerate(self.hosts) if any(p.slices for p in host.pools.values())]
+
+    def zeros(self) -> Ints:
+        return np.zeros(len(self.hosts), dtype=np.int64)
+
+    def usable(self, needs: Needs) -> Mask:
+        """By selector, affinity and taints. The array is shared, so it must not be changed."""
+        key = needs.selector, needs.affinity, needs.tolerations
+        if key not in self._usable:
+            taint_sets, codes = self._taints
+            mask = np.array([tolerated(taints, needs.tolerations) for taints in taint_sets], dtype=bool)[
+                codes
+            ]
+            if needs.affinity is not None:
+                mask &= np.logical_or.reduce([self.zeros() > 0, *map(self.selected, needs.affinity)])
+            self._usable[key] = mask & self.selected(needs.selector)
+        return self._usable[key]
+
+    def selected(self, selector: Selector) -> Mask:
+        mask = np.ones(len(self.hosts), dtype=bool)
+        for requirement in selector:
+            mask &= self._meeting(requirement)
+        return mask
+
+    def with_labels(self, labels: dict[str, str]) -> list[int]:
+        if labels.keys() == {HOSTNAME}:  # as most of Kueue's assignments are, and there are many
+            return self._by_hostname.get(labels[HOSTNAME], [])
+        return [int(node) for node in np.flatnonzero(self.selected(selector_of(labels)))]
+
+    def domains(self, path: Path) -> Domains:
+        """The empty path is the whole cluster, and one that ends in the host name is single nodes."""
+        if path not in self._domains:
+            if not path:
+                keys = self.zeros()
+            elif path[-1] == HOSTNAME:
+                keys = np.arange(len(self.hosts))
+            else:
+                values, codes = self._label(path[-1])
+                keys = self.domains(path[:-1]).of_node * len(values) + codes
+            _, first_node, of_node = np.unique(keys, return_index=True, return_inverse=True)
+            self._domains[path] = Domains(path, of_node, first_node)
+        return self._domains[path]
+
+    def labels_of(self, node: int, path: Path) -> dict[str, str]:
+        host = self.hosts[node]
+        labels = {HOSTNAME: host.name} | host.labels
+        return {level: labels[level] for level in path if level in labels}
+
+    @cached_property
+    def _by_hostname(self) -> dict[str, list[int]]:
+        return {host.labels.get(HOSTNAME, host.name): [node] for node, host in enumerate(self.hosts)}
+
+    def _meeting(self, requirement: Requirement) -> Mask:
+        values, codes = self._label(requirement.key)
+        return np.array([requirement.accepts(value) for value in values], dtype=bool)[codes]
+
+    def _label(self, key: str) -> tuple[list[str | None], Ints]:
+        if key not in self._labels:
+            self._labels[key] = _coded(
+                [h.name if key == NODE_NAME else h.labels.get(key) for h in self.hosts]
+            )
+        return self._labels[key]
+
+
+def _coded(values: list[T]) -> tuple[list[T], Ints]:
+    """The distinct values, and each node's index among them. A rule is then asked once for each value."""
+    codes: dict[T, int] = {}
+    of_node = np.array([codes.setdefault(value, len(codes)) for value in values], dtype=np.int64)
+    return list(codes), of_node

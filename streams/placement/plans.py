@@ -1,0 +1,189 @@
+"""Finds the least disruptive set of idle pods whose release makes a job fit.
+
+Within a domain this is a knapsack: take at most one row of the release table for each node, and
+gain enough room. Domains are tried in the order of a lower bound on their disruption. The work is
+limited by counting steps and not by a clock, so the plan is the same on every machine.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from schemas.objects import Resident
+from streams.placement.capacity import Capacity
+from streams.placement.gangs import Attempt, Gang, Part, place_all
+from streams.placement.layout import Ints, Mask
+from streams.placement.releases import Releases
+
+MOST_STEPS = 20_000  # for one pod set on one flavor
+_STEPS_PER_DOMAIN = 100
+_MOST_TRIMS = 32
+
+
+class Plan(NamedTuple):
+    pods: list[Resident]
+    attempt: Attempt | None  # the job's placement once they are gone; None if no release would do
+    exact: bool
+
+
+class _Pick(NamedTuple):
+    disruption: int
+    rows: tuple[int, ...]
+
+
+_Table = dict[int, _Pick]  # by the room that is gained
+
+
+def unblock(capacity: Capacity, parts: Sequence[Part], releases: Releases) -> Plan:
+    """A job of several parts is unblocked part by part, so its plan is valid but may not be the least."""
+    released: set[int] = set()
+    exact = len(parts) == 1
+    for _ in range(2 * len(parts) + 1):
+        attempt = place_all(capacity, parts)
+        if attempt.stuck is None:
+            pods = [pod for group in released for pod in releases.groups[group]]
+            return Plan(sorted(pods, key=lambda pod: pod.key), attempt, exact)
+        open_rows = np.ones(len(releases.node), dtype=bool)
+        if released:
+            open_rows = np.array([released.isdisjoint(groups) for groups in releases.members], dtype=bool)
+        searches = [_Search(attempt.left, gang, releases, open_rows) for gang in attempt.stuck]
+        picks = [pick for search in searches if (pick := search.best())]
+        if not picks:
+            return Plan([], None, len(parts) == 1 or not releases.groups)
+        exact = exact and all(search.exact for search in searches)
+        groups = {group for row in min(picks).rows for group in releases.members[row]}
+        capacity = capacity.copy()
+        for pod in (pod for group in groups for pod in releases.groups[group]):
+            capacity.take(capacity.layout.index[pod.node], pod.needs.requests, -1)
+        released |= groups
+    return Plan([], None, False)
+
+
+class _Search:
+    def __init__(self, capacity: Capacity, gang: Gang, releases: Releases, open_rows: Mask) -> None:
+        self._layout, self._gang, self._releases = capacity.layout, gang, releases
+        self._count, self._depth = gang.pod_set.count, gang.required_depth
+        self._slots = gang.slots(capacity)
+        self._steps_left = MOST_STEPS
+        usable = gang.usable(self._layout)
+        self.exact = bool(releases.complete[usable].all())
+
+        rows = np.flatnonzero(usable[releases.node] & open_rows)
+        nodes, slots = releases.node[rows], np.full(len(rows), self._count)
+        for resource, amount in gang.pod_set.needs.requests.items():
+            freed = releases.freed[resource][rows] if resource in releases.freed else 0
+            np.minimum(slots, (capacity.free(resource)[nodes] + freed) // amount, out=slots)
+        gains = slots - self._slots[nodes]
+        self._rows, self._nodes, self._gains = rows[gains > 0], nodes[gains > 0], gains[gains > 0]
+
+    def best(self) -> _Pick | None:
+        if self._count == 1 or self._depth == len(self._gang.levels):  # one node must hold it all
+            rows = self._rows[self._slots[self._nodes] + self._gains >= self._count]
+            return self._pick(rows[:1]) if len(rows) else None
+
+        # Of the rows that gain the same on a node, the first is the least disruptive.
+        firsts = np.sort(np.unique(self._nodes * (self._count + 1) + self._gains, return_index=True)[1])
+        self._rows, self._nodes, self._gains = self._rows[firsts], self._nodes[firsts], self._gains[firsts]
+        domains = self._gang.domains(self._layout, self._depth)
+        domain_of = domains.of_node[self._nodes]
+        lowest_rate = np.full(len(domains.first_node), np.inf)
+        np.minimum.at(lowest_rate, domain_of, self._releases.weight[self._rows] / self._gains)
+        bounds = lowest_rate * np.maximum(1, self._count - domains.total(self._slots))
+        possible = np.flatnonzero(self._room_with(np.arange(len(self._rows))) >= self._count)
+        rooms = self._gang.rooms(self._layout, self._slots)
+
+        best = None
+        for domain in possible[np.argsort(bounds[possible], kind="stable")].tolist():
+            if best and bounds[domain] >= best.disruption:
+                break
+            if best and self._steps_left <= 0:
+                self.exact = False
+                break
+            entries = np.flatnonzero(domain_of == domain)
+            pick = self._solve(entries, domain, rooms) or self._approximate(entries, domain)
+            best = min(best or pick, pick)
+        return best
+
+    def _solve(self, entries: Ints, domain: int, rooms: list[Ints]) -> _Pick | None:
+        """None if the domain is too large for the steps that are left."""
+        sizes, missing = self._gang.slice_sizes(), self._count - int(rooms[self._depth][domain])
+        enough = missing + sum(sizes.values())  # more than this is never of use
+        tables: dict[int, _Table] = defaultdict(lambda: {0: _Pick(0, ())})
+        offers: Counter[int] = Counter()
+        for row, node, gain in zip(
+            *(a[entries].tolist() for a in (self._rows, self._nodes, self._gains)), strict=True
+        ):
+            gain = min(gain, enough)
+            # Without slices nodes are interchangeable, and a plan uses at most `missing` of them.
+            if gain not in tables.get(node, ()) and (sizes or offers[gain] < missing):
+                offers[gain] += 1
+                tables[node][gain] = _Pick(self._releases.disruption[row], (row,))
+        self._steps_left -= _STEPS_PER_DOMAIN + sum(map(len, tables.values())) * min(
+            enough, int(self._gains[entries].sum())
+        )
+        if self._steps_left < 0:
+            return None
+
+        inner = len(self._gang.levels)
+        for depth in sorted(
+            {inner, *(each for each in sizes if each > self._depth), self._depth}, reverse=True
+        ):
+            narrow, wide = (self._gang.domains(self._layout, each) for each in (inner, depth))
+            merged: dict[int, _Table] = {}
+            for child, table in tables.items():
+                parent = int(wide.of_node[narrow.first_node[child]])
+                merged[parent] = _combine(merged[parent], table, enough) if parent in merged else table
+            if depth in sizes:
+                before = self._slots if depth == inner else wide.total(rooms[inner], narrow.first_node)
+                merged = {d: _in_slices(table, int(before[d]), sizes[depth]) for d, table in merged.items()}
+            tables, inner = merged, depth
+        return min(pick for gain, pick in tables[domain].items() if gain >= missing)
+
+    def _approximate(self, entries: Ints, domain: int) -> _Pick:
+        """Takes rows by disruption for each slot gained, until the job fits. Then gives back what it can."""
+        self.exact = False
+
+        def suffice(some: Ints) -> bool:
+            return bool(self._room_with(some)[domain] >= self._count)
+
+        rates = self._releases.weight[self._rows[entries]] / self._gains[entries]
+        entries = entries[np.argsort(rates, kind="stable")]
+        taken = entries[: bisect_left(range(len(entries) + 1), True, key=lambda n: suffice(entries[:n]))]
+        taken = taken[np.argsort(-self._gains[taken], kind="stable")]
+        taken = taken[np.unique(self._nodes[taken], return_index=True)[1]]
+        for entry in taken[np.argsort(self._gains[taken], kind="stable")[:_MOST_TRIMS]]:
+            if suffice(rest := taken[taken != entry]):
+                taken = rest
+            elif not self._gang.pod_set.slices:
+                break
+        return self._pick(self._rows[taken])
+
+    def _room_with(self, entries: Ints) -> Ints:
+        gains = self._layout.zeros()
+        np.maximum.at(gains, self._nodes[entries], self._gains[entries])
+        return self._gang.rooms(self._layout, self._slots + gains)[self._depth]
+
+    def _pick(self, rows: Ints) -> _Pick:
+        return _Pick(sum(self._releases.disruption[row] for row in rows), tuple(rows.tolist()))
+
+
+def _combine(first: _Table, second: _Table, enough: int) -> _Table:
+    table: _Table = {}
+    for gain, pick in first.items():
+        for more, other in second.items():
+            total, disruption = min(gain + more, enough), pick.disruption + other.disruption
+            if total not in table or disruption < table[total].disruption:
+                table[total] = _Pick(disruption, pick.rows + other.rows)
+    return table
+
+
+def _in_slices(table: _Table, before: int, size: int) -> _Table:
+    """Counts only the gains that complete a slice."""
+    sliced: _Table = {}
+    for gain, pick in table.items():
+        whole = (before % size + gain) // size * size
+        sliced[whole] = min(sliced.get(whole, pick), pick)
+    return sliced

@@ -1,0 +1,147 @@
+"""One look at the cluster, which answers for any number of jobs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+from schemas.objects import Resident, key_of
+from schemas.stranded import Backfill, Placement, Release, Seat
+from schemas.times import format_time
+from streams.folds.cluster import Cluster
+from streams.placement.backfill import backfill
+from streams.placement.capacity import Capacity
+from streams.placement.diagnosis import Diagnosis, diagnose
+from streams.placement.fabric import evidence
+from streams.placement.gangs import Attempt, Part
+from streams.placement.layout import Layout
+from streams.placement.plans import unblock
+from streams.placement.releases import Group, Releases
+
+
+class Remedy(NamedTuple):
+    unblock: list[Release]
+    exact: bool
+    placement: Placement | None
+    backfill: Backfill
+    cards: dict[int, Fraction]  # that the job strands if it is the only one, by node
+
+
+class Survey:
+    """Jobs are asked about one by one, and do not take room from one another."""
+
+    def __init__(self, cluster: Cluster, now_ms: int) -> None:
+        self.cluster = cluster
+        self.now_ms = now_ms
+        self.layout = Layout(cluster.hosts.values())
+        self.capacity = Capacity.of(self.layout, cluster.residents.values())
+        # A queue often holds many jobs of one shape.
+        self._diagnoses: dict[bytes, Diagnosis] = {}
+        self._remedies: dict[bytes, Remedy] = {}
+
+    def diagnose(self, parts: Sequence[Part]) -> Diagnosis:
+        if (key := msgspec.msgpack.encode(parts)) not in self._diagnoses:
+            self._diagnoses[key] = diagnose(self._capacity_for(parts), parts)
+        return self._diagnoses[key]
+
+    def remedy(self, parts: Sequence[Part]) -> Remedy:
+        if (key := msgspec.msgpack.encode(parts)) not in self._remedies:
+            diagnosis, plan = self.diagnose(parts), unblock(self._capacity_for(parts), parts, self._releases)
+            self._remedies[key] = Remedy(
+                unblock=[self._release(pod) for pod in plan.pods],
+                exact=plan.exact,
+                placement=self.placement(plan.attempt) if plan.attempt else None,
+                backfill=backfill(diagnosis, plan, self._emptied),
+                cards=diagnosis.fragments.claim(diagnosis.requested_gpus, {}),
+            )
+        return self._remedies[key]
+
+    def placement(self, attempt: Attempt) -> Placement:
+        hosts = self.layout.hosts
+        seats = [
+            Seat(gang.pod_set.name, hosts[node].name, pods)
+            for gang, own in attempt.placed
+            for node, pods in own.items()
+        ]
+        nodes = sorted({node for gang, own in attempt.placed if gang.pod_set.needs.gpus for node in own})
+        paths = [self.layout.labels_of(node, attempt.placed[0][0].levels) for node in nodes]
+        domain = {}
+        for level, value in paths[0].items() if paths else ():
+            if any(path.get(level) != value for path in paths):
+                break
+            domain[level] = value
+        return Placement(domain, seats, evidence(self.cluster.fabric, [hosts[node].name for node in nodes]))
+
+    def _capacity_for(self, parts: Sequence[Part]) -> Capacity:
+        return self._unreserved if parts[0][0].by_kueue else self.capacity
+
+    @cached_property
+    def _unreserved(self) -> Capacity:
+        """Kueue also counts the places that it has given to pods that do not exist yet."""
+        capacity, layout = self.capacity.copy(), self.layout
+        for key, workload in sorted(self.cluster.workloads.items()):
+            requests = {pod_set.name: pod_set.needs.requests for pod_set in workload.pod_sets}
+            for grant in (grant for grant in workload.grants if grant.pod_set in requests):
+                bound = [
+                    layout.index[pod.node] for pod in self._members[key] if pod.pod_set in ("", grant.pod_set)
+                ]
+                for assignment in grant.assignments:
+                    nodes = layout.with_labels(assignment.labels)
+                    missing = assignment.count - sum(node in nodes for node in bound)
+                    slots = (
+                        capacity.slots(requests[grant.pod_set]) if missing > 0 and len(nodes) > 1 else None
+                    )
+                    for node in nodes if missing > 0 else ():
+                        pods = missing if slots is None else min(missing, int(slots[node]))
+                        capacity.take(node, requests[grant.pod_set], pods)
+                        missing -= pods
+        return capacity
+
+    @cached_property
+    def _members(self) -> dict[str, list[Resident]]:
+        """The bound pods of each Workload."""
+        members = defaultdict(list)
+        for _, pod in sorted(self.cluster.residents.items()):
+            if self.cluster.workload_of(pod) and pod.node in self.layout.index:
+                members[key_of(pod.namespace, pod.workload)].append(pod)
+        return members
+
+    @cached_property
+    def _releases(self) -> Releases:
+        cluster = self.cluster
+
+        def may_go(pod: Resident) -> bool:
+            idleness = cluster.idle.get(pod.uid)
+            return bool(
+                idleness and not (idleness.standby or pod.is_daemon) and pod.node in self.layout.index
+            )
+
+        groups: list[Group] = [
+            (pod,)
+            for _, pod in sorted(cluster.residents.items())
+            if may_go(pod) and not cluster.workload_of(pod)
+        ]
+        # Kueue holds a Workload's places until all of it goes, and one rank cannot run without the others.
+        for pods in self._members.values():
+            if (with_gpus := tuple(pod for pod in pods if pod.needs.gpus)) and all(map(may_go, with_gpus)):
+                groups.append(with_gpus)
+        return Releases(self.layout, groups, self.now_ms)
+
+    @cached_property
+    def _emptied(self) -> Capacity:
+        return Capacity.of(self.layout, (pod for pod in self.cluster.residents.values() if pod.is_daemon))
+
+    def _release(self, pod: Resident) -> Release:
+        return Release(
+            namespace=pod.namespace,
+            pod=pod.name,
+            pod_uid=pod.uid,
+            node=pod.node,
+            gpus=float(self.cluster.hosts[pod.node].cards_of(pod.needs.requests)),
+            priority=pod.priority,
+            idle_since=format_time(self.cluster.idle[pod.uid].since_ms),
+            do_not_disrupt=self.now_ms < pod.do_not_disrupt_until_ms,
+        )
