@@ -1,7 +1,6 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick."""
 
 import io
-import os
 import shlex
 import sys
 from importlib.metadata import version
@@ -11,12 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from fallow.commands import fabric
 from fallow.config import load_settings
+from fallow.options import Config, End, Kafka, Start, duration_option, settings_of
 from fallow.process import exit_on_error, run_until_signalled, start_logging
 from fallow.roles import Role
 from schemas.errors import FallowError
 from schemas.settings import Settings
-from schemas.times import Duration, parse_time
+from schemas.times import Duration
 
 if TYPE_CHECKING:
     from fallow.replay import Replay
@@ -24,40 +25,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 ledger_app = typer.Typer(no_args_is_help=True, help="Read the ledger that `fallow run` keeps.")
 app.add_typer(ledger_app, name="ledger")
-
-
-def _time(text: str) -> int:
-    try:
-        return parse_time(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def _duration(text: str) -> Duration:
-    try:
-        return Duration.parse(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-Config = Annotated[
-    Path | None,
-    typer.Option("--config", "-c", envvar="FALLOW_CONFIG", metavar="FILE", help="The YAML config."),
-]
-Kafka = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use these Kafka brokers.")]
-Start = Annotated[
-    int | None,
-    typer.Option(
-        "--from", parser=_time, metavar="TIME", help="Start, such as 2026-09-17T14:00. UTC by default."
-    ),
-]
-End = Annotated[
-    int | None, typer.Option("--to", parser=_time, metavar="TIME", help="End, which is not included.")
-]
-
-
-def _settings(config: Path | None, kafka: str | None = None) -> Settings:
-    return load_settings(config, os.environ, kafka)
+app.add_typer(fabric.app, name="fabric")
 
 
 def _show_version(wanted: bool) -> None:
@@ -107,7 +75,7 @@ def replay(
     """Account for a recording, by default over its whole span."""
     from fallow.replay import Replay
 
-    settings = _settings(config)
+    settings = settings_of(config)
     settings.kafka.brokers = kafka  # a config shared with `fallow run` must not send a replay to its broker
     _replay(Replay(folder, out, start_ms, end_ms, config), settings)
 
@@ -133,14 +101,16 @@ def record(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     duration: Annotated[
         Duration | None,
-        typer.Option("--for", parser=_duration, metavar="DURATION", help="Such as 1h. Else until Ctrl-C."),
+        typer.Option(
+            "--for", parser=duration_option, metavar="DURATION", help="Such as 1h. Else until Ctrl-C."
+        ),
     ] = None,
     config: Config = None,
 ) -> None:
     """Record a live cluster, for `fallow replay`. Only reads from the cluster."""
     from fallow.record import record
 
-    counts = run_until_signalled(record(_settings(config), folder, duration.seconds if duration else None))
+    counts = run_until_signalled(record(settings_of(config), folder, duration.seconds if duration else None))
     print(f"Wrote {', '.join(counts or ())} in {folder}.")
     print(f"Next: {shlex.join(['fallow', 'replay', str(folder), '--out', 'report'])}")
 
@@ -159,7 +129,7 @@ def run(
     """Account for a live cluster. With no broker, it is one process with its state in SQLite."""
     from fallow.run import run
 
-    run_until_signalled(run(_settings(config, kafka), role or [], shard))
+    run_until_signalled(run(settings_of(config, kafka), role or [], shard))
 
 
 @app.command()
@@ -183,7 +153,7 @@ def tail(
     wanted = Filter(expand_types(types or []), namespace or [], team or [])
     run_until_signalled(
         tail(
-            _settings(config, kafka),
+            settings_of(config, kafka),
             wanted,
             typer.echo,
             as_json=as_json,
@@ -199,7 +169,7 @@ def topics(config: Config = None, kafka: Kafka = None) -> None:
     from connectors.bus.kafka_topics import DEFAULT_REPLICATION, topic_config
     from fallow.storage import topic_specs
 
-    settings = _settings(config, kafka)
+    settings = settings_of(config, kafka)
     brokers = settings.kafka.brokers = settings.kafka.brokers or "HOST:PORT"
     replication = settings.kafka.replication or DEFAULT_REPLICATION
     for spec in topic_specs(settings):
@@ -219,7 +189,7 @@ def ledger_report(config: Config = None, start_ms: Start = None, end_ms: End = N
     from fallow.report.ledger import summarise_ledger
     from fallow.report.terminal import print_summary
 
-    print_summary(summarise_ledger(_settings(config), start_ms, end_ms), Console())
+    print_summary(summarise_ledger(settings_of(config), start_ms, end_ms), Console())
 
 
 def main() -> None:

@@ -2,21 +2,13 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import NamedTuple
 
+from fallow.report.table import Table
 from schemas.events import IdleClosed, IdleEvent, OpenFinding
 from schemas.ledger import STATES
 from sinks.ledger.totals import Total, Totals
 
 _TOTAL_COLUMNS = ["GPU-hours", "Cost", "of it at list price", "Unpriced GPU-hours"]
-
-
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    text_columns: int  # how many, from the left, are not numbers
-    left_out: int = 0
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from fallow.report.summary import Summary
+from fallow.report.table import Table
 from fallow.text import printable
 
 _MOST_ROWS = 8
@@ -17,17 +18,21 @@ def print_summary(summary: Summary, console: Console) -> None:
     console.print(Text(f"Cluster {summary.cluster}, {summary.period}", "dim"))
     console.print(Text(summary.headline(), "bold"), soft_wrap=True)
     for table in summary.tables(_MOST_ROWS):
-        drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-        for index, column in enumerate(table.columns):
-            if index < table.text_columns:
-                drawn.add_column(column, overflow="fold")
-            else:
-                drawn.add_column(column, justify="right", max_width=12)
-        for row in table.rows:
-            drawn.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(Text(f"\n{table.title}", "bold"), drawn)
-        if table.left_out:
-            console.print(Text(f"and {table.left_out:,} more", "dim"))
+        print_table(table, console)
     console.print()
     for note in summary.caveats() + summary.notes:
         console.print(Text(note), soft_wrap=True)
+
+
+def print_table(table: Table, console: Console) -> None:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for index, column in enumerate(table.columns):
+        if index < table.text_columns:
+            drawn.add_column(column, overflow="fold")
+        else:
+            drawn.add_column(column, justify="right", max_width=12)
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(Text(f"\n{table.title}", "bold"), drawn)
+    if table.left_out:
+        console.print(Text(f"and {table.left_out:,} more", "dim"))

@@ -1,0 +1,1 @@
+"""Commands with options of their own. Each imports its work when it runs."""

@@ -1,0 +1,52 @@
+"""Options that several commands share."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fallow.config import load_settings
+from schemas.settings import Settings
+from schemas.times import Duration, parse_time
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def time_option(text: str) -> int:
+    try:
+        return parse_time(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def duration_option(text: str) -> Duration:
+    try:
+        return Duration.parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option("--config", "-c", envvar="FALLOW_CONFIG", metavar="FILE", help="The YAML config."),
+]
+Kafka = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use these Kafka brokers.")]
+Start = Annotated[
+    int | None,
+    typer.Option(
+        "--from", parser=time_option, metavar="TIME", help="Start, such as 2026-09-17T14:00. UTC by default."
+    ),
+]
+End = Annotated[
+    int | None, typer.Option("--to", parser=time_option, metavar="TIME", help="End, which is not included.")
+]
+Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
+
+
+def settings_of(config: Path | None, kafka: str | None = None) -> Settings:
+    return load_settings(config, os.environ, kafka)
