@@ -1,0 +1,130 @@
+"""Expected fragmentation: how many free GPUs the next task will probably be unable to use.
+
+The measure is that of Weng et al., "Beware of Fragmentation: Scheduling GPU-Sharing Workloads with
+Fragmentation Gradient Descent", USENIX ATC '23. It looks at one node and one task at a time, and at CPU but
+not memory. A task with no GPU counts every free GPU as lost, so even an empty cluster can score above zero:
+it is a gauge, and is never billed.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from math import fsum
+from typing import NamedTuple
+
+from schemas.objects import PendingPod, Resident
+from schemas.scheduling import Needs, is_gpu
+from streams.folds.cluster import Cluster
+from streams.placement.capacity import Capacity
+from streams.placement.layout import Layout
+
+CARD_MILLI = 1000
+_COVERED_PERCENT = 95
+
+
+class Task(NamedTuple):
+    cpu_milli: int
+    card_milli: int  # of each card that it takes; 0 if it takes none
+    cards: int
+    models: tuple[str, ...] = ()  # any will do if there are none
+
+
+class Spare(NamedTuple):
+    """What is free on one node."""
+
+    cpu_milli: int
+    whole_cards: int
+    shares_milli: tuple[int, ...] = ()  # of each card that is partly taken
+    models: frozenset[str] = frozenset()  # the names by which a task may ask for its cards
+
+
+Mix = Sequence[tuple[Task, float]]  # each class of task, with the chance that the next one is of it
+
+
+def mix_of(tasks: Mapping[Task, int]) -> Mix:
+    """From a count of tasks, the most common classes that together cover 95% of them."""
+    kept, covered, total = [], 0, sum(tasks.values())
+    for count, task in sorted(((count, task) for task, count in tasks.items()), reverse=True):
+        if covered * 100 >= total * _COVERED_PERCENT:
+            break
+        kept.append((task, count))
+        covered += count
+    return [(task, count / covered) for task, count in kept]
+
+
+def of_node(spare: Spare, mix: Mix) -> float:
+    """In thousandths of a card."""
+    return fsum(chance * _unusable_milli(spare, task) for task, chance in mix)
+
+
+def of_nodes(spares: Iterable[Spare], mix: Mix) -> float:
+    """In cards."""
+    return fsum(count * of_node(spare, mix) for spare, count in Counter(spares).items()) / CARD_MILLI
+
+
+def of_cluster(cluster: Cluster) -> float | None:
+    """As a share of all GPUs, for the mix of pods that run or wait. None if there are no GPUs or no pods.
+
+    The scheduler hands out whole units, be they cards, MIG instances or time slices. So each unit is taken
+    for a card, and then weighed by its share of one. GPUs on a node that takes no pods are not free.
+    """
+    pods: list[Resident | PendingPod] = [pod for pod in cluster.residents.values() if not pod.is_daemon]
+    pods += cluster.pending_pods.values()
+    cards = sum(host.cards for host in cluster.hosts.values())
+    if not cards or not pods:
+        return None
+    layout = Layout(cluster.hosts.values())
+    capacity = Capacity.of(layout, cluster.residents.values())
+    tasks, reaches = _tasks_of(layout, (pod.needs for pod in pods))
+    mix = mix_of(tasks)
+    reaches = {model: reaches[model] for task, _ in mix for model in task.models}
+
+    pools: Counter[tuple[Spare, float]] = Counter()
+    for node, host in enumerate(layout.hosts):
+        for resource in filter(is_gpu, host.allocatable) if host.schedulable else ():
+            models = (name for name, reach in reaches.items() if reach.includes(resource, node))
+            cpu_milli, units = (max(0, int(capacity.free(name)[node])) for name in ("cpu", resource))
+            spare = Spare(cpu_milli, units, models=frozenset(models))
+            pools[spare, float(host.cards_in(resource, 1))] += 1
+    milli = fsum(count * share * of_node(spare, mix) for (spare, share), count in pools.items())
+    return milli / CARD_MILLI / cards
+
+
+class _Reach(NamedTuple):
+    """The GPUs that a pod may use, by its resource, selector, affinity and tolerations."""
+
+    resource: str
+    usable: bytes  # a flag for each node
+
+    def includes(self, resource: str, node: int) -> bool:
+        return resource == self.resource and bool(self.usable[node])
+
+
+def _tasks_of(layout: Layout, pods: Iterable[Needs]) -> tuple[Counter[Task], dict[str, _Reach]]:
+    """Each distinct reach stands in for a model."""
+    alike = Counter(
+        (pod.requests.get("cpu", 0), pod.gpu_resource, pod.gpus, pod.selector, pod.affinity, pod.tolerations)
+        for pod in pods
+    )
+    tasks: Counter[Task] = Counter()
+    asks: Counter[tuple[int, int, _Reach]] = Counter()
+    for (cpu_milli, resource, units, selector, affinity, tolerations), count in alike.items():
+        if resource:
+            usable = layout.usable(Needs({}, selector, affinity, tolerations))
+            asks[cpu_milli, units, _Reach(resource, usable.tobytes())] += count
+        else:
+            tasks[Task(cpu_milli, 0, 0)] += count
+    models = {reach: str(index) for index, reach in enumerate(sorted({reach for _, _, reach in asks}))}
+    for (cpu_milli, units, reach), count in asks.items():
+        tasks[Task(cpu_milli, CARD_MILLI, units, (models[reach],))] = count
+    return tasks, {model: reach for reach, model in models.items()}
+
+
+def _unusable_milli(spare: Spare, task: Task) -> int:
+    too_small = [milli for milli in spare.shares_milli if milli < task.card_milli]
+    fits = (
+        task.card_milli > 0
+        and (not task.models or not spare.models.isdisjoint(task.models))
+        and spare.cpu_milli >= task.cpu_milli
+        and spare.whole_cards + len(spare.shares_milli) - len(too_small) >= task.cards
+    )
+    return sum(too_small) if fits else spare.whole_cards * CARD_MILLI + sum(spare.shares_milli)
