@@ -96,12 +96,17 @@ class Pod(Change, kw_only=True):
     standby: Standby | None = None
     devices: tuple[Claimed, ...] = ()  # each is one unit of `requests`
 
+    def plain_requests(self) -> dict[str, int]:
+        """The units for which Kubernetes does not say which device they are."""
+        if not self.devices:
+            return self.requests
+        return dict(Counter(self.requests) - Counter(device.resource for device in self.devices))
+
     def units_taken(self) -> dict[str, int]:
         """What the node's pools have less because of this pod. Over a node's pods, nothing counts twice."""
-        taken = Counter(self.requests)
-        taken.subtract(device.resource for device in self.devices)
+        taken = Counter(self.plain_requests())
         taken.update(device.takes for device in self.devices if device.takes)
-        return dict(+taken)
+        return dict(taken)
 
 
 class Ended(Change, kw_only=True):

@@ -14,12 +14,14 @@ Values = dict[Signal, Annotated[float, Meta(ge=0, le=1e15)]]
 
 
 class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
-    """A pod that the exporter names as holding a device. Only Kubernetes can confirm it."""
+    """A pod or DRA claim that the exporter names as holding a device. Only Kubernetes can confirm it."""
 
     namespace: str
-    pod: str
+    pod: str  # empty if it names only a claim
     uid: str = ""
     replica: str = ""  # of a time-sliced device, where the exporter numbers them
+    claim: str = ""  # only if it names no pod
+    device: str = ""  # its name in its ResourceSlice
 
 
 class Reading(Struct, omit_defaults=True):

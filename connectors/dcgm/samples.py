@@ -109,5 +109,5 @@ def _why_unplaced(series: Series, count: int) -> str:
         else "it has no Hostname"
     )
     holder = series.holder
-    pod = f"pod {holder.namespace}/{holder.pod} is not known" if holder else "it names no pod"
+    pod = f"pod {holder.namespace}/{holder.pod} is not known" if holder and holder.pod else "it names no pod"
     return f"no node for {count:,} sample{'s' * (count != 1)} of {series.uuid}: {host}, and {pod}"

@@ -10,8 +10,8 @@ from schemas.samples import Holder
 
 # Hardware other than a GPU has rows of its own.
 _NOT_A_GPU = ("nvlink", "nvswitch", "cpucore", "gpu_uuid")
-# Names that scrape configs give to the target's node.
-_TARGET_LABELS = ("node", "kubernetes_node", "nodename", "node_name", "k8s_node_name")
+# Names that scrape configs give to the target's node. NVIDIA's DRA driver names a pool after it.
+_TARGET_LABELS = ("node", "kubernetes_node", "nodename", "node_name", "k8s_node_name", "dra_pool_name")
 
 
 class Series(Struct, frozen=True, cache_hash=True):
@@ -27,6 +27,11 @@ class Series(Struct, frozen=True, cache_hash=True):
 
 def is_exporter(pod: str, container: str = "") -> bool:
     return "dcgm-exporter" in pod or "dcgm-exporter" in container
+
+
+def card_uuid(text: str) -> str:
+    """One spelling, whichever case it came in."""
+    return "GPU-" + text.lower().removeprefix("gpu-")
 
 
 def identify(raw_labels: Mapping[str, str]) -> Series | None:
@@ -46,12 +51,15 @@ def identify(raw_labels: Mapping[str, str]) -> Series | None:
         moved = ""
     names_exporter = bool(moved) or is_exporter(target[1], get("container", ""))
     holder = None
+    claim, device = get("dra_claim_name", ""), get("dra_device_name", "")
     if pod := moved or (None if names_exporter else target[1]):
         namespace = (moved and (get("exported_namespace") or get("pod_namespace"))) or target[0]
-        holder = Holder(namespace, pod, get("pod_uid", ""), get("vgpu", ""))
+        holder = Holder(namespace, pod, get("pod_uid", ""), get("vgpu", ""), device=device)
+    elif claim or device:
+        holder = Holder(get("dra_claim_namespace", ""), "", claim=claim, device=device)
 
     return Series(
-        uuid="GPU-" + labels["uuid"].lower().removeprefix("gpu-"),
+        uuid=card_uuid(labels["uuid"]),
         instance=get("gpu_i_id", ""),
         slices=profile_slices(get("gpu_i_profile") or get("dra_mig_profile", "")),
         holder=holder,

@@ -11,7 +11,9 @@ from itertools import count
 import msgspec
 
 from connectors.kubernetes.dra_demand import Demand
-from connectors.kubernetes.dra_objects import Claim, ClaimTemplate
+from connectors.kubernetes.dra_holdings import Holdings, may_claim
+from connectors.kubernetes.dra_objects import Claim, ClaimTemplate, Slice
+from connectors.kubernetes.dra_slices import Slices
 from connectors.kubernetes.inventory import discovery_labels
 from connectors.kubernetes.nodes import history, node_record
 from connectors.kubernetes.objects import NodeObject, Object, PodObject, PodSpec, PodStatus, Scalable
@@ -22,6 +24,9 @@ from connectors.kubernetes.sighting import Sighting
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Ended, Lost, Node, Pod
 from schemas.settings import Settings
+from schemas.times import MINUTE_MS
+
+_REST_OF_POOL_MS = MINUTE_MS  # how long a pool's slices may take to appear
 
 
 @dataclass
@@ -32,6 +37,7 @@ class _Known:
     record: Node | Pod | None = None  # the last one sent, with no time set
     latest_ms: int = 0  # nothing more about this name may be dated earlier
     seen_ms: int | None = None
+    bound_ms: int | None = None  # of a pod
     discovered: dict[str, str] = field(default_factory=dict)  # a node's last labels that counted its cards
 
 
@@ -39,18 +45,26 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.owners = Owners(settings.team_labels)
-        self._demand = Demand()
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
+        self._demand = Demand()
+        self._slices = Slices()
+        self._holdings = Holdings(self._demand, self._slices, self._ended)
+        self._uncounted: dict[str, int] = {}  # nodes that wait for the rest of their slices, and since when
         self._records: list[Change] = []
         self._sequence = count(1)
 
     def see(self, sighting: Sighting) -> None:
         obj = sighting.object
+        self._count_nodes(sighting.seen_ms - _REST_OF_POOL_MS)
         if isinstance(obj, PodObject | NodeObject):
             self._see_named(sighting)
+        elif isinstance(obj, Slice):
+            self._see_slice(obj, sighting)
         elif isinstance(obj, Claim | ClaimTemplate):
             self._demand.update(obj, deleted=sighting.deleted)
+            for node in self._holdings.note(obj) if isinstance(obj, Claim) else ():
+                self._rejoin_claimants(node, sighting.seen_ms)
         elif type(obj) in (Object, Scalable) and (
             namespace := self.owners.update(obj, deleted=sighting.deleted)
         ):
@@ -75,11 +89,15 @@ class Cluster:
 
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""
-        self._records.append(msgspec.structs.replace(record, sequence=next(self._sequence)))
+        self._count_nodes(None)
+        self._queue(record)
 
     def drain(self) -> list[Change]:
         records, self._records = self._records, []
         return records
+
+    def _queue(self, record: Change) -> None:
+        self._records.append(msgspec.structs.replace(record, sequence=next(self._sequence)))
 
     def _is_new_pod(self, sighting: Sighting) -> bool:
         metadata = sighting.object.metadata
@@ -98,14 +116,14 @@ class Cluster:
                 return  # late news of the name's last owner
             self._end(known, min(obj.created_ms or seen_ms, seen_ms))
             known = None if sighting.is_pod else _Known(obj, latest_ms=known.latest_ms)
-        if known is None and isinstance(obj, PodObject) and not gpu_requests(obj):
+        if known is None and isinstance(obj, PodObject) and not (gpu_requests(obj) or may_claim(obj)):
             return
         known = self._named[namespace][metadata.name] = known or _Known(obj)
         known.object = obj
 
         ended_ms = None
         if isinstance(obj, NodeObject):
-            self._see_node(known, obj, seen_ms)
+            self._see_node(known, obj, seen_ms, gpus_are_new=known.seen_ms is not None)
         elif isinstance(obj, PodObject):
             self._see_pod(known, obj, seen_ms)
             ended_ms = ending_ms(obj, seen_ms, known.seen_ms)
@@ -115,47 +133,86 @@ class Cluster:
         elif sighting.deleted:
             self._end(known, seen_ms, sighting.missed_since_ms)
 
-    def _see_node(self, known: _Known, node: NodeObject, seen_ms: int) -> None:
+    def _see_node(self, known: _Known, node: NodeObject, seen_ms: int, *, gpus_are_new: bool = False) -> None:
+        self._uncounted.pop(node.metadata.name, None)
         earlier = known.record if isinstance(known.record, Node) else None
         # The labels go while a driver restarts. Without them, replicas and MIG instances look like cards.
         known.discovered = discovery_labels(node) or known.discovered
         metadata = msgspec.structs.replace(node.metadata, labels=node.metadata.labels | known.discovered)
-        record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, self._settings)
+        offer = self._slices.offer(metadata.name)
+        record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, self._settings, offer)
         if record and earlier:
             self._send(known, record, seen_ms)
         elif record:
-            for time_ms, version in history(node, record, seen_ms, gpus_are_new=known.seen_ms is not None):
+            for time_ms, version in history(
+                node, record, seen_ms, offer, gpus_are_new=gpus_are_new and not offer
+            ):
                 self._send(known, version, time_ms)
 
+    def _see_slice(self, obj: Slice, sighting: Sighting) -> None:
+        if (time_ms := self._slices.update(obj, sighting)) is None:
+            return
+        name = obj.spec.node_name
+        known = self._named.get("", {}).get(name)
+        if known is None:
+            self._slices.tidy(name)
+        elif known.record:
+            self._recount(name, time_ms)
+        elif self._slices.is_complete(name):
+            self._recount(name, sighting.seen_ms)
+        else:  # its first record goes back to its creation, so it must have all the cards
+            self._uncounted.setdefault(name, sighting.seen_ms)
+        self._rejoin_claimants(name, sighting.seen_ms)
+
+    def _count_nodes(self, waiting_since_ms: int | None) -> None:
+        """Makes do with the slices there are, for nodes that have waited since then, or with None for all."""
+        for name, since_ms in list(self._uncounted.items()):
+            if waiting_since_ms is None or since_ms < waiting_since_ms:
+                self._recount(name, since_ms)
+
+    def _recount(self, name: str, time_ms: int) -> None:
+        known = self._named[""][name]
+        if isinstance(known.object, NodeObject):
+            self._see_node(known, known.object, max(time_ms, 0 if known.record else known.seen_ms or 0))
+
     def _see_pod(self, known: _Known, pod: PodObject, seen_ms: int) -> None:
-        if known.record:
-            # The last word on a pod that has ended changes nothing that it was billed under.
-            if not pod.has_finished:
-                self._rejoin(known, seen_ms)
-        elif pod.spec.node_name:
-            bound_ms = binding_ms(pod, seen_ms, known.seen_ms)
-            self._send(known, pod_record(pod, bound_ms, self.owners), bound_ms)
+        if known.bound_ms is None and pod.spec.node_name:
+            known.bound_ms = binding_ms(pod, seen_ms, known.seen_ms)
+        # The last word on a pod that has ended changes nothing that it was billed under.
+        if not (known.record and pod.has_finished):
+            self._rejoin(known, seen_ms)
 
     def _rejoin(self, known: _Known, time_ms: int) -> None:
-        if isinstance(known.record, Pod) and isinstance(known.object, PodObject):
-            record = pod_record(known.object, known.record.bound_ms, self.owners)
-            self._send(known, msgspec.structs.replace(record, node=known.record.node), time_ms)
+        pod, earlier = known.object, known.record
+        if not isinstance(pod, PodObject) or isinstance(earlier, Node) or known.bound_ms is None:
+            return
+        node = earlier.node if earlier else pod.spec.node_name
+        held = self._holdings.held_by(pod, node, known.bound_ms)
+        if held.requests:
+            record = msgspec.structs.replace(pod_record(pod, known.bound_ms, held, self.owners), node=node)
+            # What is learned late about a pod's devices has been so since it was bound.
+            is_learned = earlier is None or _certainty(record) > _certainty(earlier)
+            self._send(known, record, known.bound_ms if is_learned else time_ms)
+
+    def _rejoin_claimants(self, node: str, time_ms: int) -> None:
+        for pod in self._holdings.pods_on(node):
+            self._rejoin(self._named[pod.metadata.namespace][pod.metadata.name], time_ms)
 
     def _send(self, known: _Known, record: Node | Pod, time_ms: int) -> None:
         if record != known.record:
             known.record = record
             known.latest_ms = max(known.latest_ms, time_ms)
-            self.add(msgspec.structs.replace(record, time_ms=known.latest_ms))
+            self._queue(msgspec.structs.replace(record, time_ms=known.latest_ms))
 
     def _end(self, known: _Known, time_ms: int, missed_since_ms: int | None = None) -> None:
         metadata = known.object.metadata
         if record := known.record:
             if missed_since_ms is None:
                 known.latest_ms = max(known.latest_ms, time_ms)
-                self.add(Ended(time_ms=known.latest_ms, node=record.node, uid=record.uid))
+                self._queue(Ended(time_ms=known.latest_ms, node=record.node, uid=record.uid))
             else:
                 since_ms = max(known.latest_ms, missed_since_ms)
-                self.add(
+                self._queue(
                     Lost(
                         time_ms=since_ms, node=record.node, uid=record.uid, noticed_ms=max(since_ms, time_ms)
                     )
@@ -165,3 +222,12 @@ class Cluster:
         del self._named[namespace][metadata.name]
         if not self._named[namespace]:
             del self._named[namespace]
+        if isinstance(known.object, NodeObject):
+            self._uncounted.pop(metadata.name, None)
+            self._slices.forget(metadata.name, metadata.uid, time_ms)
+        elif node := self._holdings.release(metadata.uid):
+            self._rejoin_claimants(node, time_ms)
+
+
+def _certainty(pod: Pod) -> int:
+    return sum(2 if device.card else 1 for device in pod.devices)

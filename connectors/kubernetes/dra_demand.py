@@ -15,9 +15,9 @@ from connectors.kubernetes.objects import PodClaim, PodSpec, PodStatus
 
 _CARD_CLASSES = ("gpu.nvidia.com", "vfio.gpu.nvidia.com")
 _MIG_CLASS = "mig.nvidia.com"
-_PROFILE_SELECTOR = re.compile(
-    r"""\s*device\.attributes\[['"]gpu\.nvidia\.com['"]\]\.profile\s*==\s*['"]([\w.+-]+)['"]\s*"""
-)
+_PROFILE_TEST = re.compile(r"device\.attributes\['gpu\.nvidia\.com'\]\.profile=='([\w.+-]+)'")
+# The class of MIG devices tests these already.
+_MIG_TESTS = {"device.driver=='gpu.nvidia.com'", "device.attributes['gpu.nvidia.com'].type=='mig'"}
 
 Asked = tuple[dict[str, int], tuple[str, ...]]  # units by resource, and in words what is not modelled
 
@@ -98,17 +98,22 @@ def asked_by(spec: ClaimSpec) -> Asked:
 
 def _resource_of(request: Exactly) -> tuple[str, list[str]]:
     """The resource is empty if the request does not settle it."""
-    selectors = {selector.cel.expression for selector in request.selectors}
-    if request.device_class_name in _CARD_CLASSES:
-        resource = WHOLE_CARD
-    elif request.device_class_name != _MIG_CLASS:
+    if request.device_class_name not in (*_CARD_CLASSES, _MIG_CLASS):
         return "", [f"DRA device class {request.device_class_name}"]
-    elif match := next(filter(None, map(_PROFILE_SELECTOR.fullmatch, sorted(selectors))), None):
-        resource = mig_resource(match[1])
-        selectors.remove(match.string)
-    else:
-        resource = ""
     if request.capacity:
         return "", ["DRA shares of a device's capacity"]
-    phrases = ["DRA device selectors"] if selectors else []
-    return resource, phrases if resource or phrases else ["DRA MIG devices of no known profile"]
+    if request.device_class_name in _CARD_CLASSES:
+        return WHOLE_CARD, ["DRA device selectors"] if request.selectors else []
+
+    tests = {test for selector in request.selectors for test in _conjuncts(selector.cel.expression)}
+    profiles = [match[1] for test in tests if (match := _PROFILE_TEST.fullmatch(test))]
+    resource = mig_resource(profiles[0]) if len(profiles) == 1 else ""
+    if len(tests - _MIG_TESTS) > bool(resource):
+        return resource, ["DRA device selectors"]
+    return resource, [] if resource else ["DRA MIG devices of any profile"]
+
+
+def _conjuncts(expression: str) -> list[str]:
+    """Tests that must all hold. A CEL expression that is more than a plain chain of && stays whole."""
+    plain = "".join(expression.split()).replace('"', "'")
+    return [plain] if re.search(r"[|?(/]", plain) else plain.split("&&")

@@ -33,6 +33,10 @@ class DeviceDetails(Part):
     consumes_counters: list[Part] = []
     taints: list[DeviceTaint] = []
 
+    @property
+    def is_tainted(self) -> bool:
+        return any(taint.effect in ("NoSchedule", "NoExecute") for taint in self.taints)
+
     def text(self, attribute: str) -> str:
         found = self.attributes.get(attribute) or self.attributes.get(f"{DRIVER}/{attribute}")
         return found.string if found else ""
@@ -50,6 +54,7 @@ class Device(DeviceDetails, kw_only=True):
 class SlicePool(Part):
     name: str
     generation: int = 0
+    resource_slice_count: int = 1
 
 
 class SliceSpec(Part):

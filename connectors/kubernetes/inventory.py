@@ -5,11 +5,12 @@ from math import ceil
 from typing import NamedTuple
 
 from connectors import mig
+from connectors.kubernetes.dra_slices import Offer
 from connectors.kubernetes.objects import NodeObject
 from connectors.kubernetes.requests import MAX_UNITS, gpu_units
 from connectors.prices import INSTANCE_TYPE_LABELS, aws_instances
 from schemas.lifecycle import Node, Pool
-from schemas.scheduling import GPU
+from schemas.scheduling import DRA_PREFIX, GPU
 
 _COUNT_LABEL = f"{GPU}.count"
 # These count physical cards, whatever is done with them.
@@ -30,6 +31,18 @@ class Inventory(NamedTuple):
     model: str
 
 
+class _Labelled(NamedTuple):
+    """What a node's labels say of its cards."""
+
+    model: str
+    # Under the "single" MIG strategy, nvidia.com/gpu and gpu.count mean instances of this profile.
+    single_profile: str
+    per_card: int  # of those instances, or 1
+    is_shared: bool
+    cards: int  # by feature discovery
+    machine_cards: int  # by the instance type
+
+
 def first_label(labels: dict[str, str], keys: tuple[str, ...]) -> str:
     return next((labels[key] for key in keys if labels.get(key)), "")
 
@@ -42,52 +55,73 @@ def discovery_labels(node: NodeObject) -> dict[str, str]:
     return {key: value for key, value in labels.items() if key.startswith("nvidia.com/")}
 
 
-def inventory(node: NodeObject, earlier: Node | None = None) -> Inventory:
-    """`earlier` bridges the minutes in which a driver restarts, or labels and resources disagree."""
+def inventory(node: NodeObject, earlier: Node | None = None, offer: Offer | None = None) -> Inventory:
+    """`earlier` bridges the minutes in which a driver restarts, or labels and resources disagree.
+
+    `offer` is what DRA has on the node. A device plugin beside it advertises the same cards.
+    """
     labels = node.metadata.labels
-    allocatable, capacity = gpu_units(node.status.allocatable), gpu_units(node.status.capacity)
-    product = first_label(labels, _MODEL_LABELS)
+    labelled = _read_labels(labels, offer.model if offer else "")
+    card_slices = mig.card_slices(labelled.model)
+    # Sharing or MIG shows in the resources before it does in the labels, and adds no card.
+    settled = earlier is not None and earlier.cards == labelled.cards and _had_plugin(earlier)
+    unlabelled_sharing = labelled.is_shared and not _number(labels, f"{GPU}.replicas")
+    sure_cards = labelled.machine_cards or (labelled.cards if settled or unlabelled_sharing else 0)
+    pools, filled = _plugin_pools(node, labelled, sure_cards, card_slices)
+
+    # Discovery labels only one model of a node that has several, so what is advertised may be more.
+    cards = max(labelled.cards, labelled.machine_cards, 0 if settled else ceil(filled))
+    if offer:
+        cards, pools = max(cards, offer.cards), pools | offer.pools
+    if earlier and (offer or not labelled.cards):
+        cards = max(cards, earlier.cards)
+    return Inventory(cards, card_slices, pools, labelled.model)
+
+
+def _read_labels(labels: dict[str, str], fallback_model: str) -> _Labelled:
+    product = first_label(labels, _MODEL_LABELS) or fallback_model
     model, _, suffix = product.removesuffix("-SHARED").partition("-MIG-")
-    # Under the "single" strategy, nvidia.com/gpu and gpu.count mean instances of this profile.
     single_profile = suffix or labels.get("cloud.google.com/gke-gpu-partition-size", "")
     per_card = mig.instances_per_card(single_profile, model)
-    card_slices = mig.card_slices(model)
     discovered = _number(labels, _COUNT_LABEL)
-    labelled_cards = ceil(discovered / per_card)
-    # Sharing or MIG shows in the resources before it does in the labels, and adds no card.
-    settled = earlier and earlier.cards == labelled_cards and any(p.devices for p in earlier.pools.values())
-    shared = product.endswith("-SHARED") or labels.get(f"{GPU}.sharing-strategy", "none") != "none"
-    machine_cards = _machine_cards(labels, discovered)
-    unlabelled_sharing = shared and not _number(labels, f"{GPU}.replicas")
-    sure_cards = machine_cards or (labelled_cards if settled or unlabelled_sharing else 0)
+    return _Labelled(
+        model=model,
+        single_profile=single_profile,
+        per_card=per_card,
+        is_shared=product.endswith("-SHARED") or labels.get(f"{GPU}.sharing-strategy", "none") != "none",
+        cards=ceil(discovered / per_card),
+        machine_cards=_machine_cards(labels, discovered),
+    )
 
-    pools = {}
-    filled = Fraction(0)  # cards that the advertised devices take up
-    for resource in sorted(
-        capacity.keys() | allocatable.keys() | ({GPU} if single_profile or shared else set())
-    ):
+
+def _had_plugin(earlier: Node) -> bool:
+    return any(pool.devices for name, pool in earlier.pools.items() if not name.startswith(DRA_PREFIX))
+
+
+def _plugin_pools(
+    node: NodeObject, labelled: _Labelled, sure_cards: int, card_slices: int
+) -> tuple[dict[str, Pool], Fraction]:
+    """The device plugin's pools, and how many cards their devices take up."""
+    labels = node.metadata.labels
+    allocatable, capacity = gpu_units(node.status.allocatable), gpu_units(node.status.capacity)
+    implied = {GPU} if labelled.single_profile or labelled.is_shared else set()
+    pools, filled = {}, Fraction(0)
+    for resource in sorted(capacity.keys() | allocatable.keys() | implied):
         base = resource.removesuffix(".shared")
         units = allocatable.get(resource, 0)
+        listed = max(units, capacity.get(resource, 0))
         # Capacity keeps an unhealthy card, but also the resources of an earlier MIG layout.
-        most = max(units, capacity.get(resource, 0)) if base == GPU and _COUNT_LABEL not in labels else units
-        slices = mig.profile_slices(single_profile if base == GPU else base)
+        present = listed if base == GPU and _COUNT_LABEL not in labels else units
+        slices = mig.profile_slices(labelled.single_profile if base == GPU else base)
         replicas = 1
         # Where shared devices are renamed, the plain name is for whole ones. A name out of use stays, as 0.
         if resource != base or not allocatable.get(f"{base}.shared"):
-            replicas = _replicas(labels, base, most, 0 if slices else sure_cards) * mig.compute_instances(
-                base
-            )
-        devices = ceil(max(units, capacity.get(resource, 0)) / replicas)
-        pools[resource] = Pool(units, devices, replicas, slices)
-        filled += Fraction(most, replicas) * (
-            Fraction(1, per_card) if base == GPU else Fraction(slices, card_slices)
-        )
-
-    # Discovery labels only one model of a node that has several, so what is advertised may be more.
-    cards = max(labelled_cards, 0 if settled else ceil(filled), machine_cards)
-    if earlier and not discovered:
-        cards = max(cards, earlier.cards)
-    return Inventory(cards, card_slices, pools, model)
+            replicas = _replicas(labels, base, present, 0 if slices else sure_cards)
+            replicas *= mig.compute_instances(base)
+        pools[resource] = Pool(units, ceil(listed / replicas), replicas, slices)
+        size = Fraction(1, labelled.per_card) if base == GPU else Fraction(slices, card_slices)
+        filled += Fraction(present, replicas) * size
+    return pools, filled
 
 
 def _machine_cards(labels: dict[str, str], discovered: int) -> int:

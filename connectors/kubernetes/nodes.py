@@ -4,10 +4,12 @@ from datetime import datetime
 
 import msgspec
 
+from connectors.kubernetes.dra_slices import Offer
 from connectors.kubernetes.inventory import first_label, inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
 from connectors.prices import INSTANCE_TYPE_LABELS, price_of
 from schemas.lifecycle import Node
+from schemas.scheduling import DRA_PREFIX
 from schemas.settings import Settings
 
 # Karpenter cordons with a taint of its own. Other taints only say which pods may come.
@@ -27,10 +29,12 @@ _NODE_POOL_LABELS = (
 )
 
 
-def node_record(node: NodeObject, earlier: Node | None, settings: Settings) -> Node | None:
+def node_record(
+    node: NodeObject, earlier: Node | None, settings: Settings, offer: Offer | None = None
+) -> Node | None:
     """The node as it is now, with no time set. None if it has no GPUs."""
     labels = node.metadata.labels
-    cards, card_slices, pools, model = inventory(node, earlier)
+    cards, card_slices, pools, model = inventory(node, earlier, offer)
     if not cards:
         return None
     if earlier:  # pods go on holding a resource that is no longer advertised
@@ -58,7 +62,9 @@ def node_record(node: NodeObject, earlier: Node | None, settings: Settings) -> N
     )
 
 
-def history(node: NodeObject, record: Node, seen_ms: int, *, gpus_are_new: bool) -> list[tuple[int, Node]]:
+def history(
+    node: NodeObject, record: Node, seen_ms: int, offer: Offer | None, *, gpus_are_new: bool
+) -> list[tuple[int, Node]]:
     """What a node's first record implies about the time since it was created, which was paid for too."""
     created_ms = min(node.created_ms or seen_ms, seen_ms)
     if gpus_are_new:
@@ -71,13 +77,18 @@ def history(node: NodeObject, record: Node, seen_ms: int, *, gpus_are_new: bool)
     flipped_ms = within_life(ready.last_transition_time)
     added = [taint.time_added for taint in node.spec.taints if taint.key in _CORDON_TAINTS]
     cordoned_ms = min(map(within_life, added), default=created_ms)
+    offered_ms = min(max(offer.since_ms, created_ms), seen_ms) if offer else created_ms
+    before_dra = {
+        name: msgspec.structs.replace(pool, allocatable=0) if name.startswith(DRA_PREFIX) else pool
+        for name, pool in record.pools.items()
+    }
     versions = []
-    for time_ms in sorted({created_ms, flipped_ms, cordoned_ms}):
+    for time_ms in sorted({created_ms, flipped_ms, cordoned_ms, offered_ms}):
         was_ready = ready.holds == (time_ms >= flipped_ms)
         was_cordoned = _is_cordoned(node) and time_ms >= cordoned_ms
-        versions.append(
-            (time_ms, msgspec.structs.replace(record, schedulable=was_ready and not was_cordoned))
-        )
+        pools = record.pools if time_ms >= offered_ms else before_dra
+        version = msgspec.structs.replace(record, schedulable=was_ready and not was_cordoned, pools=pools)
+        versions.append((time_ms, version))
     return versions
 
 

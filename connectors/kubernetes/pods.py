@@ -1,12 +1,12 @@
 """A Pod object, as a pod record and the times between which it holds its GPUs."""
 
+from connectors.kubernetes.dra_holdings import Held
 from connectors.kubernetes.objects import PodObject, instant
 from connectors.kubernetes.owners import Owners
-from connectors.kubernetes.requests import gpu_requests
 from schemas.lifecycle import Pod
 
 
-def pod_record(pod: PodObject, bound_ms: int, owners: Owners) -> Pod:
+def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners) -> Pod:
     """The pod as it is now, with no time set."""
     chain = owners.chain(pod)
     return Pod(
@@ -16,7 +16,8 @@ def pod_record(pod: PodObject, bound_ms: int, owners: Owners) -> Pod:
         namespace=pod.metadata.namespace,
         name=pod.metadata.name,
         bound_ms=bound_ms,
-        requests=gpu_requests(pod),
+        requests=held.requests,
+        devices=held.devices,
         team=owners.team(pod),
         workload="/".join(chain[-1]) if chain else "",
         standby=owners.standby(pod, chain),

@@ -3,14 +3,17 @@
 Kubernetes says how many units a pod holds, and the exporter's labels say which devices. A unit
 that no label accounts for is unmeasured. Shared cards are the exception, because the exporter names
 only one of their pods: there, what is true of every card the pod could be on is true of the pod.
+
+Under DRA, Kubernetes also says which card, so only a MIG instance needs a label.
 """
 
 from functools import reduce
 
 from msgspec import Struct, field
 
-from schemas.lifecycle import Node, Pod, Pool, Rules
+from schemas.lifecycle import Claimed, Node, Pod, Pool, Rules
 from schemas.samples import Holder
+from streams.folds.claims import Sharers, alike, means
 from streams.folds.devices import Device, Span
 
 
@@ -21,6 +24,7 @@ class Track(Struct):
     units: int
     device: str
     spans: list[Span]
+    claimed: tuple[Claimed, ...] = ()  # the units, if they are held through DRA
     peak: float = 0.0
 
     def __post_init__(self) -> None:
@@ -53,11 +57,17 @@ class Attribution:
                 for holder in labelled.holders:
                     self._naming.setdefault((holder.namespace, holder.pod), {})[key] = None
 
-    def tracks(self, pod: Pod, where: Whereabouts, node: Node, start_ms: int, end_ms: int) -> list[Track]:
+    def tracks(
+        self, pod: Pod, where: Whereabouts, node: Node, sharers: Sharers, start_ms: int, end_ms: int
+    ) -> list[Track]:
         """Accounts for every unit that the pod holds from `start_ms` to `end_ms`. Updates `where`."""
         named = self._named(pod, start_ms, end_ms)
         tracks = []
-        for resource, units in pod.requests.items():
+        for group in alike(pod.devices, sharers):
+            own = self._find_claimed(pod, group, node, sharers, start_ms, end_ms)
+            tracks += _claimed_tracks(group, own)
+            named = {key: spans for key, spans in named.items() if key not in own}
+        for resource, units in pod.plain_requests().items():
             pool = node.pool(resource)
             own = {key: spans for key, spans in named.items() if self._may_be_from(key, pool, node)}
             if pool.replicas == 1:
@@ -87,6 +97,29 @@ class Attribution:
                 named[key] = spans
         return named
 
+    def _find_claimed(
+        self, pod: Pod, group: tuple[Claimed, ...], node: Node, sharers: Sharers, start_ms: int, end_ms: int
+    ) -> dict[str, list[Span]]:
+        """The devices that may be those of `group`, with what was read of them since the pod was bound."""
+
+        def spans_of(key: str) -> list[Span]:
+            return [s for s in _clip(self._spans.get(key, []), start_ms, end_ms) if s.read_ms >= pod.bound_ms]
+
+        card, pool = group[0].card, node.pool(group[0].resource)
+        if card and not pool.slices:
+            return {card: spans_of(card)}
+
+        def is_labelled(labelled: Span | Device) -> bool:
+            return any(means(holder, labelled.read_ms, pod, group, sharers) for holder in labelled.holders)
+
+        found = {}
+        for key in sorted(self._devices):
+            if card in ("", key.partition("/")[0]) and self._is_from(key, pool):
+                spans = list(filter(is_labelled, spans_of(key)))
+                if spans or is_labelled(self._devices[key]):
+                    found[key] = spans
+        return found
+
     def _locate_replicas(
         self, pod: Pod, where: Whereabouts, named: dict[str, list[Span]], start_ms: int
     ) -> dict[str, int]:
@@ -107,14 +140,14 @@ class Attribution:
         """Spans for a replica that may be on any of the pool's devices, if those all agree."""
         candidates = [key for key in self._spans if self._is_from(key, pool)]
         # Devices of a pool that looks the same must not make up the number.
-        alike = [
+        lookalikes = [
             other
             for other in node.pools.values()
             if other is pool or (other.allocatable and any(self._is_from(key, other) for key in candidates))
         ]
         each = [_clip(self._spans[key], start_ms, end_ms) for key in candidates]
         busy = {any(span.activity >= self._rules.threshold for span in spans) for spans in each}
-        if len(busy) != 1 or not pool.devices or len(candidates) < sum(other.devices for other in alike):
+        if len(busy) != 1 or not pool.devices or len(candidates) < sum(other.devices for other in lookalikes):
             return []
         return reduce(_busier_where_both, each)
 
@@ -128,6 +161,16 @@ class Attribution:
         if self._devices[key].is_instance == bool(pool.slices):
             return self._is_from(key, pool)
         return all(bool(other.slices) == bool(pool.slices) for other in node.pools.values() if other.devices)
+
+
+def _claimed_tracks(group: tuple[Claimed, ...], found: dict[str, list[Span]]) -> list[Track]:
+    resource = group[0].resource
+    if len(found) > len(group):  # some label is stale
+        return [Track(resource, len(group), group[0].name, reduce(_busier_where_both, found.values()), group)]
+    places = [*found.items(), *((device.name, []) for device in group[len(found) :])]
+    return [
+        Track(resource, 1, key, spans, (device,)) for device, (key, spans) in zip(group, places, strict=True)
+    ]
 
 
 def _labels_for(pod: Pod, labelled: Span | Device) -> list[Holder]:

@@ -9,11 +9,12 @@ from schemas.ledger import State
 from schemas.lifecycle import Node
 
 
-def terms_of(node: Node) -> Terms:
+def terms_of(node: Node, pieces: int = 1) -> Terms:
+    """Each unit of each pool can be split into that many `pieces`."""
     return Terms(
         node_uid=node.uid,
         cards=node.cards,
-        parts_per_card=node.card_slices * lcm(*(pool.replicas for pool in node.pools.values())),
+        parts_per_card=pieces * node.card_slices * lcm(*(pool.replicas for pool in node.pools.values())),
         price=node.price,
         provider_id=node.provider_id,
         capacity_type=node.capacity_type,

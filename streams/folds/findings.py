@@ -19,6 +19,7 @@ from schemas.events import (
 )
 from schemas.lifecycle import Node, Pod, Rules
 from schemas.times import MINUTE_MS, format_time
+from streams.folds.claims import Sharers
 from streams.folds.envelope import envelope
 from streams.folds.occupancy import Holding, cards_held, standby_reason
 
@@ -48,7 +49,9 @@ class _Facts(Struct):
     list_price: bool
 
 
-def decide(holding: Holding, node: Node, worked: bool, end_ms: int, rules: Rules) -> list[IdleEvent]:
+def decide(
+    holding: Holding, node: Node, sharers: Sharers, worked: bool, end_ms: int, rules: Rules
+) -> list[IdleEvent]:
     """The events for a pod that is still there at the end of a minute."""
     finding, earlier = holding.window.finding(rules), holding.finding
     events: list[IdleEvent] = []
@@ -58,11 +61,13 @@ def decide(holding: Holding, node: Node, worked: bool, end_ms: int, rules: Rules
         events += close(
             holding, "changed" if finding else "active" if active else "unmeasured", end_ms, rules
         )
-    has_news = max(holding.pod.time_ms, node.time_ms) >= end_ms - MINUTE_MS or holding.pod.standby
+    pod = holding.pod
+    # An exemption runs out, and a device's other pods come and go, with no record of this pod.
+    has_news = max(pod.time_ms, node.time_ms) >= end_ms - MINUTE_MS or pod.standby or pod.devices
     if finding is None or (holding.finding and not has_news):
         return events
 
-    facts = _facts(holding.pod, node, end_ms)
+    facts = _facts(pod, node, sharers, end_ms)
     if holding.finding is None:
         since = format_time(end_ms - rules.window_minutes * MINUTE_MS)
         holding.finding = _describe(holding, finding, since, facts, rules)
@@ -92,8 +97,8 @@ def _envelope(
     return envelope(kind, about, f"{data.namespace}/{data.pod}", end_ms, rules.cluster) | {"data": data}
 
 
-def _facts(pod: Pod, node: Node, end_ms: int) -> _Facts:
-    cards, price, reason = cards_held(pod, node), node.price, standby_reason(pod, end_ms)
+def _facts(pod: Pod, node: Node, sharers: Sharers, end_ms: int) -> _Facts:
+    cards, price, reason = cards_held(pod, node, sharers), node.price, standby_reason(pod, end_ms)
     return _Facts(
         team=pod.team or None,
         workload=pod.workload or None,

@@ -17,6 +17,7 @@ from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
+from streams.folds.claims import sharers_of
 from streams.folds.devices import Device, measure
 from streams.folds.occupancy import NodeChange, Occupancy, Stretch
 
@@ -108,10 +109,13 @@ def _tracks(
             first.setdefault(pod.uid, stretch)
             last[pod.uid] = stretch
     tracks = {}
+    sharers = sharers_of(occupancy.holdings[uid].pod for uid in last)
     for uid, stretch in last.items():
         holding = occupancy.holdings[uid]
         start_ms, end_ms = first[uid].start_ms, stretch.end_ms
-        tracks[uid] = attribution.tracks(holding.pod, holding.whereabouts, stretch.node, start_ms, end_ms)
+        tracks[uid] = attribution.tracks(
+            holding.pod, holding.whereabouts, stretch.node, sharers, start_ms, end_ms
+        )
     return tracks
 
 
@@ -123,6 +127,7 @@ def _findings(
     if occupancy.machine and not occupancy.machine.lasts_past(end_ms - 1):
         occupancy.machine = None
     machine, events = occupancy.machine, []
+    sharers = sharers_of(each.pod for each in occupancy.holdings.values() if each.lasts_past(end_ms - 1))
     for uid, holding in list(occupancy.holdings.items()):
         own = tracks.get(uid, [])
         # Labels can outlive a pod, so one that is only presumed to be there is never found idle.
@@ -133,5 +138,5 @@ def _findings(
             events += findings.close(holding, "gone", end_ms, rules)
         elif not holding.estimated:
             worked = any(track.peak >= rules.threshold for track in own)
-            events += findings.decide(holding, machine.node, worked, end_ms, rules)
+            events += findings.decide(holding, machine.node, sharers, worked, end_ms, rules)
     return events

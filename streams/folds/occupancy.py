@@ -1,6 +1,7 @@
 """Who is on a node: applies lifecycle records, and cuts a minute into stretches where nothing changes."""
 
 from fractions import Fraction
+from math import lcm
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -11,11 +12,13 @@ from schemas.lifecycle import Ended, Lost, Node, Pod, Relisted
 from schemas.times import HOUR_MS
 from streams.folds.attribution import Whereabouts
 from streams.folds.books import terms_of
+from streams.folds.claims import Sharers, sharers_of
 from streams.folds.window import Window
 
 NodeChange = Node | Pod | Ended | Lost | Relisted
 
 LABELS_LINGER_MS = HOUR_MS  # a kubelet has been seen to list a finished pod for half of this
+_MOST_PIECES = 100_000  # of a shared device, so that a node's hour still adds up within 64 bits
 
 
 class Life(Struct, kw_only=True):
@@ -56,6 +59,7 @@ class Stretch(NamedTuple):
     terms: Terms
     estimated: bool
     stays: list[Stay]
+    sharers: Sharers
 
 
 class Occupancy(Struct):
@@ -87,8 +91,11 @@ class Occupancy(Struct):
                 deadlines += [holding.end_ms, holding.pod.standby.until_ms if holding.pod.standby else None]
             until_ms = min([end_ms, *(due_ms for due_ms in deadlines if due_ms and due_ms > start_ms)])
             stays = [Stay(holding.pod, holding.estimated) for holding in present]
+            sharers = sharers_of(holding.pod for holding in present)
+            pieces = min(lcm(*map(len, sharers.values())), _MOST_PIECES)
+            terms = terms_of(machine.node, pieces) if pieces > 1 else machine.terms
             stretches.append(
-                Stretch(start_ms, until_ms, machine.node, machine.terms, machine.estimated, stays)
+                Stretch(start_ms, until_ms, machine.node, terms, machine.estimated, stays, sharers)
             )
             start_ms = until_ms
         return stretches
@@ -137,8 +144,10 @@ def standby_reason(pod: Pod, time_ms: int) -> str | None:
     return standby.reason if standby and (standby.until_ms is None or time_ms < standby.until_ms) else None
 
 
-def cards_held(pod: Pod, node: Node) -> Fraction:
+def cards_held(pod: Pod, node: Node, sharers: Sharers) -> Fraction:
     held = Fraction(0)
-    for resource, units in pod.requests.items():
+    for resource, units in pod.plain_requests().items():
         held += units * node.pool(resource).share_of_card(node.card_slices)
+    for device in pod.devices:
+        held += node.pool(device.resource).share_of_card(node.card_slices) / len(sharers[device.name])
     return held
