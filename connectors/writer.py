@@ -28,6 +28,10 @@ class Writer:
         self._letters: list[DeadLetter] = []
         self._logged_sources: set[str] = set()
 
+    def beside(self, topic: str) -> "Writer":
+        """A writer of a topic that has one partition, on the same bus."""
+        return Writer(self._bus, self._topics, topic, [0])
+
     async def resume(self, first_ms: int) -> int:
         """Takes up after the last watermarks, or at `first_ms` on an empty topic. Returns the lowest."""
         for partition in self._floors_ms:
@@ -61,7 +65,9 @@ class Writer:
         """
         letters, self._letters = self._letters, []
         messages = [letter.message(self._topics) for letter in letters]
-        for partition, share in route(records, self._topics, self._floors_ms).items():
+        by_node = self._topic in (self._topics.samples, self._topics.lifecycle)
+        shares = route(records, self._topics, self._floors_ms) if by_node else {0: list(records)}
+        for partition, share in shares.items():
             floor_ms = self._floors_ms[partition]
             promised_ms = self._floors_ms[partition] = max(floor_ms, watermark_ms)
             encoded = encode_timed(clamp(share, floor_ms, promised_ms))

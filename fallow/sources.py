@@ -8,9 +8,9 @@ from connectors.dcgm.exporters import Scraper
 from connectors.dcgm.prometheus import PrometheusReader
 from connectors.karpenter.follow import follow_karpenter
 from connectors.kubernetes.client import Kubernetes, connect
-from connectors.kubernetes.connector import LifecycleConnector
+from connectors.kubernetes.connector import KubernetesConnector
 from connectors.kubernetes.directory import Directory
-from connectors.kubernetes.watcher import OWNERS, PLACES, Watcher
+from connectors.kubernetes.watcher import EVERYTHING, PLACES, Watcher
 from connectors.recording.recorder import Recorder
 from connectors.writer import Writer
 from fallow.roles import Role
@@ -55,14 +55,14 @@ async def _run_watching(
     lifecycle = Writer(bus, topics, topics.lifecycle, range(topics.partitions))
     samples = Writer(bus, topics, topics.samples, dcgm_partitions)
     if Role.KUBERNETES in roles:
-        watcher = Watcher(api, PLACES + OWNERS, lifecycle.reject)
+        watcher = Watcher(api, EVERYTHING, lifecycle.reject)
     else:
         watcher = Watcher(api, PLACES, samples.reject)
     if recorder:
         watcher.listeners.append(recorder.sighting)
     async with asyncio.TaskGroup() as tasks:
         if Role.KUBERNETES in roles:
-            tasks.create_task(LifecycleConnector(settings, watcher, lifecycle).run())
+            tasks.create_task(KubernetesConnector(settings, watcher, lifecycle).run())
         if Role.DCGM in roles:
             directory = Directory(keep_deleted_ms=2 * HOUR_MS)
             watcher.listeners.append(lambda sighting, _: directory.see(sighting))

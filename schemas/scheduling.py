@@ -10,6 +10,8 @@ GPU = "nvidia.com/gpu"
 DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device plugin's, after this
 HOSTNAME = "kubernetes.io/hostname"
 NODE_NAME = "metadata.name"  # the one field that node affinity can match besides labels
+# Karpenter cordons with a taint of its own. Other taints only say which pods may come.
+CORDON_TAINTS = ("node.kubernetes.io/unschedulable", "karpenter.sh/disrupted", "karpenter.sh/disruption")
 MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
 
 # Widest first. The fourth EKS layer, which only some instance types have, is not among them.

@@ -1,17 +1,22 @@
-"""Writes the lifecycle topic from a live cluster.
+"""Writes the lifecycle and objects topics from a live cluster.
 
-It keeps no state of its own. At each start it sends everything that exists and then `Relisted`, and
-the node fold, which does have state, closes whatever was not sent again.
+It keeps no state of its own. At each start it sends everything that exists and then says so, and the
+folds, which do have state, close whatever was not sent again.
 """
 
 import logging
+from pathlib import Path
 
 from connectors.clock import next_tick_ms, now_ms, sleep_until
-from connectors.kubernetes.cluster import Cluster
+from connectors.fabric.store import read_tests
+from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
 from connectors.kubernetes.watcher import Watcher
 from connectors.writer import Writer
+from schemas.errors import FallowError
 from schemas.lifecycle import Relisted
+from schemas.objects import Fabric, Swept
+from schemas.scheduling import FabricTest
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, format_time
 
@@ -20,32 +25,63 @@ log = logging.getLogger(__name__)
 WRITE_EVERY_MS = 5 * SECOND_MS
 
 
-class LifecycleConnector:
-    def __init__(self, settings: Settings, watcher: Watcher, writer: Writer) -> None:
+class KubernetesConnector:
+    def __init__(self, settings: Settings, watcher: Watcher, lifecycle: Writer) -> None:
         self._settings = settings
         self._watcher = watcher
-        self._writer = writer
-        self._cluster = Cluster(settings)
+        topics = settings.topics()
+        self._lifecycle = lifecycle
+        self._objects = lifecycle.beside(topics.objects)
+        # Where no log is followed, somebody must still say that no line will come.
+        self._no_log = [lifecycle.beside(topics.karpenter)] if settings.karpenter is None else []
+        self._records = Records(settings)
         self._sightings: list[Sighting] = []
+        self._fabric: tuple[FabricTest, ...] | str | None = None  # the last tests sent, or the last error
         watcher.listeners.append(lambda sighting, _: self._sightings.append(sighting))
 
     async def run(self) -> None:
         await self._watcher.until_listed()
-        listed_ms = now_ms()
-        resumed_ms = await self._writer.resume(listed_ms)
-        log.info("accounting from %s", format_time(resumed_ms))
-        # A time of 0 is moved up by the writer to where each partition left off.
-        self._cluster.add(self._settings.rules(0, provisional=True))
-        self._join()
-        self._cluster.add(Relisted(time_ms=0, noticed_ms=listed_ms))
+        await self._start(now_ms())
         while True:
             # With a watch down, anything may have happened. No promise is made until it is back.
             if self._watcher.is_healthy():
                 self._join()
-                await self._writer.write(self._cluster.drain(), now_ms())
+                self._read_fabric()
+                (lifecycle, objects), watermark_ms = self._records.drain(), now_ms()
+                await self._lifecycle.write(lifecycle, watermark_ms)
+                await self._objects.write(objects, watermark_ms)
+                for writer in self._no_log:
+                    await writer.write([], watermark_ms)
             await sleep_until(next_tick_ms(WRITE_EVERY_MS))
+
+    async def _start(self, listed_ms: int) -> None:
+        log.info("accounting from %s", format_time(await self._lifecycle.resume(listed_ms)))
+        resumed_ms = await self._objects.resume(listed_ms)
+        for writer in self._no_log:
+            await writer.resume(listed_ms)
+        cluster, view = self._records.cluster, self._records.view
+        # A time of 0 is moved up by the writer to where each partition left off.
+        cluster.add(self._settings.rules(0, provisional=True))
+        view.add(self._settings.fleet_rules(0))
+        self._join()
+        cluster.add(Relisted(time_ms=0, noticed_ms=listed_ms))
+        # A pod or node that went unseen counts until now, as in the ledger. A job strands nothing on a guess.
+        view.add(Swept(time_ms=0, before_ms=resumed_ms, only_waiting=True))
+        view.add(Swept(time_ms=listed_ms, before_ms=resumed_ms))
 
     def _join(self) -> None:
         sightings, self._sightings = self._sightings, []
-        for sighting in self._cluster.in_order(sightings):
-            self._cluster.see(sighting)
+        for sighting in self._records.cluster.in_order(sightings):
+            self._records.see(sighting)
+
+    def _read_fabric(self) -> None:
+        earlier = self._fabric
+        try:
+            self._fabric = read_tests(Path(self._settings.fabric_path()))
+        except FallowError as error:
+            self._fabric = str(error)
+            if self._fabric != earlier:
+                log.warning("%s. The fabric tests from before stand.", error)
+        else:
+            if self._fabric != earlier:
+                self._records.view.add(Fabric(time_ms=now_ms(), tests=self._fabric))

@@ -21,6 +21,32 @@ OWNERS = [
     Resource("JobSet", "jobset.x-k8s.io/v1alpha2", "jobsets", optional=True),
     Resource("RayCluster", "ray.io/v1", "rayclusters", optional=True),
 ]
+DEVICES = [
+    Resource(kind, "resource.k8s.io/v1", f"{kind.lower()}s", optional=True, older=("v1beta2", "v1beta1"))
+    for kind in ("ResourceSlice", "ResourceClaim", "ResourceClaimTemplate")
+]
+QUEUES = [
+    Resource(kind, "kueue.x-k8s.io/v1beta2", plural, optional=True, older=("v1beta1", "v1alpha1"))
+    for kind, plural in {
+        "Topology": "topologies",
+        "ResourceFlavor": "resourceflavors",
+        "Cohort": "cohorts",
+        "ClusterQueue": "clusterqueues",
+        "LocalQueue": "localqueues",
+        "Workload": "workloads",
+    }.items()
+]
+AUTOSCALING = [
+    Resource("NodePool", "karpenter.sh/v1", "nodepools", optional=True, older=("v1beta1",)),
+    Resource("NodeClaim", "karpenter.sh/v1", "nodeclaims", optional=True, older=("v1beta1",)),
+    Resource("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets"),
+    # Events are the busiest kind there is, so the server picks out those of the autoscalers.
+    *(
+        Resource("Event", "v1", "events", field_selector=f"source={source}")
+        for source in ("karpenter", "eks-auto-mode/compute", "cluster-autoscaler")
+    ),
+]
+EVERYTHING = PLACES + OWNERS + DEVICES + QUEUES + AUTOSCALING
 
 
 class Watcher:

@@ -10,10 +10,11 @@ from connectors.dcgm.answers import Answer, is_answer, parse_answer
 from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Counts, Samples
+from connectors.fabric.store import read_tests
 from connectors.karpenter.parse import parse_line
-from connectors.kubernetes.cluster import Cluster
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.objects import Object
+from connectors.kubernetes.records import Records
 from connectors.recording.documents import json_documents, jsonl_documents, yaml_documents
 from connectors.recording.files import TextFile, format_of
 from connectors.recording.period import Period, choose_period
@@ -25,6 +26,7 @@ from schemas.bus import Message
 from schemas.dead_letters import DeadLetter, Reject
 from schemas.karpenter import KarpenterLine
 from schemas.lifecycle import Node, Stop
+from schemas.objects import Fabric
 from schemas.samples import Scrape
 from schemas.settings import Settings
 from schemas.times import HOUR_MS
@@ -49,7 +51,9 @@ class Recording:
         self._spool = spool
         self._reject = reject
         self._fields = fields_by_name(settings.dcgm.gpu_util_full_scale)
-        self._cluster = Cluster(settings)
+        self._records = Records(settings)
+        self._records.view.add(settings.fleet_rules(0))
+        self._records.view.add(Fabric(time_ms=0, tests=read_tests(Path(settings.fabric_path()))))
         self._directory = Directory()
         self._untimed: list[Samples] = []
         self._sample_times_ms: list[int] = []
@@ -84,7 +88,7 @@ class Recording:
                 self._read_exposition(file)
         self.sightings.date_deletions(self._last_sampled_ms)
         for sighting in self.sightings.in_order():
-            self._cluster.see(sighting)
+            self._records.see(sighting)
 
     def settle(self, start_ms: int | None, end_ms: int | None) -> Period:
         """Fixes the period, and dates the samples that have no time at its start."""
@@ -107,12 +111,12 @@ class Recording:
             return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))
 
         topics, partitions = self._topics, range(self._topics.partitions)
-        self._cluster.add(Stop(time_ms=period.end_ms))
-        changes = [
-            change
-            for change in self._cluster.drain()
-            if change.time_ms < period.end_ms or isinstance(change, Stop)
-        ]
+        self._records.cluster.add(Stop(time_ms=period.end_ms))
+        self._records.view.add(Stop(time_ms=period.end_ms))
+        changes, objects = (
+            [change for change in records if change.time_ms < period.end_ms or isinstance(change, Stop)]
+            for records in self._records.drain()
+        )
         self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
         rules: list[Timed] = [self._settings.rules(0, provisional=False)]
         for partition, share in route(changes, topics, partitions).items():
@@ -120,6 +124,7 @@ class Recording:
         for partition in partitions:
             scrapes = self._spool.scrapes(partition, period.start_ms - _LEAD_IN_MS, period.end_ms)
             yield from batches(topics.samples, partition, scrapes)
+        yield from batches(topics.objects, 0, encode_timed(clamp(objects, *period)))
         lines = [line for line in self.karpenter if period.start_ms <= line.time_ms < period.end_ms]
         yield from batches(topics.karpenter, 0, encode_timed(clamp(lines, *period)))
 

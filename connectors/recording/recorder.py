@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from connectors.kubernetes.kinds import KEPT_ANNOTATIONS
 from connectors.kubernetes.sighting import Sighting
 from schemas.times import format_time
 
@@ -28,7 +29,6 @@ _LEFT_OUT = frozenset(
         "managedFields",
     }
 )
-_KEPT_ANNOTATIONS = ("fallow/", "karpenter.sh/", "kueue.x-k8s.io/")
 _USER_KEYS = ("labels", "matchLabels", "nodeSelector", "selector")
 
 
@@ -52,11 +52,13 @@ class Recorder:
         uid = sighting.object.metadata.uid
         change = "DELETED" if sighting.deleted else "MODIFIED" if uid in self._uids else "ADDED"
         (self._uids.discard if sighting.deleted else self._uids.add)(uid)
-        event = {
+        event: dict[str, Any] = {
             "time": format_time(sighting.seen_ms),
             "type": change,
             "object": _scrub(document) or sighting.object,
         }
+        if document:
+            _keep_explanations(document, event["object"])
         if sighting.missed_since_ms is not None:
             event["missedSince"] = format_time(sighting.missed_since_ms)
         self._write("cluster.jsonl.gz", msgspec.json.encode(event))
@@ -94,5 +96,18 @@ def _scrub(value: Any, key: str = "") -> Any:
     if not isinstance(value, dict) or key in _USER_KEYS:
         return value
     if key == "annotations":
-        return {name: text for name, text in value.items() if name.startswith(_KEPT_ANNOTATIONS)}
+        return {name: text for name, text in value.items() if name.startswith(KEPT_ANNOTATIONS)}
     return {name: _scrub(item, name) for name, item in value.items() if name not in _LEFT_OUT}
+
+
+def _keep_explanations(document: dict[str, Any], scrubbed: dict[str, Any]) -> None:
+    """Puts back the messages that Fallow reads. An autoscaler or Kueue writes them, not a workload."""
+    if document["kind"] == "Event":
+        scrubbed["message"] = document.get("message", "")
+    elif document["kind"] == "Workload":
+        for condition, kept in zip(
+            *((each.get("status") or {}).get("conditions") or [] for each in (document, scrubbed)),
+            strict=True,
+        ):
+            if condition.get("type") == "QuotaReserved":
+                kept["message"] = condition.get("message", "")

@@ -1,0 +1,118 @@
+"""Karpenter's objects, and the budgets and Events that explain it, as records."""
+
+from connectors.kubernetes.hosts import DO_NOT_DISRUPT, hard_taints, identity
+from connectors.kubernetes.inventory import first_label
+from connectors.kubernetes.karpenter_objects import (
+    EventObject,
+    NodeClaimObject,
+    NodePoolObject,
+    PodBudgetObject,
+    duration_ms,
+)
+from connectors.kubernetes.needs import selector_from
+from connectors.kubernetes.objects import instant, true_condition
+from connectors.prices import INSTANCE_TYPE_LABELS, aws_instances, price_of
+from schemas.objects import DisruptionBudget, NodeBudget, NodeClaim, NodePool, Notice
+from schemas.quantities import to_resources
+from schemas.scheduling import GPU, selector_of
+from schemas.settings import Settings
+from schemas.times import LATEST_MS
+
+_NOTICE_PREFIXES = ("Disruption", "Consolidation")
+_NOTICE_REASONS = (
+    "Unconsolidatable",
+    "SpotInterrupted",
+    "TerminatingOnInterruption",
+    "Nominated",
+    "TriggeredScaleUp",
+)
+_MOST_MESSAGE_CHARS = 500
+
+
+def node_pool_record(obj: NodePoolObject) -> NodePool:
+    disruption = obj.spec.disruption
+    return NodePool(
+        **identity(obj, namespaced=False),
+        # The second is v1beta1's name for the same.
+        policy=disruption.consolidation_policy.replace("WhenUnderutilized", "WhenEmptyOrUnderutilized"),
+        consolidate_after_ms=duration_ms(disruption.consolidate_after),
+        budgets=tuple(
+            NodeBudget(
+                str(each.nodes),
+                tuple(map(str.lower, each.reasons)),
+                each.schedule,
+                duration_ms(each.duration) or 0,
+            )
+            for each in disruption.budgets
+        ),
+        static=obj.spec.replicas is not None,
+    )
+
+
+def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
+    status, created_ms = obj.status, obj.created_ms or 0
+    settled = {
+        each.key: each.values[0]
+        for each in obj.spec.requirements
+        if each.operator == "In" and len(each.values) == 1
+    }
+    labels = settled | obj.metadata.labels
+    instance_type = first_label(labels, INSTANCE_TYPE_LABELS)
+    room = to_resources(obj.room)
+    if instance := aws_instances().get(instance_type):
+        room[GPU] = max(room.get(GPU, 0), instance.cards)
+    disruption, lifetime_ms = (
+        true_condition(status.conditions, "DisruptionReason"),
+        duration_ms(obj.spec.expire_after),
+    )
+    return NodeClaim(
+        **identity(obj, namespaced=False),
+        created_ms=created_ms,
+        labels=labels,
+        node=status.node_name,
+        provider_id=status.provider_id,
+        room=room,
+        taints=hard_taints(obj.spec.taints),
+        price=price_of(labels, instance_type, room.get(GPU, 0), settings) if instance_type else None,
+        conditions={
+            c.type: instant(c.last_transition_time) or created_ms for c in status.conditions if c.holds
+        },
+        launch_failed=any(c.type == "Launched" and c.status in ("False", False) for c in status.conditions),
+        disruption_reason=disruption.reason.lower() if disruption else "",
+        last_pod_event_ms=instant(status.last_pod_event_time),
+        expires_ms=min(created_ms + lifetime_ms, LATEST_MS - 1) if created_ms and lifetime_ms else None,
+        deleting_ms=instant(obj.metadata.deletion_timestamp),
+        do_not_disrupt=obj.metadata.annotations.get(DO_NOT_DISRUPT) == "true",
+    )
+
+
+def disruption_budget_record(obj: PodBudgetObject) -> DisruptionBudget:
+    spec, allowed = obj.spec, obj.status.disruptions_allowed
+    forbids_all = spec.max_unavailable in (0, "0", "0%") or spec.min_available == "100%"
+    chosen = spec.selector
+    return DisruptionBudget(
+        **identity(obj),
+        selector=selector_of(chosen.match_labels) + selector_from(chosen.match_expressions)
+        if chosen
+        else None,
+        allows_eviction=not forbids_all if allowed is None else allowed > 0,
+        always_evicts_unready=spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
+    )
+
+
+def notice_record(obj: EventObject, seen_ms: int) -> Notice | None:
+    """None for an Event that is not an autoscaler's."""
+    if not (obj.reason in _NOTICE_REASONS or obj.reason.startswith(_NOTICE_PREFIXES)):
+        return None
+    subject = obj.involved_object or obj.regarding
+    happened_ms = min(max(filter(None, map(instant, obj.moments())), default=seen_ms), seen_ms)
+    return Notice(
+        time_ms=happened_ms,
+        uid=obj.metadata.uid,
+        happened_ms=happened_ms,
+        reason=obj.reason,
+        message=(obj.message or obj.note)[:_MOST_MESSAGE_CHARS],
+        kind=subject.kind,
+        name=subject.name,
+        namespace=subject.namespace,
+    )

@@ -1,0 +1,158 @@
+"""Kueue's objects, as records."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from connectors.kubernetes.hosts import hard_taints, identity
+from connectors.kubernetes.kueue_objects import (
+    Admission,
+    FlavorObject,
+    PodSetAssignment,
+    PodSetSpec,
+    QueueObject,
+    ResourceQuota,
+    TopologyObject,
+    TopologyRequest,
+    WorkloadObject,
+)
+from connectors.kubernetes.needs import Claimed, needs_of
+from connectors.kubernetes.objects import Condition, PodSpec, instant, true_condition
+from schemas.objects import (
+    Assignment,
+    ClusterQueue,
+    Cohort,
+    Flavor,
+    Grant,
+    LocalQueue,
+    Outcome,
+    Quota,
+    Topology,
+    Workload,
+)
+from schemas.quantities import count_of, to_resources
+from schemas.scheduling import PodSet, Slice
+
+_ANNOTATION = "kueue.x-k8s.io/podset-"
+# Kueue's reason is `Pending` whatever the cause, so only the message tells.
+_OVER_QUOTA = ("insufficient unused quota", "insufficient quota", "borrowing limit for")
+_REQUEUED = ("PodsReadyTimeout", "AdmissionCheck", "NodeFailures")
+
+
+def topology_record(obj: TopologyObject) -> Topology:
+    return Topology(
+        **identity(obj, namespaced=False), levels=tuple(each.node_label for each in obj.spec.levels)
+    )
+
+
+def flavor_record(obj: FlavorObject) -> Flavor:
+    return Flavor(
+        **identity(obj, namespaced=False),
+        node_labels=obj.spec.node_labels,
+        taints=hard_taints(obj.spec.node_taints),
+        tolerations=tuple(obj.spec.tolerations),
+        topology=obj.spec.topology_name,
+    )
+
+
+def queue_record(obj: QueueObject) -> LocalQueue | ClusterQueue | Cohort:
+    spec = obj.spec
+    if obj.kind == "LocalQueue":
+        return LocalQueue(**identity(obj), cluster_queue=spec.cluster_queue)
+    return (Cohort if obj.kind == "Cohort" else ClusterQueue)(
+        **identity(obj, namespaced=False),
+        cohort=spec.cohort_name or spec.cohort or spec.parent_name or spec.parent,
+        quotas=tuple(_quota(flavor, quota) for flavor, quota in obj.quotas()),
+    )
+
+
+def workload_record(obj: WorkloadObject, team: str, claimed: Callable[[PodSpec], Claimed]) -> Workload:
+    conditions = obj.status.conditions
+    by_type = {condition.type: condition for condition in conditions}
+    admission = obj.status.admission or Admission()
+    admitted, evicted = true_condition(conditions, "Admitted"), true_condition(conditions, "Evicted")
+    reserved = true_condition(conditions, "QuotaReserved") or obj.status.admission
+    # An admitted Workload keeps its Evicted condition, as false. Requeued then says when it was put back.
+    put_back_ms = _since_ms(evicted) or _since_ms(by_type.get("Requeued"))
+    counts = {each.name: each.count for each in obj.spec.pod_sets}
+    message = by_type["QuotaReserved"].message if "QuotaReserved" in by_type and not reserved else ""
+    workload = Workload(
+        **identity(obj),
+        queue=obj.spec.queue_name,
+        pod_sets=tuple(_pod_set(each, claimed(each.template.spec)) for each in obj.spec.pod_sets),
+        state="reserved" if reserved else "pending" if obj.spec.active else "inactive",
+        queued_ms=put_back_ms or obj.created_ms or 0,
+        priority=obj.spec.priority,
+        team=team,
+        said_over_quota=any(words in message for words in _OVER_QUOTA),
+        cluster_queue=admission.cluster_queue,
+        grants=tuple(_grant(each, counts) for each in admission.pod_set_assignments),
+    )
+    if evicted:
+        reason = evicted.reason
+        workload.eviction = (
+            "preempted" if reason == "Preempted" else "retried" if reason in _REQUEUED else "stopped"
+        )
+    if admitted:
+        workload.state, workload.admitted_ms = "admitted", _since_ms(admitted) or workload.queued_ms
+    return workload
+
+
+def finish_of(obj: WorkloadObject) -> tuple[Outcome, int | None] | None:
+    if finished := true_condition(obj.status.conditions, "Finished"):
+        outcomes: dict[str, Outcome] = {"Succeeded": "succeeded", "Failed": "failed"}
+        return outcomes.get(finished.reason, "stopped"), _since_ms(finished)
+    return None
+
+
+def _since_ms(condition: Condition | None) -> int | None:
+    return instant(condition.last_transition_time) if condition else None
+
+
+def _quota(flavor: str, quota: ResourceQuota) -> Quota:
+    limits = (quota.borrowing_limit, quota.lending_limit)
+    borrowing, lending = (None if limit is None else count_of(quota.name, limit) for limit in limits)
+    return Quota(flavor, quota.name, count_of(quota.name, quota.nominal_quota), borrowing, lending)
+
+
+def _pod_set(spec: PodSetSpec, claimed: Claimed) -> PodSet:
+    request = spec.topology_request or _annotated_request(spec.template.metadata.annotations)
+    count = spec.count if spec.min_count is None else min(spec.count, spec.min_count)
+    needs, unmodelled = needs_of(spec.template.spec, claimed), []
+    slices = [Slice(each.topology, each.size) for each in request.podset_slice_required_topology_constraints]
+    if request.pod_set_slice_required_topology and not slices:
+        slices = [Slice(request.pod_set_slice_required_topology, request.pod_set_slice_size)]
+    wholes = [count, *(each.size for each in slices)]
+    if any(not each.size or whole % each.size for whole, each in zip(wholes, slices, strict=False)):
+        slices = []
+        unmodelled.append("slices whose size does not divide the pod count")
+    if request.pod_set_group_name:
+        unmodelled.append(f"pod set group {request.pod_set_group_name}")
+    needs = replace(needs, unmodelled=(*needs.unmodelled, *unmodelled))
+    return PodSet(spec.name, count, needs, request.required, request.preferred, tuple(slices))
+
+
+def _annotated_request(annotations: dict[str, str]) -> TopologyRequest:
+    """Kueue turns these into the request. A Workload that was written by hand may have only them."""
+    size = annotations.get(f"{_ANNOTATION}slice-size", "")
+    return TopologyRequest(
+        required=annotations.get(f"{_ANNOTATION}required-topology", ""),
+        preferred=annotations.get(f"{_ANNOTATION}preferred-topology", ""),
+        pod_set_group_name=annotations.get(f"{_ANNOTATION}group-name", ""),
+        pod_set_slice_required_topology=annotations.get(f"{_ANNOTATION}slice-required-topology", ""),
+        pod_set_slice_size=int(size) if size.isdecimal() and len(size) < 10 else 0,
+    )
+
+
+def _grant(assignment: PodSetAssignment, counts: dict[str, int]) -> Grant:
+    topology = assignment.topology_assignment
+    return Grant(
+        pod_set=assignment.name,
+        count=counts.get(assignment.name, 0) if assignment.count is None else assignment.count,
+        flavors=assignment.flavors,
+        usage=to_resources(assignment.resource_usage),
+        assignments=tuple(
+            Assignment(dict(zip(topology.levels, domain.values, strict=False)), domain.count)
+            for domain in topology.all_domains()
+        ),
+    )

@@ -1,0 +1,52 @@
+"""A pod's spec, as what it needs of a node."""
+
+from collections.abc import Iterable, Iterator
+
+from connectors.kubernetes.objects import Affinity, Expression, PodSpec
+from connectors.kubernetes.requests import effective_requests
+from schemas.scheduling import NODE_NAME, Needs, Requirement, Selector, selector_of
+
+_DEFAULT_SCHEDULERS = ("", "default-scheduler")
+
+Claimed = tuple[dict[str, int], tuple[str, ...]]  # GPU units through DRA, and what is not modelled of them
+
+
+def needs_of(spec: PodSpec, claimed: Claimed = ({}, ())) -> Needs:
+    affinity = spec.affinity or Affinity()
+    terms = None
+    if affinity.node_affinity and (required := affinity.node_affinity.required):
+        # A term with nothing in it matches no node.
+        terms = tuple(
+            selector_from(term.match_expressions)
+            + tuple(Requirement(NODE_NAME, each.operator, tuple(each.values)) for each in term.match_fields)
+            for term in required.node_selector_terms
+            if term.match_expressions or term.match_fields
+        )
+    return Needs(
+        requests=effective_requests(spec) | claimed[0] | {"pods": 1},
+        selector=selector_of(spec.node_selector),
+        affinity=terms,
+        tolerations=tuple(spec.tolerations),
+        unmodelled=(*_unmodelled(spec, affinity), *claimed[1]),
+    )
+
+
+def selector_from(expressions: Iterable[Expression]) -> Selector:
+    return tuple(Requirement(each.key, each.operator, tuple(each.values)) for each in expressions)
+
+
+def _unmodelled(spec: PodSpec, affinity: Affinity) -> Iterator[str]:
+    if affinity.pod_affinity and affinity.pod_affinity.required:
+        yield "pod affinity"
+    if affinity.pod_anti_affinity and affinity.pod_anti_affinity.required:
+        yield "pod anti-affinity"
+    if any(each.when_unsatisfiable == "DoNotSchedule" for each in spec.topology_spread_constraints):
+        yield "topology spread constraints"
+    if any(
+        port.host_port for container in spec.init_containers + spec.containers for port in container.ports
+    ):
+        yield "host ports"
+    if any(volume.persistent_volume_claim or volume.ephemeral for volume in spec.volumes):
+        yield "persistent volumes"
+    if spec.scheduler_name not in _DEFAULT_SCHEDULERS:
+        yield f"the rules of scheduler {spec.scheduler_name}"

@@ -1,0 +1,246 @@
+"""Turns sightings into the records of the objects topic. It serves live clusters and recordings alike.
+
+What is known of GPUs comes from the lifecycle records, so that the two topics cannot disagree.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from connectors.kubernetes import karpenter_records, kueue_records, residents
+from connectors.kubernetes.cluster import Cluster
+from connectors.kubernetes.hosts import host_record
+from connectors.kubernetes.karpenter_objects import (
+    EventObject,
+    NodeClaimObject,
+    NodePoolObject,
+    PodBudgetObject,
+)
+from connectors.kubernetes.kueue_objects import FlavorObject, QueueObject, TopologyObject, WorkloadObject
+from connectors.kubernetes.objects import NodeObject, Object, PodObject, instant
+from connectors.kubernetes.pods import binding_ms, ending_ms
+from connectors.kubernetes.sighting import Sighting
+from connectors.recent import RecentIds
+from schemas.lifecycle import Change, Node, Pod
+from schemas.objects import Named, Outcome, PendingPod, Removed, Resident, Workload
+from schemas.settings import Settings
+
+_WORKLOAD = "kueue.x-k8s.io/workload"
+_KINDS = (
+    NodeObject
+    | PodObject
+    | WorkloadObject
+    | TopologyObject
+    | FlavorObject
+    | QueueObject
+    | NodePoolObject
+    | NodeClaimObject
+    | PodBudgetObject
+)
+
+_Name = tuple[str, str, str]  # kind, namespace and name
+
+
+@dataclass
+class _Known:
+    """The object that has a name now."""
+
+    object: Object
+    gpus: Node | Pod | None = None
+    record: Named | None = None  # the last one sent, with no time set
+    latest_ms: int = 0  # nothing more about this name may be dated earlier
+    seen_ms: int | None = None
+
+
+class View:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        self._settings = settings
+        self._cluster = cluster
+        self._named: dict[_Name, _Known] = {}
+        self._workloads: dict[_Name, str] = {}  # by their owner
+        self._claiming: dict[_Name, _Known] = {}  # those that wait, and ask for devices through DRA
+        self._over = RecentIds()  # ended UIDs and sent notices, so that a late event revives nothing
+        self._records: list[Change] = []
+        self._sequence = count(1)
+
+    def see(self, sighting: Sighting, changes: list[Change]) -> None:
+        """`changes` are the lifecycle records that the sighting led to."""
+        obj = sighting.object
+        known = self._find(sighting) if isinstance(obj, _KINDS) else None
+        for change in changes:
+            if isinstance(change, Node | Pod):
+                name = (
+                    ("Node", "", change.node)
+                    if isinstance(change, Node)
+                    else ("Pod", change.namespace, change.name)
+                )
+                if (holder := self._named.get(name)) and holder.object.metadata.uid == change.uid:
+                    holder.gpus = change
+                    self._send(holder, self._record(holder, sighting.seen_ms), change.time_ms)
+        if known:
+            self._update(known, sighting)
+        elif isinstance(obj, EventObject) and not sighting.deleted:
+            notice = karpenter_records.notice_record(obj, sighting.seen_ms)
+            if notice and self._over.add(f"{notice.uid}/{notice.happened_ms}"):
+                self.add(notice)
+        elif obj.kind.startswith("ResourceClaim"):
+            self._ask_again(obj.metadata.namespace, sighting.seen_ms)
+
+    def add(self, record: Change) -> None:
+        """Numbers a record and queues it behind the others."""
+        self._records.append(replace(record, sequence=next(self._sequence)))
+
+    def drain(self) -> list[Change]:
+        records, self._records = self._records, []
+        return records
+
+    def _find(self, sighting: Sighting) -> _Known | None:
+        obj, seen_ms = sighting.object, sighting.seen_ms
+        if obj.metadata.uid in self._over:
+            return None
+        known = self._named.get(_name(obj))
+        if known and known.object.metadata.uid != obj.metadata.uid:
+            if (obj.created_ms or seen_ms) < (known.object.created_ms or 0):
+                return None  # late news of the name's last owner
+            self._end(known, min(obj.created_ms or seen_ms, seen_ms))
+            known = _Known(obj, latest_ms=known.latest_ms)
+        known = self._named[_name(obj)] = known or _Known(obj)
+        known.object = obj
+        self._claiming.pop(_name(obj), None)
+        if _waits_on_claims(obj):
+            self._claiming[_name(obj)] = known
+        return known
+
+    def _update(self, known: _Known, sighting: Sighting) -> None:
+        obj, seen_ms = sighting.object, sighting.seen_ms
+        ended_ms = ending_ms(obj, seen_ms, known.seen_ms) if isinstance(obj, PodObject) else None
+        finish = kueue_records.finish_of(obj) if isinstance(obj, WorkloadObject) else None
+        if isinstance(obj, WorkloadObject):
+            self._workloads |= dict.fromkeys(_owners(obj), obj.metadata.name)
+        if not (known.record and (ended_ms or finish)) or isinstance(known.record, PendingPod):
+            record = self._record(known, seen_ms)
+            self._send(known, record, self._time_of(record, known, seen_ms))
+        known.seen_ms = seen_ms
+        if finish:
+            self._end(known, min(finish[1] or seen_ms, seen_ms), finish[0])
+        elif ended_ms is not None or sighting.deleted:
+            self._end(known, seen_ms if ended_ms is None else ended_ms)
+
+    def _record(self, known: _Known, seen_ms: int) -> Named | None:
+        match obj := known.object:
+            case NodeObject():
+                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, self._settings)
+            case PodObject():
+                return self._pod_record(obj, known, seen_ms)
+            case WorkloadObject():
+                team, namespace = self._cluster.owners.team(obj), obj.metadata.namespace
+                return kueue_records.workload_record(
+                    obj, team, lambda spec: self._cluster.claimed(namespace, spec, None)
+                )
+            case TopologyObject():
+                return kueue_records.topology_record(obj)
+            case FlavorObject():
+                return kueue_records.flavor_record(obj)
+            case QueueObject():
+                return kueue_records.queue_record(obj)
+            case NodePoolObject():
+                return karpenter_records.node_pool_record(obj)
+            case NodeClaimObject():
+                return karpenter_records.node_claim_record(obj, self._settings)
+            case PodBudgetObject():
+                return karpenter_records.disruption_budget_record(obj)
+        return None
+
+    def _pod_record(self, pod: PodObject, known: _Known, seen_ms: int) -> Named | None:
+        owners, namespace, earlier = self._cluster.owners, pod.metadata.namespace, known.record
+        workload = pod.metadata.annotations.get(_WORKLOAD, "")
+        if isinstance(earlier, Resident | PendingPod):
+            workload = workload or earlier.workload
+        for kind, name in [("Pod", pod.metadata.name), *owners.chain(pod)] if self._workloads else ():
+            workload = workload or self._workloads.get((kind, namespace, name), "")
+        if not pod.spec.node_name:
+            claimed = self._cluster.claimed(namespace, pod.spec, pod.status)
+            return residents.pending_record(pod, claimed, owners.team(pod), workload)
+        bound_ms = (
+            earlier.bound_ms if isinstance(earlier, Resident) else binding_ms(pod, seen_ms, known.seen_ms)
+        )
+        return residents.resident_record(
+            pod, known.gpus if isinstance(known.gpus, Pod) else None, bound_ms, workload
+        )
+
+    def _time_of(self, record: Named | None, known: _Known, seen_ms: int) -> int:
+        """A change happens when it is seen. A first record dates from when the object says."""
+        obj = known.object
+        if record is None or type(record) is type(known.record):
+            return seen_ms
+        if isinstance(record, Resident):
+            return record.bound_ms
+        if isinstance(obj, PodObject):
+            return min(residents.unschedulable_ms(obj) or seen_ms, seen_ms)
+        if isinstance(record, Workload) and record.admitted_ms:
+            return min(record.admitted_ms, seen_ms)
+        moments = [obj.metadata.creation_timestamp] if isinstance(obj, NodeObject) else obj.moments()
+        return min(max(filter(None, map(instant, moments)), default=seen_ms), seen_ms)
+
+    def _ask_again(self, namespace: str, seen_ms: int) -> None:
+        """What a waiting pod asks for through DRA is in other objects, which may come after it."""
+        for known in (each for (_, home, _), each in self._claiming.items() if home == namespace):
+            record = self._record(known, seen_ms)
+            self._send(known, record, self._time_of(record, known, seen_ms))
+
+    def _send(self, known: _Known, record: Named | None, time_ms: int) -> None:
+        if record == known.record:
+            return
+        if type(record) is not type(known.record):
+            self._remove(known, time_ms)
+        known.record, known.latest_ms = record, max(known.latest_ms, time_ms)
+        if record:
+            self.add(replace(record, time_ms=known.latest_ms))
+
+    def _remove(
+        self, known: _Known, time_ms: int, outcome: Outcome = "stopped", restarted_ms: int = 0
+    ) -> None:
+        if record := known.record:
+            known.latest_ms = max(known.latest_ms, time_ms)
+            self.add(
+                Removed(
+                    time_ms=known.latest_ms,
+                    of=record.tag(),
+                    uid=record.uid,
+                    name=record.name,
+                    namespace=record.namespace,
+                    ended_ms=time_ms,
+                    outcome=outcome,
+                    restarted_ms=restarted_ms,
+                )
+            )
+
+    def _end(self, known: _Known, time_ms: int, outcome: Outcome = "stopped") -> None:
+        obj = known.object
+        if isinstance(obj, PodObject):
+            self._remove(known, time_ms, residents.outcome_of(obj), residents.restarted_ms(obj, time_ms))
+        else:
+            self._remove(known, time_ms, outcome)
+        for owner in _owners(obj) if isinstance(obj, WorkloadObject) else ():
+            if self._workloads.get(owner) == obj.metadata.name:
+                del self._workloads[owner]
+        self._over.add(obj.metadata.uid)
+        self._claiming.pop(_name(obj), None)
+        del self._named[_name(obj)]
+
+
+def _name(obj: Object) -> _Name:
+    return obj.kind, "" if obj.kind == "Node" else obj.metadata.namespace, obj.metadata.name
+
+
+def _owners(workload: WorkloadObject) -> list[_Name]:
+    return [
+        (owner.kind, workload.metadata.namespace, owner.name) for owner in workload.metadata.owner_references
+    ]
+
+
+def _waits_on_claims(obj: Object) -> bool:
+    if isinstance(obj, WorkloadObject):
+        return any(pod_set.template.spec.resource_claims for pod_set in obj.spec.pod_sets)
+    return isinstance(obj, PodObject) and bool(obj.spec.resource_claims) and not obj.spec.node_name
