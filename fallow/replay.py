@@ -27,12 +27,13 @@ from fallow.text import printable
 from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
-from schemas.events import IdleEvent, LedgerStatement
+from schemas.events import Event, LedgerStatement
 from schemas.settings import Settings
 from sinks.ledger.csv_file import LedgerCsv
 
-OUTPUTS = EVENTS, LEDGER, REPORT, DEAD_LETTERS = (
+OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, DEAD_LETTERS = (
     "events.jsonl",
+    "jobs.jsonl",
     "ledger.csv",
     "report.html",
     "dead-letters.jsonl",
@@ -72,12 +73,20 @@ class _Letters:
 
 async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary:
     """Nothing in `job.out` is replaced unless the whole replay succeeds."""
-    paths = find_files(job.folder, [*(job.out / name for name in OUTPUTS), *filter(None, [job.config])])
+    paths = find_files(
+        job.folder,
+        [*(job.out / name for name in OUTPUTS), Path(settings.fabric_path()), *filter(None, [job.config])],
+    )
     job.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder:
         scratch = Path(folder)
         prefix = f"{settings.topics().prefix}.replay-{secrets.token_hex(4)}"
-        settings = replace(settings, state_dir=folder, kafka=replace(settings.kafka, prefix=prefix))
+        settings = replace(
+            settings,
+            state_dir=folder,
+            fabric_file=settings.fabric_path(),
+            kafka=replace(settings.kafka, prefix=prefix),
+        )
         with (
             (scratch / DEAD_LETTERS).open("wb") as file,
             closing(Spool(scratch / "spool.db", settings.topics())) as spool,
@@ -138,10 +147,14 @@ async def _fold(
 
 async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary, letters: _Letters) -> None:
     topics = settings.topics()
-    with (folder / EVENTS).open("wb") as events:
-        async for value in _each_once(bus, topics.idle_events):
-            events.write(value + b"\n")
-            summary.add_event(msgspec.json.decode(value, type=IdleEvent))
+    for name, sources in ((EVENTS, topics.events), (JOBS, [topics.jobs])):
+        values = [value for topic in sources async for value in _each_once(bus, topic)]
+        # Each topic is in time order already, and the sort keeps that order within a minute.
+        values.sort(key=lambda value: msgspec.json.decode(value, type=_Identified).time)
+        with (folder / name).open("wb") as events:
+            for value in values:
+                events.write(value + b"\n")
+                summary.add_event(msgspec.json.decode(value, type=Event))
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger = LedgerCsv(file)
         async for value in _each_once(bus, topics.ledger):
@@ -154,6 +167,7 @@ async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary,
 
 class _Identified(msgspec.Struct):
     id: str
+    time: str = ""
 
 
 async def _each_once(bus: Bus, topic: str) -> AsyncIterator[bytes]:

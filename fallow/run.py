@@ -81,7 +81,7 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
     """The worker frees its own inputs as it folds them. These topics have no such reader."""
     topics = settings.topics()
     while True:
-        for topic in (topics.karpenter, topics.idle_events, topics.dead_letters):
+        for topic in (*topics.events, topics.jobs, topics.dead_letters):
             bus.expire(topic)
         await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
 

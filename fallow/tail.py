@@ -14,7 +14,7 @@ from fallow.storage import open_bus, topics_file
 from fallow.text import printable
 from schemas.bus import Bus
 from schemas.errors import FallowError
-from schemas.events import Event, LedgerStatement
+from schemas.events import Event
 from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class Filter:
 
 
 def expand_types(wanted: list[str]) -> set[str]:
-    """`idle` stands for the whole family. With nothing asked for, it is everything but the ledger."""
+    """`idle` stands for the whole family. With nothing asked for, it is all but the ledger and jobs."""
     if not wanted:
-        return set(TYPES) - {LedgerStatement.type_name()}
+        return {name for name in TYPES if not name.startswith(("fallow.ledger.", "fallow.job."))}
     types = set()
     for word in wanted:
         prefix = f"fallow.{word.removeprefix('fallow.').removesuffix('.*')}."
@@ -68,9 +68,7 @@ async def tail(
     follow: bool,
 ) -> None:
     topics = settings.topics()
-    names = {
-        topics.ledger if kind == LedgerStatement.type_name() else topics.idle_events for kind in wanted.types
-    }
+    names = {topics.of_event(kind) for kind in wanted.types}
     await _check_exists(settings)
 
     async def follow_one(bus: Bus, topic: str) -> None:
@@ -94,7 +92,7 @@ async def tail(
 def _line(event: _Event) -> str:
     team = f" [{event.data['team']}]" if event.data.get("team") else ""
     return printable(
-        f"{event.time}  {event.type.removeprefix('fallow.'):<12}  {event.data.get('summary')}{team}"
+        f"{event.time}  {event.type.removeprefix('fallow.'):<23}  {event.data.get('summary')}{team}"
     )
 
 

@@ -27,7 +27,7 @@ from schemas.bus import Bus
 from schemas.settings import KafkaSettings
 from schemas.topics import Topics
 from streams import checkpoints
-from streams.stage import FleetStage, NodeStage, Stage
+from streams.stage import STAGES, Stage
 from streams.waiting import WaitNotices
 
 _POLL_SECONDS = 0.05
@@ -50,8 +50,11 @@ class _Worker:
         self.stages: dict[TP, Stage] = {}  # by each of their inputs
         self.error: Exception | None = None
 
-        self._declare("node", [topics.samples, topics.lifecycle], topics.node_checkpoints, topics.partitions)
-        self._declare("fleet", [topics.fleet], topics.fleet_checkpoints, 1)
+        for kind in STAGES:
+            inputs, changelog, partitions = kind.wiring(topics)
+            self._declare(
+                changelog.rpartition(".")[2], [topic for topic, _, _ in inputs], changelog, partitions
+            )
         app.on_partitions_revoked.connect(self._on_revoked)
         app.on_rebalance_complete.connect(self._on_recovered)
 
@@ -112,16 +115,13 @@ class _Worker:
             self.error = self.error or error
 
     def _load(self, assigned: set[TP]) -> dict[TP, Stage]:
-        topics = self._topics
         stages: dict[TP, Stage] = {}
-        for topic, partition in assigned:
-            if topic == topics.samples:
-                stage: Stage = NodeStage(topics, partition, self._tables[topics.node_checkpoints].data.data)
-            elif topic == topics.fleet:
-                stage = FleetStage(topics, partition, self._tables[topics.fleet_checkpoints].data.data)
-            else:
-                continue
-            stages |= {TP(name, partition): stage for name in stage.inboxes}
+        for kind in STAGES:
+            inputs, changelog, _ = kind.wiring(self._topics)
+            # Faust gives one worker the same partition of all topics that have equally many.
+            for partition in (tp.partition for tp in assigned if tp.topic == inputs[0][0]):
+                stage = kind(self._topics, partition, self._tables[changelog].data.data)
+                stages |= {TP(name, partition): stage for name in stage.inboxes}
         return stages
 
 
@@ -189,10 +189,10 @@ async def run_faust(
                     raise error
                 await worker.checkpoint()
                 notices.check(set(worker.stages.values()))
-                if fleet := worker.stages.get(TP(topics.fleet, 0)):
+                if last := worker.stages.get(TP(topics.relay, 0)):
                     if progress:
-                        progress(fleet.folded_until_ms)
-                    if until_ms is not None and fleet.folded_until_ms >= until_ms:
+                        progress(last.folded_until_ms)
+                    if until_ms is not None and last.folded_until_ms >= until_ms:
                         return
                 await asyncio.sleep(_POLL_SECONDS)
         finally:

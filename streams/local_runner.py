@@ -9,7 +9,7 @@ from collections.abc import Callable
 from schemas.bus import LocalBus
 from schemas.topics import Topics
 from streams import checkpoints
-from streams.stage import FleetStage, NodeStage, Stage
+from streams.stage import STAGES, Stage
 from streams.waiting import WaitNotices
 
 POLL_SECONDS = 0.25
@@ -23,19 +23,18 @@ async def run_local(
     progress: Callable[[int], None] | None = None,
 ) -> None:
     """Runs until cancelled, or until everything before `until_ms` is published."""
-    node_table = await _read_table(bus, topics.node_checkpoints, topics.partitions)
-    fleet_table = await _read_table(bus, topics.fleet_checkpoints, 1)
-    fleet = FleetStage(topics, 0, fleet_table)
-    tables: dict[Stage, dict[bytes, bytes]] = {
-        NodeStage(topics, partition, node_table): node_table for partition in range(topics.partitions)
-    }
-    tables[fleet] = fleet_table
+    tables: dict[Stage, dict[bytes, bytes]] = {}
+    for kind in STAGES:
+        wiring = kind.wiring(topics)
+        table = await _read_table(bus, wiring.checkpoint_topic, wiring.partitions)
+        tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
+    *_, last = tables
     notices = WaitNotices()
-    while until_ms is None or fleet.folded_until_ms < until_ms:
+    while until_ms is None or last.folded_until_ms < until_ms:
         moved = [await _turn(bus, stage, table) for stage, table in tables.items()]
         if progress:
-            progress(fleet.folded_until_ms)
-        notices.check(stage for stage in tables if stage is not fleet)
+            progress(last.folded_until_ms)
+        notices.check(stage for stage in tables if stage.slowest().topic not in (topics.fleet, topics.relay))
         await asyncio.sleep(0 if any(moved) else POLL_SECONDS)
 
 

@@ -6,19 +6,22 @@ the records alone, and not on how they were batched, interleaved or repeated.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from schemas.batches import encode_timed, pack
 from schemas.bus import Message
 from schemas.events import Event, LedgerStatement
-from schemas.fleet import FleetRecord
-from schemas.lifecycle import LifecycleRecord
+from schemas.fleet import FleetRecord, RelayRecord
+from schemas.karpenter import KarpenterLine
+from schemas.lifecycle import Change, LifecycleRecord
+from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
 from schemas.times import MINUTE_MS, floor_to
 from schemas.topics import Topics
 from streams import checkpoints
+from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import FleetFold
 from streams.folds.node import NodeFold
 from streams.inbox import Cursor, Inbox
@@ -42,6 +45,12 @@ class Snapshot(msgspec.Struct, Generic[F]):
     fold: F
 
 
+class Wiring(NamedTuple):
+    inputs: list[tuple[str, Any, int]]  # each one's topic, record type and number of writers
+    checkpoint_topic: str
+    partitions: int = 1
+
+
 class Stage(ABC):
     fold_type: ClassVar[Any]
 
@@ -49,7 +58,7 @@ class Stage(ABC):
         """Takes up from the newest checkpoint in `table`, or from the start of the inputs."""
         self.topics = topics
         self.partition = partition
-        inputs = self._inputs()
+        inputs, self.checkpoint_topic, _ = self.wiring(topics)
         fresh = Snapshot(0, [Cursor(0, [0] * writers) for _, _, writers in inputs], self.fold_type())
         saved = checkpoints.load(table, partition, Snapshot[self.fold_type]) or fresh  # type: ignore[name-defined]
         self.fold: Fold = saved.fold
@@ -59,13 +68,9 @@ class Stage(ABC):
             for (topic, record_type, _), cursor in zip(inputs, saved.cursors, strict=True)
         }
 
-    @property
+    @classmethod
     @abstractmethod
-    def checkpoint_topic(self) -> str: ...
-
-    @abstractmethod
-    def _inputs(self) -> list[tuple[str, Any, int]]:
-        """Each input's topic, record type and number of writers."""
+    def wiring(cls, topics: Topics) -> Wiring: ...
 
     @abstractmethod
     def _messages(self, outputs: list[Any]) -> list[Message]: ...
@@ -110,6 +115,17 @@ class Stage(ABC):
         writes = checkpoints.save(table, self.partition, self.folded_until_ms, snapshot)
         return [Message(self.checkpoint_topic, self.partition, key, value) for key, value in writes]
 
+    def _batches(self, topic: str, records: Sequence[Change]) -> list[Message]:
+        batches = pack(encode_timed(records), self.folded_until_ms, writer=self.partition)
+        return [Message(topic, 0, None, batch) for batch in batches]
+
+    def _event(self, event: Event) -> Message:
+        key = event.subject
+        if isinstance(event, LedgerStatement):
+            # The topic is compacted. A late provisional statement must never displace a final one.
+            key = f"provisional/{event.subject}" if event.data.provisional else event.data.id
+        return Message(self.topics.of_event(event.type_name()), 0, key.encode(), msgspec.json.encode(event))
+
     def _closed_ms(self) -> int:
         return floor_to(self.slowest().watermark_ms, MINUTE_MS)
 
@@ -123,35 +139,42 @@ class Stage(ABC):
 class NodeStage(Stage):
     fold_type = NodeFold
 
-    @property
-    def checkpoint_topic(self) -> str:
-        return self.topics.node_checkpoints
-
-    def _inputs(self) -> list[tuple[str, Any, int]]:
-        return [(self.topics.samples, Scrape, 1), (self.topics.lifecycle, LifecycleRecord, 1)]
+    @classmethod
+    def wiring(cls, topics: Topics) -> Wiring:
+        inputs = [(topics.samples, Scrape, 1), (topics.lifecycle, LifecycleRecord, 1)]
+        return Wiring(inputs, topics.node_checkpoints, topics.partitions)
 
     def _messages(self, outputs: list[FleetRecord]) -> list[Message]:
-        batches = pack(encode_timed(outputs), self.folded_until_ms, writer=self.partition)
-        return [Message(self.topics.fleet, 0, None, batch) for batch in batches]
+        return self._batches(self.topics.fleet, outputs)
 
 
 class FleetStage(Stage):
     fold_type = FleetFold
 
-    @property
-    def checkpoint_topic(self) -> str:
-        return self.topics.fleet_checkpoints
+    @classmethod
+    def wiring(cls, topics: Topics) -> Wiring:
+        inputs = [(topics.fleet, FleetRecord, topics.partitions), (topics.objects, ObjectRecord, 1)]
+        return Wiring(inputs, topics.fleet_checkpoints)
 
-    def _inputs(self) -> list[tuple[str, Any, int]]:
-        return [(self.topics.fleet, FleetRecord, self.topics.partitions)]
+    def _messages(self, outputs: list[Event | Change]) -> list[Message]:
+        events = [self._event(each) for each in outputs if not isinstance(each, Change)]
+        return events + self._batches(
+            self.topics.relay, [each for each in outputs if isinstance(each, Change)]
+        )
+
+
+class ConsolidationStage(Stage):
+    """It comes last, so that nothing else ever waits for Karpenter's log."""
+
+    fold_type = ConsolidationFold
+
+    @classmethod
+    def wiring(cls, topics: Topics) -> Wiring:
+        inputs = [(topics.relay, RelayRecord, 1), (topics.karpenter, KarpenterLine, 1)]
+        return Wiring(inputs, topics.consolidation_checkpoints)
 
     def _messages(self, outputs: list[Event]) -> list[Message]:
-        return [self._message(event) for event in outputs]
+        return [self._event(event) for event in outputs]
 
-    def _message(self, event: Event) -> Message:
-        topic, key = self.topics.idle_events, event.subject
-        if isinstance(event, LedgerStatement):
-            # The topic is compacted. A late provisional statement must never displace a final one.
-            topic = self.topics.ledger
-            key = f"provisional/{event.subject}" if event.data.provisional else event.data.id
-        return Message(topic, 0, key.encode(), msgspec.json.encode(event))
+
+STAGES: tuple[type[Stage], ...] = (NodeStage, FleetStage, ConsolidationStage)

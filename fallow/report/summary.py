@@ -3,9 +3,13 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from fallow.report.shapes import Shapes
+from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table
-from schemas.events import IdleClosed, IdleEvent, OpenFinding
+from schemas.events import Event, IdleClosed, IdleEvent, OpenFinding
+from schemas.jobs import JobEvent
 from schemas.ledger import STATES
+from schemas.stranded import StrandedEvent
 from sinks.ledger.totals import Total, Totals
 
 _TOTAL_COLUMNS = ["GPU-hours", "Cost", "of it at list price", "Unpriced GPU-hours"]
@@ -18,13 +22,19 @@ class Summary:
     simulated: bool = False
     totals: Totals = field(default_factory=Totals)
     findings: dict[str, OpenFinding] = field(default_factory=dict)  # those still open, by pod UID
+    stranded: StrandedSpells = field(default_factory=StrandedSpells)
+    shapes: Shapes = field(default_factory=Shapes)
     notes: list[str] = field(default_factory=list)
 
-    def add_event(self, event: IdleEvent) -> None:
+    def add_event(self, event: Event) -> None:
         if isinstance(event, IdleClosed):
             self.findings.pop(event.data.pod_uid, None)
-        else:
+        elif isinstance(event, IdleEvent):
             self.findings[event.data.pod_uid] = event.data
+        elif isinstance(event, StrandedEvent):
+            self.stranded.add(event)
+        elif isinstance(event, JobEvent):
+            self.shapes.add(event)
 
     def headline(self) -> str:
         whole, idle = self.totals.overall.total, self.totals.overall.states.get("idle", Total())
@@ -59,6 +69,7 @@ class Summary:
 
     def tables(self, most_rows: int) -> list[Table]:
         tables = [self._states(), self._teams(), self._idle_pods(), self._open_findings()]
+        tables += [*self.stranded.tables(), *self.shapes.tables()]
         return [
             table._replace(rows=table.rows[:most_rows], left_out=max(0, len(table.rows) - most_rows))
             for table in tables

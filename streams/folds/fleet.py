@@ -1,27 +1,84 @@
-"""The fleet fold: sees each minute of the whole cluster at once, and alone publishes."""
+"""The fleet fold: sees each minute of the whole cluster at once, and alone writes the ledger.
+
+It is called with the node folds' findings and tallies and with the records of the objects topic, in
+any order and with any repeats. Waiting jobs are judged on the cluster as the minute leaves it.
+"""
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from schemas.events import Event, LedgerStatement
 from schemas.fleet import FleetRecord, Found, Tally
-from schemas.times import MINUTE_MS
-from streams.folds.cluster import in_order
+from schemas.lifecycle import Change, Stop
+from schemas.objects import Notice, ObjectRecord, Resident, Workload, key_of
+from schemas.times import HOUR_MS, MINUTE_MS
+from streams.folds.cluster import Cluster, in_order
 from streams.folds.envelope import envelope
+from streams.folds.jobs import Jobs
 from streams.folds.statements import settle
+from streams.folds.stranded import StrandedJobs, StrandedTime
+from streams.folds.waiting import assess
+
+NOMINATION_MS = 10 * MINUTE_MS  # an autoscaler repeats one that still holds
 
 
 class FleetFold(Struct):
-    def needs_every_minute(self) -> bool:
-        return False
+    cluster: Cluster = field(default_factory=Cluster)
+    jobs: Jobs = field(default_factory=Jobs)
+    stranded: StrandedJobs = field(default_factory=StrandedJobs)
+    stranded_time: StrandedTime = field(default_factory=StrandedTime)
+    nominated_until_ms: dict[str, int] = {}  # pods that a node is being added for, by namespace/name
+    passing: bool = False  # the last assessment may change with time alone
 
-    def step(self, start_ms: int, records: Sequence[FleetRecord]) -> list[Event]:
-        events: list[Event] = [
-            r.event for r in in_order(r for r in records if isinstance(r, Found)) if isinstance(r, Found)
-        ]
-        for node, tally in sorted({r.node: r for r in records if isinstance(r, Tally)}.items()):
-            statement = settle(tally, [])
+    def needs_every_minute(self) -> bool:
+        return self.passing or bool(self.stranded_time.claims)
+
+    def step(self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]) -> list[Event | Change]:
+        """Returns the events, and then the records to relay to the consolidation fold."""
+        changes = in_order(record for record in records if not isinstance(record, Tally))
+        stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
+        end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
+        decided = self._decide(changes, start_ms, end_ms) if changes or self.passing else []
+        self.stranded_time.extend(start_ms, end_ms)
+
+        events: list[Event] = [change.event for change in changes if isinstance(change, Found)]
+        # A minute that a replay cuts short is booked, but decides nothing.
+        events += decided if stop_ms is None else []
+        for node, tally in sorted({each.node: each for each in records if isinstance(each, Tally)}.items()):
+            statement = settle(tally, self.stranded_time.hour.get(node, ()))
             head = envelope(LedgerStatement, statement.id, node, start_ms + MINUTE_MS, tally.cluster)
             events.append(LedgerStatement(**head, data=statement))
-        return events
+        if end_ms % HOUR_MS == 0:
+            self.stranded_time.hour = {}
+        if stop_ms is not None:
+            self.stranded_time, self.passing = StrandedTime(), False
+        return [*events, *sorted(changes, key=lambda change: change.time_ms)]
+
+    def _decide(self, changes: list[Change], start_ms: int, end_ms: int) -> list[Event]:
+        cluster, placed = self.cluster, set()
+        events: list[Event] = []
+        for change in changes:
+            if isinstance(change, Notice) and _is_nomination(change):
+                self.nominated_until_ms[key_of(change.namespace, change.name)] = (
+                    change.happened_ms + NOMINATION_MS
+                )
+            for transition in cluster.apply(change):
+                events += self.jobs.follow(transition, cluster, start_ms)
+                if isinstance(thing := transition.after, Resident) or (
+                    isinstance(thing, Workload) and thing.state in ("reserved", "admitted")
+                ):
+                    placed.add(thing.uid)
+        self.nominated_until_ms = {key: ms for key, ms in self.nominated_until_ms.items() if ms > end_ms}
+        if cluster.rules is None:
+            return events
+        assessment = assess(cluster, self.nominated_until_ms, start_ms, end_ms)
+        self.passing, self.stranded_time.claims = assessment.passing, dict(assessment.claims)
+        self.jobs.note_causes(assessment.causes, cluster, start_ms)
+        return [*self.stranded.tell(assessment.verdicts, placed, cluster.rules.cluster, end_ms), *events]
+
+
+def _is_nomination(notice: Notice) -> bool:
+    """Karpenter also nominates nodes that exist, which says nothing of a launch."""
+    launches = notice.reason == "Nominated" and "nodeclaim/" in notice.message
+    return notice.kind == "Pod" and (launches or notice.reason == "TriggeredScaleUp")

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from schemas.objects import Host, NodeClaim
-from schemas.scheduling import GPU, Needs, Resources, Selector, Taint, is_gpu, tolerated
+from schemas.scheduling import CORDON_TAINTS, GPU, Needs, Resources, Selector, Taint, is_gpu, tolerated
 from schemas.times import MINUTE_MS
 from streams.folds.cluster import Cluster
+from streams.placement.diagnosis import Diagnosis
 
 # A GPU node that is not up by then is stuck. A claim needs no limit: Karpenter deletes one that never joins.
 BOOT_MS = 30 * MINUTE_MS
-_CORDONS = ("node.kubernetes.io/unschedulable", "karpenter.sh/disrupt")
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/unregistered")
 
 
@@ -58,8 +58,11 @@ class Launches:
                 )
                 self.some_boot = True
 
-    def take(self, needs: Needs, pods: int) -> bool:
-        """Sets room aside for the pods, if there is enough for all."""
+    def take(self, diagnosis: Diagnosis) -> bool:
+        """Sets room aside for the pods that find none today, if there is enough for all of them."""
+        if not (self._launches and (gang := diagnosis.nearest)):
+            return False
+        needs, pods = gang.pod_set.needs, gang.pod_set.count - gang.most_pods(diagnosis.attempt.left)
         slots = [launch.slots(needs) for launch in self._launches]
         if sum(slots) < pods:
             return False
@@ -73,7 +76,7 @@ class Launches:
 
 def _is_up(host: Host) -> bool:
     """Also true of a node that is not meant to come up."""
-    if host.deleting or any(taint.key.startswith(_CORDONS) for taint in host.taints):
+    if host.deleting or any(taint.key in CORDON_TAINTS for taint in host.taints):
         return True
     awaits_karpenter = (
         "karpenter.sh/nodepool" in host.labels and "karpenter.sh/initialized" not in host.labels

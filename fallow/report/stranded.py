@@ -1,0 +1,95 @@
+"""The jobs that were stranded, and what would have unblocked them."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from fallow.report.shapes import format_wait
+from fallow.report.table import Table
+from schemas.objects import key_of
+from schemas.scheduling import HOSTNAME
+from schemas.stranded import FabricEvidence, Stranded, StrandedClosed, StrandedEvent
+from schemas.times import SECOND_MS, parse_time
+
+
+@dataclass
+class _Spell:
+    last: Stranded
+    planned: Stranded | None = None  # the last word that had a plan
+    until: str | None = None
+
+
+@dataclass
+class StrandedSpells:
+    _spells: dict[tuple[str, str], _Spell] = field(default_factory=dict)  # by UID and start
+
+    def add(self, event: StrandedEvent) -> None:
+        job = event.data
+        spell = self._spells.setdefault((job.uid, job.since), _Spell(job))
+        spell.last = job
+        spell.planned = job if job.unblock else spell.planned
+        spell.until = event.time if isinstance(event, StrandedClosed) else None
+
+    def tables(self) -> list[Table]:
+        """Those still open come first, and then the longest."""
+        spells = sorted(self._spells.values(), key=lambda spell: (bool(spell.until), -_seconds(spell)))
+        columns = [
+            "Job",
+            "Held back by",
+            "Since (UTC)",
+            "For",
+            "Asked",
+            "Free",
+            "Largest fit",
+            "Cost an hour",
+        ]
+        plans = [_plan_row(spell.planned) for spell in spells if spell.planned]
+        return [
+            Table("Jobs that waited beside enough free GPUs", columns, [_row(spell) for spell in spells], 3),
+            Table(
+                "What would have unblocked them",
+                ["Job", "Idle pods to release", "Then on", "Fabric", "Backfill GPUs"],
+                plans,
+                4,
+            ),
+        ]
+
+
+def format_fabric(fabric: FabricEvidence) -> str:
+    return "untested" if fabric.bus_gb_per_second is None else f"{fabric.bus_gb_per_second:,.1f} GB/s"
+
+
+def _seconds(spell: _Spell) -> float:
+    return (parse_time(spell.until) - parse_time(spell.last.since)) / SECOND_MS if spell.until else 0
+
+
+def _name(job: Stranded) -> str:
+    return f"shape {job.name}" if job.kind == "shape" else key_of(job.namespace, job.name)
+
+
+def _row(spell: _Spell) -> list[str]:
+    job = spell.last
+    level = "node" if job.level == HOSTNAME else job.level.rpartition("/")[2]
+    cost = (
+        "unpriced"
+        if job.cost_per_hour is None
+        else f"{'list ' * job.list_price}{Decimal(job.cost_per_hour):,.2f}"
+    )
+    return [
+        _name(job),
+        (level if job.cause == "topology" else job.cause) + ", quota" * bool(job.quota_blocked),
+        job.since[5:16].replace("T", " "),
+        format_wait(_seconds(spell)) if spell.until else "open",
+        *(f"{gpus:,}" for gpus in (job.requested_gpus, job.free_gpus, job.largest_fit_gpus)),
+        cost,
+    ]
+
+
+def _plan_row(job: Stranded) -> list[str]:
+    placement = job.placement
+    return [
+        _name(job),
+        ", ".join(key_of(step.namespace, step.pod) for step in job.unblock),
+        ", ".join(dict.fromkeys(seat.node for seat in placement.seats)) if placement else "",
+        format_fabric(placement.fabric) if placement else "",
+        f"{job.backfill.gpus:,}",
+    ]
