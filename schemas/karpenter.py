@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from schemas.amounts import SignedAmount
+from schemas.prices import Price
 from schemas.times import Instant
 
 Kind = Literal[
@@ -25,6 +26,26 @@ Kind = Literal[
 Decision = Literal["delete", "replace"]
 Count = Annotated[int, Meta(ge=0, lt=10**9)]
 
+# Older words for a reason, and the word that v1 has for it.
+REASONS = {
+    "emptiness": "empty",
+    "drift": "drifted",
+    "expiration": "expired",
+    "SpotInterruptionKind": "spot_interrupted",
+    "ScheduledChangeKind": "scheduled_change",
+    "RebalanceRecommendationKind": "rebalance_recommendation",
+    "StateChangeKind": "state_change",  # v1 tells instance_stopped from instance_terminated
+}
+
+
+class Instance(Struct, omit_defaults=True):
+    """A node of a line, with what the config and the bundled list say of its type."""
+
+    type: str = ""
+    capacity_type: str = ""
+    cards: Count | None = None
+    price: Price | None = None
+
 
 class Replacement(Struct):
     """What Karpenter would accept in place of the nodes. The `launched` record says what it got."""
@@ -43,11 +64,12 @@ class KarpenterLine(Struct, kw_only=True, omit_defaults=True):
     id: str
     kind: Kind
 
-    # Where a line is about several nodes, these four are in the same order.
+    # Where a line is about several nodes, these five are in the same order.
     nodes: list[str] | None = None
     nodeclaims: list[str] | None = None
     instance_types: list[str | None] | None = None  # for `created`, the first few that would do
     capacity_types: list[str | None] | None = None
+    instances: list[Instance] | None = None
     more_types: Count = 0  # for `created`, how many `instance_types` leaves out
     nodepools: list[str] | None = None
 

@@ -19,6 +19,8 @@ _MORE_TYPES = re.compile(r" and (\d{1,9}) other\(s\)\Z")
 
 _SUMMARY_START = re.compile(r"(?P<reason>\w++)/(?P<id>[\w-]++):")
 _SUMMARY_NODEPOOLS = re.compile(r"nodepools=\[([^\[\]]++)\]")
+_SUMMARY_NODES = re.compile(r": (delete|replace): (?:nodepools=\[[^\[\]]*+\]: )?\[([^\[\]]++)\]")
+_SUMMARY_REPLACEMENTS = re.compile(r"-> \[(\d{1,8}) replacement")
 _SUMMARY_SAVINGS = re.compile(r"\(savings: \$(-?[0-9]++\.[0-9]++)\)")
 
 
@@ -100,6 +102,11 @@ def _read_summary(summary: str, line: KarpenterLine) -> None:
     """Each part is looked for alone, since releases keep adding to the summary."""
     if start := _SUMMARY_START.match(summary):
         line.raw_reason, line.command_id = start["reason"], start["id"]
+    if nodes := _SUMMARY_NODES.search(summary):
+        line.decision = line.decision or ("delete" if nodes[1] == "delete" else "replace")
+        line.nodes = line.nodes or _split(nodes[2])
+    if replacements := _SUMMARY_REPLACEMENTS.search(summary):
+        line.replacement = line.replacement or Replacement(int(replacements[1]), None, None, 0)
     if nodepools := _SUMMARY_NODEPOOLS.search(summary):
         line.nodepools = _split(nodepools[1])
     if savings := _SUMMARY_SAVINGS.search(summary):

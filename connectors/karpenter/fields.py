@@ -21,7 +21,7 @@ class Resources(Struct):
 
 class DisruptedNode(Struct, rename=_kebab):
     node: Reference = field(name="Node")
-    nodeclaim: Reference = field(name="NodeClaim")
+    nodeclaim: Reference = field(default_factory=Reference, name="NodeClaim")
     instance_type: str | None = None
     capacity_type: str | None = None
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from connectors.clock import now_ms
 from connectors.karpenter.files import follow_file, follow_stdin
 from connectors.karpenter.inbox import Inbox
+from connectors.karpenter.instances import add_instances
 from connectors.karpenter.pods import follow_pods
 from connectors.kubernetes.client import Kubernetes
 from connectors.writer import Writer
-from schemas.settings import KarpenterSettings
+from schemas.settings import KarpenterSettings, Settings
 from schemas.times import SECOND_MS
 
 WRITE_EVERY_MS = 5 * SECOND_MS
@@ -23,6 +24,7 @@ async def follow_karpenter(
     api: Kubernetes | None,
     writer: Writer,
     tap: Callable[[str], None] | None = None,
+    pricing: Settings | None = None,
 ) -> None:
     """Runs until cancelled, or until stdin ends. `tap` gets the line of each record, with no line ending."""
     started_ms = now_ms()
@@ -30,14 +32,17 @@ async def follow_karpenter(
     is_topic_empty = due_ms == started_ms
     inbox = Inbox(0 if is_topic_empty else due_ms, writer.reject, tap)
 
+    async def write_until(watermark_ms: int) -> None:
+        lines = [add_instances(line, pricing) for line in inbox.take_until(watermark_ms)]
+        await writer.write(lines, watermark_ms)
+
     async with aclosing(_source(settings, api, inbox)) as progress:
         async for read_to_ms in progress:
             watermark_ms = read_to_ms - TRANSIT_MS
             if watermark_ms >= due_ms:
-                await writer.write(inbox.take_until(watermark_ms), watermark_ms)
+                await write_until(watermark_ms)
                 due_ms = watermark_ms + WRITE_EVERY_MS
-    ended_ms = now_ms()
-    await writer.write(inbox.take_until(ended_ms), ended_ms)
+    await write_until(now_ms())
 
 
 def _source(settings: KarpenterSettings, api: Kubernetes | None, inbox: Inbox) -> AsyncGenerator[int, None]:

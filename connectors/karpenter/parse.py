@@ -8,7 +8,7 @@ from connectors.karpenter.commands import read_command, split_types
 from connectors.karpenter.envelope import unwrap
 from connectors.karpenter.fields import Fields
 from schemas.ids import derive_id
-from schemas.karpenter import KarpenterLine, Kind
+from schemas.karpenter import REASONS, KarpenterLine, Kind
 from schemas.times import parse_time
 
 # The message alone decides: an abandoned or failed command has the same fields as a decision.
@@ -30,17 +30,6 @@ _MESSAGES: dict[Kind, str] = {
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _MESSAGES.items()}
 _COMMAND_KINDS = ("disruption", "abandoned", "command_succeeded", "command_failed")
 _DECISIONS_BEFORE_V0_20 = ("Consolidating via ", "Deprovisioning via ", "Triggering termination ")
-
-# Older words for a reason, and the word that v1 has for it.
-_REASONS = {
-    "emptiness": "empty",
-    "drift": "drifted",
-    "expiration": "expired",
-    "SpotInterruptionKind": "spot_interrupted",
-    "ScheduledChangeKind": "scheduled_change",
-    "RebalanceRecommendationKind": "rebalance_recommendation",
-    "StateChangeKind": "state_change",  # v1 tells instance_stopped from instance_terminated
-}
 
 
 def parse_line(text: str) -> KarpenterLine | None:
@@ -73,7 +62,7 @@ def parse_line(text: str) -> KarpenterLine | None:
         case "created":
             _read_request(fields, line)
     if line.raw_reason:
-        line.reason = _REASONS.get(line.raw_reason, line.raw_reason.lower())
+        line.reason = REASONS.get(line.raw_reason, line.raw_reason.lower())
     return line
 
 

@@ -1,17 +1,139 @@
-"""The consolidation fold: the cluster, its findings and Karpenter's log in, and events about nodes out."""
+"""The consolidation fold: the cluster, its findings and Karpenter's log in, and events about nodes out.
 
-from collections.abc import Sequence
+It is called once for each minute, with all of that minute's records, in any order and with any
+repeats. Nodes are judged as the minute leaves them.
+"""
 
-from msgspec import Struct
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct, field
 
 from schemas.consolidation import ConsolidationEvent
 from schemas.fleet import RelayRecord
 from schemas.karpenter import KarpenterLine
+from schemas.lifecycle import Change, Stop
+from schemas.objects import Notice
+from schemas.times import MINUTE_MS
+from streams.folds.cluster import Cluster, in_order
+from streams.folds.consolidation.attempts import Evidence
+from streams.folds.consolidation.machines import Remark
+from streams.folds.consolidation.roster import LINGER_MS, Roster
+from streams.folds.consolidation.savings import Savings
+from streams.folds.consolidation.signs import Sign, sign_of_notice, signs_of_change, subject_of
+from streams.folds.consolidation.teller import Teller
+from streams.folds.consolidation.verdicts import Judge, Site, sites_of
+from streams.folds.consolidation.waits import Waits
+
+_FORGET_EVERY_MS = 10 * MINUTE_MS
 
 
 class ConsolidationFold(Struct):
+    cluster: Cluster = field(default_factory=Cluster)
+    roster: Roster = field(default_factory=Roster)
+    waits: Waits = field(default_factory=Waits)
+    unplaced: list[Sign] = []  # of machines that are not known yet
+    judged_until_ms: int = 0  # the verdicts hold until then, unless a record comes
+
     def needs_every_minute(self) -> bool:
-        return False
+        remembers = self.roster.lives or self.roster.claims or self.unplaced or self.waits.pools
+        return self.cluster.rules is not None and bool(remembers)
 
     def step(self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]) -> list[ConsolidationEvent]:
-        return []
+        changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
+        lines = {record.id: record for record in records if isinstance(record, KarpenterLine)}
+        if any(isinstance(change, Stop) for change in changes):
+            # A minute that a replay cuts short decides nothing.
+            self.cluster, self.roster, self.waits, self.unplaced = Cluster(), Roster(), Waits(), []
+            return []
+        end_ms = start_ms + MINUTE_MS
+        evidence = Evidence(self.roster, end_ms)
+        if records:
+            self._take_in(changes, [line for _, line in sorted(lines.items())], evidence)
+        if self.cluster.rules is None:  # the log goes back to before the Kubernetes connector first ran
+            return []
+
+        teller, is_stale = (
+            Teller(self.cluster.rules.cluster, end_ms),
+            records or end_ms >= self.judged_until_ms,
+        )
+        sites = sites_of(self.cluster, self.roster) if is_stale else None
+        self.waits.follow(sites or [], start_ms)
+        progress, any_failed = self._progress(evidence, teller, end_ms)
+        cleared: list[ConsolidationEvent] = []
+        outlooks: list[ConsolidationEvent] = []
+        if sites is not None or any_failed:
+            cleared, outlooks = self._judge(sites or sites_of(self.cluster, self.roster), teller, end_ms)
+        self.waits.note_launches(self.roster)
+        advice = [teller.advice(each) for each in self.waits.advice(self.cluster, self.roster, end_ms)]
+        if end_ms % _FORGET_EVERY_MS == 0:
+            self.roster.forget(self.cluster, end_ms)
+            self.unplaced = [sign for sign in self.unplaced if end_ms < sign.at_ms + LINGER_MS]
+        return [*cleared, *progress, *outlooks, *advice]
+
+    def _take_in(self, changes: list[Change], lines: list[KarpenterLine], evidence: Evidence) -> None:
+        """Objects go first, as they say best which machine the rest is about."""
+        signs: list[Sign] = []
+        for change in changes:
+            for transition in self.cluster.apply(change):
+                self.roster.follow(transition)
+                signs += signs_of_change(transition)
+        self.roster.link_claims(self.cluster)
+        for notice in (change for change in changes if isinstance(change, Notice)):
+            signs += self._note(notice)
+
+        news: list[Sign | KarpenterLine] = [*lines, *signs]
+        for each in sorted(news, key=lambda each: each.at_ms if isinstance(each, Sign) else each.logged_ms):
+            if isinstance(each, KarpenterLine):
+                self.unplaced += filter(None, [evidence.take_line(each)])
+            elif not evidence.take_sign(each):
+                self.unplaced.append(each)
+        self.roster.link_claims(self.cluster)
+        self.unplaced = [sign for sign in self.unplaced if not evidence.take_sign(sign)]
+
+    def _note(self, notice: Notice) -> Iterator[Sign]:
+        node, claim = subject_of(notice)
+        if notice.reason in ("DisruptionBlocked", "Unconsolidatable"):
+            machine = self.roster.find(node, notice.happened_ms, claim)
+            if machine and not (machine.remark and machine.remark.happened_ms > notice.happened_ms):
+                machine.remark = Remark(notice.reason, notice.message, notice.happened_ms)
+        elif notice.reason in ("DisruptionLaunching", "DisruptionWaitingReadiness") and claim:
+            self.roster.claim_named(claim, notice.time_ms).is_replacement = True
+        elif sign := sign_of_notice(notice):
+            yield sign
+
+    def _progress(
+        self, evidence: Evidence, teller: Teller, end_ms: int
+    ) -> tuple[list[ConsolidationEvent], bool]:
+        """Returns the events of attempts, and whether a node is back to be judged."""
+        going = [each for each in self.roster.machines() if each.attempts or each.is_going]
+        for machine in going:
+            evidence.conclude(machine)
+        members = [
+            (each, attempt) for each in sorted(going, key=lambda m: m.name) for attempt in each.attempts
+        ]
+        savings, events, any_failed = Savings(self.roster, members, end_ms), [], False
+        for machine, attempt in members:
+            if attempt.outcome_told:
+                continue
+            claim = self.cluster.node_claims.get(machine.claim)
+            drifted = "Drifted" in claim.conditions if claim else None
+            told = [*teller.progress(machine, attempt, savings, drifted)]
+            # A node with no GPUs is followed only because it may share a replacement with one that has.
+            events += told if machine.cards != 0 else []
+            any_failed |= bool(attempt.failed_ms)
+            if attempt.outcome_told and not attempt.failed_ms:
+                self.waits.note_end(machine)
+        return events, any_failed
+
+    def _judge(
+        self, sites: list[Site], teller: Teller, end_ms: int
+    ) -> tuple[list[ConsolidationEvent], list[ConsolidationEvent]]:
+        """Returns the events of verdicts that have ended, and those of new ones."""
+        judge = Judge(self.cluster, sites, end_ms)
+        judgements = judge.judgements()
+        self.judged_until_ms = judge.holds_until_ms
+        judged = [machine for machine in self.roster.machines() if machine.verdict]
+        ended = [machine for machine in judged if machine.gone_ms or machine.name not in judgements]
+        cleared = [teller.cleared(machine) for machine in sorted(ended, key=lambda machine: machine.name)]
+        new = [each for _, each in sorted(judgements.items()) if each.verdict != each.site.machine.verdict]
+        return cleared, [teller.outlook(judgement) for judgement in new]

@@ -1,0 +1,159 @@
+"""Advice on a NodePool's consolidateAfter: waiting costs money, and not waiting costs cold starts."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import ceil
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from schemas.amounts import to_money
+from schemas.consolidation import Advice, Recommendation
+from schemas.objects import NodePool
+from schemas.prices import Price
+from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, Duration, format_time
+from streams.folds.consolidation.wording import count, money, setting, setting_of
+
+SOON_MS = 30 * MINUTE_MS
+MEMORY_MS = 7 * DAY_MS
+MOST_WAITS = 1000  # for each pool
+FEWEST_REMOVALS = 5
+_OFTEN, _SELDOM = Fraction(1, 2), Fraction(1, 10)
+_ENOUGH = Fraction(4, 5)  # of the nodes that were missed, the share that a longer wait must keep
+# From a few minutes down, a GPU node's start takes longer than the wait.
+_STEPS_MS = [minutes * MINUTE_MS for minutes in (5, 10, 15, 20, 30, 45, 60, 90, 120, 240, 480, 1440)]
+
+
+class Wait(Struct, omit_defaults=True):
+    """A stretch in which a node was empty."""
+
+    start_ms: int
+    end_ms: int
+    price: Price | None
+    removed_ms: int = 0  # when Karpenter set out to remove it, if it did
+    needed_ms: int = 0  # when it got a pod, or when a node was launched soon after its removal
+
+    def cost(self, length_ms: int) -> Fraction:
+        if self.price is None or self.price.committed:
+            return Fraction(0)
+        return Fraction(self.price.node_hour) * length_ms / HOUR_MS
+
+    def length_under(self, after_ms: int) -> int:
+        """How long it would have waited under that setting."""
+        return min(after_ms, self.needed_ms - self.start_ms) if self.needed_ms else after_ms
+
+
+class _Recommended(NamedTuple):
+    what: Recommendation
+    sentence: str
+    after_ms: int | None = None
+    saving_per_hour: Fraction | None = None
+
+
+class History(Struct):
+    """One pool's waits that have ended."""
+
+    waits: list[Wait] = []
+    after_ms: int | None = None
+    set_ms: int = 0  # since when consolidateAfter has been that
+    due_ms: int = 0  # when the advice is next worth giving; 0 for never
+
+    def add(self, wait: Wait) -> None:
+        self.waits.append(wait)
+        del self.waits[:-MOST_WAITS]
+        self.due_ms = wait.end_ms
+
+    def note_launch(self, at_ms: int) -> None:
+        """One launch accounts for one removal."""
+        for wait in reversed(self.waits):
+            if wait.removed_ms and not wait.needed_ms and wait.removed_ms <= at_ms <= wait.end_ms + SOON_MS:
+                wait.needed_ms = self.due_ms = at_ms
+                return
+
+    def advise(self, name: str, pool: NodePool | None, waiting: Sequence[Wait], now_ms: int) -> Advice:
+        """`waiting` are the nodes that are empty now."""
+        # A removal counts as not missed only once that much time has passed.
+        ripening_ms = [w.end_ms + SOON_MS for w in self.waits if w.removed_ms and not w.needed_ms]
+        self.due_ms = min((at_ms for at_ms in ripening_ms if at_ms > now_ms), default=0)
+
+        waits = [*self.waits, *waiting]
+        priced = [wait for wait in waits if wait.price]
+        prices = [wait.price for wait in waits if wait.price]
+        currency = prices[0].currency if prices else None
+        cost = sum((wait.cost(wait.end_ms - wait.start_ms) for wait in priced), Fraction(0))
+        removed = [wait for wait in self.waits if wait.removed_ms]
+        missed = sum(bool(wait.needed_ms) for wait in removed)
+        advised = self._recommend(pool, now_ms)
+        spent = f"cost {money(to_money(cost), currency)}" if priced else f"waited {_hours(waits):,.1f} hours"
+        return Advice(
+            summary=f"Empty nodes of NodePool {name} {spent}, and {missed:,} of "
+            f"{count(len(removed), 'removed node')} had to be launched again within {Duration(SOON_MS)}: "
+            f"{advised.sentence}.",
+            node="",
+            reason=advised.what,
+            saving_per_hour=None if advised.saving_per_hour is None else to_money(advised.saving_per_hour),
+            blockers=[],
+            node_pool=name,
+            currency=currency,
+            list_price=any(price.source == "list" for price in prices),
+            since=format_time(min(wait.start_ms for wait in waits)),
+            consolidate_after=setting_of(pool),
+            suggested_consolidate_after=None if advised.after_ms is None else setting(advised.after_ms),
+            empty_node_hours=_hours(waits),
+            empty_cost=to_money(cost) if priced else None,
+            unpriced_node_hours=_hours([wait for wait in waits if not wait.price]),
+            reused=len(self.waits) - len(removed),
+            removed=len(removed),
+            needed_again=missed,
+            soon_minutes=SOON_MS // MINUTE_MS,
+        )
+
+    def _recommend(self, pool: NodePool | None, now_ms: int) -> _Recommended:
+        """Goes only by waits under the present setting, and whose end is known."""
+        waits = [
+            wait
+            for wait in self.waits
+            if wait.start_ms >= self.set_ms and (wait.needed_ms or wait.end_ms + SOON_MS <= now_ms)
+        ]
+        removed = [wait for wait in waits if wait.removed_ms]
+        if pool is None or pool.static or self.after_ms is None or len(removed) < FEWEST_REMOVALS:
+            return _Recommended("too_little_evidence", "too little evidence to advise on consolidateAfter")
+
+        present_ms, present = self.after_ms, setting(self.after_ms)
+        gaps_ms = sorted(wait.needed_ms - wait.start_ms for wait in removed if wait.needed_ms)
+        what: Recommendation
+        if len(gaps_ms) >= _OFTEN * len(removed):
+            enough_ms = max(gaps_ms[ceil(len(gaps_ms) * _ENOUGH) - 1], present_ms + 1)
+            what, better = "lengthen", [step for step in _STEPS_MS if step >= enough_ms]
+        else:
+            what = "shorten"
+            better = [s for s in _STEPS_MS if s < present_ms and _misses(waits, s) <= _SELDOM * len(waits)]
+        if not better:
+            return _Recommended("keep", f"keep consolidateAfter at {present}")
+
+        after_ms = better[0]
+        saved = sum(
+            (w.cost(w.length_under(present_ms) - w.length_under(after_ms)) for w in waits), Fraction(0)
+        )
+        is_priced = all(wait.price for wait in waits)
+        if what == "shorten" and is_priced and not saved:
+            return _Recommended("keep", f"keep consolidateAfter at {present}")
+        hours = Fraction(now_ms - min(wait.start_ms for wait in waits), HOUR_MS)
+        effects = [f"meant {count(_misses(waits, after_ms), 'cold start')} instead of {len(gaps_ms):,}"]
+        if is_priced and (price := waits[0].price):
+            amount = money(to_money(abs(saved)), price.currency)
+            effects.append(f"saved {amount}" if saved > 0 else f"cost {amount} more")
+        sentence = (
+            f"{what} consolidateAfter from {present} to {setting(after_ms)}, "
+            f"which would have {' and '.join(effects)}"
+        )
+        return _Recommended(what, sentence, after_ms, saved / hours if is_priced else None)
+
+
+def _misses(waits: Sequence[Wait], after_ms: int) -> int:
+    """The cold starts that a setting would have caused."""
+    return sum(wait.needed_ms - wait.start_ms > after_ms for wait in waits if wait.needed_ms)
+
+
+def _hours(waits: Sequence[Wait]) -> float:
+    return round(sum(wait.end_ms - wait.start_ms for wait in waits) / HOUR_MS, 4)

@@ -1,0 +1,92 @@
+"""What forbids Karpenter to remove a node, whether or not it is empty."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import get_args
+
+from schemas.consolidation import Blocker, Why
+from schemas.objects import DisruptionBudget, Host, NodeClaim, NodePool, Resident, key_of
+from schemas.scheduling import Taint, selects, tolerated
+from schemas.times import LATEST_MS, format_time
+from streams.folds.cluster import Cluster
+from streams.folds.consolidation.machines import Remark
+from streams.folds.consolidation.signs import DISRUPTED_TAINTS
+
+_RANKS = {why: rank for rank, why in enumerate(get_args(Why))}
+_DISRUPTED = (Taint(DISRUPTED_TAINTS[0]),)
+# Karpenter names the object within its sentence, and from v1.5 after it.
+_SAID_PDB = re.compile(r'(?:pdb "|PodDisruptionBudget=\[?)([\w.-]+)/([\w.-]+)', re.IGNORECASE)
+_SAID_NEVER = re.compile(r'nodepool "([\w.-]+)" has consolidation disabled', re.IGNORECASE)
+
+
+def in_rank_order(blockers: Iterable[Blocker]) -> tuple[Blocker, ...]:
+    """A pod is listed once, for the weightiest of its reasons."""
+    unique: dict[object, Blocker] = {}
+    for each in sorted(blockers, key=lambda each: (_RANKS[each.why], each.kind, each.namespace, each.name)):
+        unique.setdefault((each.namespace, each.name) if each.kind == "Pod" else each, each)
+    return tuple(unique.values())
+
+
+def of_node(host: Host, claim: NodeClaim | None, pool: NodePool | None) -> Iterator[Blocker]:
+    if host.do_not_disrupt:
+        yield Blocker("Node", host.name, "do_not_disrupt")
+    elif claim and claim.do_not_disrupt:
+        yield Blocker("NodeClaim", claim.name, "do_not_disrupt")
+    if pool and pool.static:
+        yield Blocker("NodePool", pool.name, "static")
+    elif pool and pool.consolidate_after_ms is None:
+        yield Blocker("NodePool", pool.name, "never")
+
+
+def of_remark(remark: Remark, cluster: Cluster) -> Iterator[Blocker]:
+    """Karpenter's word is taken only for an object that was not seen."""
+    if (said := _SAID_PDB.search(remark.message)) and key_of(
+        *said.groups()
+    ) not in cluster.disruption_budgets:
+        yield Blocker("PodDisruptionBudget", said[2], "no_disruptions_allowed", said[1])
+    if (said := _SAID_NEVER.search(remark.message)) and said[1] not in cluster.node_pools:
+        yield Blocker("NodePool", said[1], "never")
+
+
+class Protections:
+    """Those that pods have. A daemon's count too, although it does not keep a node from being empty."""
+
+    def __init__(self, budgets: Iterable[DisruptionBudget], now_ms: int) -> None:
+        self._now_ms = now_ms
+        self.lapses_ms = LATEST_MS  # the first of the annotations that were met
+        # By namespace and a label that it requires, so that a pod is tried against only a few.
+        self._budgets: dict[tuple[str, ...], list[DisruptionBudget]] = defaultdict(list)
+        for budget in budgets:
+            required = next((each for each in budget.selector or () if each.operator == "In"), None)
+            if required:
+                for value in dict.fromkeys(required.values):
+                    self._budgets[budget.namespace, required.key, value].append(budget)
+            elif budget.selector is not None:
+                self._budgets[(budget.namespace,)].append(budget)
+
+    def of(self, pods: Sequence[Resident]) -> Iterator[Blocker]:
+        for pod in pods:
+            if pod.terminating:
+                continue
+            if (until_ms := pod.do_not_disrupt_until_ms) > self._now_ms:
+                self.lapses_ms = min(self.lapses_ms, until_ms)
+                until = format_time(until_ms) if until_ms < LATEST_MS - 1 else None
+                yield Blocker("Pod", pod.name, "do_not_disrupt", pod.namespace, until)
+            # Karpenter does not evict a mirror pod, nor one that would come straight back.
+            if (
+                self._budgets
+                and pod.controller != "Node"
+                and not tolerated(_DISRUPTED, pod.needs.tolerations)
+            ):
+                yield from self._budgets_against(pod)
+
+    def _budgets_against(self, pod: Resident) -> Iterator[Blocker]:
+        keys = [(pod.namespace,), *((pod.namespace, *label) for label in pod.labels.items())]
+        near = (budget for key in keys for budget in self._budgets.get(key, ()))
+        covering = [budget for budget in near if selects(budget.selector or (), pod.labels)]
+        for budget in covering:
+            if not (budget.allows_eviction or (budget.always_evicts_unready and not pod.ready)):
+                yield Blocker("PodDisruptionBudget", budget.name, "no_disruptions_allowed", budget.namespace)
+            elif len(covering) > 1:  # the eviction API refuses such a pod
+                yield Blocker("PodDisruptionBudget", budget.name, "overlapping", budget.namespace)

@@ -1,0 +1,128 @@
+"""What the fold remembers of each node and NodeClaim. Times of 0 are unknown."""
+
+from fractions import Fraction
+
+from msgspec import Struct
+
+from schemas.consolidation import Blocker, Successor
+from schemas.karpenter import Decision, Replacement
+from schemas.prices import Price
+
+
+class Known(Struct, kw_only=True, omit_defaults=True):
+    """What objects and log lines may tell of a node and of its claim alike."""
+
+    name: str
+    pool: str = ""
+    instance_type: str = ""
+    capacity_type: str = ""
+    provider_id: str = ""
+    cards: int | None = None
+    price: Price | None = None
+    created_ms: int = 0
+    mentioned_ms: int = 0
+    replaces: str = ""  # the command that it has been matched to
+
+    def fill_from(self, other: "Known") -> None:
+        self.pool = self.pool or other.pool
+        self.instance_type = self.instance_type or other.instance_type
+        self.capacity_type = self.capacity_type or other.capacity_type
+        self.provider_id = self.provider_id or other.provider_id
+        self.price = self.price or other.price
+        self.cards = self.cards or (self.cards if other.cards is None else other.cards)
+
+
+class Claim(Known, kw_only=True):
+    node: str = ""
+    linked: bool = False  # a machine has it as its claim
+    expires_ms: int = 0
+    reconcile_id: str = ""
+    is_replacement: bool | None = None
+
+
+class Settlement(Struct):
+    """One node's part in what a command saves."""
+
+    saving_per_hour: str | None
+    list_price: bool
+    replacements: list[Successor] = []
+
+
+class Attempt(Struct, kw_only=True, omit_defaults=True):
+    """One try at removing one node."""
+
+    number: int  # among its machine's
+    started_ms: int
+    noticed_ms: int  # the end of the minute in which the fold learnt of it
+    command: str  # shared by the nodes that go together
+    reason: str = ""
+    decision: Decision | None = None
+    decided_ms: int = 0  # the time of its line in the log, which gives the next three
+    command_id: str = ""
+    reconcile_id: str = ""
+    wanted: Replacement | None = None
+    marks: list[str] = []  # what Karpenter has put on the objects for it
+    failed_ms: int = 0
+    error: str = ""
+    settlement: Settlement | None = None
+    start_told: bool = False
+    outcome_told: bool = False
+
+
+class Verdict(Struct, frozen=True):
+    """A node is told of again when any of this changes."""
+
+    blocked: bool
+    reason: str
+    blockers: tuple[Blocker, ...] = ()
+
+
+class Remark(Struct):
+    """Karpenter's own word on why it leaves a node alone."""
+
+    reason: str
+    message: str
+    happened_ms: int
+
+
+class Machine(Known, kw_only=True):
+    """One life of a node name."""
+
+    named_ms: int = 0  # from when the name means this machine
+    uid: str = ""  # of its Node, if that was seen
+    claim: str = ""
+    expires_ms: int = 0
+    pod_event_ms: int = 0
+    empty_ms: int = 0  # since when it has been ready and empty
+    leaving_ms: int = 0  # when its deletion began
+    gone_ms: int = 0
+    attempts: list[Attempt] = []
+    verdict: Verdict | None = None
+    verdict_ms: int = 0
+    remark: Remark | None = None
+    arrival_counted: bool = False
+
+    @property
+    def is_managed(self) -> bool:
+        return bool(self.pool or self.claim)
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].failed_ms else None
+
+    @property
+    def is_going(self) -> bool:
+        return bool(self.leaving_ms or self.gone_ms or self.open_attempt)
+
+    @property
+    def avoidable_per_hour(self) -> Fraction | None:
+        """What stops being paid when it goes."""
+        if self.price is None:
+            return None
+        return Fraction(0 if self.price.committed else self.price.node_hour)
+
+    def fill_from(self, other: Known) -> None:
+        price = self.price
+        super().fill_from(other)
+        if self.uid:  # the ledger's price is the Node's, even if that is none
+            self.price = price

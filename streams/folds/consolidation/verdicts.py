@@ -1,0 +1,212 @@
+"""Judges each of Karpenter's GPU nodes: a candidate for removal, blocked, or neither."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from schemas.consolidation import Blocker, Why
+from schemas.objects import Host, NodeClaim, NodePool, Resident
+from schemas.times import LATEST_MS, MINUTE_MS
+from streams.folds.cluster import Cluster
+from streams.folds.consolidation import blockers
+from streams.folds.consolidation.budgets import Budgets
+from streams.folds.consolidation.machines import Machine, Remark, Verdict
+from streams.folds.consolidation.repacking import Repacking
+from streams.folds.consolidation.roster import Roster
+
+BOOT_MS = 15 * MINUTE_MS  # Karpenter's own limit for a node to register
+REMARK_MS = 20 * MINUTE_MS  # Karpenter repeats one that still holds at least every 15
+
+
+class Site(NamedTuple):
+    """A node, with all that it is judged by."""
+
+    machine: Machine
+    host: Host
+    claim: NodeClaim | None
+    pool: NodePool | None
+    pods: list[Resident]
+    keepers: list[Resident]  # the pods that keep it from being empty
+
+    @property
+    def is_initialized(self) -> bool:
+        by_claim = self.claim is not None and "Initialized" in self.claim.conditions
+        return by_claim or self.host.labels.get("karpenter.sh/initialized") == "true"
+
+    @property
+    def quiet_ms(self) -> int:
+        """Since when no pod has come or gone, which is when consolidateAfter runs from."""
+        claim = self.claim
+        said_ms = (claim.last_pod_event_ms or claim.conditions.get("Initialized", 0)) if claim else 0
+        return max(said_ms, self.machine.pod_event_ms, self.host.created_ms)
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    site: Site
+    remark: Remark | None
+    expected_ms: int | None = None
+    destinations: tuple[str, ...] = ()
+
+
+def sites_of(cluster: Cluster, roster: Roster) -> list[Site]:
+    if not any(machine.cards and machine.is_managed for machine in roster.machines()):
+        return []
+    # Only a Karpenter that knows this policy overlooks pods that cost nothing to evict.
+    overlooks = any(pool.policy == "Balanced" for pool in cluster.node_pools.values())
+    sites = []
+    for name, pods in sorted(cluster.residents_by_node().items()):
+        if machine := roster.living(name):
+            keepers = [pod for pod in pods if _keeps(pod) and not (overlooks and _is_weightless(pod))]
+            claim, pool = cluster.node_claims.get(machine.claim), cluster.node_pools.get(machine.pool)
+            sites.append(Site(machine, cluster.hosts[name], claim, pool, pods, keepers))
+    return sites
+
+
+class Judge:
+    """Serves one minute."""
+
+    def __init__(self, cluster: Cluster, sites: list[Site], now_ms: int) -> None:
+        self._cluster = cluster
+        self._sites = sites
+        self._now_ms = now_ms
+        self._protections = blockers.Protections(cluster.disruption_budgets.values(), now_ms)
+        initialized: dict[str, list[Host]] = defaultdict(list)
+        for site in sites:
+            if site.is_initialized:
+                initialized[site.machine.pool].append(site.host)
+        self._budgets = {
+            name: Budgets(pool, initialized[name], now_ms) for name, pool in cluster.node_pools.items()
+        }
+        self._timers_ms = [budgets.changes_ms for budgets in self._budgets.values()]
+
+    @property
+    def holds_until_ms(self) -> int:
+        """When the judgements may change with time alone."""
+        return min(self._protections.lapses_ms, *self._timers_ms, LATEST_MS)
+
+    def judgements(self) -> dict[str, Judgement]:
+        """By node name."""
+        judged: dict[str, Judgement] = {}
+        movable = []
+        for site in self._sites:
+            machine = site.machine
+            if not (machine.cards and machine.is_managed) or machine.is_going or self._is_booting(site):
+                continue
+            judgement = self._where_it_stands(site)
+            if judgement:
+                judged[machine.name] = judgement
+            if (judgement is None or judgement.verdict.blocked) and self._may_be_emptied(site):
+                movable.append(site)
+        spoken_for = {name for name, judgement in judged.items() if not judgement.verdict.blocked}
+        return judged | {each.site.host.name: each for each in self._underutilized(movable, spoken_for)}
+
+    def _is_booting(self, site: Site) -> bool:
+        booted_ms = (site.host.created_ms or site.machine.named_ms) + BOOT_MS
+        if site.is_initialized or booted_ms <= self._now_ms:
+            return False
+        self._timers_ms.append(booted_ms)
+        return True
+
+    def _where_it_stands(self, site: Site) -> Judgement | None:
+        """The verdict if no pod is moved."""
+        idle = self._cluster.idle
+        # A pod that is not known to be idle counts as working.
+        may_work = any(pod.needs.gpus and pod.uid not in idle for pod in site.pods)
+        if may_work and site.keepers:
+            return None
+        kept = [Blocker("Pod", pod.name, self._why_it_keeps(pod), pod.namespace) for pod in site.keepers]
+        only_idle = all(each.why == "idle" for each in kept)
+        moves = not only_idle and _consolidates_pods(site.pool)
+        holds = self._holds(site, "underutilized" if moves else "empty")
+        ordered, remark = blockers.in_rank_order([*holds, *kept]), self._remark(site)
+        if holds or not only_idle:
+            return None if may_work else Judgement(Verdict(True, ordered[0].why, ordered), site, remark)
+        if kept:
+            return Judgement(Verdict(False, "idle", ordered), site, remark)
+        return Judgement(Verdict(False, "empty"), site, remark, self._expected_ms(site, "empty"))
+
+    def _why_it_keeps(self, pod: Resident) -> Why:
+        if not pod.needs.gpus:
+            return "cpu_only"
+        return "standby" if self._cluster.idle[pod.uid].standby else "idle"
+
+    def _holds(self, site: Site, reason: str) -> list[Blocker]:
+        holds = [*blockers.of_node(site.host, site.claim, site.pool), *self._protections.of(site.pods)]
+        if not site.is_initialized:
+            holds.append(Blocker("Node", site.host.name, "uninitialized"))
+        if site.pool:
+            holds += self._budgets[site.pool.name].blockers(reason, self._due_ms(site))
+        if remark := self._remark(site):
+            holds += blockers.of_remark(remark, self._cluster)
+        return holds
+
+    def _remark(self, site: Site) -> Remark | None:
+        remark = site.machine.remark
+        if remark is None or not site.machine.pod_event_ms <= remark.happened_ms > self._now_ms - REMARK_MS:
+            return None
+        self._timers_ms.append(remark.happened_ms + REMARK_MS)
+        return remark
+
+    def _may_be_emptied(self, site: Site) -> bool:
+        if not (site.keepers and _consolidates_pods(site.pool)):
+            return False
+        # Karpenter's own simulation knows more constraints than this one.
+        remark = self._remark(site)
+        return not (remark and remark.reason == "Unconsolidatable") and not self._holds(site, "underutilized")
+
+    def _underutilized(self, movable: list[Site], spoken_for: set[str]) -> Iterator[Judgement]:
+        if not movable:
+            return
+        # Earlier candidates go first, so that like nodes do not take turns. Then those with least to move.
+        movable.sort(key=lambda site: (not _was_underutilized(site), *_load(site)))
+        may_go = spoken_for | {site.host.name for site in movable}
+        staying = [site for site in self._sites if site.host.name not in may_go]
+        destinations = [site.host for site in [*staying, *reversed(movable)] if _takes_pods(site)]
+        repacking = Repacking(destinations, self._cluster.residents.values())
+        for site in self._sites:
+            if site.machine.is_going and site.keepers:  # their pods need room first
+                repacking.empty(site.host.name, site.keepers)
+        for site in movable:
+            if (names := repacking.empty(site.host.name, site.keepers)) is not None:
+                expected_ms = self._expected_ms(site, "underutilized")
+                yield Judgement(
+                    Verdict(False, "underutilized"), site, self._remark(site), expected_ms, tuple(names)
+                )
+
+    def _due_ms(self, site: Site) -> int:
+        wait_ms = (site.pool and site.pool.consolidate_after_ms) or 0
+        return min(max(self._now_ms, site.quiet_ms + wait_ms), LATEST_MS - 1)
+
+    def _expected_ms(self, site: Site, reason: str) -> int | None:
+        # Under Balanced, Karpenter moves pods only if a score of its own says that it pays.
+        if site.pool is None or (site.pool.policy == "Balanced" and reason != "empty"):
+            return None
+        return self._budgets[site.pool.name].opening_ms(reason, self._due_ms(site))
+
+
+def _keeps(pod: Resident) -> bool:
+    return not pod.is_daemon and (not pod.terminating or pod.controller == "StatefulSet")
+
+
+def _is_weightless(pod: Resident) -> bool:
+    """Karpenter's eviction cost is 1 + deletion cost / 2^27 + priority / 2^25."""
+    return not pod.needs.gpus and 2**27 + pod.deletion_cost + 4 * pod.priority <= 0
+
+
+def _consolidates_pods(pool: NodePool | None) -> bool:
+    return pool is not None and pool.policy in ("WhenEmptyOrUnderutilized", "Balanced")
+
+
+def _takes_pods(site: Site) -> bool:
+    is_up = site.is_initialized or not site.machine.is_managed
+    return is_up and site.host.schedulable and not site.machine.is_going
+
+
+def _was_underutilized(site: Site) -> bool:
+    return site.machine.verdict == Verdict(False, "underutilized")
+
+
+def _load(site: Site) -> tuple[int, int, float]:
+    gpus = sum(pod.needs.gpus for pod in site.keepers)
+    return gpus, len(site.keepers), -float(site.machine.avoidable_per_hour or 0)
