@@ -11,6 +11,9 @@ import typer
 from rich.console import Console
 
 from fallow.commands import fabric
+from fallow.commands.fit import fit
+from fallow.commands.jobs import jobs
+from fallow.commands.rehearse import rehearse
 from fallow.config import load_settings
 from fallow.options import Config, End, Kafka, Start, duration_option, settings_of
 from fallow.process import exit_on_error, run_until_signalled, start_logging
@@ -50,13 +53,11 @@ def demo(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write.")] = Path("fallow-demo"),
 ) -> None:
     """Replay a simulated day of a mixed fleet. Needs no cluster and no broker."""
-    from fallow.demo.fleet import CONFIG
-    from fallow.demo.recording import write_recording
+    from fallow.demo.recording import write_demo
     from fallow.replay import Replay
 
-    write_recording(out / "recording")
-    (out / "fallow.yaml").write_text(CONFIG, encoding="utf-8")
-    _replay(Replay(out / "recording", out, simulated=True), load_settings(out / "fallow.yaml", {}))
+    folder, config = write_demo(out)
+    _replay(Replay(folder, out, simulated=True), load_settings(config, {}))
 
 
 @app.command()
@@ -83,7 +84,7 @@ def replay(
 def _replay(job: "Replay", settings: Settings) -> None:
     from rich.progress import Progress
 
-    from fallow.replay import EVENTS, LEDGER, REPORT, replay
+    from fallow.replay import EVENTS, JOBS, LEDGER, REPORT, replay
     from fallow.report.terminal import print_summary
 
     errors = Console(stderr=True)
@@ -93,7 +94,7 @@ def _replay(job: "Replay", settings: Settings) -> None:
         raise FallowError("interrupted. Nothing was written.")
     summary.notes += settings.notices()
     print_summary(summary, Console())
-    print(f"Wrote {job.out / REPORT}, with {LEDGER} and {EVENTS} beside it.")
+    print(f"Wrote {job.out / REPORT}, with {LEDGER}, {EVENTS} and {JOBS} beside it.")
 
 
 @app.command()
@@ -190,6 +191,11 @@ def ledger_report(config: Config = None, start_ms: Start = None, end_ms: End = N
     from fallow.report.terminal import print_summary
 
     print_summary(summarise_ledger(settings_of(config), start_ms, end_ms), Console())
+
+
+app.command()(fit)
+app.command()(jobs)
+app.command()(rehearse)
 
 
 def main() -> None:

@@ -24,6 +24,15 @@ def ledger_file(settings: Settings) -> Path:
     return Path(settings.ledger.file or Path(settings.state_dir) / "ledger.db")
 
 
+async def has_topics(settings: Settings) -> bool:
+    """Whether `fallow run` has ever run with these settings."""
+    if settings.kafka.brokers:
+        from connectors.bus.kafka_topics import topic_exists
+
+        return await topic_exists(settings.kafka, settings.topics().idle_events)
+    return topics_file(settings).exists()
+
+
 @asynccontextmanager
 async def open_bus(settings: Settings) -> AsyncIterator[Bus]:
     if settings.kafka.brokers:

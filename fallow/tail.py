@@ -10,7 +10,7 @@ import msgspec
 
 from connectors.bus.reader import read_topic
 from connectors.recent import RecentIds
-from fallow.storage import open_bus, topics_file
+from fallow.storage import has_topics, open_bus, topics_file
 from fallow.text import printable
 from schemas.bus import Bus
 from schemas.errors import FallowError
@@ -97,11 +97,11 @@ def _line(event: _Event) -> str:
 
 
 async def _check_exists(settings: Settings) -> None:
-    advice = "Start `fallow run` first, and give both commands the same config."
-    if settings.kafka.brokers:
-        from connectors.bus.kafka_topics import topic_exists
-
-        if not await topic_exists(settings.kafka, topic := settings.topics().idle_events):
-            raise FallowError(f"{settings.kafka.brokers} has no topic {topic}. {advice}")
-    elif not topics_file(settings).exists():
+    if not await has_topics(settings):
+        brokers, advice = (
+            settings.kafka.brokers,
+            "Start `fallow run` first, and give both commands the same config.",
+        )
+        if brokers:
+            raise FallowError(f"{brokers} has no topic {settings.topics().idle_events}. {advice}")
         raise FallowError(f"there is no {topics_file(settings)}, and no --kafka was given. {advice}")

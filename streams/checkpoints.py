@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from schemas.bus import Bus
 from schemas.errors import FallowError
 
 FORMAT_VERSION = 1
@@ -60,6 +61,17 @@ def apply(table: dict[bytes, bytes], key: bytes | None, value: bytes | None) -> 
         table[key] = value
     elif key:
         table.pop(key, None)
+
+
+async def read_table(bus: Bus, topic: str, partitions: int) -> dict[bytes, bytes]:
+    table: dict[bytes, bytes] = {}
+    for partition in range(partitions):
+        offset = 0
+        while messages := await bus.fetch(topic, partition, offset):
+            offset = messages[-1].offset + 1
+            for message in messages:
+                apply(table, message.key, message.value)
+    return table
 
 
 def _keys(table: Mapping[bytes, bytes], partition: int) -> list[tuple[int, bytes]]:

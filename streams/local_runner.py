@@ -26,7 +26,7 @@ async def run_local(
     tables: dict[Stage, dict[bytes, bytes]] = {}
     for kind in STAGES:
         wiring = kind.wiring(topics)
-        table = await _read_table(bus, wiring.checkpoint_topic, wiring.partitions)
+        table = await checkpoints.read_table(bus, wiring.checkpoint_topic, wiring.partitions)
         tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
     *_, last = tables
     notices = WaitNotices()
@@ -59,14 +59,3 @@ async def _turn(bus: LocalBus, stage: Stage, table: dict[bytes, bytes]) -> bool:
         # The last message stays, because its watermark tells the connector where to take up.
         bus.discard(topic, stage.partition, inbox.cursor.offset - 1)
     return True
-
-
-async def _read_table(bus: LocalBus, topic: str, partitions: int) -> dict[bytes, bytes]:
-    table: dict[bytes, bytes] = {}
-    for partition in range(partitions):
-        offset = 0
-        while messages := await bus.fetch(topic, partition, offset):
-            offset = messages[-1].offset + 1
-            for message in messages:
-                checkpoints.apply(table, message.key, message.value)
-    return table

@@ -59,12 +59,12 @@ class KubernetesConnector:
         resumed_ms = await self._objects.resume(listed_ms)
         for writer in self._no_log:
             await writer.resume(listed_ms)
-        cluster, view = self._records.cluster, self._records.view
+        records, view = self._records, self._records.view
         # A time of 0 is moved up by the writer to where each partition left off.
-        cluster.add(self._settings.rules(0, provisional=True))
+        records.add_to_lifecycle(self._settings.rules(0, provisional=True))
         view.add(self._settings.fleet_rules(0))
         self._join()
-        cluster.add(Relisted(time_ms=0, noticed_ms=listed_ms))
+        records.add_to_lifecycle(Relisted(time_ms=0, noticed_ms=listed_ms))
         # A pod or node that went unseen counts until now, as in the ledger. A job strands nothing on a guess.
         view.add(Swept(time_ms=0, before_ms=resumed_ms, only_waiting=True))
         view.add(Swept(time_ms=listed_ms, before_ms=resumed_ms))

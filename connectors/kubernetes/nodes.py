@@ -9,11 +9,9 @@ from connectors.kubernetes.inventory import first_label, inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
 from connectors.prices import INSTANCE_TYPE_LABELS, price_of
 from schemas.lifecycle import Node
-from schemas.scheduling import DRA_PREFIX
+from schemas.scheduling import CORDON_TAINTS, DRA_PREFIX
 from schemas.settings import Settings
 
-# Karpenter cordons with a taint of its own. Other taints only say which pods may come.
-_CORDON_TAINTS = ("node.kubernetes.io/unschedulable", "karpenter.sh/disrupted", "karpenter.sh/disruption")
 _REGION_LABELS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
 _CAPACITY_TYPE_LABELS = (
     "karpenter.sh/capacity-type",
@@ -75,7 +73,7 @@ def history(
 
     ready = _readiness(node) or Condition(type="Ready", status=False)
     flipped_ms = within_life(ready.last_transition_time)
-    added = [taint.time_added for taint in node.spec.taints if taint.key in _CORDON_TAINTS]
+    added = [taint.time_added for taint in node.spec.taints if taint.key in CORDON_TAINTS]
     cordoned_ms = min(map(within_life, added), default=created_ms)
     offered_ms = min(max(offer.since_ms, created_ms), seen_ms) if offer else created_ms
     before_dra = {
@@ -97,4 +95,4 @@ def _readiness(node: NodeObject) -> Condition | None:
 
 
 def _is_cordoned(node: NodeObject) -> bool:
-    return node.spec.unschedulable or any(taint.key in _CORDON_TAINTS for taint in node.spec.taints)
+    return node.spec.unschedulable or any(taint.key in CORDON_TAINTS for taint in node.spec.taints)

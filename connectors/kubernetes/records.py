@@ -19,7 +19,14 @@ class Records:
         self._lifecycle += changes
         self.view.see(sighting, changes)
 
+    def add_to_lifecycle(self, record: Change) -> None:
+        """Nodes that still wait for the rest of their DRA slices are counted first."""
+        self.cluster.add(record)
+        changes = self.cluster.drain()
+        self._lifecycle += changes
+        self.view.follow(changes, record.time_ms)
+
     def drain(self) -> tuple[list[Change], list[Change]]:
         """The new records of the lifecycle topic, and of the objects topic."""
-        lifecycle, self._lifecycle = self._lifecycle + self.cluster.drain(), []
+        lifecycle, self._lifecycle = self._lifecycle, []
         return lifecycle, self.view.drain()

@@ -68,6 +68,17 @@ class View:
         """`changes` are the lifecycle records that the sighting led to."""
         obj = sighting.object
         known = self._find(sighting) if isinstance(obj, _KINDS) else None
+        self.follow(changes, sighting.seen_ms)
+        if known:
+            self._update(known, sighting)
+        elif isinstance(obj, EventObject) and not sighting.deleted:
+            notice = karpenter_records.notice_record(obj, sighting.seen_ms)
+            if notice and self._over.add(f"{notice.uid}/{notice.happened_ms}"):
+                self.add(notice)
+        elif obj.kind.startswith("ResourceClaim"):
+            self._ask_again(obj.metadata.namespace, sighting.seen_ms)
+
+    def follow(self, changes: list[Change], seen_ms: int) -> None:
         for change in changes:
             if isinstance(change, Node | Pod):
                 name = (
@@ -77,15 +88,7 @@ class View:
                 )
                 if (holder := self._named.get(name)) and holder.object.metadata.uid == change.uid:
                     holder.gpus = change
-                    self._send(holder, self._record(holder, sighting.seen_ms), change.time_ms)
-        if known:
-            self._update(known, sighting)
-        elif isinstance(obj, EventObject) and not sighting.deleted:
-            notice = karpenter_records.notice_record(obj, sighting.seen_ms)
-            if notice and self._over.add(f"{notice.uid}/{notice.happened_ms}"):
-                self.add(notice)
-        elif obj.kind.startswith("ResourceClaim"):
-            self._ask_again(obj.metadata.namespace, sighting.seen_ms)
+                    self._send(holder, self._record(holder, seen_ms), change.time_ms)
 
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""

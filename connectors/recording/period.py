@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from schemas.errors import FallowError
-from schemas.times import DAY_MS, MINUTE_MS, ceil_to, floor_to, format_time
+from schemas.times import DAY_MS, EARLIEST_MS, MINUTE_MS, ceil_to, floor_to, format_time
 
 MAX_DAYS = 400
 
@@ -39,3 +39,9 @@ def choose_period(start_ms: int | None, end_ms: int | None, times_ms: list[int])
             f"the period {period} is longer than {MAX_DAYS} days. Narrow it with --from and --to."
         )
     return period
+
+
+def last_period(length_ms: int, at_ms: int | None, times_ms: list[int]) -> Period:
+    """A period whose last instant is `at_ms`, or else the recording's last. Any will do if it names none."""
+    last_ms = ceil_to(max(times_ms, default=EARLIEST_MS), MINUTE_MS) if at_ms is None else at_ms
+    return Period(max(0, last_ms - length_ms), last_ms + 1)

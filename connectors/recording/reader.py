@@ -11,13 +11,14 @@ from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Counts, Samples
 from connectors.fabric.store import read_tests
+from connectors.karpenter.instances import add_instances
 from connectors.karpenter.parse import parse_line
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.objects import Object
 from connectors.kubernetes.records import Records
 from connectors.recording.documents import json_documents, jsonl_documents, yaml_documents
 from connectors.recording.files import TextFile, format_of
-from connectors.recording.period import Period, choose_period
+from connectors.recording.period import Period, choose_period, last_period
 from connectors.recording.sightings import Sightings
 from connectors.recording.spool import Spool
 from connectors.writer import clamp, route
@@ -90,7 +91,7 @@ class Recording:
         for sighting in self.sightings.in_order():
             self._records.see(sighting)
 
-    def settle(self, start_ms: int | None, end_ms: int | None) -> Period:
+    def settle(self, start_ms: int | None, end_ms: int | None, only_last_ms: int | None = None) -> Period:
         """Fixes the period, and dates the samples that have no time at its start."""
         times_ms = (
             self._sample_times_ms + self.sightings.stated_ms + [line.time_ms for line in self.karpenter]
@@ -101,7 +102,11 @@ class Recording:
             times_ms = times_ms[-1:] if self._untimed else times_ms
         if self._untimed and (first_ms := start_ms or min(times_ms, default=None)):
             times_ms.append(first_ms + self._settings.max_sample_gap.ms)  # for as long as they stand
-        period = choose_period(start_ms, end_ms, times_ms)
+        period = (
+            last_period(only_last_ms, end_ms, times_ms)
+            if only_last_ms
+            else choose_period(start_ms, end_ms, times_ms)
+        )
         for samples in self._untimed:
             self._spool.add_scrapes(samples.scrapes(self._directory.locate, period.start_ms))
         return period
@@ -111,7 +116,7 @@ class Recording:
             return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))
 
         topics, partitions = self._topics, range(self._topics.partitions)
-        self._records.cluster.add(Stop(time_ms=period.end_ms))
+        self._records.add_to_lifecycle(Stop(time_ms=period.end_ms))
         self._records.view.add(Stop(time_ms=period.end_ms))
         changes, objects = (
             [change for change in records if change.time_ms < period.end_ms or isinstance(change, Stop)]
@@ -132,7 +137,7 @@ class Recording:
         for number, text in enumerate(file.lines(), 1):
             try:
                 if line := parse_line(text):
-                    self.karpenter.append(line)
+                    self.karpenter.append(add_instances(line, self._settings))
             except ValueError as error:
                 file.reject(number, error, text)
 

@@ -32,7 +32,7 @@ class Demand(NamedTuple):
 def waiting_jobs(cluster: Cluster) -> list[Demand]:
     """In the order in which they would be served."""
     jobs = [_of_pod(pod) for pod in cluster.pending_pods.values()]
-    jobs += [_of_workload(cluster, each) for each in cluster.workloads.values() if is_waiting(each)]
+    jobs += [of_workload(cluster, each) for each in cluster.workloads.values() if is_waiting(each)]
     return sorted(jobs, key=lambda job: (-job.priority, job.since_ms, job.key, job.kind))
 
 
@@ -41,7 +41,10 @@ def is_waiting(workload: Workload) -> bool:
 
 
 def of_shape(cluster: Cluster, shape: PodSet) -> Demand:
-    return Demand("shape", shape.name, f"shape/{shape.name}", [[gang_of(shape, known_paths(cluster))]])
+    gang = gang_of(shape, known_paths(cluster))._replace(
+        by_kueue=True
+    )  # so it gets no place that is promised
+    return Demand("shape", shape.name, f"shape/{shape.name}", [[gang]])
 
 
 def shape_of(pod_sets: Iterable[PodSet]) -> str:
@@ -89,7 +92,7 @@ def _of_pod(pod: PendingPod) -> Demand:
     )
 
 
-def _of_workload(cluster: Cluster, workload: Workload) -> Demand:
+def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     parts: list[Part] = []
     unmodelled = [each for pod_set in workload.pod_sets for each in pod_set.needs.unmodelled]
     for pod_set in sorted((each for each in workload.pod_sets if each.count), key=_most_gpus_first):

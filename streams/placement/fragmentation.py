@@ -62,12 +62,16 @@ def of_nodes(spares: Iterable[Spare], mix: Mix) -> float:
 
 
 def of_cluster(cluster: Cluster) -> float | None:
-    """As a share of all GPUs, for the mix of pods that run or wait. None if there are no GPUs or no pods.
+    """As a share of all GPUs, for the mix of pods that run on GPU nodes or wait. None if there is none.
 
     The scheduler hands out whole units, be they cards, MIG instances or time slices. So each unit is taken
     for a card, and then weighed by its share of one. GPUs on a node that takes no pods are not free.
     """
-    pods: list[Resident | PendingPod] = [pod for pod in cluster.residents.values() if not pod.is_daemon]
+    # Elsewhere in a cluster most pods want no GPU, and the measure would only show their share.
+    gpu_nodes = {host.name for host in cluster.hosts.values() if host.cards}
+    pods: list[Resident | PendingPod] = [
+        pod for pod in cluster.residents.values() if pod.node in gpu_nodes and not pod.is_daemon
+    ]
     pods += cluster.pending_pods.values()
     cards = sum(host.cards for host in cluster.hosts.values())
     if not cards or not pods:

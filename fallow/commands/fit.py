@@ -1,0 +1,82 @@
+"""`fallow fit`: whether a job of some shape could start now."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fallow.options import Config, Format, Kafka, Output, settings_of, time_option
+from fallow.process import run_until_signalled
+from schemas.errors import FallowError
+from schemas.scheduling import GPU, Toleration
+from schemas.settings import Shape
+
+
+def fit(
+    gpus: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="For each pod.")],
+    recording: Annotated[
+        Path | None, typer.Argument(help="A recording. Without one, the live cluster.")
+    ] = None,
+    pods: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="That start together.")] = 1,
+    within: Annotated[
+        str, typer.Option(metavar="LABEL", help="All pods must be on nodes that share this label's value.")
+    ] = "",
+    resource: Annotated[str, typer.Option(metavar="NAME", help="What --gpus counts.")] = GPU,
+    request: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=AMOUNT", help="For each pod, such as memory=64Gi.")
+    ] = None,
+    selector: Annotated[
+        list[str] | None, typer.Option("--selector", "-l", metavar="LABEL=VALUE", help="Only such nodes.")
+    ] = None,
+    tolerate: Annotated[
+        list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="A taint, besides that of the GPUs.")
+    ] = None,
+    at_ms: Annotated[
+        int | None,
+        typer.Option("--at", parser=time_option, metavar="TIME", help="In the recording. Else its end."),
+    ] = None,
+    config: Config = None,
+    kafka: Kafka = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Say whether a job fits, where, and what would unblock it. Only reads from the cluster."""
+    from fallow.report.fit import answer_for, print_answer
+    from fallow.snapshots import live_snapshot, recorded_snapshot
+
+    if at_ms is not None and recording is None:
+        raise typer.BadParameter("it needs a recording", param_hint="--at")
+    taints = [text.partition("=") for text in tolerate or ()]
+    try:
+        shape = Shape(
+            name="job",
+            gpus=gpus,
+            pods=pods,
+            resource=resource,
+            within=within,
+            requests=dict(_pairs(request, "--request")),
+            node_selector=_pairs(selector, "--selector"),
+            tolerations=[
+                Toleration(key, "Equal" if equals else "Exists", value) for key, equals, value in taints
+            ],
+        )
+    except ValueError as error:
+        raise FallowError(str(error)) from None
+    settings = settings_of(config, kafka)
+    snapshot = run_until_signalled(
+        recorded_snapshot(recording, at_ms, config, settings) if recording else live_snapshot(settings)
+    )
+    if snapshot is None:
+        raise FallowError("interrupted.")
+    answer = answer_for(shape.pod_set(), snapshot)
+    if output is Format.JSON:
+        typer.echo(msgspec.json.format(msgspec.json.encode(answer)))
+    else:
+        print_answer(answer)
+
+
+def _pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    pairs = [each.partition("=") for text in texts or () for each in text.split(",")]
+    if not all(key.strip() and equals and not key.endswith("!") for key, equals, _ in pairs):
+        raise typer.BadParameter("write it as NAME=VALUE", param_hint=option)
+    return {key.strip(): value.lstrip("=").strip() for key, _, value in pairs}

@@ -1,0 +1,141 @@
+"""Sends a recording through the same topics and folds as a live cluster."""
+
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from connectors.bus.sqlite import SqliteBus
+from connectors.recording.files import find_files, format_of
+from connectors.recording.period import Period
+from connectors.recording.reader import Recording
+from connectors.recording.spool import Spool
+from fallow.run import run_worker
+from fallow.storage import open_bus, topic_specs, topics_file
+from fallow.text import printable
+from schemas.bus import Bus
+from schemas.dead_letters import DeadLetter
+from schemas.errors import FallowError
+from schemas.settings import Settings
+
+DEAD_LETTERS = "dead-letters.jsonl"
+_FEW = 5
+_LOOKED_FOR = """Looked for these, plain or gzipped:
+  *.prom          Prometheus text with DCGM fields
+  *.json, *.yaml  Prometheus API answers, or the output of kubectl get -o json or -o yaml
+  *.jsonl         Kubernetes watch events
+  *.log           Karpenter's log"""
+
+
+@dataclass
+class Source:
+    folder: Path
+    start_ms: int | None = None
+    end_ms: int | None = None
+    leave_out: Sequence[Path] = ()  # files that lie in the folder, but are not part of the recording
+    only_last_ms: int | None = None  # fold only this much, up to and including the end
+
+
+class Letters:
+    """Writes dead letters to a file, and keeps the first few to show."""
+
+    def __init__(self, path: Path) -> None:
+        self.count = 0
+        self.first: list[str] = []
+        self._file = path.open("wb")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, letter: DeadLetter) -> None:
+        self._file.write(msgspec.json.encode(letter) + b"\n")
+        self.count += 1
+        if self.count <= _FEW:
+            self.first.append(printable(str(letter)))
+
+
+class Folded(NamedTuple):
+    """A recording that has gone through the folds. Its topics last until the context ends."""
+
+    bus: Bus
+    settings: Settings
+    recording: Recording
+    period: Period
+    paths: list[Path]
+    letters: Letters
+    scratch: Path
+
+
+@asynccontextmanager
+async def folded(source: Source, settings: Settings, progress: Progress) -> AsyncIterator[Folded]:
+    paths = find_files(source.folder, [*source.leave_out, Path(settings.fabric_path())])
+    with tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder:
+        scratch = Path(folder)
+        kafka = replace(settings.kafka, prefix=f"{settings.topics().prefix}.replay-{secrets.token_hex(4)}")
+        settings = replace(settings, state_dir=folder, fabric_file=settings.fabric_path(), kafka=kafka)
+        with (
+            closing(Letters(scratch / DEAD_LETTERS)) as letters,
+            closing(Spool(scratch / "spool.db", settings.topics())) as spool,
+        ):
+            recording = Recording(settings, settings.topics(), spool, letters.add)
+            async with _throw_away_bus(settings) as bus:
+                period = _read(source, paths, recording, letters, progress)
+                await _fold(recording, period, settings, bus, progress)
+                yield Folded(bus, settings, recording, period, paths, letters, scratch)
+
+
+@asynccontextmanager
+async def _throw_away_bus(settings: Settings) -> AsyncIterator[Bus]:
+    if not settings.kafka.brokers:
+        with closing(SqliteBus(topics_file(settings), topic_specs(settings), durable=False)) as local:
+            yield local
+        return
+    from connectors.bus.kafka_topics import delete_topics, ensure_topics
+
+    await ensure_topics(replace(settings.kafka, create_topics=True), topic_specs(settings))
+    try:
+        async with open_bus(settings) as bus:
+            yield bus
+    finally:
+        await delete_topics(settings.kafka, topic_specs(settings))
+
+
+def _read(
+    source: Source, paths: list[Path], recording: Recording, letters: Letters, progress: Progress
+) -> Period:
+    task = progress.add_task("Reading", total=sum(path.stat().st_size for path in paths if format_of(path)))
+    recording.read(source.folder, paths, lambda size_bytes: progress.advance(task, size_bytes))
+    if recording.is_empty():
+        found = [*letters.first, *ignored(source.folder, paths)]
+        raise FallowError("\n".join([f"found nothing usable in {source.folder}. {_LOOKED_FOR}", *found]))
+    return recording.settle(source.start_ms, source.end_ms, source.only_last_ms)
+
+
+async def _fold(
+    recording: Recording, period: Period, settings: Settings, bus: Bus, progress: Progress
+) -> None:
+    task = progress.add_task("Folding", total=period.closed_ms - period.start_ms)
+    for message in recording.messages(period):
+        await bus.send([message])
+
+    def show(folded_ms: int) -> None:
+        progress.update(task, completed=max(0, folded_ms - period.start_ms))
+
+    await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
+
+
+def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
+    names = [printable(str(path.relative_to(folder))) for path in paths if format_of(path) is None]
+    return [f"Not read, because of the name's ending: {first_few(names)}."] if names else []
+
+
+def first_few(names: list[str]) -> str:
+    more = f" and {len(names) - _FEW:,} more" if len(names) > _FEW else ""
+    return ", ".join(names[:_FEW]) + more

@@ -1,0 +1,108 @@
+"""The cluster at one instant, with its idle pods, for a question such as `fallow fit`."""
+
+import asyncio
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from connectors.clock import now_ms
+from connectors.fabric.store import read_tests
+from connectors.kubernetes.records import Records
+from connectors.kubernetes.sighting import Sighting
+from fallow.folding import Source, folded
+from fallow.storage import has_topics, open_bus
+from fallow.text import printable
+from schemas.bus import Bus
+from schemas.dead_letters import DeadLetter
+from schemas.errors import FallowError
+from schemas.lifecycle import Stop
+from schemas.settings import Settings
+from schemas.times import HOUR_MS, MINUTE_MS, format_time
+from streams import checkpoints
+from streams.folds.cluster import Cluster
+from streams.folds.fleet import FleetFold
+from streams.stage import Snapshot as Checkpoint
+
+_LIST_SECONDS = 120
+_FRESH_MS = 5 * MINUTE_MS  # beyond the time between checkpoints
+
+
+class Snapshot(NamedTuple):
+    cluster: Cluster
+    time_ms: int
+    notes: list[str]
+
+
+async def recorded_snapshot(
+    folder: Path, at_ms: int | None, config: Path | None, settings: Settings
+) -> Snapshot:
+    """Replays only as much as it takes to tell which pods are idle."""
+    source = Source(
+        folder, None, at_ms, [config] if config else [], only_last_ms=settings.window.ms + HOUR_MS
+    )
+    settings = replace(settings, kafka=replace(settings.kafka, brokers=None))
+    async with folded(source, settings, Progress(disable=True)) as done:
+        checkpoint = await _fleet_checkpoint(done.bus, done.settings)
+    assert checkpoint, "a replay ends with a checkpoint"
+    notes = (
+        []
+        if done.recording.counts.samples
+        else ["The recording has no GPU samples, so no pod is known to be idle."]
+    )
+    if done.letters.count:
+        notes.append(f"Skipped as unusable: {done.letters.count:,}. The first: {done.letters.first[0]}")
+    return Snapshot(checkpoint.fold.cluster, done.period.end_ms - 1, notes)
+
+
+async def live_snapshot(settings: Settings) -> Snapshot:
+    """Objects come from the API server. Only a Fallow that has been running can know who is idle."""
+    letters: list[DeadLetter] = []
+    records, cluster = Records(settings), Cluster(rules=settings.fleet_rules(0))
+    for sighting in records.cluster.in_order(await _list_everything(settings, letters)):
+        records.see(sighting)
+    records.add_to_lifecycle(Stop(time_ms=now_ms()))
+    for record in records.drain()[1]:
+        cluster.apply(record)
+    cluster.fabric = read_tests(Path(settings.fabric_path()))
+
+    checkpoint = None
+    if await has_topics(settings):
+        async with open_bus(settings) as bus:
+            checkpoint = await _fleet_checkpoint(bus, settings)
+    notes = [f"Skipped as unusable: {printable(str(letter))}" for letter in letters[:1]]
+    if checkpoint is None:
+        notes.append("No `fallow run` was found with this config, so no pod is known to be idle.")
+    elif checkpoint.folded_until_ms < now_ms() - settings.kafka.checkpoint_every.ms - _FRESH_MS:
+        until = format_time(checkpoint.folded_until_ms)
+        notes.append(f"`fallow run` has come only as far as {until}, so no pod is known to be idle now.")
+    else:
+        cluster.idle = checkpoint.fold.cluster.idle
+    return Snapshot(cluster, now_ms(), notes)
+
+
+async def _list_everything(settings: Settings, letters: list[DeadLetter]) -> list[Sighting]:
+    from connectors.kubernetes.client import connect
+    from connectors.kubernetes.watcher import DEVICES, OWNERS, PLACES, QUEUES, Watcher
+
+    sightings: list[Sighting] = []
+    async with connect(settings.kubernetes) as api:
+        watcher = Watcher(api, PLACES + OWNERS + DEVICES + QUEUES, letters.append)
+        watcher.listeners.append(lambda sighting, _: sightings.append(sighting))
+        try:
+            async with asyncio.timeout(_LIST_SECONDS), asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(watcher.run())
+                await watcher.until_listed()
+                watching.cancel()
+        except TimeoutError:
+            raise FallowError(
+                f"{api.host} did not list its objects within {_LIST_SECONDS} seconds."
+            ) from None
+    return sightings
+
+
+async def _fleet_checkpoint(bus: Bus, settings: Settings) -> Checkpoint[FleetFold] | None:
+    table = await checkpoints.read_table(bus, settings.topics().fleet_checkpoints, 1)
+    checkpoint: Checkpoint[FleetFold] | None = checkpoints.load(table, 0, Checkpoint[FleetFold])
+    return checkpoint
