@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from schemas.scheduling import FabricTest
+
 DAY_MINUTES = 24 * 60
 
 CONFIG = """\
@@ -14,6 +16,7 @@ prices:  # the other nodes get bundled list prices
     node_hour: 38.50
   - match: {fleet: on-prem}
     gpu_hour: 1.40
+    committed: true
 """
 
 
@@ -33,6 +36,29 @@ class SimulatedPod:
     start: int = -DAY_MINUTES
     end: int | None = None
     deployment: str | None = None
+    queued: int | None = None  # since when it waited for this kind of node
+    phase: str | None = None  # that it ends in, if it is not deleted
+    gang: str = ""
+
+
+@dataclass
+class SimulatedGang:
+    """A Kueue Workload of one-GPU pods that must share a rack."""
+
+    name: str  # namespace/name
+    pods: int
+    queued: int
+    start: int | None = None
+    end: int | None = None
+    preempted: bool = False
+
+
+class Disruption(NamedTuple):
+    """Karpenter decides to remove a node. It succeeds if the node ends soon after."""
+
+    node: str
+    minute: int
+    reason: str
 
 
 @dataclass
@@ -44,6 +70,7 @@ class SimulatedNode:
     pods: list[SimulatedPod]
     mig_profiles: list[str] = field(default_factory=list)  # the instances of its one card
     replicas: int = 1
+    start: int = -DAY_MINUTES
     end: int | None = None
     exporter_down: range = range(0)
 
@@ -68,6 +95,35 @@ def _instance(kind: str) -> dict[str, str]:
     return {"node.kubernetes.io/instance-type": kind, "karpenter.sh/capacity-type": "on-demand"}
 
 
+def _karpenter(kind: str) -> dict[str, str]:
+    return _instance(kind) | {"karpenter.sh/nodepool": "a10g", "karpenter.sh/initialized": "true"}
+
+
+def _racked(name: str, rack: str, pods: list[SimulatedPod]) -> SimulatedNode:
+    return SimulatedNode(name, RACKED_PRODUCT, 4, {"fleet": "on-prem", RACK: rack}, pods)
+
+
+def _ranks(gang: SimulatedGang, first: int = 0) -> list[SimulatedPod]:
+    """Four of its pods."""
+    work = _working((0, 24), percent=88)
+    return [
+        SimulatedPod(f"{gang.name}-{first + card}", [card], work, gang.start or 0, gang.end, gang=gang.name)
+        for card in range(4)
+    ]
+
+
+RACK, RACKED_PRODUCT, RACKED_QUOTA = "example.com/rack", "NVIDIA-L40S", 10
+# The first waits three hours for an idle notebook's two cards. The last waits for quota and for a rack.
+GANGS = _ABLATION, _PROBE, _DISTIL, _ = [
+    SimulatedGang("research/ablation", 8, queued=12 * 60, start=15 * 60 + 1, end=19 * 60),
+    SimulatedGang("search/probe", 4, queued=17 * 60, start=19 * 60 + 1, end=20 * 60, preempted=True),
+    SimulatedGang("research/distil", 4, queued=20 * 60, start=20 * 60 + 1),
+    SimulatedGang("research/scaling", 8, queued=22 * 60),
+]
+DISRUPTIONS = [Disruption("a10g-1", 3 * 60, "drifted"), Disruption("a10g-2", 16 * 60 + 10, "empty")]
+CONSOLIDATE_AFTER = "10m"
+FABRIC = FabricTest(("l40s-1", "l40s-2"), "all_reduce", 8, 21.4, 2**30, "simulated")
+
 TEAMS = {"research": "research", "notebooks": "data-science", "serving": "inference", "search": "search"}
 # Each Deployment is at the minimum of the autoscaler named here, or has none.
 DEPLOYMENTS = {
@@ -91,7 +147,22 @@ FLEET = [
         8,
         _instance("p4d.24xlarge"),
         [
-            SimulatedPod("research/sweep-17", list(range(6)), _working((0, 7), percent=85), end=7 * 60 + 5),
+            SimulatedPod(
+                "research/sweep-17",
+                list(range(6)),
+                _working((0, 7), percent=85),
+                end=7 * 60 + 5,
+                phase="Succeeded",
+            ),
+            SimulatedPod(
+                "research/sweep-18",
+                list(range(6)),
+                _working((7, 9), percent=85),
+                7 * 60 + 6,
+                8 * 60 + 30,
+                queued=6 * 60,
+                phase="Failed",
+            ),
             SimulatedPod("research/finetune-0", list(range(4)), _trains_then_hangs, start=9 * 60 - 6),
             SimulatedPod("notebooks/jupyter-eval", [6, 7], _working((0, 1.5), percent=55)),
         ],
@@ -100,7 +171,7 @@ FLEET = [
         "a10g-1",
         "NVIDIA-A10G",
         4,
-        _instance("g5.12xlarge"),
+        _karpenter("g5.12xlarge"),
         [
             SimulatedPod(
                 "serving/chat-6d8f-x2k", [0], _working((6, 20), percent=60), deployment="serving/chat"
@@ -116,10 +187,36 @@ FLEET = [
         "a10g-2",
         "NVIDIA-A10G",
         1,
-        _instance("g5.xlarge"),
+        _karpenter("g5.xlarge"),
         [SimulatedPod("notebooks/jupyter-scratch", [0], _working(), end=16 * 60)],
         end=16 * 60 + 12,
     ),
+    # Needed again soon after the last one went, and then kept by a pod that has no use for a GPU.
+    SimulatedNode(
+        "a10g-3",
+        "NVIDIA-A10G",
+        1,
+        _karpenter("g5.xlarge"),
+        [
+            SimulatedPod(
+                "search/rerank-job", [0], _working((16, 18)), 16 * 60 + 26, 18 * 60, phase="Succeeded"
+            ),
+            SimulatedPod("search/crawler", [], _working(), start=17 * 60),
+        ],
+        start=16 * 60 + 25,
+    ),
+    _racked(
+        "l40s-1",
+        "r1",
+        [
+            SimulatedPod("notebooks/jupyter-vision", [0, 1], _working((8, 10)), 8 * 60, 15 * 60),
+            *_ranks(_ABLATION),
+            *_ranks(_PROBE),
+            *_ranks(_DISTIL),
+        ],
+    ),
+    _racked("l40s-2", "r1", _ranks(_ABLATION, first=4)),
+    _racked("l40s-3", "r2", []),
     SimulatedNode(
         "mig-1",
         "NVIDIA-A100-SXM4-40GB",

@@ -1,111 +1,41 @@
-"""Writes the simulated fleet in the formats of dcgm-exporter and the Kubernetes API."""
+"""Writes the simulated fleet in the formats of dcgm-exporter, the Kubernetes API and Karpenter."""
 
 import gzip
 import json
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from fallow.demo.fleet import DAY_MINUTES, DEPLOYMENTS, FLEET, TEAMS, Load, SimulatedNode, SimulatedPod
-from schemas.ids import derive_id
-from schemas.times import MINUTE_MS, format_time, parse_time
-
-START_MS = parse_time("2026-09-17T00:00:00Z")
-_GPU = "nvidia.com/gpu"
-
-Object = dict[str, Any]
+from connectors.fabric.store import add_tests
+from fallow.demo.fleet import CONFIG, DAY_MINUTES, FABRIC, FLEET, Load, SimulatedNode
+from fallow.demo.objects import START_MS, at, fleet_events
+from fallow.demo.scheduling import karpenter_log, scheduling_events
+from schemas.times import MINUTE_MS
 
 
-def write_recording(folder: Path) -> None:
+def write_demo(out: Path) -> tuple[Path, Path]:
+    """Returns the recording's folder, and its config."""
+    folder, config, fabric = out / "recording", out / "fallow.yaml", out.resolve() / "fabric.json"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "cluster.jsonl").open("w", encoding="utf-8") as file:
-        for minute, change, obj in sorted(_watch_events(), key=lambda event: event[0]):
-            print(json.dumps({"time": _at(max(minute, 0)), "type": change, "object": obj}), file=file)
+        for minute, change, obj in sorted(
+            [*scheduling_events(), *fleet_events()], key=lambda event: event[0]
+        ):
+            print(json.dumps({"time": at(max(minute, 0)), "type": change, "object": obj}), file=file)
     with gzip.open(folder / "dcgm.prom.gz", "wt", encoding="utf-8", compresslevel=1) as file:
         for minute in range(DAY_MINUTES):
             file.write("".join(line for node in FLEET for line in _scrape(node, minute)))
-
-
-def _at(minute: int) -> str:
-    return format_time(START_MS + minute * MINUTE_MS)
-
-
-def _object(api: str, kind: str, name: str, start: int = -DAY_MINUTES, **metadata: Any) -> Object:
-    namespace, _, short = name.rpartition("/")
-    metadata |= {"name": short, "uid": derive_id(kind, name), "creationTimestamp": _at(start)}
-    return {
-        "apiVersion": api,
-        "kind": kind,
-        "metadata": metadata | ({"namespace": namespace} if namespace else {}),
-    }
-
-
-def _owned_by(kind: str, name: str) -> list[Object]:
-    return [{"kind": kind, "name": name.partition("/")[2], "uid": derive_id(kind, name), "controller": True}]
-
-
-def _watch_events() -> Iterator[tuple[int, str, Object]]:
-    for namespace, team in TEAMS.items():
-        yield -DAY_MINUTES, "ADDED", _object("v1", "Namespace", namespace, labels={"team": team})
-    for name, autoscaler in DEPLOYMENTS.items():
-        for obj in _deployment(name, autoscaler):
-            yield -DAY_MINUTES, "ADDED", obj
-    for node in FLEET:
-        lives = [
-            (-DAY_MINUTES, node.end, _node(node)),
-            *((pod.start, pod.end, _pod(pod, node)) for pod in node.pods),
-        ]
-        for start, end, obj in lives:
-            yield start, "ADDED", obj
-            if end is not None:
-                yield end, "DELETED", obj
-
-
-def _deployment(name: str, autoscaler: str | None) -> Iterator[Object]:
-    spec = {"spec": {"replicas": 1}}
-    yield _object("apps/v1", "Deployment", name) | spec
-    yield (
-        _object("apps/v1", "ReplicaSet", f"{name}-6d8f", ownerReferences=_owned_by("Deployment", name)) | spec
+    (folder / "karpenter.log").write_text(
+        "".join(f"{json.dumps(line)}\n" for line in karpenter_log()), "utf-8"
     )
-    target = {"scaleTargetRef": {"kind": "Deployment", "name": name.partition("/")[2]}}
-    if autoscaler == "ScaledObject":
-        yield _object("keda.sh/v1alpha1", autoscaler, name) | {"spec": target | {"minReplicaCount": 1}}
-    elif autoscaler:
-        yield _object("autoscaling/v2", autoscaler, name) | {"spec": target | {"minReplicas": 1}}
-
-
-def _node(node: SimulatedNode) -> Object:
-    replicas = 0 if node.mig_profiles else node.replicas
-    discovered = {
-        f"{_GPU}.count": str(node.cards),
-        f"{_GPU}.product": node.product,
-        f"{_GPU}.replicas": str(replicas),
-    }
-    units = Counter(f"nvidia.com/mig-{profile}" for profile in node.mig_profiles) or {
-        _GPU: node.cards * replicas
-    }
-    resources = {resource: str(count) for resource, count in units.items()}
-    status = {
-        "capacity": resources,
-        "allocatable": resources,
-        "conditions": [{"type": "Ready", "status": "True"}],
-    }
-    return _object("v1", "Node", node.name, labels=node.labels | discovered) | {"status": status}
-
-
-def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:
-    resource = f"nvidia.com/mig-{node.mig_profiles[pod.devices[0]]}" if node.mig_profiles else _GPU
-    container = {"name": "main", "resources": {"limits": {resource: str(len(pod.devices))}}}
-    owners = _owned_by("ReplicaSet", f"{pod.deployment}-6d8f") if pod.deployment else []
-    return _object("v1", "Pod", pod.name, pod.start, ownerReferences=owners) | {
-        "spec": {"nodeName": node.name, "containers": [container]},
-        "status": {"phase": "Running", "startTime": _at(pod.start)},
-    }
+    add_tests(fabric, [FABRIC])
+    config.write_text(
+        f"{CONFIG}fabric_file: {json.dumps(str(fabric), ensure_ascii=False)}\n", encoding="utf-8"
+    )
+    return folder, config
 
 
 def _scrape(node: SimulatedNode, minute: int) -> Iterator[str]:
-    if minute in node.exporter_down or minute >= (node.end or DAY_MINUTES):
+    if minute in node.exporter_down or not node.start <= minute < (node.end or DAY_MINUTES):
         return
     # Of the pods that share a card, the exporter names only the last.
     holders = {

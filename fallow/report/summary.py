@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from fallow.report.consolidation import Consolidations
 from fallow.report.shapes import Shapes
 from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table
+from schemas.consolidation import ConsolidationEvent
 from schemas.events import Event, IdleClosed, IdleEvent, OpenFinding
 from schemas.jobs import JobEvent
 from schemas.ledger import STATES
@@ -24,6 +26,7 @@ class Summary:
     findings: dict[str, OpenFinding] = field(default_factory=dict)  # those still open, by pod UID
     stranded: StrandedSpells = field(default_factory=StrandedSpells)
     shapes: Shapes = field(default_factory=Shapes)
+    consolidations: Consolidations = field(default_factory=Consolidations)
     notes: list[str] = field(default_factory=list)
 
     def add_event(self, event: Event) -> None:
@@ -35,6 +38,8 @@ class Summary:
             self.stranded.add(event)
         elif isinstance(event, JobEvent):
             self.shapes.add(event)
+        elif isinstance(event, ConsolidationEvent):
+            self.consolidations.add(event)
 
     def headline(self) -> str:
         whole, idle = self.totals.overall.total, self.totals.overall.states.get("idle", Total())
@@ -69,7 +74,7 @@ class Summary:
 
     def tables(self, most_rows: int) -> list[Table]:
         tables = [self._states(), self._teams(), self._idle_pods(), self._open_findings()]
-        tables += [*self.stranded.tables(), *self.shapes.tables()]
+        tables += [*self.stranded.tables(), *self.shapes.tables(), *self.consolidations.tables()]
         return [
             table._replace(rows=table.rows[:most_rows], left_out=max(0, len(table.rows) - most_rows))
             for table in tables

@@ -20,7 +20,7 @@ def print_summary(summary: Summary, console: Console) -> None:
     for table in summary.tables(_MOST_ROWS):
         print_table(table, console)
     console.print()
-    for note in summary.caveats() + summary.notes:
+    for note in summary.consolidations.notes() + summary.caveats() + summary.notes:
         console.print(Text(note), soft_wrap=True)
 
 
