@@ -11,6 +11,7 @@ import pytest
 
 from connectors.bus.sqlite import SqliteBus
 from schemas.bus import Message
+from schemas.ledger import STATES
 from tests.support.command import FALLOW, environment, eventually, fallow, running
 from tests.support.scene import Result
 
@@ -24,7 +25,20 @@ def test_the_demo_shows_every_kind_of_waste_and_says_that_it_is_simulated(tmp_pa
     assert done.stdout.startswith("SIMULATED")
     assert "notebooks/jupyter-eval" in done.stdout
     assert "Simulated data" in (result.folder / "report.html").read_text()
-    assert set(result.minutes()) == {"busy", "idle", "standby", "unmeasured", "free", "unavailable"}
+    assert set(result.minutes()) == set(STATES)
+    assert {job["cause"] for job in result.told("stranded.")} == {"topology"}
+    assert {node["type"] for node in result.told("consolidation.")} >= {
+        "candidate",
+        "blocked",
+        "started",
+        "completed",
+        "failed",
+    }
+    for shown in (done.stdout, (result.folder / "report.html").read_text()):
+        assert all(
+            words in shown
+            for words in ("research/ablation", "GB/s", "Preempted", "search/crawler", "consolidateAfter")
+        )
     assert result.cost(node="h100-1") == 924
 
 

@@ -18,6 +18,8 @@ from tests.support import objects
 from tests.support.command import eventually, fallow, running, write_config
 from tests.support.exporter import run_exporter
 from tests.support.kafka_client import once, read_json
+from tests.support.objects import GPU
+from tests.support.queues import waiting_pod
 
 _PATIENCE_SECONDS = 300
 _LOAD = {"lab/notebook": 0, "lab/training": 95}
@@ -38,9 +40,16 @@ def live(control_plane, kafka, tmp_path_factory):
         control_plane.create(objects.kube("v1", "Namespace", "lab", labels={"team": "vision"}))
         labels = {"node.kubernetes.io/instance-type": "g5.12xlarge", "karpenter.sh/capacity-type": "spot"}
         control_plane.create(
-            objects.node("gpu-1", 4, labels=labels, spec={"providerID": "aws:///us-east-1a/i-1"})
+            objects.node(
+                "gpu-1",
+                4,
+                labels=labels,
+                resources={GPU: 4, "cpu": 4},
+                spec={"providerID": "aws:///us-east-1a/i-1"},
+            )
         )
-        pods = {name: control_plane.create(objects.pod(name, "gpu-1")) for name in _LOAD}
+        pods = {name: control_plane.create(objects.pod(name, "gpu-1", {GPU: 1, "cpu": 2})) for name in _LOAD}
+        control_plane.create(waiting_pod("lab/next", {GPU: 2, "cpu": 2}))
         exporter = objects.pod("lab/dcgm-exporter-x1", "gpu-1", {})
         exporter["spec"]["containers"][0]["ports"] = [{"name": "metrics", "containerPort": port}]
         exporter["status"]["podIP"] = "127.0.0.1"
@@ -98,8 +107,14 @@ def entries(config, **wanted):
     return [entry for entry in every if all(getattr(entry, key) == value for key, value in wanted.items())]
 
 
-def tail(config, *arguments):
-    return fallow("tail", "-c", config, "--no-follow", *arguments, cwd=config.parent).stdout.splitlines()
+def tail(config, *arguments, kind="idle"):
+    done = fallow("tail", "-c", config, "--no-follow", "--type", kind, *arguments, cwd=config.parent)
+    return done.stdout.splitlines()
+
+
+def fit(config):
+    arguments = ["--gpus", 2, "--request", "cpu=2", "-o", "json"]
+    return json.loads(fallow("fit", "-c", config, *arguments, cwd=config.parent).stdout)
 
 
 def assert_adds_up_without_a_gap(config):
@@ -133,6 +148,9 @@ def test_a_role_to_a_process_through_kafka(live, kafka):
     assert entries(live.with_kafka, pod="training", state="busy")
     assert_adds_up_without_a_gap(live.with_kafka)
     assert [json.loads(line) for line in tail(live.with_kafka, "--json", "--team", "vision")] == [event]
+    assert entries(live.with_kafka, state="stranded")
+    *_, stranded = map(json.loads, tail(live.with_kafka, "--json", kind="stranded"))
+    assert (stranded["data"]["cause"], stranded["data"]["unblock"][0]["pod"]) == ("cpu", "notebook")
     assert [role.poll() for role in live.roles] == [None] * len(live.roles)
     for role in live.roles:
         role.terminate()
@@ -151,12 +169,14 @@ def test_one_process_with_no_broker_survives_a_kill(live, control_plane):
     second = fallow("run", "-c", live.alone, cwd=live.alone.parent)
     assert "another `fallow run` is using" in second.stderr
 
+    assert [step["pod"] for step in fit(live.alone)["unblock"]] == ["notebook"]
+
     live.process.kill()
     live.process.wait()
     control_plane.delete(live.pods["lab/notebook"])
     live.start(live.alone)
 
-    eventually(lambda: tail(live.alone, "--type", "idle.closed"), "the missed deletion", _PATIENCE_SECONDS)
+    eventually(lambda: tail(live.alone, kind="idle.closed"), "the missed deletion", _PATIENCE_SECONDS)
     events = [json.loads(line) for line in tail(live.alone, "--json")]
     assert [(event["type"], event["data"].get("reason")) for event in events] == [
         ("fallow.idle.opened", None),
@@ -166,3 +186,15 @@ def test_one_process_with_no_broker_survives_a_kill(live, control_plane):
     assert not entries(live.alone, pod="training", estimated=True)
     assert_adds_up_without_a_gap(live.alone)
     assert "vision" in fallow("ledger", "report", "-c", live.alone, cwd=live.alone.parent).stdout
+
+    (closed,) = eventually(
+        lambda: tail(live.alone, "--json", kind="stranded.closed"), "room for the waiting pod"
+    )
+    assert (json.loads(closed)["data"]["reason"], len(tail(live.alone, kind="stranded.opened"))) == (
+        "fits",
+        1,
+    )
+    assert fit(live.alone)["fits"]
+    (shape,) = json.loads(fallow("jobs", "-c", live.alone, "-o", "json", cwd=live.alone.parent).stdout)
+    assert (shape["shape"], shape["started"]) == ("1 x 1 GPU", 0)
+    assert shape["gpu_hours"]["stopped"] > 0

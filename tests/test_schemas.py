@@ -10,6 +10,8 @@ import pytest
 from connectors.bus.sqlite import SqliteBus
 from schemas.errors import FallowError
 from schemas.generate import FOLDER, MESSAGE_TYPES, schema_files
+from tests.support.objects import GPU
+from tests.support.queues import waiting_pod
 from tests.support.scene import at
 
 
@@ -26,7 +28,8 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
         await send(bus, messages)
 
     monkeypatch.setattr(SqliteBus, "send", noting)
-    scene.node("n1")
+    scene.node("n1", 2, labels={"karpenter.sh/nodepool": "gpu", "karpenter.sh/initialized": "true"})
+    scene.add(waiting_pod("lab/b", {GPU: 1, "cpu": 1}), end=50)
     scene.pod("lab/a", "n1", end=40, annotations={"fallow/exempt": "x", "fallow/exempt-until": at(20)})
     scene.gpu("n1", 0, "lab/a", 0)
     scene.lines.append("oops")

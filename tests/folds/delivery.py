@@ -11,23 +11,29 @@ from schemas.events import Event
 from schemas.times import MINUTE_MS, floor_to
 from schemas.topics import Topics
 from streams import checkpoints
-from streams.stage import FleetStage, NodeStage
+from streams.stage import STAGES, ConsolidationStage, FleetStage, NodeStage
 from tests.folds.histories import END_MS
 
 _CLOSED_MS = floor_to(END_MS, MINUTE_MS) + MINUTE_MS
 
 
 def deliver(history, seed=None):
-    """Returns each topic's events in order, less repeats. With a seed, everything that may vary does."""
+    """Returns the idle, ledger, stranded, consolidation and job events, each in order and less repeats.
+
+    With a seed, everything that may vary does.
+    """
     chaos = None if seed is None else random.Random(seed)
     topics = Topics("t", chaos.randint(1, 3) if chaos else 1)
     log = defaultdict(list)
-    for topic, records in zip((topics.lifecycle, topics.samples), history, strict=True):
+    for topic, records in zip((topics.lifecycle, topics.samples), history, strict=False):
         for partition, share in route(records, topics, range(topics.partitions)).items():
             log[topic, partition] = _batches(share, chaos)
+    log[topics.objects, 0] = _batches(history[2] if len(history) > 2 else [], chaos)
+    log[topics.karpenter, 0] = _batches([], chaos)
 
-    tables = {NodeStage: {}, FleetStage: {}}
+    tables = {kind: {} for kind in STAGES}
     stages = [
+        ConsolidationStage(topics, 0, {}),
         FleetStage(topics, 0, {}),
         *(NodeStage(topics, partition, {}) for partition in range(topics.partitions)),
     ]
@@ -53,7 +59,14 @@ def deliver(history, seed=None):
             else:
                 log[message.topic, message.partition].append(message.value)
         stages[index] = stages[index] or type(stage)(topics, stage.partition, table)
-    return _once(log[topics.idle_events, 0]), _once(log[topics.ledger, 0])
+    outputs = (
+        topics.idle_events,
+        topics.ledger,
+        topics.stranded_events,
+        topics.consolidation_events,
+        topics.jobs,
+    )
+    return [_once(log[topic, 0]) for topic in outputs]
 
 
 def _batches(records, chaos):

@@ -3,8 +3,10 @@
 from hypothesis import strategies as st
 
 from schemas.lifecycle import Ended, Lost, Node, Pod, Pool, Relisted, Rules, Standby, Stop
+from schemas.objects import FleetRules, Host, PendingPod, Removed, Resident
 from schemas.prices import Price
 from schemas.samples import Holder, Reading, Scrape
+from schemas.scheduling import GPU, Needs
 from schemas.times import MINUTE_MS
 from tests.support.scene import ms
 
@@ -12,6 +14,7 @@ from tests.support.scene import ms
 START_MS, END_MS = ms(50), ms(70.4)
 NODES = ["n1", "n2", "n3"]
 _PODS = "abc"
+_MIG = "nvidia.com/mig-2g.10gb"
 
 _instants = st.integers(START_MS, END_MS - 1) | st.integers(50, 70).map(ms)
 _prices = st.none() | st.decimals("0", "150", places=7).map(lambda rate: Price(f"{rate:f}", "USD", "config"))
@@ -21,9 +24,9 @@ _prices = st.none() | st.decimals("0", "150", places=7).map(lambda rate: Price(f
 def _node(draw, name, instants):
     cards = draw(st.integers(1, 3))
     replicas = draw(st.sampled_from([1, 1, 3, 100]))
-    pools = {"gpu": Pool(draw(st.integers(0, cards * replicas + 1)), cards, replicas)}
+    pools = {GPU: Pool(draw(st.integers(0, cards * replicas + 1)), cards, replicas)}
     if draw(st.booleans()):
-        pools["mig"] = Pool(draw(st.integers(0, 4)), 3, draw(st.sampled_from([1, 2])), slices=2)
+        pools[_MIG] = Pool(draw(st.integers(0, 4)), 3, draw(st.sampled_from([1, 2])), slices=2)
     return Node(
         time_ms=draw(instants),
         node=name,
@@ -46,9 +49,7 @@ def _pod(draw, node, instants):
         namespace=node,
         name=name,
         bound_ms=time_ms,
-        requests=draw(
-            st.sampled_from([{"gpu": 1}, {"gpu": 1}, {"gpu": 2}, {"mig": 1}, {"gpu": 1, "mig": 2}])
-        ),
+        requests=draw(st.sampled_from([{GPU: 1}, {GPU: 1}, {GPU: 2}, {_MIG: 1}, {GPU: 1, _MIG: 2}])),
         team=draw(st.sampled_from(["", "red"])),
         standby=draw(st.none() | st.builds(Standby, st.just("exempt"), st.none() | _instants)),
     )
@@ -84,8 +85,40 @@ def _series(draw, node):
 
 
 @st.composite
+def _objects(draw, changes):
+    """Follows the lifecycle only loosely, since the ledger must add up even where the two disagree."""
+    records = [FleetRules(time_ms=START_MS, cluster="lab")]
+    for change in changes:
+        same = {"time_ms": change.time_ms, "uid": getattr(change, "uid", "")}
+        if isinstance(change, Node):
+            room = {resource: pool.allocatable for resource, pool in change.pools.items()}
+            inventory = {name: getattr(change, name) for name in ("cards", "card_slices", "pools", "price")}
+            labels = {"karpenter.sh/nodepool": "gpu", "karpenter.sh/initialized": "true"}
+            records.append(Host(**same, **inventory, name=change.node, labels=labels, allocatable=room))
+        elif isinstance(change, Pod) and draw(st.booleans()):
+            where = {"name": change.name, "namespace": change.namespace, "node": change.node}
+            records.append(Resident(**same, **where, needs=Needs(change.requests), bound_ms=change.bound_ms))
+        elif isinstance(change, Stop):
+            records.append(Stop(time_ms=change.time_ms))
+    for name in "xyz":
+        since_ms, until_ms = sorted([draw(_instants), draw(_instants)])
+        # No node has any CPU, so a pod that asks for some is stranded wherever there are GPUs.
+        needs = Needs(
+            {draw(st.sampled_from([GPU, GPU, _MIG])): draw(st.integers(1, 3))}
+            | draw(st.sampled_from([{}, {"cpu": 1}]))
+        )
+        records.append(PendingPod(time_ms=since_ms, uid=name, name=name, needs=needs, created_ms=since_ms))
+        if draw(st.booleans()):
+            records.append(Removed(time_ms=until_ms, of="pendingpod", uid=name, name=name))
+    records.sort(key=lambda record: record.time_ms)
+    for sequence, record in enumerate(records):
+        record.sequence = sequence
+    return records
+
+
+@st.composite
 def histories(draw):
-    """(lifecycle records, scrapes), each oldest first."""
+    """(lifecycle records, scrapes, object records), each oldest first."""
     changes, scrapes = [], []
     start = st.just(START_MS)
     for name in NODES[: draw(st.integers(1, len(NODES)))]:
@@ -111,4 +144,4 @@ def histories(draw):
     changes = sorted([rules, *changes, Stop(time_ms=END_MS)], key=lambda change: change.time_ms)
     for sequence, change in enumerate(changes):
         change.sequence = sequence
-    return changes, sorted(scrapes, key=lambda scrape: scrape.time_ms)
+    return changes, sorted(scrapes, key=lambda scrape: scrape.time_ms), draw(_objects(changes))

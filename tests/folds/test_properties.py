@@ -4,6 +4,7 @@ from collections import Counter
 from fractions import Fraction
 from itertools import pairwise
 
+import pytest
 from hypothesis import HealthCheck, find, given, settings
 from hypothesis import strategies as st
 
@@ -92,6 +93,31 @@ def test_a_pod_has_one_finding_at_a_time_and_none_without_evidence(history):
 def test_the_histories_are_rich_enough_to_open_and_close_findings():
     def is_rich(history):
         return {type(event) for event in deliver(history)[0]} >= {IdleOpened, IdleClosed}
+
+    assert find(histories(), is_rich, settings=settings(thorough, phases=["generate"], derandomize=True))
+
+
+@settings(thorough, max_examples=60)
+@given(histories())
+def test_stranding_moves_only_free_time(history):
+    def seconds(statements):
+        sums = Counter()
+        for statement in (event.data for event in statements if not event.data.provisional):
+            for entry in statement.entries:
+                state = entry.state.replace("stranded", "free")
+                sums[statement.id, entry.pod_uid, state] += Fraction(entry.gpu_seconds)
+        return sums
+
+    with_jobs, without = seconds(deliver(history)[1]), seconds(deliver(history[:2])[1])
+    assert with_jobs.keys() == without.keys()
+    # More entries share out the rounding differently.
+    assert all(abs(with_jobs[key] - without[key]) < Fraction(2, 10**5) for key in without)
+
+
+@pytest.mark.filterwarnings("ignore:Generating overly large repr")
+def test_the_histories_are_rich_enough_to_strand_cards():
+    def is_rich(history):
+        return any(entry.state == "stranded" for event in deliver(history)[1] for entry in event.data.entries)
 
     assert find(histories(), is_rich, settings=settings(thorough, phases=["generate"], derandomize=True))
 

@@ -32,7 +32,7 @@ def day(tmp_path_factory):
     folder = tmp_path_factory.mktemp("day")
     assert fallow("demo", "--out", folder).returncode == 0
     result = Result(folder)
-    assert {event["data"]["finding"] for event in result.events} == {"idle", "underused", "stalled"}
+    assert {event["finding"] for event in result.told("idle.")} == {"idle", "underused", "stalled"}
     return result
 
 
@@ -73,14 +73,18 @@ def pipeline(day, kafka, tmp_path, monkeypatch):
                 writer.write(statement)
         return sorted(text.getvalue().splitlines())
 
+    def check_events(topic):
+        wanted = [event for event in day.events + day.jobs if topics.of_event(event["type"]) == topic]
+        assert wanted, topic
+        eventually(lambda: len(once(read_json(kafka.brokers, topic))) >= len(wanted), f"all of {topic}")
+        assert once(read_json(kafka.brokers, topic)) == wanted
+
     def check():
         wanted = sorted((day.folder / "ledger.csv").read_text().splitlines())
         eventually(lambda: len(booked()) >= len(wanted), "the whole ledger")
         assert booked() == wanted
-        eventually(
-            lambda: len(once(read_json(kafka.brokers, topics.idle_events))) >= len(day.events), "all events"
-        )
-        assert once(read_json(kafka.brokers, topics.idle_events)) == day.events
+        for topic in (*topics.events, topics.jobs):
+            check_events(topic)
         assert read_json(kafka.brokers, topics.dead_letters) == []
 
     (tmp_path / "fallow-state").mkdir()
@@ -105,7 +109,7 @@ def test_replay_through_kafka_writes_the_same_files(day, kafka, tmp_path):
         "replay", day.folder / "recording", "-c", config, "--out", tmp_path, "--kafka", kafka.brokers
     )
     assert (done.returncode, done.stderr) == (0, "")
-    for name in ("events.jsonl", "ledger.csv"):
+    for name in ("events.jsonl", "jobs.jsonl", "ledger.csv"):
         assert (tmp_path / name).read_bytes() == (day.folder / name).read_bytes()
 
 

@@ -22,6 +22,7 @@ from schemas.lifecycle import Ended, LifecycleRecord, Lost, Node, Pod, Relisted,
 from schemas.settings import KubernetesSettings, Settings
 from schemas.times import HOUR_MS, MINUTE_MS, floor_to, format_time
 from streams.folds.node import NodeFold
+from streams.folds.statements import settle
 from tests.dcgm.reading import running
 from tests.support.objects import kube, node, pod
 
@@ -62,7 +63,7 @@ def booked_ms(output):
     records = [*output.records, Stop(time_ms=output.watermark_ms + 1)]
     for start_ms in range(floor_to(records[0].time_ms, MINUTE_MS), records[-1].time_ms + 1, MINUTE_MS):
         for told in fold.step(start_ms, [r for r in records if floor_to(r.time_ms, MINUTE_MS) == start_ms]):
-            for entry in () if told.event.data.provisional else told.event.data.entries:
+            for entry in () if told.provisional else settle(told, []).entries:
                 booked[entry.pod, entry.estimated] += Decimal(entry.gpu_seconds) * 1000
     return booked
 

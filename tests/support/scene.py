@@ -90,14 +90,15 @@ class Result:
         self.folder = folder
         self.summary = summary
         self.events = _json_lines(folder / "events.jsonl")
+        self.jobs = _json_lines(folder / "jobs.jsonl")
         self.dead_letters = _json_lines(folder / "dead-letters.jsonl")
         with (folder / "ledger.csv").open(newline="", encoding="utf-8") as file:
             self.rows = list(csv.DictReader(file))
 
     def story(self):
-        """Each event as (minute, pod, "opened idle") or (minute, pod, "closed idle: gone")."""
+        """Each idle event as (minute, pod, "opened idle") or (minute, pod, "closed idle: gone")."""
         told = []
-        for event in self.events:
+        for event in (event for event in self.events if event["type"].startswith("fallow.idle.")):
             data = event["data"]
             what = f"{event['type'].rpartition('.')[2]} {data['finding']}"
             told.append(
@@ -108,6 +109,14 @@ class Result:
                 )
             )
         return told
+
+    def told(self, prefix):
+        """The data of the events whose type starts so, each with its `minute` and its type's last word."""
+        return [
+            event["data"] | {"minute": minute_of(event["time"]), "type": event["type"].rpartition(".")[2]}
+            for event in self.events + self.jobs
+            if event["type"].startswith(f"fallow.{prefix}")
+        ]
 
     def where(self, **wanted):
         return [row for row in self.rows if wanted.items() <= row.items()]
