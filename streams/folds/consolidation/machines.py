@@ -92,7 +92,8 @@ class Machine(Known, kw_only=True):
     uid: str = ""  # of its Node, if that was seen
     claim: str = ""
     expires_ms: int = 0
-    pod_event_ms: int = 0
+    pod_came_ms: int = 0
+    pod_went_ms: int = 0
     empty_ms: int = 0  # since when it has been ready and empty
     leaving_ms: int = 0  # when its deletion began
     gone_ms: int = 0
@@ -105,6 +106,10 @@ class Machine(Known, kw_only=True):
     @property
     def is_managed(self) -> bool:
         return bool(self.pool or self.claim)
+
+    @property
+    def pod_event_ms(self) -> int:
+        return max(self.pod_came_ms, self.pod_went_ms)
 
     @property
     def open_attempt(self) -> Attempt | None:

@@ -67,9 +67,9 @@ class Roster(Struct):
                 _infer_gone(machine, at_ms)
             case Resident() if not thing.is_daemon and (machine := self.living(thing.node)):
                 if transition.before is None:
-                    machine.pod_event_ms = max(machine.pod_event_ms, thing.bound_ms or at_ms)
+                    machine.pod_came_ms = max(machine.pod_came_ms, thing.bound_ms or at_ms)
                 elif transition.after is None:
-                    machine.pod_event_ms = max(machine.pod_event_ms, at_ms)
+                    machine.pod_went_ms = max(machine.pod_went_ms, at_ms)
 
     def link_claims(self, cluster: Cluster) -> None:
         """Joins claims to their nodes, by name or by provider id."""

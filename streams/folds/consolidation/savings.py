@@ -76,7 +76,7 @@ class Savings:
 
     def _replacements(self, members: list[Member], attempt: Attempt) -> list[tuple[int, _Launch]]:
         old = [machine for machine, _ in members]
-        ranked = []
+        ranked: list[tuple[tuple[int, bool, bool, int, str], _Launch]] = []
         for launch in self._launches:
             is_taken = any(part.replaces not in ("", attempt.command) for part in launch.parts)
             if is_taken or any(launch.machine is machine for machine in old):
@@ -89,7 +89,15 @@ class Savings:
         ranked.sort(key=lambda pair: pair[0])
         by_id = sum(rank[0] == _BY_ID for rank, _ in ranked)
         count = max(by_id, (attempt.wanted and attempt.wanted.count) or 1)
-        return [(rank[0], launch) for rank, launch in ranked[:count]]
+        # A claim whose launch was not seen says nothing of the price, but a node that matches does.
+        spare = (launch.machine for _, launch in ranked[count:] if launch.claim is None)
+        found = []
+        for key, launch in ranked[:count]:
+            tier = key[0]
+            if not (launch.machine or launch.parts[0].instance_type) and (node := next(spare, None)):
+                tier, launch = _LIKELY, _Launch(launch.claim, node)
+            found.append((tier, launch))
+        return found
 
     def _tier(self, launch: _Launch, attempt: Attempt, old: list[Machine]) -> int | None:
         """How surely the launch is a replacement of this command, or None if it is not."""
@@ -132,10 +140,10 @@ class Savings:
 
 
 def _may_be(claim: Claim, machine: Machine) -> bool:
-    """A claim that nothing joins to a node is taken to be the next new one that it could be."""
-    types = {claim.instance_type, machine.instance_type} - {""}
-    is_told_apart = machine.claim or len(types) > 1 or (claim.provider_id and machine.provider_id)
-    return not is_told_apart and machine.created_ms >= claim.created_ms - SKEW_MS
+    """A launched claim that nothing joins to a node is taken to be the next new one of its type."""
+    is_alike = claim.instance_type != "" and machine.instance_type in ("", claim.instance_type)
+    is_told_apart = machine.claim or (claim.provider_id and machine.provider_id)
+    return is_alike and not is_told_apart and machine.created_ms >= claim.created_ms - SKEW_MS
 
 
 def _is_wanted(known: Known, attempt: Attempt) -> bool:

@@ -143,7 +143,9 @@ class Judge:
 
     def _remark(self, site: Site) -> Remark | None:
         remark = site.machine.remark
-        if remark is None or not site.machine.pod_event_ms <= remark.happened_ms > self._now_ms - REMARK_MS:
+        if remark is None or remark.happened_ms < site.machine.pod_event_ms:
+            return None
+        if remark.happened_ms + REMARK_MS <= self._now_ms:
             return None
         self._timers_ms.append(remark.happened_ms + REMARK_MS)
         return remark

@@ -26,10 +26,11 @@ class Waits(Struct):
             if not (machine.is_managed and site.is_initialized):
                 continue
             # A pod may have come and gone within the minute.
-            is_reused = not is_empty or machine.pod_event_ms > machine.empty_ms
+            is_reused = not is_empty or machine.pod_came_ms > machine.empty_ms
             if machine.empty_ms and is_reused and not machine.is_going:
-                end_ms = max(start_ms, min((pod.bound_ms for pod in site.keepers), default=0))
-                self._add(machine, Wait(machine.empty_ms, end_ms, machine.price, needed_ms=end_ms))
+                end_ms = max(start_ms, machine.pod_came_ms)
+                if end_ms >= machine.empty_ms + MINUTE_MS:  # a new node is empty for a moment, too
+                    self._add(machine, Wait(machine.empty_ms, end_ms, machine.price, needed_ms=end_ms))
                 machine.empty_ms = 0
             if is_empty and not machine.empty_ms:
                 machine.empty_ms = min(max(site.quiet_ms, start_ms), start_ms + MINUTE_MS)
