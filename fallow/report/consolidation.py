@@ -105,8 +105,8 @@ class Consolidations:
             ]
             for pool, each in sorted(self._advice.items())
         ]
-        columns = ["NodePool", "consolidateAfter", "Advice", "Empty hours", "Their cost", "Needed again"]
-        return Table("Empty nodes, by NodePool", columns, rows, 3)
+        columns = ["NodePool", "Setting", "Advice", "Empty hours", "Their cost", "Needed again"]
+        return Table("Empty nodes and consolidateAfter", columns, rows, 3)
 
     def _dearest_first(self, kind: type[ConsolidationCandidate | ConsolidationBlocked]) -> list[Outlook]:
         outlooks = [event.data for event in self._outlooks.values() if isinstance(event, kind)]
