@@ -9,6 +9,8 @@ class Role(StrEnum):
     KARPENTER = "karpenter"
     WORKER = "worker"
     LEDGER = "ledger"
+    REAPER = "reaper"
+    CHAT = "chat"
 
 
 SOURCE_ROLES = frozenset({Role.KUBERNETES, Role.DCGM, Role.KARPENTER})

@@ -44,6 +44,14 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
                 tasks.create_task(run_worker(settings, bus))
             if Role.LEDGER in roles:
                 tasks.create_task(_run_ledger(settings, bus))
+            if Role.REAPER in roles:
+                from sinks.reaper.sink import run_reaper
+
+                tasks.create_task(run_reaper(settings, bus))
+            if Role.CHAT in roles:
+                from sinks.chat.sink import run_chat
+
+                tasks.create_task(run_chat(settings, bus))
             if isinstance(bus, SqliteBus):
                 tasks.create_task(_expire(settings, bus))
 
@@ -81,7 +89,7 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
     """The worker frees its own inputs as it folds them. These topics have no such reader."""
     topics = settings.topics()
     while True:
-        for topic in (*topics.events, topics.jobs, topics.dead_letters):
+        for topic in (*topics.events, topics.jobs, topics.control, topics.dead_letters):
             bus.expire(topic)
         await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
 
@@ -89,13 +97,16 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
 def _roles(settings: Settings, chosen: Collection[Role]) -> list[Role]:
     if chosen and not settings.kafka.brokers:
         raise FallowError("--role needs Kafka, for the roles to reach one another. Pass --kafka HOST:PORT.")
-    if Role.KARPENTER in chosen and settings.karpenter is None:
-        raise FallowError(
-            "the karpenter role needs a karpenter section in the config, at least `karpenter: {}`."
-        )
-    if chosen:
-        return [role for role in Role if role in chosen]
-    return [role for role in Role if role is not Role.KARPENTER or settings.karpenter is not None]
+    lacking = {
+        Role.KARPENTER: settings.karpenter is None
+        and "a karpenter section in the config, at least `karpenter: {}`",
+        Role.REAPER: not settings.policies and "policies in the config",
+        Role.CHAT: settings.chat is None and "a chat section in the config",
+    }
+    for role in chosen:
+        if lacking.get(role):
+            raise FallowError(f"the {role} role needs {lacking[role]}.")
+    return [role for role in Role if (role in chosen if chosen else not lacking.get(role))]
 
 
 def _shard_partitions(shard: str | None, roles: list[Role], partitions: int) -> range:

@@ -10,7 +10,7 @@ from connectors.karpenter.follow import follow_karpenter
 from connectors.kubernetes.client import Kubernetes, connect
 from connectors.kubernetes.connector import KubernetesConnector
 from connectors.kubernetes.directory import Directory
-from connectors.kubernetes.watcher import EVERYTHING, PLACES, Watcher
+from connectors.kubernetes.watcher import PLACES, Watcher, everything
 from connectors.recording.recorder import Recorder
 from connectors.writer import Writer
 from fallow.roles import Role
@@ -39,7 +39,11 @@ async def run_sources(
             if karpenter:
                 writer = Writer(bus, topics, topics.karpenter, [0])
                 tap = recorder.log_line if recorder else None
-                tasks.create_task(follow_karpenter(karpenter, None if karpenter.file else api, writer, tap))
+                tasks.create_task(
+                    follow_karpenter(
+                        karpenter, None if karpenter.file else api, writer, tap, pricing=settings
+                    )
+                )
 
 
 async def _run_watching(
@@ -55,14 +59,14 @@ async def _run_watching(
     lifecycle = Writer(bus, topics, topics.lifecycle, range(topics.partitions))
     samples = Writer(bus, topics, topics.samples, dcgm_partitions)
     if Role.KUBERNETES in roles:
-        watcher = Watcher(api, EVERYTHING, lifecycle.reject)
+        watcher = Watcher(api, everything(settings), lifecycle.reject)
     else:
         watcher = Watcher(api, PLACES, samples.reject)
     if recorder:
         watcher.listeners.append(recorder.sighting)
     async with asyncio.TaskGroup() as tasks:
         if Role.KUBERNETES in roles:
-            tasks.create_task(KubernetesConnector(settings, watcher, lifecycle).run())
+            tasks.create_task(KubernetesConnector(settings, bus, watcher, lifecycle).run())
         if Role.DCGM in roles:
             directory = Directory(keep_deleted_ms=2 * HOUR_MS)
             watcher.listeners.append(lambda sighting, _: directory.see(sighting))

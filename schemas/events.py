@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from schemas.actions import ActionEvent
 from schemas.amounts import Amount
 from schemas.cloudevents import CloudEvent
 from schemas.consolidation import ConsolidationEvent
@@ -85,4 +86,4 @@ class LedgerStatement(CloudEvent, tag="fallow.ledger.statement"):
 
 
 IdleEvent = IdleOpened | IdleUpdated | IdleClosed
-Event = IdleEvent | StrandedEvent | ConsolidationEvent | JobEvent | LedgerStatement
+Event = IdleEvent | StrandedEvent | ConsolidationEvent | ActionEvent | JobEvent | LedgerStatement

@@ -6,6 +6,7 @@ from schemas.events import IdleEvent
 from schemas.ledger import State
 from schemas.lifecycle import Change
 from schemas.objects import ObjectRecord
+from schemas.policies import Rule
 from schemas.prices import Price
 from schemas.times import Instant
 
@@ -68,5 +69,13 @@ class Found(Change, kw_only=True):
     event: IdleEvent
 
 
-FleetRecord = Found | Tally
+class Ruled(Change, kw_only=True):
+    """The reclaim rule that applies to a pod from now on."""
+
+    uid: str
+    rule: Rule | None
+    newer: str = ""  # the name of today's rule, if the pod started before it and is spared some or all of it
+
+
+FleetRecord = Found | Ruled | Tally
 RelayRecord = Found | ObjectRecord

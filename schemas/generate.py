@@ -6,8 +6,10 @@ from typing import Any
 
 import msgspec
 
+from schemas.actions import ActionEvent
 from schemas.batches import Batch
 from schemas.consolidation import ConsolidationEvent
+from schemas.control import ControlRecord
 from schemas.dead_letters import DeadLetter
 from schemas.events import IdleEvent, LedgerStatement
 from schemas.fleet import FleetRecord, RelayRecord
@@ -30,6 +32,8 @@ MESSAGE_TYPES: dict[str, Any] = {
     "events.idle": IdleEvent,
     "events.stranded": StrandedEvent,
     "events.consolidation": ConsolidationEvent,
+    "events.actions": ActionEvent,
+    "control": ControlRecord,
     "jobs": JobEvent,
     "ledger": LedgerStatement,
     "dead-letters": DeadLetter,

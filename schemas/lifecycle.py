@@ -6,6 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from schemas.custody import Custody
+from schemas.policies import Rule
 from schemas.prices import Price
 from schemas.scheduling import mig_slices
 from schemas.times import Instant
@@ -94,6 +96,8 @@ class Pod(Change, kw_only=True):
     team: str = ""
     workload: str = ""  # its top owner, as Kind/name
     standby: Standby | None = None
+    custody: Custody | None = None
+    rule: Rule | None = None  # of today's config. The fold knows whether it applies to this pod.
     devices: tuple[Claimed, ...] = ()  # each is one unit of `requests`
 
     def plain_requests(self) -> dict[str, int]:
@@ -138,6 +142,8 @@ class Rules(Change, kw_only=True):
     window_minutes: Positive
     max_sample_gap_ms: Positive
     provisional_minutes: Count  # between statements of the open hour; 0 for none
+    policies: tuple[str, ...] = ()  # the ids of the reclaim rules
+    policies_from_ms: Instant = 0  # when those that are new came into force
 
 
 class Stop(Change, kw_only=True):

@@ -8,6 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from schemas.control import Declined, ReclaimNow, Snoozed
+from schemas.custody import Custody, Owner
 from schemas.lifecycle import Change, Count, Pool, Positive, Stop, pool_of
 from schemas.prices import Price
 from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration, is_gpu
@@ -73,6 +75,7 @@ class Resident(Named, kw_only=True):
     do_not_disrupt_until_ms: Instant = 0  # Karpenter's annotation; the last instant if it does not expire
     workload: str = ""  # the Kueue Workload in its namespace that it belongs to
     pod_set: str = ""
+    custody: Custody | None = None  # of a pod that holds GPUs
 
     @property
     def is_daemon(self) -> bool:
@@ -88,6 +91,8 @@ class PendingPod(Named, kw_only=True):
     priority: int = 0
     team: str = ""
     workload: str = ""  # as for a resident
+    owner: Owner | None = None
+    standing: int = 0  # its priority, or that of its reclaim rule if that is higher
     nominated: bool = False  # the scheduler is clearing a node for it
 
 
@@ -119,6 +124,7 @@ class Workload(Named, kw_only=True):
     eviction: Outcome | None = None  # why its last admission ended
     priority: int = 0
     team: str = ""
+    standing: int = 0  # as for a pending pod
     said_over_quota: bool = False  # by Kueue's own message
     cluster_queue: str = ""  # once it has quota
     grants: tuple[Grant, ...] = ()
@@ -238,6 +244,13 @@ class Fabric(Change, kw_only=True):
     tests: tuple[FabricTest, ...]
 
 
+class Relayed(Change, kw_only=True):
+    """A record of the control topic. It is relayed again at each start, for as long as it holds."""
+
+    until_ms: Instant
+    control: Snoozed | ReclaimNow | Declined
+
+
 Thing = (
     Host
     | Resident
@@ -252,4 +265,4 @@ Thing = (
     | NodeClaim
     | DisruptionBudget
 )
-ObjectRecord = Thing | Notice | Removed | Swept | FleetRules | Fabric | Stop
+ObjectRecord = Thing | Notice | Removed | Swept | FleetRules | Fabric | Relayed | Stop

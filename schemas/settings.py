@@ -1,36 +1,21 @@
 """The config file, as types. docs/configuration.md describes each key."""
 
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
+from schemas.chat_settings import ChatSettings
 from schemas.lifecycle import Rules
 from schemas.objects import FleetRules
+from schemas.owner_kinds import BUILT_IN, OwnerKind
+from schemas.policies import Policy, Rule
 from schemas.prices import PriceRule
 from schemas.quantities import Quantities, to_resources
+from schemas.reaper_settings import ReaperSettings
 from schemas.scheduling import GPU, HOSTNAME, LEVEL_PRESETS, Needs, PodSet, Toleration, is_gpu, selector_of
+from schemas.sections import Name, Section, check_url
 from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Duration
 from schemas.topics import Topics
-
-Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*\Z", max_length=150)]
-
-
-class Section(Struct, forbid_unknown_fields=True, kw_only=True):
-    def _check_range(self, key: str, lowest: str, highest: str) -> None:
-        if not Duration.parse(lowest).ms <= getattr(self, key).ms <= Duration.parse(highest).ms:
-            raise ValueError(f"{key} must be from {lowest} to {highest}")
-
-    def _check_whole_minutes(self, key: str, highest: str) -> None:
-        self._check_range(key, "1m", highest)
-        if getattr(self, key).ms % MINUTE_MS:
-            raise ValueError(f"{key} must be a whole number of minutes")
-
-
-def _check_url(key: str, url: str) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError(f"{key} must be a URL that starts with http:// or https://")
 
 
 class KubernetesSettings(Section):
@@ -49,7 +34,7 @@ class PrometheusSettings(Section):
     max_backfill: Duration = Duration(7 * DAY_MS)
 
     def __post_init__(self) -> None:
-        _check_url("url", self.url)
+        check_url("url", self.url)
         self._check_range("delay", "0s", "1h")
 
 
@@ -64,7 +49,7 @@ class DcgmSettings(Section):
         if self.urls and self.prometheus:
             raise ValueError("give urls or prometheus, not both")
         for url in self.urls:
-            _check_url("each of urls", url)
+            check_url("each of urls", url)
         self._check_range("interval", "1s", "10m")
 
 
@@ -151,12 +136,11 @@ class Shape(Section):
         return PodSet(self.name, self.pods, needs, required=self.within)
 
 
-class Policy(Section):
-    """A reclaim rule. It is checked, but nothing acts on it."""
+class SharedPool(Section):
+    """Where `share` moves a workload."""
 
-    match: dict[str, str | dict[str, str]] = field(default_factory=dict)
-    reclaim_after: Duration | None = None
-    evict_bare_pods: bool = False
+    node_selector: Annotated[dict[str, str], Meta(min_length=1)]
+    tolerations: list[Toleration] = field(default_factory=list)
 
 
 class Settings(Section):
@@ -169,6 +153,11 @@ class Settings(Section):
     currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")] = "USD"
     prices: list[PriceRule] = field(default_factory=list)
     policies: list[Policy] = field(default_factory=list)
+    shared_pool: SharedPool | None = None
+    system_namespaces: list[str] = field(
+        default_factory=lambda: ["kube-*", "*-system", "gpu-operator", "karpenter", "nvidia-*", "openshift-*"]
+    )
+    owner_kinds: list[OwnerKind] = field(default_factory=list)
     topology: Literal["eks", "gke", "nvlink"] | Annotated[list[str], Meta(max_length=16)] = field(
         default_factory=list
     )
@@ -177,6 +166,8 @@ class Settings(Section):
     kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
     dcgm: DcgmSettings = field(default_factory=DcgmSettings)
     karpenter: KarpenterSettings | None = None
+    reaper: ReaperSettings = field(default_factory=ReaperSettings)
+    chat: ChatSettings | None = None
     kafka: KafkaSettings = field(default_factory=KafkaSettings)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
 
@@ -187,6 +178,22 @@ class Settings(Section):
             raise ValueError("each of shapes needs a name of its own")
         if len(set(self.levels())) < len(self.levels()) or HOSTNAME in self.levels()[:-1]:
             raise ValueError(f"topology must list each label once, widest first, and {HOSTNAME} only last")
+        for index, policy in enumerate(self.policies):
+            if policy.share_after and not self.shared_pool:
+                raise ValueError(f"policies[{index}] has share_after, which needs shared_pool")
+            if (policy.threshold_percent or 0) > self.threshold_percent:
+                raise ValueError(
+                    f"policies[{index}].threshold_percent may not be above the cluster's, "
+                    "or a pod that the ledger calls busy could be reclaimed"
+                )
+
+    def reclaim_rules(self) -> list[Rule]:
+        return [
+            each.rule(index, self.threshold_percent, self.window) for index, each in enumerate(self.policies)
+        ]
+
+    def kinds(self) -> dict[str, OwnerKind]:
+        return {each.kind: each for each in (*BUILT_IN, *self.owner_kinds)}
 
     def levels(self) -> tuple[str, ...]:
         return LEVEL_PRESETS[self.topology] if isinstance(self.topology, str) else tuple(self.topology)
@@ -197,10 +204,6 @@ class Settings(Section):
     def notices(self) -> list[str]:
         """What is allowed, but probably not what its author expects."""
         notices = []
-        if self.policies:
-            notices.append(
-                "The config has policies, but this version only reports findings and acts on none."
-            )
         if self.dcgm.interval.ms > self.max_sample_gap.ms and not self.dcgm.prometheus:
             notices.append("dcgm.interval is longer than max_sample_gap, so no window can be fully measured.")
         return notices
@@ -210,14 +213,17 @@ class Settings(Section):
         partitions = self.kafka.partitions if self.kafka.brokers else 1
         return Topics(self.kafka.prefix or f"fallow.{self.cluster}", partitions)
 
-    def rules(self, time_ms: int, *, provisional: bool) -> Rules:
+    def rules(self, time_ms: int, *, live_from_ms: int | None = None) -> Rules:
+        """In a replay there are no provisional statements, and the policies have always been in force."""
         return Rules(
             time_ms=time_ms,
             cluster=self.cluster,
             threshold=self.threshold_percent / 100,
             window_minutes=self.window.ms // MINUTE_MS,
             max_sample_gap_ms=self.max_sample_gap.ms,
-            provisional_minutes=self.ledger.provisional_every.ms // MINUTE_MS if provisional else 0,
+            provisional_minutes=self.ledger.provisional_every.ms // MINUTE_MS if live_from_ms else 0,
+            policies=tuple(rule.id for rule in self.reclaim_rules()),
+            policies_from_ms=live_from_ms or 0,
         )
 
     def fleet_rules(self, time_ms: int) -> FleetRules:

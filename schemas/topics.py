@@ -27,17 +27,21 @@ class Topics:
         self.idle_events = f"{prefix}.events.idle"
         self.stranded_events = f"{prefix}.events.stranded"
         self.consolidation_events = f"{prefix}.events.consolidation"
+        self.action_events = f"{prefix}.events.actions"
+        self.control = f"{prefix}.control"
         self.jobs = f"{prefix}.jobs"
         self.ledger = f"{prefix}.ledger"
         self.dead_letters = f"{prefix}.dead-letters"
         self.node_checkpoints = f"{prefix}.checkpoints.node"
         self.fleet_checkpoints = f"{prefix}.checkpoints.fleet"
         self.consolidation_checkpoints = f"{prefix}.checkpoints.consolidation"
-        self.events = [self.idle_events, self.stranded_events, self.consolidation_events]
+        self.events = [self.idle_events, self.stranded_events, self.consolidation_events, self.action_events]
 
     def of_event(self, type_name: str) -> str:
         family = type_name.split(".")[1]
-        return {"job": self.jobs, "ledger": self.ledger}.get(family) or f"{self.prefix}.events.{family}"
+        return {"action": self.action_events, "job": self.jobs, "ledger": self.ledger}.get(
+            family
+        ) or f"{self.prefix}.events.{family}"
 
     def partition_of(self, node: str) -> int:
         return zlib.crc32(node.encode()) % self.partitions
@@ -50,7 +54,7 @@ class Topics:
             TopicSpec(self.karpenter, 1, input_retention_ms),
             TopicSpec(self.fleet, 1, input_retention_ms),
             TopicSpec(self.relay, 1, input_retention_ms),
-            *(TopicSpec(topic, 1, 30 * DAY_MS) for topic in (*self.events, self.jobs)),
+            *(TopicSpec(topic, 1, 30 * DAY_MS) for topic in (*self.events, self.jobs, self.control)),
             TopicSpec(self.ledger, 1, None),
             TopicSpec(self.dead_letters, 1, 7 * DAY_MS),
             TopicSpec(self.node_checkpoints, self.partitions, None, checkpoints=True),

@@ -10,6 +10,7 @@ from itertools import count
 
 import msgspec
 
+from connectors.kubernetes.custody import Custodian
 from connectors.kubernetes.dra_demand import Demand
 from connectors.kubernetes.dra_holdings import Holdings, may_claim
 from connectors.kubernetes.dra_objects import Claim, ClaimTemplate, Slice
@@ -45,6 +46,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.owners = Owners(settings.team_labels)
+        self.custodian = Custodian(settings, self.owners)
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
         self._demand = Demand()
@@ -189,7 +191,9 @@ class Cluster:
         node = earlier.node if earlier else pod.spec.node_name
         held = self._holdings.held_by(pod, node, known.bound_ms)
         if held.requests:
-            record = msgspec.structs.replace(pod_record(pod, known.bound_ms, held, self.owners), node=node)
+            record = msgspec.structs.replace(
+                pod_record(pod, known.bound_ms, held, self.owners, self.custodian), node=node
+            )
             # What is learned late about a pod's devices has been so since it was bound.
             is_learned = earlier is None or _certainty(record) > _certainty(earlier)
             self._send(known, record, known.bound_ms if is_learned else time_ms)

@@ -8,11 +8,13 @@ import logging
 from pathlib import Path
 
 from connectors.clock import next_tick_ms, now_ms, sleep_until
+from connectors.control import ControlReader, relayed
 from connectors.fabric.store import read_tests
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
 from connectors.kubernetes.watcher import Watcher
 from connectors.writer import Writer
+from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.lifecycle import Relisted
 from schemas.objects import Fabric, Swept
@@ -26,7 +28,7 @@ WRITE_EVERY_MS = 5 * SECOND_MS
 
 
 class KubernetesConnector:
-    def __init__(self, settings: Settings, watcher: Watcher, lifecycle: Writer) -> None:
+    def __init__(self, settings: Settings, bus: Bus, watcher: Watcher, lifecycle: Writer) -> None:
         self._settings = settings
         self._watcher = watcher
         topics = settings.topics()
@@ -34,6 +36,7 @@ class KubernetesConnector:
         self._objects = lifecycle.beside(topics.objects)
         # Where no log is followed, somebody must still say that no line will come.
         self._no_log = [lifecycle.beside(topics.karpenter)] if settings.karpenter is None else []
+        self._control = ControlReader(bus, topics, lifecycle.reject)
         self._records = Records(settings)
         self._sightings: list[Sighting] = []
         self._fabric: tuple[FabricTest, ...] | str | None = None  # the last tests sent, or the last error
@@ -45,6 +48,7 @@ class KubernetesConnector:
         while True:
             # With a watch down, anything may have happened. No promise is made until it is back.
             if self._watcher.is_healthy():
+                await self._relay_control()
                 self._join()
                 self._read_fabric()
                 (lifecycle, objects), watermark_ms = self._records.drain(), now_ms()
@@ -61,7 +65,7 @@ class KubernetesConnector:
             await writer.resume(listed_ms)
         records, view = self._records, self._records.view
         # A time of 0 is moved up by the writer to where each partition left off.
-        records.add_to_lifecycle(self._settings.rules(0, provisional=True))
+        records.add_to_lifecycle(self._settings.rules(0, live_from_ms=listed_ms))
         view.add(self._settings.fleet_rules(0))
         self._join()
         records.add_to_lifecycle(Relisted(time_ms=0, noticed_ms=listed_ms))
@@ -73,6 +77,11 @@ class KubernetesConnector:
         sightings, self._sightings = self._sightings, []
         for sighting in self._records.cluster.in_order(sightings):
             self._records.see(sighting)
+
+    async def _relay_control(self) -> None:
+        async for record in self._control.new_records():
+            if stamped := relayed(record, now_ms()):
+                self._records.view.add(stamped)
 
     def _read_fabric(self) -> None:
         earlier = self._fabric

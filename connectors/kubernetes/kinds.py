@@ -12,6 +12,10 @@ from schemas.quantities import to_resources
 
 KEPT_ANNOTATIONS = (
     "fallow/",
+    "argocd.argoproj.io/tracking-id",
+    "kustomize.toolkit.fluxcd.io/",
+    "helm.toolkit.fluxcd.io/",
+    "hub.jupyter.org/username",
     "karpenter.sh/",
     "kueue.x-k8s.io/",
     "controller.kubernetes.io/pod-deletion-cost",

@@ -20,6 +20,7 @@ class OwnerReference(Part):
     kind: str
     name: str
     uid: str = ""
+    api_version: str = ""
     controller: bool | None = None
 
 
@@ -125,7 +126,13 @@ class Spread(Part):
     when_unsatisfiable: str = "DoNotSchedule"
 
 
+class EmptyDir(Part):
+    medium: str = ""
+
+
 class Volume(Part):
+    name: str = ""
+    empty_dir: EmptyDir | None = None
     persistent_volume_claim: Part | None = None
     ephemeral: Part | None = None
 

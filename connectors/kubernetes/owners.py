@@ -4,13 +4,12 @@ import logging
 from collections import defaultdict
 
 from connectors.kubernetes.objects import AUTOSCALERS, Object, PodObject, Scalable
+from schemas.custody import EXEMPT, EXEMPT_UNTIL, Owner
 from schemas.lifecycle import Standby
 from schemas.times import parse_time
 
 log = logging.getLogger(__name__)
 
-EXEMPT = "fallow/exempt"
-EXEMPT_UNTIL = "fallow/exempt-until"
 _MAX_REASON_CHARS = 200
 
 Key = tuple[str, str]  # kind and name, within a namespace
@@ -49,7 +48,7 @@ class Owners:
         found = (holder.metadata.labels.get(label) for holder in holders for label in self._team_labels)
         return next(filter(None, found), "")
 
-    def chain(self, pod: PodObject) -> list[Key]:
+    def chain(self, pod: Object) -> list[Key]:
         """The pod's owners, nearest first, as far as they are known."""
         objects = self._objects.get(pod.metadata.namespace, {})
         chain: list[Key] = []
@@ -68,9 +67,21 @@ class Owners:
             chain.append(("Deployment", chain[0][1].removesuffix(suffix)))
         return chain
 
+    def lineage(self, pod: Object) -> list[Object]:
+        """The pod, those of its owners that are known, and its namespace."""
+        return [pod, *self._known(pod, [*self.chain(pod), ("Namespace", pod.metadata.namespace)])]
+
+    def top(self, pod: Object) -> Owner:
+        """Suspending a CronJob would leave its running Job as it is, so the Job is the top."""
+        chain = [key for key in self.chain(pod) if key[0] != "CronJob"]
+        if not chain:
+            return Owner(pod.kind, pod.metadata.name, "v1", pod.metadata.uid)
+        references = (each.controller for each in self.lineage(pod))
+        named = next((each for each in references if each and (each.kind, each.name) == chain[-1]), None)
+        return Owner(*chain[-1], named.api_version, named.uid) if named else Owner(*chain[-1])
+
     def standby(self, pod: PodObject, chain: list[Key]) -> Standby | None:
-        annotated = [pod, *self._known(pod, [*chain, ("Namespace", pod.metadata.namespace)])]
-        exemptions = [exemption for obj in annotated if (exemption := _exemption(obj))]
+        exemptions = [exemption for obj in self.lineage(pod) if (exemption := exemption_of(obj))]
         found = [*filter(None, [self._at_minimum(pod, chain)]), *exemptions]
         return max(found, key=lambda standby: standby.until_ms or float("inf"), default=None)
 
@@ -104,7 +115,7 @@ class Owners:
         return [objects[key] for key in keys if key in objects]
 
 
-def _exemption(obj: Object) -> Standby | None:
+def exemption_of(obj: Object) -> Standby | None:
     annotations = obj.metadata.annotations
     reason = annotations.get(EXEMPT, "").strip()
     if not reason or reason.lower() == "false":

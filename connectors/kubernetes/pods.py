@@ -1,12 +1,13 @@
 """A Pod object, as a pod record and the times between which it holds its GPUs."""
 
+from connectors.kubernetes.custody import Custodian
 from connectors.kubernetes.dra_holdings import Held
 from connectors.kubernetes.objects import PodObject, instant
 from connectors.kubernetes.owners import Owners
 from schemas.lifecycle import Pod
 
 
-def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners) -> Pod:
+def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners, custodian: Custodian) -> Pod:
     """The pod as it is now, with no time set."""
     chain = owners.chain(pod)
     return Pod(
@@ -21,6 +22,8 @@ def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners) -> Pod
         team=owners.team(pod),
         workload="/".join(chain[-1]) if chain else "",
         standby=owners.standby(pod, chain),
+        custody=custodian.custody(pod),
+        rule=custodian.rule(pod),
     )
 
 

@@ -34,6 +34,7 @@ def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: s
         controller=pod.controller.kind if pod.controller else "",
         priority=pod.spec.priority,
         team=gpus.team if gpus else "",
+        custody=gpus.custody if gpus else None,
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
         terminating=metadata.deletion_timestamp is not None,
         ready=not any(each.type == "Ready" and not each.holds for each in pod.status.conditions),

@@ -137,10 +137,7 @@ class View:
             case PodObject():
                 return self._pod_record(obj, known, seen_ms)
             case WorkloadObject():
-                team, namespace = self._cluster.owners.team(obj), obj.metadata.namespace
-                return kueue_records.workload_record(
-                    obj, team, lambda spec: self._cluster.claimed(namespace, spec, None)
-                )
+                return self._workload_record(obj)
             case TopologyObject():
                 return kueue_records.topology_record(obj)
             case FlavorObject():
@@ -155,6 +152,16 @@ class View:
                 return karpenter_records.disruption_budget_record(obj)
         return None
 
+    def _workload_record(self, obj: WorkloadObject) -> Workload:
+        cluster, namespace = self._cluster, obj.metadata.namespace
+        record = kueue_records.workload_record(
+            obj, cluster.owners.team(obj), lambda spec: cluster.claimed(namespace, spec, None)
+        )
+        labels = {
+            key: text for each in obj.spec.pod_sets for key, text in each.template.metadata.labels.items()
+        }
+        return replace(record, standing=cluster.custodian.standing(obj, record.priority, labels))
+
     def _pod_record(self, pod: PodObject, known: _Known, seen_ms: int) -> Named | None:
         owners, namespace, earlier = self._cluster.owners, pod.metadata.namespace, known.record
         workload = pod.metadata.annotations.get(_WORKLOAD, "")
@@ -164,7 +171,12 @@ class View:
             workload = workload or self._workloads.get((kind, namespace, name), "")
         if not pod.spec.node_name:
             claimed = self._cluster.claimed(namespace, pod.spec, pod.status)
-            return residents.pending_record(pod, claimed, owners.team(pod), workload)
+            if pending := residents.pending_record(pod, claimed, owners.team(pod), workload):
+                pending.owner, pending.standing = (
+                    owners.top(pod),
+                    self._cluster.custodian.standing(pod, pending.priority),
+                )
+            return pending
         bound_ms = (
             earlier.bound_ms if isinstance(earlier, Resident) else binding_ms(pod, seen_ms, known.seen_ms)
         )

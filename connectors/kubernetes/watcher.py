@@ -7,6 +7,7 @@ from connectors.kubernetes.client import Kubernetes
 from connectors.kubernetes.sighting import Sighting
 from connectors.kubernetes.watch import Listener, Resource, Watch
 from schemas.dead_letters import Reject
+from schemas.settings import Settings
 
 PLACES = [Resource("Node", "v1", "nodes"), Resource("Pod", "v1", "pods")]
 # An owner that owns nothing but pods, or is always at the top, need not be watched to be named.
@@ -46,7 +47,14 @@ AUTOSCALING = [
         for source in ("karpenter", "eks-auto-mode/compute", "cluster-autoscaler")
     ),
 ]
-EVERYTHING = PLACES + OWNERS + DEVICES + QUEUES + AUTOSCALING
+
+
+def everything(settings: Settings) -> list[Resource]:
+    """The further kinds of owner matter only to policies, so without those no right to them is needed."""
+    watched = {resource.kind for resource in OWNERS}
+    kinds = [kind for kind in settings.kinds().values() if settings.policies and kind.kind not in watched]
+    owners = [Resource(kind.kind, kind.api_version, kind.plural, optional=True) for kind in kinds]
+    return PLACES + OWNERS + owners + DEVICES + QUEUES + AUTOSCALING
 
 
 class Watcher:

@@ -123,7 +123,7 @@ class Recording:
             for records in self._records.drain()
         )
         self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
-        rules: list[Timed] = [self._settings.rules(0, provisional=False)]
+        rules: list[Timed] = [self._settings.rules(0)]
         for partition, share in route(changes, topics, partitions).items():
             yield from batches(topics.lifecycle, partition, encode_timed(rules + clamp(share, *period)))
         for partition in partitions:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from schemas.events import IdleClosed, IdleEvent
-from schemas.fleet import Found
+from schemas.fleet import Found, Ruled
 from schemas.lifecycle import Change
 from schemas.objects import (
     ClusterQueue,
@@ -149,6 +149,8 @@ def in_order(records: Iterable[Change]) -> list[Change]:
         if isinstance(record, Found):
             event = record.event
             ordered[1, not isinstance(event, IdleClosed), event.subject, event.id] = record
+        elif isinstance(record, Ruled):
+            ordered[2, record.uid] = record
         else:
             ordered[0, record.time_ms, record.sequence] = record
     return [ordered[key] for key in sorted(ordered)]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from schemas.events import Event, LedgerStatement
-from schemas.fleet import FleetRecord, Found, Tally
+from schemas.fleet import FleetRecord, Found, Ruled, Tally
 from schemas.lifecycle import Change, Stop
-from schemas.objects import Notice, ObjectRecord, Resident, Workload, key_of
+from schemas.objects import Notice, ObjectRecord, Relayed, Resident, Workload, key_of
 from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds.cluster import Cluster, in_order
 from streams.folds.envelope import envelope
@@ -53,7 +53,8 @@ class FleetFold(Struct):
             self.stranded_time.hour = {}
         if stop_ms is not None:
             self.stranded_time, self.passing = StrandedTime(), False
-        return [*events, *sorted(changes, key=lambda change: change.time_ms)]
+        relayed = [change for change in changes if not isinstance(change, Ruled | Relayed)]
+        return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
     def _decide(self, changes: list[Change], start_ms: int, end_ms: int) -> list[Event]:
         cluster, placed = self.cluster, set()

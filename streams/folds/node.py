@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from schemas.events import IdleEvent
-from schemas.fleet import FleetRecord, Found
+from schemas.fleet import FleetRecord, Found, Ruled
 from schemas.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.samples import Scrape
 from schemas.times import HOUR_MS, MINUTE_MS
@@ -33,6 +32,7 @@ class NodeState(Struct):
 
 class NodeFold(Struct):
     rules: Rules | None = None
+    in_force_ms: dict[str, int] = field(default_factory=dict)  # since when, by the id of a reclaim rule
     nodes: dict[str, NodeState] = field(default_factory=dict)
 
     def needs_every_minute(self) -> bool:
@@ -51,6 +51,9 @@ class NodeFold(Struct):
         for _, change in sorted(ordered.items()):
             if isinstance(change, Rules):
                 self.rules = change
+                self.in_force_ms = {
+                    each: self.in_force_ms.get(each, change.policies_from_ms) for each in change.policies
+                }
             elif isinstance(change, Stop):
                 stop_ms = change.time_ms
             elif isinstance(change, Relisted):
@@ -64,7 +67,9 @@ class NodeFold(Struct):
         out = []
         for name in sorted(self.nodes.keys() | scrapes.keys() | changes.keys()):
             state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState())
-            out += _minute(name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules)
+            out += _minute(
+                name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules, self.in_force_ms
+            )
             if state.is_empty() or stop_ms is not None:
                 del self.nodes[name]
         return out
@@ -78,6 +83,7 @@ def _minute(
     start_ms: int,
     stop_ms: int | None,
     rules: Rules,
+    in_force_ms: dict[str, int],
 ) -> list[FleetRecord]:
     end_ms = start_ms + MINUTE_MS
     attribution = Attribution(state.devices, measure(state.devices, scrapes, start_ms, rules), rules)
@@ -88,8 +94,7 @@ def _minute(
         states.book(state.books, stretch, tracks, rules)
 
     # A minute that a replay cuts short is booked, but decides nothing.
-    events = [] if stop_ms else _findings(state.occupancy, tracks, start_ms, rules)
-    out: list[FleetRecord] = [Found(time_ms=start_ms, event=event) for event in events]
+    out = [] if stop_ms else _findings(state.occupancy, tracks, start_ms, rules, in_force_ms)
     final = stop_ms is not None or end_ms % HOUR_MS == 0
     due = rules.provisional_minutes and end_ms % HOUR_MS // MINUTE_MS % rules.provisional_minutes == 0
     if state.books and (final or due):
@@ -120,23 +125,33 @@ def _tracks(
 
 
 def _findings(
-    occupancy: Occupancy, tracks: dict[str, list[Track]], start_ms: int, rules: Rules
-) -> list[IdleEvent]:
-    """Moves each pod's window on, and forgets what has ended."""
+    occupancy: Occupancy,
+    tracks: dict[str, list[Track]],
+    start_ms: int,
+    cluster_rules: Rules,
+    in_force_ms: dict[str, int],
+) -> list[FleetRecord]:
+    """Moves each pod's window on, under the rule that applies to it, and forgets what has ended."""
     end_ms = start_ms + MINUTE_MS
     if occupancy.machine and not occupancy.machine.lasts_past(end_ms - 1):
         occupancy.machine = None
     machine, events = occupancy.machine, []
+    ruled: list[FleetRecord] = []
     sharers = sharers_of(each.pod for each in occupancy.holdings.values() if each.lasts_past(end_ms - 1))
     for uid, holding in list(occupancy.holdings.items()):
-        own = tracks.get(uid, [])
+        own, ruling = tracks.get(uid, []), holding.ruling
+        is_news = ruling.update(holding.pod, in_force_ms)
+        rules = ruling.applied_to(cluster_rules)
         # Labels can outlive a pod, so one that is only presumed to be there is never found idle.
         holding.window.add([] if holding.estimated else own, start_ms, rules)
         if not holding.lasts_past(end_ms - 1):
             occupancy.depart(uid, end_ms)
+            ruled += [Ruled(time_ms=start_ms, uid=uid, rule=None)] if ruling.offered or is_news else []
+        elif is_news:
+            ruled.append(Ruled(time_ms=start_ms, uid=uid, rule=ruling.rule, newer=ruling.newer))
         if machine is None or uid not in occupancy.holdings:
             events += findings.close(holding, "gone", end_ms, rules)
         elif not holding.estimated:
             worked = any(track.peak >= rules.threshold for track in own)
             events += findings.decide(holding, machine.node, sharers, worked, end_ms, rules)
-    return events
+    return [*ruled, *(Found(time_ms=start_ms, event=event) for event in events)]

@@ -13,6 +13,7 @@ from schemas.times import HOUR_MS
 from streams.folds.attribution import Whereabouts
 from streams.folds.books import terms_of
 from streams.folds.claims import Sharers, sharers_of
+from streams.folds.ruling import Ruling
 from streams.folds.window import Window
 
 NodeChange = Node | Pod | Ended | Lost | Relisted
@@ -44,6 +45,7 @@ class Holding(Life):
     pod: Pod
     window: Window = field(default_factory=Window)
     finding: OpenFinding | None = None
+    ruling: Ruling = field(default_factory=Ruling)
     whereabouts: Whereabouts = field(default_factory=Whereabouts)
 
 

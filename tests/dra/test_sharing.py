@@ -37,7 +37,7 @@ def history(rng):
         held_seconds += size * len({second for stay in stays for second in range(*stay)})
 
     cluster = Cluster(Settings())
-    cluster.add(Settings().rules(0, provisional=False))
+    cluster.add(Settings().rules(0))
     for sighting in sorted(sightings, key=lambda each: each.seen_ms):
         cluster.see(sighting)
     cluster.add(Stop(time_ms=END_MS))

@@ -1,0 +1,51 @@
+"""Reads the control topic, and picks out what the fold needs."""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from connectors.bus.reader import read_topic
+from schemas.bus import Bus
+from schemas.control import ControlRecord, Declined, ReclaimNow, Snoozed
+from schemas.dead_letters import DeadLetter, Reject
+from schemas.objects import Relayed
+from schemas.times import HOUR_MS, MINUTE_MS
+from schemas.topics import Topics
+
+REQUEST_LASTS_MS = 10 * MINUTE_MS  # after that, whoever pressed the button may be at work again
+_DECLINE_LASTS_MS = HOUR_MS
+
+
+class ControlReader:
+    """Starts at the topic's beginning, since a snooze from weeks ago may still hold."""
+
+    def __init__(self, bus: Bus, topics: Topics, reject: Reject) -> None:
+        self._bus = bus
+        self._topic = topics.control
+        self._reject = reject
+        self._offset = 0
+
+    async def new_records(self) -> AsyncIterator[ControlRecord]:
+        async for messages in read_topic(self._bus, self._topic, self._offset):
+            for offset, _, value in messages:
+                self._offset = offset + 1
+                try:
+                    record: ControlRecord = msgspec.json.decode(value, type=ControlRecord)
+                except (ValueError, RecursionError) as error:
+                    self._reject(DeadLetter.of(f"{self._topic}/0", offset, str(error), value))
+                else:
+                    yield record
+
+
+def relayed(record: ControlRecord, now_ms: int) -> Relayed | None:
+    """None if the fold has no use for the record, or no longer has."""
+    match record:
+        case Snoozed():
+            until_ms = record.until_ms
+        case ReclaimNow():
+            until_ms = min(record.sent_ms, now_ms) + REQUEST_LASTS_MS
+        case Declined():
+            until_ms = min(record.sent_ms, now_ms) + _DECLINE_LASTS_MS
+        case _:
+            return None
+    return Relayed(time_ms=now_ms, until_ms=until_ms, control=record) if now_ms < until_ms else None

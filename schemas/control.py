@@ -1,0 +1,65 @@
+"""Records of the control topic: what people ask for, and what the sinks have to tell one another.
+
+Many processes write it, one record to a message. The Kubernetes connector relays those that the fold
+needs into the objects topic, so that the fold meets each at a fixed minute.
+"""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from schemas.bus import Message
+from schemas.custody import Owner
+from schemas.times import Instant
+from schemas.topics import Topics
+
+
+class Control(Struct, kw_only=True, tag_field="type", tag=str.lower):
+    id: str  # the same for a repeat
+    sent_ms: Instant
+    by: str = ""
+    version: Literal[1] = 1
+
+    def message(self, topics: Topics) -> Message:
+        return Message(topics.control, 0, self.id.encode(), msgspec.json.encode(self))
+
+
+class AboutWorkload(Control, kw_only=True):
+    namespace: str
+    owner: Owner
+
+
+class Snoozed(AboutWorkload, kw_only=True):
+    until_ms: Instant
+    reason: str = ""
+
+
+class ReclaimNow(AboutWorkload, kw_only=True):
+    """Waives the wait and the warning, and nothing else."""
+
+
+class Restore(AboutWorkload, kw_only=True):
+    """For the reaper."""
+
+
+class Delivered(Control, kw_only=True):
+    """A spell's warning reached a place where its owner can see it, at `sent_ms`."""
+
+    spell: str
+
+
+class Declined(Control, kw_only=True):
+    """The reaper will not carry out a decision soon, so a waiting job should not count on it."""
+
+    spell: str
+
+
+class Paused(Control, kw_only=True):
+    """The reaper's pause switch. Switching it off also resets the breaker."""
+
+    paused: bool
+    reason: str = ""
+
+
+ControlRecord = Snoozed | ReclaimNow | Restore | Delivered | Declined | Paused

@@ -1,0 +1,185 @@
+"""Reclaim rules: as the config has them, and as the folds get them."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from schemas.ids import derive_id
+from schemas.sections import Name, Section
+from schemas.times import MINUTE_MS, Duration, ceil_to
+
+Framework = Literal["notebook", "serving", "training"]
+Milliseconds = Annotated[int, Meta(ge=0)]
+# What cannot be undone, or would be undone by somebody else, needs one of these in the rule.
+Consent = Literal[
+    "evict_bare_pods", "discard_empty_dirs", "override_do_not_disrupt", "override_gitops", "skip_cpu_check"
+]
+CONSENTS: tuple[Consent, ...] = (
+    "evict_bare_pods",
+    "discard_empty_dirs",
+    "override_do_not_disrupt",
+    "override_gitops",
+    "skip_cpu_check",
+)
+
+
+class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A policy with its defaults filled in. A step that is None is never taken."""
+
+    id: str  # changes with any setting
+    name: str
+    threshold: Annotated[float, Meta(gt=0, le=1)]
+    window_minutes: Annotated[int, Meta(ge=1)]
+    grace_ms: Milliseconds = 0
+    warn_after_ms: Milliseconds | None = None  # None is halfway to each step
+    lead_ms: Milliseconds | None = None  # None is what the other times leave
+    share_after_ms: Milliseconds | None = None
+    reclaim_after_ms: Milliseconds | None = None
+    priority: int = 8000
+    on_demand: bool = False
+    equal_priority: bool = False
+    apply_to_running: bool = False
+    consents: tuple[Consent, ...] = ()
+
+    def warning_ms(self, step_ms: int) -> int:
+        """How far into a spell the warning for a step comes."""
+        return step_ms // 2 if self.warn_after_ms is None else min(self.warn_after_ms, step_ms)
+
+    def lead_time_ms(self, step_ms: int) -> int:
+        """The least time from a warning to its step. By default a warning on time delays nothing."""
+        left_ms = step_ms - ceil_to(max(self.warning_ms(step_ms), self.window_minutes * MINUTE_MS), MINUTE_MS)
+        return max(MINUTE_MS, left_ms if self.lead_ms is None else self.lead_ms)
+
+    def gentler(self, other: "Rule") -> "Rule":
+        """The more lenient of each setting, under the other's name."""
+
+        def later(first_ms: int | None, second_ms: int | None) -> int | None:
+            return None if first_ms is None or second_ms is None else max(first_ms, second_ms)
+
+        merged = replace(
+            other,
+            threshold=min(self.threshold, other.threshold),
+            window_minutes=max(self.window_minutes, other.window_minutes),
+            grace_ms=max(self.grace_ms, other.grace_ms),
+            lead_ms=max(self.lead_ms or 0, other.lead_ms or 0) or None,
+            share_after_ms=later(self.share_after_ms, other.share_after_ms),
+            reclaim_after_ms=later(self.reclaim_after_ms, other.reclaim_after_ms),
+            priority=max(self.priority, other.priority),
+            on_demand=self.on_demand and other.on_demand,
+            equal_priority=self.equal_priority and other.equal_priority,
+            consents=tuple(consent for consent in other.consents if consent in self.consents),
+        )
+        # A lead time that is set may be shorter than the one that the other rule left by default.
+        if merged.lead_ms and (step_ms := merged.reclaim_after_ms or merged.share_after_ms):
+            merged = replace(merged, lead_ms=max(self.lead_time_ms(step_ms), other.lead_time_ms(step_ms)))
+        if replace(merged, id=self.id, name=self.name) == self and self.name == other.name:
+            return self
+        return other if merged == other else replace(merged, id=derive_id(replace(merged, id="")))
+
+
+class Traits(NamedTuple):
+    """What a rule can match on."""
+
+    namespace: str
+    labels: dict[str, str]
+    owner_kind: str  # of the top owner; Pod for a bare pod
+    framework: str
+
+
+class Match(Section):
+    """All that is given must hold. A list means any of its items, and a namespace may have wildcards."""
+
+    namespace: str | list[str] | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    owner_kind: str | list[str] | None = None
+    framework: Framework | list[Framework] | None = None
+
+    def matches(self, traits: Traits) -> bool:
+        pairs = (
+            (self.namespace, traits.namespace),
+            (self.owner_kind, traits.owner_kind),
+            (self.framework, traits.framework),
+        )
+        return self.labels.items() <= traits.labels.items() and all(
+            any(
+                fnmatchcase(value.lower(), each.lower())
+                for each in ([wanted] if isinstance(wanted, str) else wanted)
+            )
+            for wanted, value in pairs
+            if wanted is not None
+        )
+
+
+class OnDemand(Section):
+    idle_threshold: Duration = Duration(5 * MINUTE_MS)
+    equal_priority: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_range("idle_threshold", "60s", "1d")
+
+
+class Policy(Section):
+    """An entry of `policies` in the config. docs/reclaim.md describes each key."""
+
+    name: Name | None = None
+    match: Match = field(default_factory=Match)
+    threshold_percent: Annotated[float, Meta(gt=0, le=100)] | None = None
+    window: Duration | None = None
+    grace: Duration = Duration(0)
+    warn_after: Duration | None = None
+    lead_time: Duration | None = None
+    share_after: Duration | None = None
+    reclaim_after: Duration | None = None
+    priority: Annotated[int, Meta(ge=8000, le=10000)] = 8000
+    on_demand: OnDemand | bool = False
+    apply_to_running: bool = False
+    evict_bare_pods: bool = False
+    discard_empty_dirs: bool = False
+    override_do_not_disrupt: bool = False
+    override_gitops: bool = False
+    skip_cpu_check: bool = False
+
+    def __post_init__(self) -> None:
+        if self.window and self.on_demand:
+            raise ValueError("give window or on_demand, whose idle_threshold is the window")
+        if self.window:
+            self._check_whole_minutes("window", "1d")
+        for key in ("grace", "warn_after", "lead_time", "share_after", "reclaim_after"):
+            if getattr(self, key):
+                self._check_range(key, "0s" if key in ("grace", "warn_after") else "1m", "365d")
+        steps = {
+            key: step.ms
+            for key in ("warn_after", "share_after", "reclaim_after")
+            if (step := getattr(self, key))
+        }
+        if sorted(set(steps.values())) != list(steps.values()):
+            raise ValueError(f"each of {', '.join(steps)} must be longer than the one before")
+
+    def rule(self, index: int, threshold_percent: float, window: Duration) -> Rule:
+        """The other arguments are the cluster's own, for where the policy gives none."""
+        on_demand = OnDemand() if self.on_demand is True else self.on_demand or None
+        window = on_demand.idle_threshold if on_demand else self.window or window
+        rule = Rule(
+            id="",
+            name="",
+            threshold=(self.threshold_percent or threshold_percent) / 100,
+            window_minutes=ceil_to(window.ms, MINUTE_MS) // MINUTE_MS,
+            grace_ms=self.grace.ms,
+            warn_after_ms=_ms(self.warn_after),
+            lead_ms=_ms(self.lead_time),
+            share_after_ms=_ms(self.share_after),
+            reclaim_after_ms=_ms(self.reclaim_after),
+            priority=self.priority,
+            on_demand=on_demand is not None,
+            equal_priority=bool(on_demand and on_demand.equal_priority),
+            apply_to_running=self.apply_to_running,
+            consents=tuple(consent for consent in CONSENTS if getattr(self, consent)),
+        )
+        # Without the name, so that moving or naming a rule does not make it a new one.
+        return replace(rule, id=derive_id(self.match, rule), name=self.name or f"policies[{index}]")
+
+
+def _ms(duration: Duration | None) -> int | None:
+    return duration.ms if duration else None
