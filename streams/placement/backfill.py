@@ -23,8 +23,9 @@ def backfill(diagnosis: Diagnosis, plan: Plan, emptied: Capacity) -> Backfill:
     keep_clear, open_to_others = [], np.ones(len(free), dtype=bool)
     for gang, seats in placed:
         domains = gang.domains(layout, gang.required_depth or len(gang.levels))
-        kept = np.unique(domains.of_node[list(seats)])
-        open_to_others &= ~np.isin(domains.of_node, kept)
-        keep_clear += [layout.labels_of(node, domains.path) for node in domains.first_node[kept]]
+        kept = np.zeros(len(domains.first_node), dtype=bool)
+        kept[domains.of_node[list(seats)]] = True
+        open_to_others &= ~kept[domains.of_node]
+        keep_clear += [layout.labels_of(node, domains.path) for node in domains.first_node[kept].tolist()]
     spare = free[open_to_others]
     return Backfill(gpus=int(spare.sum()), largest_pod_gpus=int(spare.max(initial=0)), keep_clear=keep_clear)

@@ -17,6 +17,7 @@ class Capacity:
     def __init__(self, layout: Layout, columns: dict[str, Ints]) -> None:
         self.layout = layout
         self._columns = columns
+        self._last_slots: tuple[dict[str, int], Ints] | None = None  # one job asks many times in a row
 
     @classmethod
     def of(cls, layout: Layout, residents: Iterable[Resident] = ()) -> Self:
@@ -41,14 +42,17 @@ class Capacity:
         return self._columns[resource] if resource in self._columns else self.layout.zeros()
 
     def slots(self, requests: Mapping[str, int]) -> Ints:
-        """How many such pods each node has room for."""
-        slots = np.full(len(self.layout.hosts), _MOST_SLOTS, dtype=np.int64)
-        for resource, amount in requests.items():
-            if amount:
-                np.minimum(slots, self.free(resource) // amount, out=slots)
-        return np.maximum(slots, 0)
+        """How many such pods each node has room for. The array is shared, so it must not be changed."""
+        if self._last_slots is None or self._last_slots[0] != requests:
+            slots = np.full(len(self.layout.hosts), _MOST_SLOTS, dtype=np.int64)
+            for resource, amount in requests.items():
+                if amount:
+                    np.minimum(slots, self.free(resource) // amount, out=slots)
+            self._last_slots = dict(requests), np.maximum(slots, 0)
+        return self._last_slots[1]
 
     def take(self, node: int, requests: Mapping[str, int], pods: int = 1) -> None:
         """A negative number of pods gives back."""
+        self._last_slots = None
         for resource, amount in requests.items():
             self._columns.setdefault(resource, self.free(resource))[node] -= min(amount * pods, MAX_AMOUNT)

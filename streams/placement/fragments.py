@@ -1,7 +1,5 @@
 """The free GPUs that a job could have by count, whether or not it can be placed on them."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +10,8 @@ from schemas.scheduling import DRA_PREFIX, mig_slices
 from streams.placement.capacity import Capacity
 from streams.placement.layout import Ints, Mask
 
-Taken = dict[tuple[int, str], Fraction]  # units, by node and resource
+_Units = int | Fraction  # whole numbers stay ints, which are many times faster
+Taken = dict[tuple[int, str], _Units]  # by node and resource
 
 
 class _Piece(NamedTuple):
@@ -35,27 +34,26 @@ class Fragments:
 
     def claim(self, units: int, taken: Taken) -> dict[int, Fraction]:
         """Marks up to `units` as taken, in node-name order. Returns them as cards by node."""
-        cards: dict[int, Fraction] = defaultdict(Fraction)
-        wanted = Fraction(units)
-        for piece in self._pieces(with_other_profiles=self.count < units):
+        cards: dict[int, Fraction] = {}
+
+        def take(node: int, resource: str, share: _Units) -> None:
+            taken[node, resource] = taken.get((node, resource), 0) + share
+            more = self._capacity.layout.cards_in(node, resource, share)
+            cards[node] = cards[node] + more if node in cards else more
+
+        wanted: _Units = units
+        nodes = np.flatnonzero(self.by_node)
+        for node, free in zip(nodes.tolist(), self.by_node[nodes].tolist(), strict=True):
             if not wanted:
                 break
-            key = piece.node, piece.resource
-            if (left := piece.units - taken.get(key, 0)) > 0:
-                share = min(Fraction(left), wanted / piece.worth)
-                taken[key] = taken.get(key, 0) + share
-                wanted -= share * piece.worth
-                cards[piece.node] += share * self._capacity.layout.hosts[piece.node].cards_in(
-                    piece.resource, 1
-                )
+            if (left := free - taken.get((node, self.resource), 0)) > 0:
+                take(node, self.resource, share := min(left, wanted))
+                wanted -= share
+        for node, resource, free, worth in self._other_profiles if self.count < units else ():
+            if (share := min(free - taken.get((node, resource), 0), wanted / worth)) > 0:
+                take(node, resource, share)
+                wanted -= share * worth
         return cards
-
-    def _pieces(self, *, with_other_profiles: bool) -> Iterator[_Piece]:
-        one = Fraction(1)
-        for node in np.flatnonzero(self.by_node).tolist():
-            yield _Piece(node, self.resource, int(self.by_node[node]), one)
-        if with_other_profiles:
-            yield from self._other_profiles
 
     @cached_property
     def _other_profiles(self) -> list[_Piece]:

@@ -4,7 +4,7 @@ A node has room for so many of the pods. Those numbers are summed up the levels,
 holds slices, a domain's sum is rounded down to whole slices. A lone pod is a gang of one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -49,8 +49,26 @@ class Gang(NamedTuple):
 
     def rooms(self, layout: Layout, slots: Ints) -> list[Ints]:
         """By depth, how many of the pods each domain can take."""
+        return self._rooms_at(layout, slots, range(len(self.levels) + 1))
+
+    def required_room(self, layout: Layout, slots: Ints) -> Ints:
+        """The rooms at the required depth. Levels that hold no slices make no difference to them."""
+        sliced = (depth for depth in self.slice_sizes() if depth > self.required_depth)
+        return self._rooms_at(layout, slots, {self.required_depth, *sliced, len(self.levels)})[0]
+
+    def most_pods(self, capacity: Capacity) -> int:
+        """That could be placed under all the constraints."""
+        return int(self.required_room(capacity.layout, self.slots(capacity)).max(initial=0))
+
+    def fits(self, capacity: Capacity) -> bool:
+        return self.most_pods(capacity) >= self.pod_set.count
+
+    def changed(self, **fields: object) -> Self:
+        return self._replace(pod_set=replace(self.pod_set, **fields))
+
+    def _rooms_at(self, layout: Layout, slots: Ints, depths: Iterable[int]) -> list[Ints]:
         rooms, sizes, at_nodes = [], self.slice_sizes(), None
-        for depth in range(len(self.levels), -1, -1):
+        for depth in sorted(depths, reverse=True):
             domains = self.domains(layout, depth)
             slots = slots if at_nodes is None else domains.total(slots, at_nodes)
             if depth in sizes:
@@ -59,21 +77,12 @@ class Gang(NamedTuple):
             at_nodes = domains.first_node
         return rooms[::-1]
 
-    def most_pods(self, capacity: Capacity) -> int:
-        """That could be placed under all the constraints."""
-        rooms = self.rooms(capacity.layout, self.slots(capacity))
-        return int(rooms[self.required_depth].max(initial=0))
-
-    def fits(self, capacity: Capacity) -> bool:
-        return self.most_pods(capacity) >= self.pod_set.count
-
-    def changed(self, **fields: object) -> Self:
-        return self._replace(pod_set=replace(self.pod_set, **fields))
-
 
 def place(capacity: Capacity, gang: Gang, preference: ArrayLike | None = None) -> Seats | None:
     """Takes the tightest domains that will do, or with a `preference`, those with the lowest-scored node."""
     layout, count, slots = capacity.layout, gang.pod_set.count, gang.slots(capacity)
+    if slots.sum() < count:
+        return None
     rooms = gang.rooms(layout, slots)
     narrowest = max(gang.required_depth, gang.depth(gang.pod_set.preferred))
     depths = range(narrowest, gang.required_depth - 1, -1)

@@ -4,6 +4,7 @@ Nodes are numbered in name order, and anything known of each node is an array in
 """
 
 from collections.abc import Hashable, Iterable
+from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +42,7 @@ class Layout:
         self._labels: dict[str, tuple[list[str | None], Ints]] = {}
         self._usable: dict[Hashable, Mask] = {}
         self._domains: dict[Path, Domains] = {}
+        self._cards: dict[Hashable, Fraction] = {}
 
     @cached_property
     def mig_nodes(self) -> list[int]:
@@ -48,6 +50,13 @@ class Layout:
 
     def zeros(self) -> Ints:
         return np.zeros(len(self.hosts), dtype=np.int64)
+
+    def cards_in(self, node: int, resource: str, units: int | Fraction) -> Fraction:
+        """As the host says. Fractions are slow, and few nodes differ, so the answers are kept."""
+        host = self.hosts[node]
+        if (key := (resource, units, host.pools.get(resource), host.card_slices)) not in self._cards:
+            self._cards[key] = units * host.cards_in(resource, 1)
+        return self._cards[key]
 
     def usable(self, needs: Needs) -> Mask:
         """By selector, affinity and taints. The array is shared, so it must not be changed."""

@@ -8,14 +8,16 @@ limited by counting steps and not by a clock, so the plan is the same on every m
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from schemas.objects import Resident
 from streams.placement.capacity import Capacity
 from streams.placement.gangs import Attempt, Gang, Part, place_all
-from streams.placement.layout import Ints, Mask
+from streams.placement.layout import Domains, Ints, Mask
 from streams.placement.releases import Releases
 
 MOST_STEPS = 20_000  # for one pod set on one flavor
@@ -29,11 +31,8 @@ class Plan(NamedTuple):
     exact: bool
 
 
-class _Pick(NamedTuple):
-    disruption: int
-    rows: tuple[int, ...]
-
-
+# Its disruption, and its rows of the release table. A named tuple is much slower to make.
+_Pick = tuple[int, tuple[int, ...]]
 _Table = dict[int, _Pick]  # by the room that is gained
 
 
@@ -54,7 +53,8 @@ def unblock(capacity: Capacity, parts: Sequence[Part], releases: Releases) -> Pl
         if not picks:
             return Plan([], None, len(parts) == 1 or not releases.groups)
         exact = exact and all(search.exact for search in searches)
-        groups = {group for row in min(picks).rows for group in releases.members[row]}
+        _, rows = min(picks)
+        groups = {group for row in rows for group in releases.members[row]}
         capacity = capacity.copy()
         for pod in (pod for group in groups for pod in releases.groups[group]):
             capacity.take(capacity.layout.index[pod.node], pod.needs.requests, -1)
@@ -89,15 +89,14 @@ class _Search:
         self._rows, self._nodes, self._gains = self._rows[firsts], self._nodes[firsts], self._gains[firsts]
         domains = self._gang.domains(self._layout, self._depth)
         domain_of = domains.of_node[self._nodes]
-        lowest_rate = np.full(len(domains.first_node), np.inf)
-        np.minimum.at(lowest_rate, domain_of, self._releases.weight[self._rows] / self._gains)
-        bounds = lowest_rate * np.maximum(1, self._count - domains.total(self._slots))
         possible = np.flatnonzero(self._room_with(np.arange(len(self._rows))) >= self._count)
-        rooms = self._gang.rooms(self._layout, self._slots)
+        if not len(possible):
+            return None
+        bounds, rooms = self._lower_bounds(domains), self._gang.rooms(self._layout, self._slots)
 
         best = None
         for domain in possible[np.argsort(bounds[possible], kind="stable")].tolist():
-            if best and bounds[domain] >= best.disruption:
+            if best and bounds[domain] >= best[0]:
                 break
             if best and self._steps_left <= 0:
                 self.exact = False
@@ -107,20 +106,39 @@ class _Search:
             best = min(best or pick, pick)
         return best
 
+    def _lower_bounds(self, domains: Domains) -> NDArray[np.float64]:
+        """By domain, the disruption if each node gave any part of its room, at its lowest rate."""
+        nodes, of_entry = np.unique(self._nodes, return_inverse=True)
+        rates, gains = np.full(len(nodes), np.inf), np.zeros(len(nodes), dtype=np.int64)
+        np.minimum.at(rates, of_entry, self._releases.weight[self._rows] / self._gains)
+        np.maximum.at(gains, of_entry, self._gains)
+        order = np.lexsort((rates, domains.of_node[nodes]))
+        homes, rates, gains = domains.of_node[nodes[order]], rates[order], gains[order]
+        before = np.cumsum(gains) - gains
+        before -= before[np.searchsorted(homes, homes)]  # counted from each domain's first node
+        missing = np.maximum(1, self._count - domains.total(self._slots))
+        used = np.clip(missing[homes] - before, 0, gains)
+        return np.bincount(homes, rates * used, len(domains.first_node)).astype(np.float64)
+
     def _solve(self, entries: Ints, domain: int, rooms: list[Ints]) -> _Pick | None:
         """None if the domain is too large for the steps that are left."""
         sizes, missing = self._gang.slice_sizes(), self._count - int(rooms[self._depth][domain])
         enough = missing + sum(sizes.values())  # more than this is never of use
-        tables: dict[int, _Table] = defaultdict(lambda: {0: _Pick(0, ())})
+        tables: dict[int, _Table] = defaultdict(lambda: {0: (0, ())})
         offers: Counter[int] = Counter()
+        most_gained: dict[int, int] = {}
         for row, node, gain in zip(
             *(a[entries].tolist() for a in (self._rows, self._nodes, self._gains)), strict=True
         ):
             gain = min(gain, enough)
-            # Without slices nodes are interchangeable, and a plan uses at most `missing` of them.
-            if gain not in tables.get(node, ()) and (sizes or offers[gain] < missing):
+            # A node's earlier rows are less disruptive, so a row must gain more than they do.
+            if gain <= most_gained.get(node, 0):
+                continue
+            most_gained[node] = gain
+            # Without slices nodes are interchangeable, and a plan has at most `missing - gain` others.
+            if sizes or offers[gain] <= missing - gain:
                 offers[gain] += 1
-                tables[node][gain] = _Pick(self._releases.disruption[row], (row,))
+                tables[node][gain] = self._releases.disruption[row], (row,)
         self._steps_left -= _STEPS_PER_DOMAIN + sum(map(len, tables.values())) * min(
             enough, int(self._gains[entries].sum())
         )
@@ -164,19 +182,26 @@ class _Search:
     def _room_with(self, entries: Ints) -> Ints:
         gains = self._layout.zeros()
         np.maximum.at(gains, self._nodes[entries], self._gains[entries])
-        return self._gang.rooms(self._layout, self._slots + gains)[self._depth]
+        return self._gang.required_room(self._layout, self._slots + gains)
 
     def _pick(self, rows: Ints) -> _Pick:
-        return _Pick(sum(self._releases.disruption[row] for row in rows), tuple(rows.tolist()))
+        return sum(self._releases.disruption[row] for row in rows), tuple(rows.tolist())
 
 
 def _combine(first: _Table, second: _Table, enough: int) -> _Table:
+    """Leaves out a pick if another gains more with no more disruption."""
     table: _Table = {}
-    for gain, pick in first.items():
-        for more, other in second.items():
-            total, disruption = min(gain + more, enough), pick.disruption + other.disruption
-            if total not in table or disruption < table[total].disruption:
-                table[total] = _Pick(disruption, pick.rows + other.rows)
+    for more, (added, other_rows) in second.items():
+        for gain, (disruption, rows) in first.items():
+            total = gain + more if gain + more < enough else enough
+            if total not in table or disruption + added < table[total][0]:
+                table[total] = disruption + added, rows + other_rows
+    to_beat = inf
+    for total in sorted(table, reverse=True):
+        if table[total][0] < to_beat:
+            to_beat = table[total][0]
+        else:
+            del table[total]
     return table
 
 

@@ -6,13 +6,14 @@ The table does not depend on the waiting job, so it is built once and each job o
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from math import ceil, prod
+from math import prod
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
 from schemas.objects import Resident
+from schemas.scheduling import is_gpu
 from streams.placement.layout import Ints, Layout, Mask
 
 MOST_CHOICES_PER_NODE = 256  # every subset of eight unlike pods
@@ -43,12 +44,15 @@ class Releases:
         pods = [pod for group in groups for pod in group]
         resources = sorted({resource for pod in pods for resource in pod.needs.requests})
         ranks = {priority: rank for rank, priority in enumerate(sorted({pod.priority for pod in pods}))}
+        gpus = list(filter(is_gpu, resources))
 
         def disruption(pod: Resident) -> int:
-            cards = layout.hosts[layout.index[pod.node]].cards_of(pod.needs.requests)
+            node, requests = layout.index[pod.node], pod.needs.requests
+            cards = (layout.cards_in(node, gpu, requests[gpu]) for gpu in gpus if gpu in requests)
+            millicards = sum(1000 * each.numerator // each.denominator for each in cards)
             protected = now_ms < pod.do_not_disrupt_until_ms
             rank = min(ranks[pod.priority], _HIGHEST_RANK)
-            return protected * _PROTECTED + _POD + ceil(cards * 1000) * _MILLICARD + rank
+            return protected * _PROTECTED + _POD + millicards * _MILLICARD + rank
 
         singles: dict[int, list[_Choice]] = defaultdict(list)
         for number, group in enumerate(groups):
