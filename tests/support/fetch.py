@@ -62,6 +62,10 @@ def kube_apiserver():
     return _conda_programs("kubernetes-server", KUBERNETES_VERSION) / "kube-apiserver"
 
 
+def kube_scheduler():
+    return _conda_programs("kubernetes-server", KUBERNETES_VERSION) / "kube-scheduler"
+
+
 def etcd():
     return _conda_programs("etcd", ETCD_VERSION) / "etcd"
 

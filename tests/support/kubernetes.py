@@ -1,12 +1,13 @@
-"""A Kubernetes API server on etcd. No scheduler, controller manager or kubelet runs."""
+"""A Kubernetes API server on etcd. No controller manager or kubelet runs, and a scheduler only on request."""
 
+import http.client
 import json
 import secrets
+import select
 import ssl
 import time
-import urllib.error
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import trustme
 
@@ -29,6 +30,7 @@ def run_control_plane(folder):
     with ExitStack() as stack:
         for server in control_plane.servers:
             stack.enter_context(server)
+        stack.callback(control_plane.disconnect)
         yield control_plane
 
 
@@ -42,6 +44,7 @@ class ControlPlane:
         self._folder = folder
         self._tokens = {user: secrets.token_hex(16) for user in _GROUPS}
         self._created = []
+        self._spare_connections = []
         self._resources = {}  # by apiVersion and kind, as discovery describes them
         self._write_credentials()
         self._tls = ssl.create_default_context(cafile=folder / "ca.pem")
@@ -69,12 +72,18 @@ class ControlPlane:
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
         data = None if body is None else json.dumps(body).encode()
+        connection = self._connection()
         try:
-            request = urllib.request.Request(self.url + path, data, headers, method=method)
-            with open_url(request, self._tls) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            raise Refused(error.code, error.read().decode()) from None
+            connection.request(method, path, data, headers)
+            response = connection.getresponse()
+            answer = response.read()
+        except BaseException:
+            connection.close()
+            raise
+        self._spare_connections.append(connection)
+        if response.status >= 400:
+            raise Refused(response.status, answer.decode())
+        return json.loads(answer)
 
     def create(self, obj):
         """Returns the object as stored. A Namespace that exists gets the new labels and annotations."""
@@ -97,9 +106,9 @@ class ControlPlane:
         binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node_name}}
         self.request("POST", self._path(pod, "binding"), binding)
 
-    def delete(self, obj):
-        """With no grace period, since no kubelet will confirm that a pod has ended."""
-        options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+    def delete(self, obj, grace_seconds=0):
+        """A pod with a grace period stays terminating, since no kubelet will confirm that it has ended."""
+        options = {"gracePeriodSeconds": grace_seconds, "propagationPolicy": "Background"}
         return self.request("DELETE", self._path(obj), options)
 
     def grant(self, user, rules):
@@ -150,6 +159,23 @@ class ControlPlane:
 
         _wait_for(is_served)
 
+    def scheduler(self, until):
+        """A kube-scheduler that never preempts. Entering it waits for `until()`, and leaving it stops it.
+
+        It reads every node and pod before it tries the first, so it cannot miss what was written earlier.
+        """
+        config = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "clientConnection": {"kubeconfig": str(self.kubeconfig), "qps": 5000, "burst": 5000},
+            "leaderElection": {"leaderElect": False},
+            "profiles": [{"plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}],
+        }
+        path = self._folder / "kube-scheduler.json"
+        path.write_text(json.dumps(config))
+        command = [fetch.kube_scheduler(), f"--config={path}", "--secure-port=0"]
+        return Server(command, self._folder / "kube-scheduler.log", until)
+
     def stop_api(self):
         self._api.stop()
 
@@ -173,6 +199,19 @@ class ControlPlane:
             with _allowing(404):
                 if self.delete(obj)["metadata"].get("finalizers"):
                     self.patch(obj, {"metadata": {"finalizers": None}})
+
+    def disconnect(self):
+        while self._spare_connections:
+            self._spare_connections.pop().close()
+
+    def _connection(self):
+        """One that no other thread has. They are used again, as a TLS handshake costs more than a request."""
+        with suppress(IndexError):
+            connection = self._spare_connections.pop()
+            if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+                connection.close()  # as the server has. The next request opens it again.
+            return connection
+        return http.client.HTTPSConnection(self.url.removeprefix("https://"), timeout=60, context=self._tls)
 
     def _path(self, obj, subresource=None):
         return "/".join(filter(None, [self._collection_path(obj), obj["metadata"]["name"], subresource]))
@@ -210,6 +249,7 @@ class ControlPlane:
             f"--listen-client-urls={self._etcd_url}",
             f"--advertise-client-urls={self._etcd_url}",
             f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+            "--unsafe-no-fsync",
         ]
         return Server(command, self._folder / "etcd.log", lambda: self._etcd("maintenance/status", {}))
 
