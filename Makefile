@@ -20,6 +20,7 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.parse
 	$(BIN)/python -m benchmarks.demo
+	$(BIN)/python -m benchmarks.placement
 
 # Rewrites schemas/json/ from the types.
 schemas: .venv/.installed
