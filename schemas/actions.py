@@ -27,7 +27,8 @@ class WaitingJob(Struct):
     kind: str
     namespace: str
     name: str
-    priority: int
+    priority: int  # its PriorityClass, or its rule's if that is higher
+    uid: str = ""
 
 
 class Surge(Struct):

@@ -45,7 +45,9 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def warning_ms(self, step_ms: int) -> int:
         """How far into a spell the warning for a step comes."""
-        return step_ms // 2 if self.warn_after_ms is None else min(self.warn_after_ms, step_ms)
+        if self.warn_after_ms is not None:
+            return min(self.warn_after_ms, step_ms)
+        return max(0, min(step_ms // 2, step_ms - (self.lead_ms or 0)))
 
     def lead_time_ms(self, step_ms: int) -> int:
         """The least time from a warning to its step. By default a warning on time delays nothing."""

@@ -16,6 +16,7 @@ from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds.cluster import Cluster, in_order
 from streams.folds.envelope import envelope
 from streams.folds.jobs import Jobs
+from streams.folds.reclaim.fold import Reclaim
 from streams.folds.statements import settle
 from streams.folds.stranded import StrandedJobs, StrandedTime
 from streams.folds.waiting import assess
@@ -29,10 +30,15 @@ class FleetFold(Struct):
     stranded: StrandedJobs = field(default_factory=StrandedJobs)
     stranded_time: StrandedTime = field(default_factory=StrandedTime)
     nominated_until_ms: dict[str, int] = {}  # pods that a node is being added for, by namespace/name
+    reclaim: Reclaim = field(default_factory=Reclaim)
+    launching: list[str] = []  # the UIDs of jobs that a node is coming for
+    is_stopped: bool = False
     passing: bool = False  # the last assessment may change with time alone
 
     def needs_every_minute(self) -> bool:
-        return self.passing or bool(self.stranded_time.claims)
+        return not self.is_stopped and (
+            self.passing or bool(self.stranded_time.claims) or self.reclaim.is_busy()
+        )
 
     def step(self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]) -> list[Event | Change]:
         """Returns the events, and then the records to relay to the consolidation fold."""
@@ -44,15 +50,15 @@ class FleetFold(Struct):
 
         events: list[Event] = [change.event for change in changes if isinstance(change, Found)]
         # A minute that a replay cuts short is booked, but decides nothing.
-        events += decided if stop_ms is None else []
+        if stop_ms is None:
+            events += [*decided, *self.reclaim.step(changes, self.cluster, self.launching, end_ms)]
         for node, tally in sorted({each.node: each for each in records if isinstance(each, Tally)}.items()):
             statement = settle(tally, self.stranded_time.hour.get(node, ()))
             head = envelope(LedgerStatement, statement.id, node, start_ms + MINUTE_MS, tally.cluster)
             events.append(LedgerStatement(**head, data=statement))
         if end_ms % HOUR_MS == 0:
             self.stranded_time.hour = {}
-        if stop_ms is not None:
-            self.stranded_time, self.passing = StrandedTime(), False
+        self.is_stopped = stop_ms is not None
         relayed = [change for change in changes if not isinstance(change, Ruled | Relayed)]
         return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
@@ -75,6 +81,7 @@ class FleetFold(Struct):
             return events
         assessment = assess(cluster, self.nominated_until_ms, start_ms, end_ms)
         self.passing, self.stranded_time.claims = assessment.passing, dict(assessment.claims)
+        self.launching = [uid for uid, verdict in assessment.verdicts.items() if verdict == "launching"]
         self.jobs.note_causes(assessment.causes, cluster, start_ms)
         return [*self.stranded.tell(assessment.verdicts, placed, cluster.rules.cluster, end_ms), *events]
 

@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     priority: int = 0
     since_ms: int = 0
     unmodelled: tuple[str, ...] = ()
+    standing: int = 0
 
     @property
     def key(self) -> str:
@@ -89,6 +90,7 @@ def _of_pod(pod: PendingPod) -> Demand:
         pod.priority,
         pod.created_ms,
         pod.needs.unmodelled,
+        pod.standing,
     )
 
 
@@ -113,6 +115,7 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
         priority=workload.priority,
         since_ms=workload.queued_ms,
         unmodelled=tuple(dict.fromkeys(unmodelled)),
+        standing=workload.standing,
     )
 
 

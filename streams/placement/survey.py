@@ -76,10 +76,10 @@ class Survey:
         return Placement(domain, seats, evidence(self.cluster.fabric, [hosts[node].name for node in nodes]))
 
     def _capacity_for(self, parts: Sequence[Part]) -> Capacity:
-        return self._unreserved if parts[0][0].by_kueue else self.capacity
+        return self.unreserved if parts[0][0].by_kueue else self.capacity
 
     @cached_property
-    def _unreserved(self) -> Capacity:
+    def unreserved(self) -> Capacity:
         """Kueue also counts the places that it has given to pods that do not exist yet."""
         capacity, layout = self.capacity.copy(), self.layout
         for key, workload in sorted(self.cluster.workloads.items()):

@@ -1,0 +1,118 @@
+"""Picks the idle workloads to reclaim for jobs that wait, only where a job would then really start."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schemas.objects import Resident
+from streams.folds.cluster import Cluster
+from streams.folds.reclaim.workloads import Unit
+from streams.placement.capacity import Capacity
+from streams.placement.demand import Demand
+from streams.placement.gangs import place_all
+from streams.placement.plans import unblock
+from streams.placement.quota import Quotas
+from streams.placement.releases import Releases
+from streams.placement.survey import Survey
+
+MOST_JOBS = 100  # at the head of the queue
+
+
+class _Room(NamedTuple):
+    """What is free once the decisions so far are carried out, as the scheduler and as Kueue count it."""
+
+    plain: Capacity
+    by_kueue: Capacity
+
+    def of(self, job: Demand) -> Capacity:
+        return self.by_kueue if job.parts[0][0].by_kueue else self.plain
+
+    def without(self, pods: Iterable[Resident]) -> "_Room":
+        room = _Room(self.plain.copy(), self.by_kueue.copy())
+        for pod in pods:
+            if (node := room.plain.layout.index.get(pod.node)) is not None:
+                for capacity in room:
+                    capacity.take(node, pod.needs.requests, -1)
+        return room
+
+    def admit(self, job: Demand) -> bool:
+        """Gives the job its room, if there is any."""
+        attempt = place_all(self.of(job), job.parts)
+        for gang, seats in attempt.placed if attempt.stuck is None else ():
+            for node, pods in seats.items():
+                for capacity in self:
+                    capacity.take(node, gang.pod_set.needs.requests, pods)
+        return attempt.stuck is None
+
+
+def choose(
+    cluster: Cluster,
+    jobs: Sequence[Demand],
+    candidates: Sequence[Unit],
+    chosen_for: Mapping[str, str],
+    now_ms: int,
+) -> dict[str, Demand]:
+    """By the key of each unit to reclaim, the job that gets its GPUs.
+
+    `jobs` are in the scheduler's order. `chosen_for` has the job's UID for each unit that was picked
+    before; those stand for as long as they still do the job, so that a warning does not wander.
+    """
+    survey, quotas = Survey(cluster, now_ms), Quotas(cluster)
+    leaving = [pod for pod in cluster.residents.values() if pod.terminating]
+    room = _Room(survey.capacity, survey.unreserved).without(leaving)
+    victims: dict[str, Demand] = {}
+    ahead: list[Demand] = []  # jobs without room, which the scheduler would try first
+    for job in islice(jobs, MOST_JOBS):
+        over_quota = job.kind == "workload" and quotas.blocks(cluster.workloads[job.key], job)
+        if place_all(room.of(job), job.parts).stuck is None:
+            if not over_quota:
+                room.admit(job)
+            continue
+        outranked = [unit for unit in candidates if unit.key not in victims and _outranks(job, unit)]
+        # With a constraint that is not modelled, nobody knows that the job would start.
+        for units in _plans(room, job, outranked, chosen_for, now_ms) if not job.unmodelled else ():
+            after = room.without(member.pod for unit in units for member in unit.members)
+            for other in ahead:
+                after.admit(other)
+            if after.admit(job) and not (over_quota and _still_over_quota(cluster, job, units)):
+                room, victims = after, victims | {unit.key: job for unit in units}
+                break
+        else:
+            ahead += [] if over_quota else [job]
+    return victims
+
+
+def _outranks(job: Demand, unit: Unit) -> bool:
+    equal_will_do = all(member.rule and member.rule.equal_priority for member in unit.members)
+    return job.standing > unit.standing or (equal_will_do and job.standing == unit.standing)
+
+
+def _plans(
+    room: _Room, job: Demand, units: Sequence[Unit], chosen_for: Mapping[str, str], now_ms: int
+) -> Iterator[list[Unit]]:
+    """The earlier choice, and then the best one among the units up to each priority, from the lowest."""
+    if earlier := [unit for unit in units if chosen_for.get(unit.key) == job.uid]:
+        yield earlier
+    capacity = room.of(job)
+    units = [unit for unit in units if all(each.pod.node in capacity.layout.index for each in unit.members)]
+    for highest in sorted({unit.standing for unit in units}):
+        allowed = [unit for unit in units if unit.standing <= highest]
+        groups = [tuple(member.pod for member in unit.members) for unit in allowed]
+        released = {
+            pod.uid for pod in unblock(capacity, job.parts, Releases(capacity.layout, groups, now_ms)).pods
+        }
+        if released:
+            yield [unit for unit in allowed if unit.members[0].pod.uid in released]
+
+
+def _still_over_quota(cluster: Cluster, job: Demand, units: Collection[Unit]) -> bool:
+    """The units' own Workloads give their quota back. Kueue's word stands unless they explain it."""
+    workload = replace(cluster.workloads[job.key], said_over_quota=False)
+    freed = {
+        each.uid for unit in units for member in unit.members if (each := cluster.workload_of(member.pod))
+    }
+    rest = {key: each for key, each in cluster.workloads.items() if each.uid not in freed}
+    explained = Quotas(cluster).blocks(workload, job)
+    return not explained or bool(Quotas(replace(cluster, workloads=rest)).blocks(workload, job))

@@ -1,0 +1,99 @@
+"""Takes each workload that is due for a step from its warning to its decision, and says so in events."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from schemas.actions import (
+    Action,
+    ActionClosed,
+    ActionEvent,
+    ActionPlanned,
+    ActionWarned,
+    ActionWithheld,
+    Surge,
+)
+from schemas.ids import derive_id
+from schemas.times import MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
+from streams.folds.envelope import envelope
+from streams.folds.reclaim import wording
+from streams.folds.reclaim.guards import Obstacle
+
+
+class Case(NamedTuple):
+    """A step that is near enough for its warning to be due."""
+
+    action: Action
+    earliest_ms: int  # for the decision, by the rule's own times
+    obstacle: Obstacle | None
+
+
+class Spell(Struct):
+    action: Action  # as it was warned of
+    is_planned: bool = False
+
+    def covers(self, case: Case) -> bool:
+        """Whether its warning is still true. Pods may leave, as they do while the step is carried out."""
+        warned, now = self.action, case.action
+        return (
+            case.obstacle is None
+            and (warned.rule.id, warned.for_job) == (now.rule.id, now.for_job)
+            and {pod.uid for pod in now.pods} <= {pod.uid for pod in warned.pods}
+            and parse_time(now.since) <= parse_time(warned.since)
+        )
+
+
+class Spells(Struct):
+    """Both are by lane: a workload's key, then a step and its trigger."""
+
+    open: dict[str, Spell] = {}
+    withheld: dict[str, Action] = {}
+
+    def advance(
+        self,
+        cases: Mapping[str, Case],
+        why_over: Callable[[Action, Case | None], Obstacle | str],
+        surge_of: Callable[[Action], Surge],
+        cluster: str,
+        end_ms: int,
+    ) -> list[ActionEvent]:
+        """Closings come first, so that a subscriber never sees two spells open in one lane."""
+        told: list[tuple[type[ActionEvent], Action]] = []
+        for lane, spell in sorted(self.open.items()):
+            if not ((case := cases.get(lane)) and spell.covers(case)):
+                del self.open[lane]
+                told.append((ActionClosed, wording.closing(spell.action, why_over(spell.action, case))))
+        withheld_before, self.withheld = self.withheld, {}
+        for lane, case in sorted(cases.items()):
+            action = replace(case.action, spell=derive_id(cluster, lane, end_ms))
+            if case.obstacle:
+                earlier = withheld_before.get(lane)
+                is_news = earlier is None or earlier.reason != case.obstacle.reason
+                self.withheld[lane] = (
+                    earlier if earlier and not is_news else wording.withholding(action, case.obstacle)
+                )
+                told += [(ActionWithheld, self.withheld[lane])] if is_news else []
+                continue
+            if lane not in self.open:
+                due_ms = ceil_to(max(case.earliest_ms, end_ms + action.lead_seconds * SECOND_MS), MINUTE_MS)
+                self.open[lane] = Spell(
+                    replace(action, due=None if action.action == "notify" else format_time(due_ms))
+                )
+                if action.trigger != "request":
+                    told.append((ActionWarned, wording.warning(self.open[lane].action)))
+            spell = self.open[lane]
+            if not spell.is_planned and spell.action.due and parse_time(spell.action.due) <= end_ms:
+                spell.is_planned = True
+                decided = replace(
+                    action, spell=spell.action.spell, due=spell.action.due, surge=surge_of(action)
+                )
+                told.append((ActionPlanned, wording.decision(decided)))
+        return [
+            kind(
+                **envelope(kind, data.spell, f"{data.namespace}/{data.owner.name}", end_ms, cluster),
+                data=data,
+            )
+            for kind, data in told
+        ]

@@ -1,0 +1,123 @@
+"""GPU pods, gathered under the owner that an action would stop."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from schemas.actions import Step
+from schemas.custody import Custody, Owner, Snooze
+from schemas.events import OpenFinding
+from schemas.fleet import Ruled
+from schemas.objects import Resident, key_of
+from schemas.policies import Rule
+from streams.folds.cluster import Cluster
+
+
+class Quiet(Struct):
+    """A pod's open finding."""
+
+    finding: OpenFinding
+    since_ms: int
+    low_since_ms: int  # since when it has been either idle or underused
+
+    def start_ms(self, step: Step) -> int | None:
+        """Since when it has called for the step, if it does."""
+        if step == "share" and self.finding.finding in ("idle", "underused"):
+            return self.low_since_ms
+        return self.since_ms if self.finding.finding == "idle" else None
+
+
+class Member(NamedTuple):
+    pod: Resident
+    custody: Custody
+    quiet: Quiet | None
+    rule: Rule | None
+
+    def start_ms(self, step: Step) -> int | None:
+        return self.quiet.start_ms(step) if self.quiet else None
+
+
+@dataclass
+class Unit:
+    """All the GPU pods of one top owner, less those that are terminating."""
+
+    namespace: str
+    owner: Owner
+    members: list[Member] = field(default_factory=list)
+    mates: list[Member] = field(default_factory=list)  # of other owners, in the same Kueue Workload
+    has_pending_pod: bool = False
+    snooze: Snooze | None = None
+
+    @property
+    def key(self) -> str:
+        return unit_key(self.namespace, self.owner)
+
+    @property
+    def rule(self) -> Rule | None:
+        """Replicas that started under different rules get the most lenient."""
+        rules = list(dict.fromkeys(member.rule for member in self.members if member.rule))
+        return reduce(Rule.gentler, rules) if rules else None
+
+    @property
+    def standing(self) -> int:
+        """What a waiting job must outrank."""
+        return max(max(each.pod.priority, each.rule.priority if each.rule else 0) for each in self.members)
+
+    def quiet_members(self, step: Step) -> list[Member]:
+        return [member for member in self.members if member.start_ms(step) is not None]
+
+    def clock_ms(self, step: Step, rule: Rule) -> int | None:
+        """When the step's time began to run: at the last of its pods to fall quiet, and after the grace."""
+        starts_ms = [
+            max(member.start_ms(step) or 0, member.pod.bound_ms + rule.grace_ms)
+            for member in self.quiet_members(step)
+        ]
+        return max(starts_ms, default=None)
+
+    def can_be_shared(self) -> bool:
+        """A shared pool gives a pod one share of one card."""
+        return all(
+            m.custody.shareable and m.pod.needs.gpus == 1 and not (m.quiet and m.quiet.finding.gpus < 1)
+            for m in self.members
+        )
+
+
+def unit_key(namespace: str, owner: Owner) -> str:
+    return f"{namespace}/{owner.kind}/{owner.name}"
+
+
+def units_of(
+    cluster: Cluster,
+    findings: Mapping[str, Quiet],
+    rulings: Mapping[str, Ruled],
+    snoozes: Iterable[tuple[str, Snooze]],
+) -> dict[str, Unit]:
+    """`snoozes` are those from outside the cluster, each with its unit's key."""
+    units: dict[str, Unit] = {}
+    by_workload: dict[str, list[Member]] = defaultdict(list)
+    every_snooze = list(snoozes)
+    for _, pod in sorted(cluster.residents.items()):
+        if (custody := pod.custody) is None or pod.terminating:
+            continue
+        key, ruled = unit_key(pod.namespace, custody.owner), rulings.get(pod.uid)
+        member = Member(pod, custody, findings.get(pod.uid), ruled.rule if ruled else None)
+        (units.get(key) or units.setdefault(key, Unit(pod.namespace, custody.owner))).members.append(member)
+        if pod.workload:
+            by_workload[key_of(pod.namespace, pod.workload)].append(member)
+        if custody.snooze:
+            every_snooze.append((key, custody.snooze))
+    for members in by_workload.values():
+        if len(keys := {unit_key(each.pod.namespace, each.custody.owner) for each in members}) > 1:
+            for key in keys:
+                units[key].mates += members
+    for pending in cluster.pending_pods.values():
+        if pending.owner and (unit := units.get(unit_key(pending.namespace, pending.owner))):
+            unit.has_pending_pod = True
+    for key, snooze in sorted(every_snooze, key=lambda each: each[1].until_ms):
+        if key in units:
+            units[key].snooze = snooze
+    return units
