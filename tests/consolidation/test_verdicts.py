@@ -222,3 +222,36 @@ def test_a_minute_that_is_cut_short_decides_nothing(lab):
     lab.node("a")
     lab.pod("job", "a", end=3.1)
     assert not lab.replay(3.5).verdicts()
+
+
+def test_a_change_to_the_pool_that_moves_the_expected_time_is_told(lab):
+    pool = lab.pool(after="2h", budgets=[{"nodes": "0", "schedule": "0 15 * * *", "duration": "2h"}])
+    lab.node("a")
+    disruption = pool["spec"]["disruption"]
+    for minute, change in ((3, {"budgets": []}), (5, {"consolidateAfter": "1m"}), (8, {"budgets": [{}]})):
+        disruption |= change
+        lab.change(minute, pool)
+    told = lab.replay().told("candidate")
+    assert [(each["minute"], each["expected_at"]) for each in told] == [
+        (1, at(180)),
+        (4, at(120)),
+        (6, at(6)),
+    ]
+
+
+def test_pods_that_keep_putting_karpenter_off_are_told_of_seldom(lab):
+    lab.pool(MOVES, after="20m")
+    lab.node("a")
+    lab.node("cpu", "m5.large")
+    lab.pod("web", "a", CPU)
+    for minute in range(1, 20):
+        lab.pod(f"cron-{minute}", "a", CPU, start=minute, end=minute + 0.5)
+    told = [(each["minute"], each["expected_at"]) for each in lab.replay(60).told("candidate")]
+    assert told == [(1, at(20)), (16, at(35.5)), (31, at(39.5))]
+
+
+def test_a_new_price_is_told(lab):
+    node = lab.node("a", "x.large")
+    node["metadata"]["labels"][TYPE] = "g6.xlarge"
+    lab.change(2, node)
+    assert [each["saving_per_hour"] for each in lab.replay(5).told("candidate")] == [None, "0.8"]

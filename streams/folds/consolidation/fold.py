@@ -52,10 +52,8 @@ class ConsolidationFold(Struct):
         if self.cluster.rules is None:  # the log goes back to before the Kubernetes connector first ran
             return []
 
-        teller, is_stale = (
-            Teller(self.cluster.rules.cluster, end_ms),
-            records or end_ms >= self.judged_until_ms,
-        )
+        teller = Teller(self.cluster.rules.cluster, end_ms)
+        is_stale = records or end_ms >= self.judged_until_ms
         sites = sites_of(self.cluster, self.roster) if is_stale else None
         self.waits.follow(sites or [], start_ms)
         progress, any_failed = self._progress(evidence, teller, end_ms)
@@ -131,9 +129,11 @@ class ConsolidationFold(Struct):
         """Returns the events of verdicts that have ended, and those of new ones."""
         judge = Judge(self.cluster, sites, end_ms)
         judgements = judge.judgements()
-        self.judged_until_ms = judge.holds_until_ms
-        judged = [machine for machine in self.roster.machines() if machine.verdict]
-        ended = [machine for machine in judged if machine.gone_ms or machine.name not in judgements]
-        cleared = [teller.cleared(machine) for machine in sorted(ended, key=lambda machine: machine.name)]
-        new = [each for _, each in sorted(judgements.items()) if each.verdict != each.site.machine.verdict]
-        return cleared, [teller.outlook(judgement) for judgement in new]
+        cleared = [
+            teller.cleared(machine, machine.told)
+            for machine in sorted(self.roster.machines(), key=lambda machine: machine.name)
+            if machine.told and (machine.gone_ms or machine.name not in judgements)
+        ]
+        outlooks = [event for _, each in sorted(judgements.items()) for event in teller.outlook(each)]
+        self.judged_until_ms = min(judge.holds_until_ms, teller.held_until_ms)
+        return cleared, outlooks

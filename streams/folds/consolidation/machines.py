@@ -70,11 +70,19 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
 
 
 class Verdict(Struct, frozen=True):
-    """A node is told of again when any of this changes."""
-
     blocked: bool
     reason: str
     blockers: tuple[Blocker, ...] = ()
+
+
+class Told(Struct):
+    """What the last event said of a node that is a candidate or blocked."""
+
+    verdict: Verdict
+    at_ms: int
+    saving_per_hour: str | None
+    consolidate_after: str | None
+    expected_ms: int | None
 
 
 class Remark(Struct):
@@ -98,8 +106,7 @@ class Machine(Known, kw_only=True):
     leaving_ms: int = 0  # when its deletion began
     gone_ms: int = 0
     attempts: list[Attempt] = []
-    verdict: Verdict | None = None
-    verdict_ms: int = 0
+    told: Told | None = None
     remark: Remark | None = None
     arrival_counted: bool = False
 

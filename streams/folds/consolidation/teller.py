@@ -19,15 +19,18 @@ from schemas.consolidation import (
     Outlook,
 )
 from schemas.ids import derive_id
-from schemas.times import MINUTE_MS, format_time
+from schemas.times import LATEST_MS, MINUTE_MS, format_time
 from streams.folds.consolidation import wording
 from streams.folds.consolidation.attempts import UNKNOWN
-from streams.folds.consolidation.machines import Attempt, Machine, Settlement
+from streams.folds.consolidation.machines import Attempt, Machine, Settlement, Told
 from streams.folds.consolidation.savings import Savings
 from streams.folds.consolidation.verdicts import Judgement
 from streams.folds.envelope import envelope
 
 _DisruptionEvent = ConsolidationStarted | ConsolidationCompleted | ConsolidationFailed
+
+# Each pod that comes or goes puts Karpenter off, so a busy node would be told of every minute.
+_PUT_OFF_EVERY_MS = 15 * MINUTE_MS
 
 
 class Teller:
@@ -36,12 +39,18 @@ class Teller:
     def __init__(self, cluster_name: str, end_ms: int) -> None:
         self._cluster_name = cluster_name
         self._end_ms = end_ms
+        self.held_until_ms = LATEST_MS  # when the first outlook that was held back is due
 
-    def outlook(self, judgement: Judgement) -> ConsolidationEvent:
+    def outlook(self, judgement: Judgement) -> Iterator[ConsolidationEvent]:
+        """Nothing, if the last event about the node will still do."""
         verdict, site, remark, expected_ms, destinations = judgement
         machine, avoidable = site.machine, site.machine.avoidable_per_hour
-        machine.verdict, machine.verdict_ms = verdict, self._end_ms
         saving = None if avoidable is None else to_money(avoidable)
+        told = Told(verdict, self._end_ms, saving, wording.setting_of(site.pool), expected_ms)
+        if machine.told and (due_ms := _retell_ms(machine.told, told)) > self._end_ms:
+            self.held_until_ms = min(self.held_until_ms, due_ms)
+            return
+        machine.told = told
         data = Outlook(
             **_about(machine, self._end_ms),
             summary=wording.outlook(judgement, saving),
@@ -49,25 +58,25 @@ class Teller:
             saving_per_hour=saving,
             blockers=list(verdict.blockers),
             policy=site.pool.policy if site.pool else None,
-            consolidate_after=wording.setting_of(site.pool),
+            consolidate_after=told.consolidate_after,
             expected_at=None if expected_ms is None else format_time(expected_ms),
             destinations=list(destinations),
             karpenter_says=remark.message if remark else None,
         )
         kind = ConsolidationBlocked if verdict.blocked else ConsolidationCandidate
-        return kind(**self._head(kind, machine.uid, machine.name), data=data)
+        yield kind(**self._head(kind, machine.uid, machine.name), data=data)
 
-    def cleared(self, machine: Machine) -> ConsolidationEvent:
+    def cleared(self, machine: Machine, told: Told) -> ConsolidationEvent:
         reason = "disrupting" if machine.is_going else "occupied"
         reason = "gone" if machine.gone_ms else reason
         data = AboutNode(
-            **_about(machine, machine.verdict_ms),
-            summary=wording.cleared(machine, bool(machine.verdict and machine.verdict.blocked), reason),
+            **_about(machine, told.at_ms),
+            summary=wording.cleared(machine, told.verdict.blocked, reason),
             reason=reason,
             saving_per_hour="0",
             blockers=[],
         )
-        machine.verdict = None
+        machine.told = None
         return ConsolidationCleared(**self._head(ConsolidationCleared, machine.uid, machine.name), data=data)
 
     def progress(
@@ -127,6 +136,21 @@ class Teller:
 
     def _head(self, kind: type[ConsolidationEvent], about: str, subject: str) -> dict[str, Any]:
         return envelope(kind, about, subject, self._end_ms, self._cluster_name)
+
+
+def _retell_ms(last: Told, now: Told) -> int:
+    """From when the change is worth another event."""
+    if (last.verdict, last.saving_per_hour) != (now.verdict, now.saving_per_hour):
+        return now.at_ms
+    if not now.verdict.blocked and last.consolidate_after != now.consolidate_after:
+        return now.at_ms
+    if last.expected_ms is None or now.expected_ms is None:
+        return LATEST_MS if last.expected_ms == now.expected_ms else now.at_ms
+    # A time that has passed means "at any moment", and goes on meaning that.
+    later_ms = now.expected_ms - max(last.expected_ms, now.at_ms)
+    if abs(later_ms) < MINUTE_MS:
+        return LATEST_MS
+    return last.at_ms + _PUT_OFF_EVERY_MS if later_ms > 0 else now.at_ms
 
 
 def _likely_reason(machine: Machine, attempt: Attempt, drifted: bool | None) -> str:

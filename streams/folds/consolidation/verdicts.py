@@ -206,7 +206,8 @@ def _takes_pods(site: Site) -> bool:
 
 
 def _was_underutilized(site: Site) -> bool:
-    return site.machine.verdict == Verdict(False, "underutilized")
+    told = site.machine.told
+    return told is not None and told.verdict == Verdict(False, "underutilized")
 
 
 def _load(site: Site) -> tuple[int, int, float]:
