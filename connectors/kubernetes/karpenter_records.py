@@ -27,6 +27,7 @@ _NOTICE_REASONS = (
     "TriggeredScaleUp",
 )
 _MOST_MESSAGE_CHARS = 500
+_NO_PODS = (0, "0", "0%")
 
 
 def node_pool_record(obj: NodePoolObject) -> NodePool:
@@ -87,17 +88,22 @@ def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
 
 
 def disruption_budget_record(obj: PodBudgetObject) -> DisruptionBudget:
-    spec, allowed = obj.spec, obj.status.disruptions_allowed
-    forbids_all = spec.max_unavailable in (0, "0", "0%") or spec.min_available == "100%"
-    chosen = spec.selector
+    spec, chosen = obj.spec, obj.spec.selector
     return DisruptionBudget(
         **identity(obj),
         selector=selector_of(chosen.match_labels) + selector_from(chosen.match_expressions)
         if chosen
         else None,
-        allows_eviction=not forbids_all if allowed is None else allowed > 0,
+        allows_eviction=_allows_eviction(obj),
         always_evicts_unready=spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
     )
+
+
+def _allows_eviction(obj: PodBudgetObject) -> bool:
+    if obj.status.disruptions_allowed is not None:
+        return obj.status.disruptions_allowed > 0
+    # Only the status says whether there are pods to spare above a minimum.
+    return obj.spec.max_unavailable not in _NO_PODS and obj.spec.min_available in (None, *_NO_PODS)
 
 
 def notice_record(obj: EventObject, seen_ms: int) -> Notice | None:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.consolidation.pools import DO_NOT_DISRUPT, TYPE
-from tests.support.objects import GPU
+from tests.support.objects import GPU, kube
 from tests.support.scene import at
 
 CPU = {"cpu": 1}
@@ -255,3 +255,19 @@ def test_a_new_price_is_told(lab):
     node["metadata"]["labels"][TYPE] = "g6.xlarge"
     lab.change(2, node)
     assert [each["saving_per_hour"] for each in lab.replay(5).told("candidate")] == [None, "0.8"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ({"minAvailable": 1}, "no_disruptions_allowed"),
+        ({"maxUnavailable": "0%"}, "no_disruptions_allowed"),
+        ({"minAvailable": 0}, "idle"),
+        ({"maxUnavailable": 1}, "idle"),
+    ],
+)
+def test_a_pod_budget_with_no_status(lab, limit, reason):
+    lab.node("a")
+    lab.idle_pod("db", "a")
+    lab.scene.add(kube("policy/v1", "PodDisruptionBudget", "lab/db", spec={"selector": {}} | limit))
+    assert [each[3] for each in lab.replay(11).verdicts()] == [reason]
