@@ -159,7 +159,7 @@ def test_a_decision_with_no_outcome_times_out_but_a_slow_drain_does_not(lab):
     lab.delete(2, 90, lab.node("slow"))
     lab.decide(1, "underutilized", {"ignored": "g5.xlarge", "slow": "g5.xlarge"})
     assert [each[:3] for each in lab.replay(95).attempts()[2:]] == [
-        (32, "ignored", "failed"),
+        (72, "ignored", "failed"),
         (91, "slow", "completed"),
     ]
 
@@ -286,3 +286,10 @@ def test_a_bare_taint_on_a_node_in_use_has_no_reason(lab):
         (4, "a", "started", "unknown", None),
         (10, "a", "failed", "unknown", "0"),
     ]
+
+
+def test_a_command_may_take_as_long_as_karpenter_allows(lab):
+    lab.node("old", "g5.12xlarge", end=58)
+    lab.decide(1, "underutilized", BIG, "g6.xlarge")
+    lab.node("new", "g6.xlarge", start=55)
+    assert lab.replay(60).attempts()[1:] == [(59, "old", "completed", "underutilized", "5.2")]

@@ -13,9 +13,8 @@ UNKNOWN = "unknown"
 # Before v1.0 `consolidation` stood for both of the first two.
 CONSOLIDATING = ("empty", "underutilized", "consolidation", UNKNOWN)
 
-# Karpenter gives up after 10 minutes, or in a large cluster after up to an hour, and takes its marks off.
-SILENT_MS = 30 * MINUTE_MS
-MARKED_MS = 70 * MINUTE_MS
+# Karpenter gives up after 10 minutes, or in a large cluster after up to an hour.
+SILENT_MS = 70 * MINUTE_MS
 # A drain takes as long as its pods do. With no Node to watch, the line that ends it may have been lost.
 DRAINING_MS = DAY_MS
 _VAGUE = ("", "consolidation", UNKNOWN)
@@ -161,7 +160,7 @@ class Evidence:
             return
         if machine.gone_ms or (machine.uid and machine.leaving_ms):
             return
-        limit_ms = DRAINING_MS if machine.leaving_ms else MARKED_MS if attempt.marks else SILENT_MS
+        limit_ms = DRAINING_MS if machine.leaving_ms else SILENT_MS
         if self._end_ms >= attempt.noticed_ms + limit_ms:
             _fail(machine, attempt, self._end_ms, f"no outcome was seen within {Duration(limit_ms)}")
 
