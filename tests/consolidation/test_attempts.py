@@ -293,3 +293,20 @@ def test_a_command_may_take_as_long_as_karpenter_allows(lab):
     lab.decide(1, "underutilized", BIG, "g6.xlarge")
     lab.node("new", "g6.xlarge", start=55)
     assert lab.replay(60).attempts()[1:] == [(59, "old", "completed", "underutilized", "5.2")]
+
+
+def test_a_late_deletion_line_is_not_about_the_names_next_node(lab):
+    lab.node("a", end=3)
+    lab.node("a", start=3.5)
+    lab.decide(1, "empty", "a")
+    lab.line(4.5, "deleted nodeclaim", "a", "first")
+    assert lab.replay(8).verdicts()[-1] == (4, "a", "candidate", "empty")
+
+
+def test_a_claims_name_may_come_back_too(lab):
+    listed = [{"Node": {"name": "a"}, "NodeClaim": {"name": "c"}}]
+    for start in (0, 5):
+        lab.node("a", start=start, end=start + 3)
+        lab.line(start + 1, "disrupting node(s)", reason="empty", decision="delete", disrupted_nodes=listed)
+        lab.line(start + 3, "deleted nodeclaim", "a", "c")
+    assert [each[2] for each in lab.replay(10).attempts()] == ["started", "completed"] * 2

@@ -21,6 +21,7 @@ SKEW_MS = 5 * SECOND_MS
 LINGER_MS = 2 * HOUR_MS
 # A node that only the log told of may have lost its deletion line. By default it has expired by now.
 _UNHEARD_OF_MS = 31 * DAY_MS
+_DELETIONS = ("node_deleted", "nodeclaim_deleted")
 
 
 class Roster(Struct):
@@ -98,7 +99,7 @@ class Roster(Struct):
                 machine.fill_from(told)
                 machine.mentioned_ms = line.time_ms
                 machines.append(machine)
-        if line.kind in ("node_deleted", "nodeclaim_deleted"):
+        if line.kind in _DELETIONS:
             for machine in machines if line.nodes or line.nodeclaims else self._only_one_going():
                 _infer_gone(machine, line.logged_ms)
         return machines
@@ -163,7 +164,10 @@ class Roster(Struct):
         machine.fill_from(claim)
 
     def _named_by(self, line: KarpenterLine, name: str, claim: str) -> Machine | None:
-        machine = self.find(name, line.logged_ms, claim)
+        # Karpenter decides on the node that has the name now, whichever had that claim before.
+        machine = self.find(name, line.logged_ms, "" if name and line.kind == "disruption" else claim)
+        if machine and line.kind in _DELETIONS and not machine.is_going:
+            machine = self._just_gone(machine, claim) or machine
         if not name or (machine is None and name in self.lives):
             return machine
         if machine is None:
@@ -173,6 +177,13 @@ class Roster(Struct):
         if line.kind == "registered":
             machine.created_ms = machine.created_ms or line.logged_ms
         return machine
+
+    def _just_gone(self, machine: Machine, claim: str) -> Machine | None:
+        """A deletion line can come after the name has passed to a machine that shows no sign of going."""
+        if claim and claim == machine.claim:
+            return None
+        gone = (each for each in reversed(self.lives[machine.name]) if each.gone_ms)
+        return next((each for each in gone if not (claim and each.claim)), None) if machine.uid else None
 
     def _only_one_going(self) -> list[Machine]:
         """A log that was cut down to times and messages does not say which node was deleted."""
