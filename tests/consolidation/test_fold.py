@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import msgspec
 import pytest
 
+from schemas.consolidation import ConsolidationStarted
 from schemas.karpenter import KarpenterLine
 from schemas.objects import FleetRules, Host, NodePool, Removed, Resident
 from schemas.scheduling import GPU, Needs
@@ -13,7 +14,7 @@ from schemas.times import MINUTE_MS
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.consolidation.repacking import Repacking
 from tests.consolidation.pools import DO_NOT_DISRUPT, MANAGED
-from tests.support.scene import ms
+from tests.support.scene import at, ms
 
 
 def churn(lab, chance):
@@ -149,3 +150,24 @@ def test_all_that_is_promised_room_fits_at_once(seed):
 
     used = {name: sum((Counter(pod.needs.requests) for pod in own), Counter()) for name, own in pods.items()}
     assert fits([(pod.needs.requests, names) for name, names in moved.items() for pod in pods[name]], used)
+
+
+def begun_fold():
+    fold = ConsolidationFold()
+    fold.step(ms(5), [FleetRules(time_ms=ms(5), cluster="lab"), host("a", ms(5) + 1)])
+    return fold
+
+
+def decision(minute, logged_minute):
+    times = {"time_ms": ms(minute), "logged_ms": ms(logged_minute)}
+    return KarpenterLine(**times, id="a", kind="disruption", nodes=["a"], decision="delete", reason="empty")
+
+
+def test_a_line_from_the_future_counts_from_when_it_was_read():
+    events = begun_fold().step(ms(6), [decision(6, 600)])
+    assert [event.data.since for event in events if isinstance(event, ConsolidationStarted)] == [at(6)]
+
+
+def test_a_backdated_deletion_makes_no_wait_negative():
+    removed = Removed(time_ms=ms(6.5), ended_ms=ms(4), of="host", uid="a", name="a")
+    assert begun_fold().step(ms(6), [decision(6, 6), removed])[-1].data.empty_node_hours == 0

@@ -7,6 +7,7 @@ repeats. Nodes are judged as the minute leaves them.
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from schemas.consolidation import ConsolidationEvent
 from schemas.fleet import RelayRecord
@@ -40,7 +41,7 @@ class ConsolidationFold(Struct):
 
     def step(self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]) -> list[ConsolidationEvent]:
         changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
-        lines = {record.id: record for record in records if isinstance(record, KarpenterLine)}
+        lines = {record.id: _not_ahead(record) for record in records if isinstance(record, KarpenterLine)}
         if any(isinstance(change, Stop) for change in changes):
             # A minute that a replay cuts short decides nothing.
             self.cluster, self.roster, self.waits, self.unplaced = Cluster(), Roster(), Waits(), []
@@ -137,3 +138,8 @@ class ConsolidationFold(Struct):
         outlooks = [event for _, each in sorted(judgements.items()) for event in teller.outlook(each)]
         self.judged_until_ms = min(judge.holds_until_ms, teller.held_until_ms)
         return cleared, outlooks
+
+
+def _not_ahead(line: KarpenterLine) -> KarpenterLine:
+    """Karpenter's clock may run fast, but nothing happened later than it was read."""
+    return replace(line, logged_ms=min(line.logged_ms, line.time_ms))

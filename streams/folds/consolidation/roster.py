@@ -68,7 +68,7 @@ class Roster(Struct):
                 _infer_gone(machine, at_ms)
             case Resident() if not thing.is_daemon and (machine := self.living(thing.node)):
                 if transition.before is None:
-                    machine.pod_came_ms = max(machine.pod_came_ms, thing.bound_ms or at_ms)
+                    machine.pod_came_ms = max(machine.pod_came_ms, min(thing.bound_ms or at_ms, at_ms))
                 elif transition.after is None:
                     machine.pod_went_ms = max(machine.pod_went_ms, at_ms)
 

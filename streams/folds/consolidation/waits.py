@@ -40,10 +40,10 @@ class Waits(Struct):
         attempt = machine.open_attempt
         if attempt is None or attempt.reason not in CONSOLIDATING:
             return
-        if 0 < machine.empty_ms <= attempt.started_ms:
-            self._add(machine, Wait(machine.empty_ms, machine.gone_ms, machine.price, attempt.started_ms))
-        elif attempt.reason == "empty":
-            start_ms = min(attempt.started_ms, machine.gone_ms)
+        was_empty = 0 < machine.empty_ms <= attempt.started_ms
+        if was_empty or attempt.reason == "empty":
+            # A deletion that was learnt of late may be dated before either.
+            start_ms = min(machine.empty_ms if was_empty else attempt.started_ms, machine.gone_ms)
             self._add(machine, Wait(start_ms, machine.gone_ms, machine.price, attempt.started_ms))
 
     def note_launches(self, roster: Roster) -> None:
