@@ -8,6 +8,7 @@ import pytest
 
 from connectors.karpenter.parse import parse_line
 from tests.consolidation.pools import TAINT, TYPE
+from tests.support.objects import GPU
 from tests.support.scene import at
 
 SOURCES = ("log", "claim", "taint", "event")
@@ -310,3 +311,11 @@ def test_a_claims_name_may_come_back_too(lab):
         lab.line(start + 1, "disrupting node(s)", reason="empty", decision="delete", disrupted_nodes=listed)
         lab.line(start + 3, "deleted nodeclaim", "a", "c")
     assert [each[2] for each in lab.replay(10).attempts()] == ["started", "completed"] * 2
+
+
+def test_a_node_whose_gpus_show_late_still_gets_its_start(lab):
+    node = lab.node("a", "m5.large")
+    lab.line(1, "initiating delete from interruption message", "a", messageKind="spot_interrupted")
+    lab.change(3, node, status={"capacity": {GPU: "1"}})
+    lab.delete(3.5, 4, node)
+    assert [each[2] for each in lab.replay(6).attempts()] == ["started", "completed"]

@@ -118,7 +118,10 @@ class ConsolidationFold(Struct):
             drifted = "Drifted" in claim.conditions if claim else None
             told = [*teller.progress(machine, attempt, savings, drifted)]
             # A node with no GPUs is followed only because it may share a replacement with one that has.
-            events += told if machine.cards != 0 else []
+            if machine.cards == 0:
+                attempt.start_told = False  # its GPUs may yet show
+            else:
+                events += told
             any_failed |= bool(attempt.failed_ms)
             if attempt.outcome_told and not attempt.failed_ms:
                 self.waits.note_end(machine)
