@@ -75,6 +75,8 @@ class Resident(Named, kw_only=True):
     do_not_disrupt_until_ms: Instant = 0  # Karpenter's annotation; the last instant if it does not expire
     workload: str = ""  # the Kueue Workload in its namespace that it belongs to
     pod_set: str = ""
+    placed_by_kueue: bool = False  # it has a topology annotation, whether or not its Workload is known
+    devices: tuple[str, ...] = ()  # those that it holds through DRA, and may share
     custody: Custody | None = None  # of a pod that holds GPUs
 
     @property

@@ -128,6 +128,7 @@ class PodSet(Struct, frozen=True, omit_defaults=True):
     required: str = ""
     preferred: str = ""
     slices: tuple[Slice, ...] = ()  # widest first
+    group: str = ""
 
 
 class FabricTest(Struct, frozen=True):

@@ -48,7 +48,7 @@ def host_record(node: NodeObject, gpus: Node | None, settings: Settings) -> Host
     # Controllers add these two a moment later, and a recording may lack them.
     if not schedulable and node.spec.unschedulable and CORDON_TAINTS[0] not in keys:
         taints += (Taint(CORDON_TAINTS[0]),)
-    if not ready and keys.isdisjoint(_UNREADY_TAINTS):
+    if not ready and not any(Taint(key) in taints for key in _UNREADY_TAINTS):
         taints += (Taint(_UNREADY_TAINTS[0]),)
     host = Host(
         **identity(node, namespaced=False),

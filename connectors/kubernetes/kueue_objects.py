@@ -188,7 +188,13 @@ class WorkloadCondition(Condition):
     message: str = ""
 
 
+class FinishedPods(Part):
+    name: str
+    count: Count
+
+
 class WorkloadStatus(Part):
+    reclaimable_pods: list[FinishedPods] = []
     admission: Admission | None = None
     conditions: list[WorkloadCondition] = []
 

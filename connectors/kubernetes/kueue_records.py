@@ -74,12 +74,16 @@ def workload_record(obj: WorkloadObject, team: str, claimed: Callable[[PodSpec],
     reserved = true_condition(conditions, "QuotaReserved") or obj.status.admission
     # An admitted Workload keeps its Evicted condition, as false. Requeued then says when it was put back.
     put_back_ms = _since_ms(evicted) or _since_ms(by_type.get("Requeued"))
+    finished = {each.name: each.count for each in obj.status.reclaimable_pods}
     counts = {each.name: each.count for each in obj.spec.pod_sets}
     message = by_type["QuotaReserved"].message if "QuotaReserved" in by_type and not reserved else ""
     workload = Workload(
         **identity(obj),
         queue=obj.spec.queue_name,
-        pod_sets=tuple(_pod_set(each, claimed(each.template.spec)) for each in obj.spec.pod_sets),
+        pod_sets=tuple(
+            _pod_set(each, claimed(each.template.spec), finished.get(each.name, 0))
+            for each in obj.spec.pod_sets
+        ),
         state="reserved" if reserved else "pending" if obj.spec.active else "inactive",
         queued_ms=put_back_ms or obj.created_ms or 0,
         priority=obj.spec.priority,
@@ -115,9 +119,10 @@ def _quota(flavor: str, quota: ResourceQuota) -> Quota:
     return Quota(flavor, quota.name, count_of(quota.name, quota.nominal_quota), borrowing, lending)
 
 
-def _pod_set(spec: PodSetSpec, claimed: Claimed) -> PodSet:
+def _pod_set(spec: PodSetSpec, claimed: Claimed, finished: int) -> PodSet:
     request = spec.topology_request or _annotated_request(spec.template.metadata.annotations)
-    count = spec.count if spec.min_count is None else min(spec.count, spec.min_count)
+    left = max(0, spec.count - finished)
+    count = left if spec.min_count is None else min(left, spec.min_count)
     needs, unmodelled = needs_of(spec.template.spec, claimed), []
     slices = [Slice(each.topology, each.size) for each in request.podset_slice_required_topology_constraints]
     if request.pod_set_slice_required_topology and not slices:
@@ -126,10 +131,16 @@ def _pod_set(spec: PodSetSpec, claimed: Claimed) -> PodSet:
     if any(not each.size or whole % each.size for whole, each in zip(wholes, slices, strict=False)):
         slices = []
         unmodelled.append("slices whose size does not divide the pod count")
-    if request.pod_set_group_name:
-        unmodelled.append(f"pod set group {request.pod_set_group_name}")
     needs = replace(needs, unmodelled=(*needs.unmodelled, *unmodelled))
-    return PodSet(spec.name, count, needs, request.required, request.preferred, tuple(slices))
+    return PodSet(
+        spec.name,
+        count,
+        needs,
+        request.required,
+        request.preferred,
+        tuple(slices),
+        request.pod_set_group_name,
+    )
 
 
 def _annotated_request(annotations: dict[str, str]) -> TopologyRequest:

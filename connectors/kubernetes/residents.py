@@ -34,6 +34,10 @@ def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: s
         controller=pod.controller.kind if pod.controller else "",
         priority=pod.spec.priority,
         team=gpus.team if gpus else "",
+        placed_by_kueue=any(
+            key.startswith(_POD_SET) and key.endswith("topology") for key in metadata.annotations
+        ),
+        devices=tuple(device.name for device in gpus.devices) if gpus else (),
         custody=gpus.custody if gpus else None,
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
         terminating=metadata.deletion_timestamp is not None,

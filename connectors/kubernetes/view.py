@@ -23,7 +23,7 @@ from connectors.kubernetes.pods import binding_ms, ending_ms
 from connectors.kubernetes.sighting import Sighting
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Node, Pod
-from schemas.objects import Named, Outcome, PendingPod, Removed, Resident, Workload
+from schemas.objects import Host, Named, NodeClaim, Outcome, PendingPod, Removed, Resident, Workload
 from schemas.settings import Settings
 
 _WORKLOAD = "kueue.x-k8s.io/workload"
@@ -195,7 +195,10 @@ class View:
             return min(residents.unschedulable_ms(obj) or seen_ms, seen_ms)
         if isinstance(record, Workload) and record.admitted_ms:
             return min(record.admitted_ms, seen_ms)
-        moments = [obj.metadata.creation_timestamp] if isinstance(obj, NodeObject) else obj.moments()
+        from_creation = isinstance(record, Host) or (
+            isinstance(record, NodeClaim) and not (record.node or record.deleting_ms)
+        )
+        moments = [obj.metadata.creation_timestamp] if from_creation else obj.moments()
         return min(max(filter(None, map(instant, moments)), default=seen_ms), seen_ms)
 
     def _ask_again(self, namespace: str, seen_ms: int) -> None:

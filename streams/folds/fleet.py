@@ -76,7 +76,7 @@ class FleetFold(Struct):
                     isinstance(thing, Workload) and thing.state in ("reserved", "admitted")
                 ):
                     placed.add(thing.uid)
-        self.nominated_until_ms = {key: ms for key, ms in self.nominated_until_ms.items() if ms > end_ms}
+        self.nominated_until_ms = {key: ms for key, ms in self.nominated_until_ms.items() if ms >= end_ms}
         if cluster.rules is None:
             return events
         assessment = assess(cluster, self.nominated_until_ms, start_ms, end_ms)
@@ -88,5 +88,7 @@ class FleetFold(Struct):
 
 def _is_nomination(notice: Notice) -> bool:
     """Karpenter also nominates nodes that exist, which says nothing of a launch."""
-    launches = notice.reason == "Nominated" and "nodeclaim/" in notice.message
+    launches = (
+        notice.reason == "Nominated" and "nodeclaim/" in notice.message and "node/" not in notice.message
+    )
     return notice.kind == "Pod" and (launches or notice.reason == "TriggeredScaleUp")

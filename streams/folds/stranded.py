@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from fractions import Fraction
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -29,6 +30,17 @@ _WHY_CLOSED: dict[CloseReason, str] = {
     "shortage": "too few GPUs are free",
     "launching": "a node is on its way",
 }
+_NEWS = attrgetter(
+    "requested_gpus",
+    "free_gpus",
+    "largest_fit_gpus",
+    "level",
+    "cause",
+    "unblock",
+    "cost_per_hour",
+    "quota_blocked",
+    "unmodelled",
+)
 
 
 class StrandedJobs(Struct):
@@ -56,8 +68,8 @@ class StrandedJobs(Struct):
             if (earlier := self.open.get(uid)) is None:
                 self.open[uid] = job
                 events.append(StrandedOpened(**head(StrandedOpened, job), data=job))
-            elif (job := replace(job, since=earlier.since)) != earlier:
-                self.open[uid] = job
+            elif _NEWS(job) != _NEWS(earlier):
+                job = self.open[uid] = replace(job, since=earlier.since)
                 events.append(StrandedUpdated(**head(StrandedUpdated, job), data=job))
         return events
 

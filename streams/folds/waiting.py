@@ -42,8 +42,8 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
     if not (jobs or shapes):
         return Assessment({}, {}, {}, False)
     survey, quotas, launches = Survey(cluster, end_ms), Quotas(cluster), Launches(cluster, end_ms)
-    assessment = Assessment({}, {}, defaultdict(list), launches.some_boot or bool(nominated))
-    taken: Taken = {}
+    assessment = Assessment({}, {}, defaultdict(list), bool(launches or nominated))
+    stranded: list[tuple[Demand, Diagnosis]] = []
 
     def is_promised(job: Demand) -> bool:
         return job.kind == "pod" and (job.key in nominated or cluster.pending_pods[job.key].nominated)
@@ -70,10 +70,15 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
             continue
         assessment.causes[job.uid] = cause, job.since_ms
         if isinstance(verdict, Stranded):
-            for node, cards in diagnosis.fragments.claim(diagnosis.requested_gpus, taken).items():
-                assessment.claims[survey.layout.hosts[node].name].append(
-                    Claim(job.since_ms, cards.as_integer_ratio())
-                )
+            stranded.append((job, diagnosis))
+
+    taken: Taken = {}
+    # The job with the least choice goes first, so that the total does not depend on the jobs' names.
+    for job, diagnosis in sorted(stranded, key=lambda each: each[1].free_gpus):
+        for node, cards in diagnosis.fragments.claim(diagnosis.requested_gpus, taken).items():
+            assessment.claims[survey.layout.hosts[node].name].append(
+                Claim(job.since_ms, cards.as_integer_ratio())
+            )
     return assessment
 
 

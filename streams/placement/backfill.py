@@ -8,6 +8,8 @@ from streams.placement.diagnosis import Diagnosis
 from streams.placement.gangs import Gang, Seats, place
 from streams.placement.plans import Plan
 
+_MOST_DOMAINS = 100  # that are named, so that an event stays small
+
 
 def backfill(diagnosis: Diagnosis, plan: Plan, emptied: Capacity) -> Backfill:
     """Keeps clear where the plan puts the job, or else the domain with most free that could ever hold it."""
@@ -28,4 +30,8 @@ def backfill(diagnosis: Diagnosis, plan: Plan, emptied: Capacity) -> Backfill:
         open_to_others &= ~kept[domains.of_node]
         keep_clear += [layout.labels_of(node, domains.path) for node in domains.first_node[kept].tolist()]
     spare = free[open_to_others]
-    return Backfill(gpus=int(spare.sum()), largest_pod_gpus=int(spare.max(initial=0)), keep_clear=keep_clear)
+    return Backfill(
+        gpus=int(spare.sum()),
+        largest_pod_gpus=int(spare.max(initial=0)),
+        keep_clear=keep_clear[:_MOST_DOMAINS],
+    )

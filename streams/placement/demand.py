@@ -96,11 +96,14 @@ def _of_pod(pod: PendingPod) -> Demand:
 
 def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     parts: list[Part] = []
-    unmodelled = [each for pod_set in workload.pod_sets for each in pod_set.needs.unmodelled]
-    for pod_set in sorted((each for each in workload.pod_sets if each.count), key=_most_gpus_first):
+    pod_sets = _with_groups_joined([each for each in workload.pod_sets if each.count])
+    unmodelled = [each for pod_set in pod_sets for each in pod_set.needs.unmodelled]
+    groups = [each.group for each in pod_sets if each.group]
+    unmodelled += [f"pod set group {group}, whose pods differ" for group in groups if groups.count(group) > 1]
+    for pod_set in sorted(pod_sets, key=_most_gpus_first):
         flavors = _flavors(cluster, workload, pod_set)
         if flavors is None:
-            unmodelled.append("its queue's flavors, which were not seen")
+            unmodelled.append("its queue's flavors and quota, which are not known")
             parts.append([gang_of(pod_set, known_paths(cluster))._replace(by_kueue=True)])
         else:
             nowhere = replace(pod_set, needs=replace(pod_set.needs, affinity=()))
@@ -117,6 +120,20 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
         unmodelled=tuple(dict.fromkeys(unmodelled)),
         standing=workload.standing,
     )
+
+
+def _with_groups_joined(pod_sets: list[PodSet]) -> list[PodSet]:
+    """A group, such as a leader and its workers, shares a domain. If its pods are alike, it is one set."""
+    joined: list[PodSet] = []
+    for each in pod_sets:
+        alike = (
+            i for i, other in enumerate(joined) if replace(each, name=other.name, count=other.count) == other
+        )
+        if each.group and (index := next(alike, None)) is not None:
+            joined[index] = replace(each, name=each.group, count=each.count + joined[index].count)
+        else:
+            joined.append(each)
+    return joined
 
 
 def _flavors(cluster: Cluster, workload: Workload, pod_set: PodSet) -> list[Flavor] | None:

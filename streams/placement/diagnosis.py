@@ -46,6 +46,7 @@ def diagnose(capacity: Capacity, parts: Sequence[Part]) -> Diagnosis:
         for name in filter(is_gpu, part[0].pod_set.needs.requests)
         if len(parts) > 1 or name != resource
     )
+    enough = enough and any(gang.usable(capacity.layout).any() for gang in stuck)
     most_pods, nearest = max(
         ((gang.most_pods(attempt.left), gang) for gang in stuck), key=lambda each: each[0]
     )

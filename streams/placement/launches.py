@@ -1,16 +1,41 @@
 """Nodes that are on their way. A job that they will take is not stranded."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from schemas.objects import Host, NodeClaim
-from schemas.scheduling import CORDON_TAINTS, GPU, Needs, Resources, Selector, Taint, is_gpu, tolerated
-from schemas.times import MINUTE_MS
+from schemas.scheduling import (
+    CORDON_TAINTS,
+    DRA_PREFIX,
+    GPU,
+    HOSTNAME,
+    Requirement,
+    Resources,
+    Selector,
+    Taint,
+    is_gpu,
+    tolerated,
+)
+from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds.cluster import Cluster
+from streams.placement.capacity import Capacity
 from streams.placement.diagnosis import Diagnosis
+from streams.placement.gangs import Gang
 
-# A GPU node that is not up by then is stuck. A claim needs no limit: Karpenter deletes one that never joins.
-BOOT_MS = 30 * MINUTE_MS
+BOOT_MS = 30 * MINUTE_MS  # a GPU node that has joined and is not up by then is stuck
+CLAIM_MS = 2 * HOUR_MS  # Karpenter deletes a claim that never joins much sooner, unless it is down
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/", "karpenter.sh/unregistered")
+# The kubelet, the cloud and feature discovery add their labels late. A site's own are there from the start.
+_LATE_LABELS = (
+    "kubernetes.io",
+    "k8s.io",
+    "k8s.aws",
+    "nvidia.com",
+    "karpenter.sh",
+    "amazonaws.com",
+    "google.com",
+    "azure.com",
+)
 
 
 class _Launch(NamedTuple):
@@ -18,24 +43,31 @@ class _Launch(NamedTuple):
     taints: tuple[Taint, ...]
     room: Resources
 
-    def may_take(self, needs: Needs) -> bool:
-        """It gets more labels as it comes up, so only those that it has can rule a pod out."""
+    def slots(self, gang: Gang) -> int:
+        needs = gang.pod_set.needs
+
+        def may_meet(each: Requirement) -> bool:
+            may_come = each.key in gang.levels or each.key.partition("/")[0].endswith(_LATE_LABELS)
+            return each.accepts(self.labels.get(each.key)) or (may_come and each.key not in self.labels)
 
         def allows(selector: Selector) -> bool:
-            return all(each.accepts(self.labels[each.key]) for each in selector if each.key in self.labels)
+            return all(map(may_meet, selector))
 
         terms = ((),) if needs.affinity is None else needs.affinity
-        return (
+        if not (
             allows(needs.selector) and any(map(allows, terms)) and tolerated(self.taints, needs.tolerations)
+        ):
+            return 0
+        return min(
+            (self.room.get(resource, 0) // amount for resource, amount in self.asked(gang).items()), default=0
         )
 
-    def slots(self, needs: Needs) -> int:
-        known = [
-            (self.room.get(r, 0), amount)
-            for r, amount in needs.requests.items()
-            if r in self.room or is_gpu(r)
-        ]
-        return min((room // amount for room, amount in known), default=0) if self.may_take(needs) else 0
+    def asked(self, gang: Gang) -> Resources:
+        """Of what the launch is known to have. Its cards may yet be handed out through DRA."""
+        requests = {
+            name.removeprefix(DRA_PREFIX): amount for name, amount in gang.pod_set.needs.requests.items()
+        }
+        return {name: amount for name, amount in requests.items() if name in self.room or is_gpu(name)}
 
 
 class Launches:
@@ -49,29 +81,45 @@ class Launches:
             for claim in claims
             if not (claim.node or claim.provider_id in joined or claim.launch_failed or claim.deleting_ms)
             and "Initialized" not in claim.conditions
+            and now_ms <= (claim.created_ms or now_ms) + CLAIM_MS
         ]
-        self.some_boot = False  # and will run out of time with no record to say so
+        at_work = {pod.node for pod in cluster.residents.values() if not pod.is_daemon}
         for name, host in sorted(cluster.hosts.items()):
-            if now_ms < host.created_ms + BOOT_MS and not _is_up(host):
+            if now_ms < host.created_ms + BOOT_MS and name not in at_work and not _is_up(host):
                 self._launches.append(
                     _booting(host, by_node.get(name) or by_provider_id.get(host.provider_id))
                 )
-                self.some_boot = True
+
+    def __bool__(self) -> bool:
+        return bool(self._launches)
 
     def take(self, diagnosis: Diagnosis) -> bool:
         """Sets room aside for the pods that find none today, if there is enough for all of them."""
         if not (self._launches and (gang := diagnosis.nearest)):
             return False
-        needs, pods = gang.pod_set.needs, gang.pod_set.count - gang.most_pods(diagnosis.attempt.left)
-        slots = [launch.slots(needs) for launch in self._launches]
-        if sum(slots) < pods:
-            return False
-        for launch, room in zip(self._launches, slots, strict=True):
-            taken = min(pods, room)
-            pods -= taken
-            for resource in launch.room.keys() & needs.requests.keys():
-                launch.room[resource] -= taken * needs.requests[resource]
-        return True
+        for pods, launches in self._by_domain(gang, diagnosis.attempt.left):
+            slots = [launch.slots(gang) for launch in launches]
+            if sum(slots) >= pods:
+                for launch, room in zip(launches, slots, strict=True):
+                    taken = min(pods, room)
+                    pods -= taken
+                    for resource, amount in launch.asked(gang).items() if taken else ():
+                        launch.room[resource] -= taken * amount
+                return True
+        return False
+
+    def _by_domain(self, gang: Gang, capacity: Capacity) -> Iterator[tuple[int, list[_Launch]]]:
+        """The pods that a domain lacks room for, and the launches that may land in it."""
+        count, level = gang.pod_set.count, gang.pod_set.required
+        if level == HOSTNAME:
+            yield from ((count, [launch]) for launch in self._launches)
+            return
+        anywhere = [launch for launch in self._launches if level not in launch.labels]
+        yield count - gang.most_pods(capacity), anywhere
+        for value in sorted({launch.labels[level] for launch in self._launches if level in launch.labels}):
+            there = gang.slots(capacity)[capacity.layout.with_labels({level: value})]
+            landing = [launch for launch in self._launches if launch.labels.get(level) == value]
+            yield max(1, count - int(there.sum())), landing + anywhere
 
 
 def _is_up(host: Host) -> bool:

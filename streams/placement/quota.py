@@ -22,6 +22,8 @@ class Quotas:
         queue = self._cluster.queue_of(workload)
         if workload.said_over_quota or queue is None:
             return workload.said_over_quota or None
+        if not all(gang.flavor for part in demand.parts if part[0].pod_set.needs.gpus for gang in part):
+            return None
         assumed: Counter[Key] = Counter()
         for part in demand.parts:
             pod_set = part[0].pod_set

@@ -1,6 +1,5 @@
 """One look at the cluster, which answers for any number of jobs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from schemas.objects import Resident, key_of
+from schemas.objects import Resident
 from schemas.stranded import Backfill, Placement, Release, Seat
 from schemas.times import format_time
 from streams.folds.cluster import Cluster
@@ -17,9 +16,13 @@ from streams.placement.capacity import Capacity
 from streams.placement.diagnosis import Diagnosis, diagnose
 from streams.placement.fabric import evidence
 from streams.placement.gangs import Attempt, Part
+from streams.placement.groups import groups_of
 from streams.placement.layout import Layout
 from streams.placement.plans import unblock
-from streams.placement.releases import Group, Releases
+from streams.placement.releases import Releases
+from streams.placement.reservations import less_reservations
+
+MOST_SEATS = 1000  # so that an event stays small
 
 
 class Remedy(NamedTuple):
@@ -73,41 +76,16 @@ class Survey:
             if any(path.get(level) != value for path in paths):
                 break
             domain[level] = value
-        return Placement(domain, seats, evidence(self.cluster.fabric, [hosts[node].name for node in nodes]))
+        return Placement(
+            domain, seats[:MOST_SEATS], evidence(self.cluster.fabric, [hosts[node].name for node in nodes])
+        )
 
     def _capacity_for(self, parts: Sequence[Part]) -> Capacity:
         return self.unreserved if parts[0][0].by_kueue else self.capacity
 
     @cached_property
     def unreserved(self) -> Capacity:
-        """Kueue also counts the places that it has given to pods that do not exist yet."""
-        capacity, layout = self.capacity.copy(), self.layout
-        for key, workload in sorted(self.cluster.workloads.items()):
-            requests = {pod_set.name: pod_set.needs.requests for pod_set in workload.pod_sets}
-            for grant in (grant for grant in workload.grants if grant.pod_set in requests):
-                bound = [
-                    layout.index[pod.node] for pod in self._members[key] if pod.pod_set in ("", grant.pod_set)
-                ]
-                for assignment in grant.assignments:
-                    nodes = layout.with_labels(assignment.labels)
-                    missing = assignment.count - sum(node in nodes for node in bound)
-                    slots = (
-                        capacity.slots(requests[grant.pod_set]) if missing > 0 and len(nodes) > 1 else None
-                    )
-                    for node in nodes if missing > 0 else ():
-                        pods = missing if slots is None else min(missing, int(slots[node]))
-                        capacity.take(node, requests[grant.pod_set], pods)
-                        missing -= pods
-        return capacity
-
-    @cached_property
-    def _members(self) -> dict[str, list[Resident]]:
-        """The bound pods of each Workload."""
-        members = defaultdict(list)
-        for _, pod in sorted(self.cluster.residents.items()):
-            if self.cluster.workload_of(pod) and pod.node in self.layout.index:
-                members[key_of(pod.namespace, pod.workload)].append(pod)
-        return members
+        return less_reservations(self.capacity, self.cluster)
 
     @cached_property
     def _releases(self) -> Releases:
@@ -119,15 +97,7 @@ class Survey:
                 idleness and not (idleness.standby or pod.is_daemon) and pod.node in self.layout.index
             )
 
-        groups: list[Group] = [
-            (pod,)
-            for _, pod in sorted(cluster.residents.items())
-            if may_go(pod) and not cluster.workload_of(pod)
-        ]
-        # Kueue holds a Workload's places until all of it goes, and one rank cannot run without the others.
-        for pods in self._members.values():
-            if (with_gpus := tuple(pod for pod in pods if pod.needs.gpus)) and all(map(may_go, with_gpus)):
-                groups.append(with_gpus)
+        groups = [group for group in groups_of(cluster) if all(map(may_go, group))]
         return Releases(self.layout, groups, self.now_ms)
 
     @cached_property

@@ -68,7 +68,7 @@ def random_cluster(seed):
     spec, needs = _spec(chance, wants)
     cluster = RandomCluster(name, [], {}, set(), set(), set(), spec)
     # Most clusters are hard in one way only, or else hardly any pod would fit.
-    hard = chance.choices(("resources", "labels", "taints", "health"), (10, 5, 3, 2))[0]
+    hard = chance.choices(("resources", "labels", "taints", "health"), (10, 7, 3, 3))[0]
     is_short = chance.random() < (0.85 if hard == "resources" else 0.2)
     for number in range(chance.choice((1, 1, 2, 2, 3))):
         pods = chance.choice((0, 2, 3, 3, 4, 5) if is_short else (0, 1, 1, 2))
@@ -250,7 +250,7 @@ def _make_short(chance, allocatable, held, gpu, needs):
 def _select_nodes(chance, spec, node_names):
     def expression():
         key = chance.choice(list(_LABELS))
-        match operator := chance.choice(("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")):
+        match operator := chance.choice(("In", "NotIn", "Exists", "DoesNotExist", *("Gt", "Lt") * 2)):
             case "In" | "NotIn":
                 values = chance.sample(_LABELS[key], chance.randint(1, 2))
             case "Gt" | "Lt":
@@ -270,7 +270,8 @@ def _select_nodes(chance, spec, node_names):
             "matchFields": [field() for _ in range(fields)],
         }
 
-    affinity = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": term()}]}
+    wish = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}  # rules nothing out
+    affinity = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": wish}]}
     spec["affinity"] = {"nodeAffinity": affinity}
     if by_selector := chance.random() < 0.2:
         spec["nodeSelector"]["zone"] = chance.choice(_LABELS["zone"])

@@ -7,9 +7,11 @@ from itertools import combinations
 from schemas.lifecycle import Pool
 from schemas.objects import Host, Resident
 from schemas.scheduling import GPU, HOSTNAME, Needs, PodSet, Slice
+from streams.folds.cluster import Cluster
 from streams.placement import plans
 from streams.placement.capacity import Capacity
 from streams.placement.gangs import Gang
+from streams.placement.groups import groups_of
 from streams.placement.layout import Layout
 from streams.placement.releases import Releases
 
@@ -128,7 +130,7 @@ def test_in_a_small_cluster_no_set_of_idle_pods_is_less_disruptive():
 
 
 def test_a_search_that_runs_out_of_steps_says_so_and_still_unblocks(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_STEPS", 300)
+    monkeypatch.setattr(plans, "MOST_STEPS", 100)
     cut_short = 0
     for seed in range(60):
         hosts, pods, idle, wanted = case = random_case(seed, nodes=120, most_idle=150)
@@ -138,3 +140,12 @@ def test_a_search_that_runs_out_of_steps_says_so_and_still_unblocks(monkeypatch)
         assert len(plan.pods) < len(idle)
         cut_short += bool(plan.attempt and not plan.exact)
     assert cut_short >= 10
+
+
+def test_pods_that_share_a_dra_device_go_together_or_not_at_all():
+    def sharer(name, *devices):
+        return Resident(time_ms=0, uid=name, name=name, node="n1", needs=Needs({}), devices=devices)
+
+    pods = [sharer("a", "x"), sharer("b", "y"), sharer("c", "x", "y"), sharer("d", "z"), sharer("no-gpu")]
+    groups = groups_of(Cluster(residents={pod.name: pod for pod in pods}))
+    assert [sorted(pod.name for pod in group) for group in groups] == [["a", "b", "c"], ["d"]]

@@ -169,7 +169,7 @@ def test_annotations_stand_in_for_a_request_and_a_missing_queue_is_named():
     assert (job.level, job.quota_blocked, job.unmodelled) == (
         RACK,
         None,
-        ["its queue's flavors, which were not seen"],
+        ["its queue's flavors and quota, which are not known"],
     )
 
 
@@ -282,6 +282,7 @@ def test_quota_comes_down_a_tree_of_cohorts_and_kueues_own_word_counts():
 
 
 def claim(name="new", gpus=8, labels=None, **status):
+    labels = {"pool": "a"} | (labels or {})
     return kube(
         "karpenter.sh/v1",
         "NodeClaim",
@@ -334,3 +335,63 @@ def test_the_configured_levels_tell_domains_of_one_name_apart(preset, wider, lev
     nodes = [node(f"n{name}", 4, labels={wider: name, level: "1"}) for name in "ab"]
     settings = Settings(topology=preset, shapes=[Shape(name="big", pods=2, gpus=4, within=level)])
     assert figures(verdict(*nodes, settings=settings)) == (8, 8, 4, level, "topology")
+
+
+def young(obj):
+    obj["metadata"]["creationTimestamp"] = at(-5)
+    return obj
+
+
+def test_a_young_node_that_has_run_pods_is_not_launching():
+    failed = young(node("new", 8))
+    failed["status"]["conditions"][0]["status"] = "Unknown"
+    assert verdict(*racks([4], [4]), failed, pod("lab/a", "new"), WIDE).cause == "topology"
+
+
+@pytest.mark.parametrize(("rack", "launching"), [("r0", True), ("r9", False), (None, True)])
+def test_a_booting_node_helps_a_gang_only_in_its_own_rack(rack, launching):
+    booting = young(node("new", 4, labels={RACK: rack}, resources={}))
+    assert (verdict(*racks([4], [4]), *queues(), booting, GANG) == "launching") is launching
+
+
+@pytest.mark.parametrize(
+    ("label", "launching"), [("nvidia.com/gpu.product", True), ("example.com/tier", False)]
+)
+def test_a_claim_may_lack_only_the_labels_that_come_late(label, launching):
+    nodes = [node(name, 4, labels={label: "x"}) for name in ("n1", "n2")]
+    picky = waiting_pod("lab/wide", {GPU: 8}, spec={"nodeSelector": {label: "x"}})
+    assert (verdict(*nodes, claim(), picky) == "launching") is launching
+
+
+def test_a_claim_that_is_hours_old_excuses_nothing():
+    stuck = claim()
+    stuck["metadata"]["creationTimestamp"] = at(-600)
+    assert verdict(*racks([4], [4]), stuck, WIDE).cause == "topology"
+
+
+def test_a_pod_with_a_topology_annotation_fills_a_place_though_it_names_no_workload():
+    running = workload("lab/running", pod_set(4), status=admitted({"n00": 4}))
+    mark = {"kueue.x-k8s.io/podset-required-topology": RACK}
+    pods = [pod(f"lab/rank-{index}", "n00", annotations=mark) for index in range(4)]
+    assert verdict(*racks([8], [4]), *queues(), running, *pods, GANG).free_gpus == 8
+
+
+def test_a_leader_and_its_workers_share_a_domain():
+    def group(leader_gpus):
+        sets = [
+            pod_set(1, {GPU: gpus}, name=name, required=RACK, podSetGroupName="g")
+            for name, gpus in (("leader", leader_gpus), ("worker", 4))
+        ]
+        return workload("lab/a", *sets)
+
+    assert figures(verdict(*racks([4], [4]), *queues(), group(4))) == (8, 8, 4, RACK, "topology")
+    assert verdict(*racks([3], [3], [3]), *queues(), group(1)).unmodelled == [
+        "pod set group g, whose pods differ"
+    ]
+
+
+def test_finished_pods_and_a_launcher_with_no_node_strand_nothing():
+    half_done = GANG | {"status": {"reclaimablePods": [{"name": "main", "count": 4}]}}
+    assert verdict(*racks([4], [4]), *queues(), half_done) == "fits"
+    launcher = pod_set(1, {}, name="launcher", spec={"nodeSelector": {"pool": "cpu"}})
+    assert verdict(*racks([8]), *queues(), workload("lab/a", launcher, pod_set(8))) == "shortage"

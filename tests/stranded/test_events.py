@@ -52,6 +52,15 @@ def test_each_card_is_stranded_once_in_name_order_and_no_more_than_jobs_ask_for(
     assert [job["cost_per_hour"] for job in result.told("stranded.")] == ["5"] * 3
 
 
+@pytest.mark.parametrize("picky", ["lab/a", "lab/z"])
+def test_the_total_does_not_depend_on_the_jobs_names(scene, picky):
+    for index in range(4):
+        scene.node(f"n{index}", 4, labels={"pool": "ab"[index // 2]})
+    scene.add(waiting_pod("lab/m", {GPU: 8}))
+    scene.add(waiting_pod(picky, {GPU: 8}, spec={"nodeSelector": {"pool": "a"}}))
+    assert scene.replay(end=10).minutes() == {"stranded": 160}
+
+
 def test_a_price_that_changes_while_cards_are_stranded_applies_from_then(scene):
     scene.config["prices"].insert(0, {"match": {"dear": "yes"}, "gpu_hour": 3})
     first = scene.node("n1", 4)
@@ -152,7 +161,7 @@ def test_the_event_says_how_the_stranding_ended(scene):
     [
         ("TriggeredScaleUp", "pod triggered scale-up: [{gpu 2->3 (max: 9)}]", True),
         ("Nominated", "Pod should schedule on: nodeclaim/gpu-x", True),
-        ("Nominated", "Pod should schedule on: node/n1", False),
+        ("Nominated", "Pod should schedule on: nodeclaim/gpu-x, node/n1", False),
         ("NotTriggerScaleUp", "pod didn't trigger scale-up", False),
     ],
 )

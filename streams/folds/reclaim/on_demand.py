@@ -12,6 +12,7 @@ from streams.folds.reclaim.workloads import Unit
 from streams.placement.capacity import Capacity
 from streams.placement.demand import Demand
 from streams.placement.gangs import place_all
+from streams.placement.groups import groups_of
 from streams.placement.plans import unblock
 from streams.placement.quota import Quotas
 from streams.placement.releases import Releases
@@ -62,6 +63,7 @@ def choose(
     survey, quotas = Survey(cluster, now_ms), Quotas(cluster)
     leaving = [pod for pod in cluster.residents.values() if pod.terminating]
     room = _Room(survey.capacity, survey.unreserved).without(leaving)
+    candidates = _that_free_their_gpus(candidates, cluster)
     victims: dict[str, Demand] = {}
     ahead: list[Demand] = []  # jobs without room, which the scheduler would try first
     for job in islice(jobs, MOST_JOBS):
@@ -82,6 +84,20 @@ def choose(
         else:
             ahead += [] if over_quota else [job]
     return victims
+
+
+def _that_free_their_gpus(units: Sequence[Unit], cluster: Cluster) -> list[Unit]:
+    """One that shares a DRA device or a Workload with another owner's pod would leave it taken."""
+    group_of: dict[str, set[str]] = {}
+    for group in groups_of(cluster):
+        uids = {pod.uid for pod in group if not pod.terminating}
+        group_of |= dict.fromkeys(uids, uids)
+
+    def is_whole(unit: Unit) -> bool:
+        own = {member.pod.uid for member in unit.members}
+        return all(group_of.get(uid, own) <= own for uid in own)
+
+    return list(filter(is_whole, units))
 
 
 def _outranks(job: Demand, unit: Unit) -> bool:
