@@ -7,7 +7,7 @@ from msgspec import Meta, field
 
 from connectors.kubernetes.objects import Condition, Expression, Object, Part, Resources, Taint
 from schemas.quantities import Quantities, to_resources
-from schemas.times import Duration
+from schemas.times import LATEST_MS, Duration
 
 NEVER = "Never"
 
@@ -15,7 +15,8 @@ CountOrPercent = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-
 
 
 def duration_ms(text: str) -> int | None:
-    return None if text == NEVER else Duration.parse(text).ms
+    """Karpenter's pattern sets no limit, but a checkpoint holds only 64 bits."""
+    return None if text == NEVER else min(Duration.parse(text).ms, LATEST_MS)
 
 
 class BudgetSpec(Part):

@@ -271,3 +271,10 @@ def test_a_pod_budget_with_no_status(lab, limit, reason):
     lab.idle_pod("db", "a")
     lab.scene.add(kube("policy/v1", "PodDisruptionBudget", "lab/db", spec={"selector": {}} | limit))
     assert [each[3] for each in lab.replay(11).verdicts()] == [reason]
+
+
+def test_a_duration_of_any_length_survives_a_checkpoint(lab):
+    ages = "999999999h" * 9000
+    lab.pool(after=ages, budgets=[{"nodes": "0", "schedule": "@daily", "duration": ages}])
+    lab.node("a")
+    assert lab.replay(2).verdicts() == [(1, "a", "blocked", "zero_budget")]
