@@ -16,7 +16,7 @@ class Reference(Struct):
 
 
 class Resources(Struct):
-    gpus: Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")] = field(default="0", name="nvidia.com/gpu")
+    gpus: Count | Annotated[str, Meta(pattern=r"^[0-9]{1,9}\Z")] = field(default=0, name="nvidia.com/gpu")
 
 
 class DisruptedNode(Struct, rename=_kebab):

@@ -319,3 +319,9 @@ def test_a_node_whose_gpus_show_late_still_gets_its_start(lab):
     lab.change(3, node, status={"capacity": {GPU: "1"}})
     lab.delete(3.5, 4, node)
     assert [each[2] for each in lab.replay(6).attempts()] == ["started", "completed"]
+
+
+@pytest.mark.parametrize("gpus", [4, "4"])
+def test_a_launchs_gpus_may_be_a_number_or_text(lab, gpus):
+    lab.line(1, "launched nodeclaim", claim="c", allocatable={GPU: gpus})
+    assert parse_line(lab.log[0]).gpus == 4
