@@ -62,10 +62,8 @@ def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
     room = to_resources(obj.room)
     if instance := aws_instances().get(instance_type):
         room[GPU] = max(room.get(GPU, 0), instance.cards)
-    disruption, lifetime_ms = (
-        true_condition(status.conditions, "DisruptionReason"),
-        duration_ms(obj.spec.expire_after),
-    )
+    disruption = true_condition(status.conditions, "DisruptionReason")
+    lifetime_ms = duration_ms(obj.spec.expire_after)
     return NodeClaim(
         **identity(obj, namespaced=False),
         created_ms=created_ms,

@@ -41,10 +41,10 @@ def of_node(host: Host, claim: NodeClaim | None, pool: NodePool | None) -> Itera
 
 def of_remark(remark: Remark, cluster: Cluster) -> Iterator[Blocker]:
     """Karpenter's word is taken only for an object that was not seen."""
-    if (said := _SAID_PDB.search(remark.message)) and key_of(
-        *said.groups()
-    ) not in cluster.disruption_budgets:
-        yield Blocker("PodDisruptionBudget", said[2], "no_disruptions_allowed", said[1])
+    if said := _SAID_PDB.search(remark.message):
+        namespace, name = said.groups()
+        if key_of(namespace, name) not in cluster.disruption_budgets:
+            yield Blocker("PodDisruptionBudget", name, "no_disruptions_allowed", namespace)
     if (said := _SAID_NEVER.search(remark.message)) and said[1] not in cluster.node_pools:
         yield Blocker("NodePool", said[1], "never")
 

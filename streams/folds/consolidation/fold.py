@@ -83,7 +83,8 @@ class ConsolidationFold(Struct):
         news: list[Sign | KarpenterLine] = [*lines, *signs]
         for each in sorted(news, key=lambda each: each.at_ms if isinstance(each, Sign) else each.logged_ms):
             if isinstance(each, KarpenterLine):
-                self.unplaced += filter(None, [evidence.take_line(each)])
+                if sign := evidence.take_line(each):
+                    self.unplaced.append(sign)
             elif not evidence.take_sign(each):
                 self.unplaced.append(each)
         self.roster.link_claims(self.cluster)
