@@ -11,8 +11,11 @@ import typer
 from rich.console import Console
 
 from fallow.commands import fabric
+from fallow.commands.explain import explain
+from fallow.commands.backtest import backtest
 from fallow.commands.fit import fit
 from fallow.commands.jobs import jobs
+from fallow.commands.reaper import pause, restore, resume, snooze
 from fallow.commands.rehearse import rehearse
 from fallow.config import load_settings
 from fallow.options import Config, End, Kafka, Start, duration_option, settings_of
@@ -193,9 +196,15 @@ def ledger_report(config: Config = None, start_ms: Start = None, end_ms: End = N
     print_summary(summarise_ledger(settings_of(config), start_ms, end_ms), Console())
 
 
+app.command()(explain)
+app.command()(backtest)
 app.command()(fit)
 app.command()(jobs)
 app.command()(rehearse)
+app.command()(snooze)
+app.command()(restore)
+app.command()(pause)
+app.command()(resume)
 
 
 def main() -> None:

@@ -45,6 +45,10 @@ Start = Annotated[
 End = Annotated[
     int | None, typer.Option("--to", parser=time_option, metavar="TIME", help="End, which is not included.")
 ]
+At = Annotated[
+    int | None,
+    typer.Option("--at", parser=time_option, metavar="TIME", help="In the recording. Else its end."),
+]
 Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
 
 

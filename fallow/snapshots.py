@@ -14,16 +14,13 @@ from connectors.kubernetes.sighting import Sighting
 from fallow.folding import Source, folded
 from fallow.storage import has_topics, open_bus
 from fallow.text import printable
-from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.lifecycle import Stop
 from schemas.settings import Settings
 from schemas.times import HOUR_MS, MINUTE_MS, format_time
-from streams import checkpoints
 from streams.folds.cluster import Cluster
-from streams.folds.fleet import FleetFold
-from streams.stage import Snapshot as Checkpoint
+from streams.stage import FleetStage
 
 _LIST_SECONDS = 120
 _FRESH_MS = 5 * MINUTE_MS  # beyond the time between checkpoints
@@ -44,7 +41,7 @@ async def recorded_snapshot(
     )
     settings = replace(settings, kafka=replace(settings.kafka, brokers=None))
     async with folded(source, settings, Progress(disable=True)) as done:
-        checkpoint = await _fleet_checkpoint(done.bus, done.settings)
+        checkpoint = await FleetStage.saved(done.bus, done.settings.topics(), 0)
     assert checkpoint, "a replay ends with a checkpoint"
     notes = (
         []
@@ -70,7 +67,7 @@ async def live_snapshot(settings: Settings) -> Snapshot:
     checkpoint = None
     if await has_topics(settings):
         async with open_bus(settings) as bus:
-            checkpoint = await _fleet_checkpoint(bus, settings)
+            checkpoint = await FleetStage.saved(bus, settings.topics(), 0)
     notes = [f"Skipped as unusable: {printable(str(letter))}" for letter in letters[:1]]
     if checkpoint is None:
         notes.append("No `fallow run` was found with this config, so no pod is known to be idle.")
@@ -100,9 +97,3 @@ async def _list_everything(settings: Settings, letters: list[DeadLetter]) -> lis
                 f"{api.host} did not list its objects within {_LIST_SECONDS} seconds."
             ) from None
     return sightings
-
-
-async def _fleet_checkpoint(bus: Bus, settings: Settings) -> Checkpoint[FleetFold] | None:
-    table = await checkpoints.read_table(bus, settings.topics().fleet_checkpoints, 1)
-    checkpoint: Checkpoint[FleetFold] | None = checkpoints.load(table, 0, Checkpoint[FleetFold])
-    return checkpoint

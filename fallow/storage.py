@@ -33,6 +33,17 @@ async def has_topics(settings: Settings) -> bool:
     return topics_file(settings).exists()
 
 
+async def require_topics(settings: Settings) -> None:
+    if not await has_topics(settings):
+        brokers, advice = (
+            settings.kafka.brokers,
+            "Start `fallow run` first, and give both commands the same config.",
+        )
+        if brokers:
+            raise FallowError(f"{brokers} has no topic {settings.topics().idle_events}. {advice}")
+        raise FallowError(f"there is no {topics_file(settings)}, and no --kafka was given. {advice}")
+
+
 @asynccontextmanager
 async def open_bus(settings: Settings) -> AsyncIterator[Bus]:
     if settings.kafka.brokers:

@@ -10,7 +10,7 @@ import msgspec
 
 from connectors.bus.reader import read_topic
 from connectors.recent import RecentIds
-from fallow.storage import has_topics, open_bus, topics_file
+from fallow.storage import open_bus, require_topics
 from fallow.text import printable
 from schemas.bus import Bus
 from schemas.errors import FallowError
@@ -69,7 +69,7 @@ async def tail(
 ) -> None:
     topics = settings.topics()
     names = {topics.of_event(kind) for kind in wanted.types}
-    await _check_exists(settings)
+    await require_topics(settings)
 
     async def follow_one(bus: Bus, topic: str) -> None:
         seen = RecentIds()  # delivery is at least once
@@ -94,14 +94,3 @@ def _line(event: _Event) -> str:
     return printable(
         f"{event.time}  {event.type.removeprefix('fallow.'):<23}  {event.data.get('summary')}{team}"
     )
-
-
-async def _check_exists(settings: Settings) -> None:
-    if not await has_topics(settings):
-        brokers, advice = (
-            settings.kafka.brokers,
-            "Start `fallow run` first, and give both commands the same config.",
-        )
-        if brokers:
-            raise FallowError(f"{brokers} has no topic {settings.topics().idle_events}. {advice}")
-        raise FallowError(f"there is no {topics_file(settings)}, and no --kafka was given. {advice}")

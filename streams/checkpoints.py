@@ -7,7 +7,7 @@ leaves pieces with no seal, and a worker that wakes from a freeze adds only olde
 
 import hashlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -63,9 +63,9 @@ def apply(table: dict[bytes, bytes], key: bytes | None, value: bytes | None) -> 
         table.pop(key, None)
 
 
-async def read_table(bus: Bus, topic: str, partitions: int) -> dict[bytes, bytes]:
+async def read_table(bus: Bus, topic: str, partitions: Iterable[int]) -> dict[bytes, bytes]:
     table: dict[bytes, bytes] = {}
-    for partition in range(partitions):
+    for partition in partitions:
         offset = 0
         while messages := await bus.fetch(topic, partition, offset):
             offset = messages[-1].offset + 1

@@ -26,7 +26,7 @@ async def run_local(
     tables: dict[Stage, dict[bytes, bytes]] = {}
     for kind in STAGES:
         wiring = kind.wiring(topics)
-        table = await checkpoints.read_table(bus, wiring.checkpoint_topic, wiring.partitions)
+        table = await checkpoints.read_table(bus, wiring.checkpoint_topic, range(wiring.partitions))
         tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
     *_, last = tables
     notices = WaitNotices()

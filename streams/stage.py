@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from schemas.batches import encode_timed, pack
-from schemas.bus import Message
+from schemas.bus import Bus, Message
 from schemas.events import Event, LedgerStatement
 from schemas.fleet import FleetRecord, RelayRecord
 from schemas.karpenter import KarpenterLine
@@ -74,6 +74,13 @@ class Stage(ABC):
 
     @abstractmethod
     def _messages(self, outputs: list[Any]) -> list[Message]: ...
+
+    @classmethod
+    async def saved(cls, bus: Bus, topics: Topics, partition: int) -> Snapshot[Any] | None:
+        """The newest checkpoint, for a command that only looks."""
+        table = await checkpoints.read_table(bus, cls.wiring(topics).checkpoint_topic, [partition])
+        snapshot: Snapshot[Any] | None = checkpoints.load(table, partition, Snapshot[cls.fold_type])  # type: ignore[name-defined]
+        return snapshot
 
     def offer(self, topic: str, offset: int, message: bytes) -> list[Message]:
         """Takes in a message. Returns dead letters to send."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from fallow.options import Config, Format, Kafka, Output, settings_of, time_option
+from fallow.options import At, Config, Format, Kafka, Output, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
 from schemas.scheduling import GPU, Toleration
@@ -32,10 +32,7 @@ def fit(
     tolerate: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="A taint, besides that of the GPUs.")
     ] = None,
-    at_ms: Annotated[
-        int | None,
-        typer.Option("--at", parser=time_option, metavar="TIME", help="In the recording. Else its end."),
-    ] = None,
+    at_ms: At = None,
     config: Config = None,
     kafka: Kafka = None,
     output: Output = Format.TEXT,

@@ -34,9 +34,10 @@ class NodeFold(Struct):
     rules: Rules | None = None
     in_force_ms: dict[str, int] = field(default_factory=dict)  # since when, by the id of a reclaim rule
     nodes: dict[str, NodeState] = field(default_factory=dict)
+    is_stopped: bool = False
 
     def needs_every_minute(self) -> bool:
-        return bool(self.nodes)
+        return bool(self.nodes) and not self.is_stopped
 
     def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[FleetRecord]:
         scrapes: dict[str, list[Scrape]] = defaultdict(list)
@@ -55,7 +56,7 @@ class NodeFold(Struct):
                     each: self.in_force_ms.get(each, change.policies_from_ms) for each in change.policies
                 }
             elif isinstance(change, Stop):
-                stop_ms = change.time_ms
+                stop_ms, self.is_stopped = change.time_ms, True
             elif isinstance(change, Relisted):
                 for name in self.nodes.keys() | changes.keys():
                     changes[name].append(change)
@@ -70,7 +71,7 @@ class NodeFold(Struct):
             out += _minute(
                 name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules, self.in_force_ms
             )
-            if state.is_empty() or stop_ms is not None:
+            if state.is_empty():
                 del self.nodes[name]
         return out
 

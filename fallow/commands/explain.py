@@ -1,0 +1,49 @@
+"""`fallow explain`: what Fallow knows of a pod, and what it will do about it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from fallow.options import At, Config, Format, Kafka, Output, settings_of
+from fallow.process import run_until_signalled
+from fallow.text import printable
+from schemas.errors import FallowError
+
+
+def explain(
+    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD")],
+    recording: Annotated[
+        Path | None, typer.Argument(help="A recording. Without one, a running Fallow.")
+    ] = None,
+    at_ms: At = None,
+    config: Config = None,
+    kafka: Kafka = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Tell a pod's evidence and rule, and what happens next and when, or why nothing will."""
+    from fallow.explain.sources import from_recording, from_running
+    from fallow.explain.story import story_of
+
+    namespace, _, name = pod.partition("/")
+    if not (namespace and name) or "/" in name:
+        raise typer.BadParameter("write it as NAMESPACE/POD")
+    if at_ms is not None and recording is None:
+        raise typer.BadParameter("it needs a recording", param_hint="--at")
+    settings = settings_of(config, kafka)
+    known = run_until_signalled(
+        from_recording(recording, at_ms, config, settings, namespace, name)
+        if recording
+        else from_running(settings, namespace, name)
+    )
+    if known is None:
+        raise FallowError("interrupted.")
+    story = story_of(known, settings)
+    if output is Format.JSON:
+        typer.echo(msgspec.json.format(msgspec.json.encode(story)))
+        return
+    typer.echo(printable(story.summary))
+    for title, lines in story.sections().items():
+        if lines:
+            typer.echo("\n".join(["", title, *(f"  {printable(line)}" for line in lines)]))

@@ -1,0 +1,1 @@
+"""`fallow explain`."""

@@ -1,0 +1,75 @@
+"""Gathers what the folds and the reaper know of one pod. Nothing is decided a second time."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from connectors.bus.reader import read_topic
+from connectors.recent import RecentIds
+from fallow.folding import Source, folded
+from fallow.storage import open_bus, require_topics
+from schemas.actions import ActionEvent
+from schemas.bus import Bus
+from schemas.errors import FallowError
+from schemas.objects import key_of
+from schemas.settings import Settings
+from streams.folds.fleet import FleetFold
+from streams.folds.occupancy import Holding
+from streams.stage import FleetStage, NodeStage
+
+
+class Known(NamedTuple):
+    namespace: str
+    name: str
+    until_ms: int
+    fleet: FleetFold
+    holding: Holding | None  # its node fold's record of it
+    history: list[ActionEvent]  # of its workload
+    is_live: bool
+
+
+async def from_running(settings: Settings, namespace: str, name: str) -> Known:
+    await require_topics(settings)
+    async with open_bus(settings) as bus:
+        return await _gather(bus, settings, namespace, name)
+
+
+async def from_recording(
+    folder: Path, at_ms: int | None, config: Path | None, settings: Settings, namespace: str, name: str
+) -> Known:
+    settings = replace(settings, kafka=replace(settings.kafka, brokers=None))
+    async with folded(
+        Source(folder, None, at_ms, [config] if config else []), settings, Progress(disable=True)
+    ) as done:
+        known = await _gather(done.bus, done.settings, namespace, name)
+    return known._replace(until_ms=done.period.end_ms, is_live=False)
+
+
+async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Known:
+    topics = settings.topics()
+    if (checkpoint := await FleetStage.saved(bus, topics, 0)) is None:
+        raise FallowError("`fallow run` has not finished its first minute yet.")
+    fleet: FleetFold = checkpoint.fold
+    holding, owner = None, None
+    if pod := fleet.cluster.residents.get(key_of(namespace, name)):
+        owner = pod.custody and (pod.custody.owner.kind, pod.custody.owner.name)
+        saved = await NodeStage.saved(bus, topics, topics.partition_of(pod.node))
+        if node := saved and saved.fold.nodes.get(pod.node):
+            holding = node.occupancy.holdings.get(pod.uid)
+
+    history, seen, decode = [], RecentIds(), msgspec.json.Decoder(ActionEvent).decode
+    async for messages in read_topic(bus, topics.action_events):
+        for message in messages:
+            with suppress(ValueError):  # an event of a newer Fallow, or a stranger's
+                event: ActionEvent = decode(message.value)
+                about = event.data
+                is_ours = (about.owner.kind, about.owner.name) == owner or any(
+                    each.name == name for each in about.pods
+                )
+                if about.namespace == namespace and is_ours and seen.add(event.id):
+                    history.append(event)
+    return Known(namespace, name, checkpoint.folded_until_ms, fleet, holding, history, is_live=True)

@@ -1,0 +1,155 @@
+"""A pod's story, in sentences."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from fallow.explain.sources import Known
+from schemas.actions import Step
+from schemas.errors import FallowError
+from schemas.events import OpenFinding
+from schemas.objects import key_of
+from schemas.policies import Rule
+from schemas.settings import Settings
+from schemas.times import MINUTE_MS, Duration, ceil_to, format_time
+from streams.folds.reclaim.fold import timed_steps
+from streams.folds.reclaim.guards import obstacles
+from streams.folds.reclaim.spells import Spell
+from streams.folds.reclaim.workloads import Unit, unit_key
+
+_MOST_EVENTS = 20
+
+
+class Story(Struct, kw_only=True):
+    summary: str
+    time: str
+    finding: OpenFinding | None = None
+    rule: Rule | None = None
+    evidence: list[str] = []
+    policy: list[str] = []
+    next: list[str] = []
+    history: list[str]
+
+    def sections(self) -> dict[str, list[str]]:
+        return {
+            "Evidence": self.evidence,
+            "Policy": self.policy,
+            f"Next, as of {self.time}": self.next,
+            "So far": self.history,
+        }
+
+
+def story_of(known: Known, settings: Settings) -> Story:
+    key, cluster, reclaim = key_of(known.namespace, known.name), known.fleet.cluster, known.fleet.reclaim
+    history = [
+        f"{each.time}  {each.type_name().rpartition('.')[2]:<8}  {each.data.summary}"
+        for each in known.history
+    ]
+    story = Story(summary="", time=format_time(known.until_ms), history=history[-_MOST_EVENTS:])
+    pod = cluster.residents.get(key)
+    if pod is None or pod.custody is None or pod.terminating:
+        story.summary = _why_no_story(known, key)
+        return story
+
+    unit = reclaim.units(cluster)[unit_key(pod.namespace, pod.custody.owner)]
+    quiet, ruled = reclaim.findings.get(pod.uid), reclaim.rulings.get(pod.uid)
+    story.finding, story.rule = quiet.finding if quiet else None, ruled.rule if ruled else None
+    story.summary = quiet.finding.summary if quiet else f"{key} has no finding."
+    story.evidence = [*_evidence(known)]
+    owner = (
+        "It has no owner" if unit.owner.kind == "Pod" else f"Its owner is {unit.owner.kind} {unit.owner.name}"
+    )
+    story.policy = [
+        f"{owner}. Team: {pod.team or 'none'}. Framework: {pod.custody.framework or 'not known'}."
+    ]
+    if story.rule:
+        story.policy.append(_rule_in_words(story.rule))
+    if ruled and ruled.newer:
+        spared = "keeps what was more lenient before" if story.rule else "is spared"
+        story.policy.append(
+            f"It is older than rule {ruled.newer}, and {spared}. apply_to_running would reach it."
+        )
+    elif not story.rule:
+        story.policy.append("No rule matches it.")
+
+    rule = unit.rule if story.rule else None
+    story.next = [*_next(unit, rule, known)] if rule else []
+    if not story.next:
+        story.next = ["Nothing. Its findings are only reported."]
+    elif known.is_live and not any(fnmatchcase(pod.namespace, each) for each in settings.reaper.namespaces):
+        story.next.append(f"The reaper is not switched on for {pod.namespace}, so it will change nothing.")
+    return story
+
+
+def _why_no_story(known: Known, key: str) -> str:
+    cluster = known.fleet.cluster
+    if pod := cluster.residents.get(key):
+        return f"{key} is terminating." if pod.custody else f"{key} holds no GPU."
+    if pending := cluster.pending_pods.get(key):
+        stranded = known.fleet.stranded.open.get(pending.uid)
+        return stranded.summary if stranded else f"{key} is waiting for a node, and is not stranded."
+    if known.history:
+        return f"{key} has ended."
+    raise FallowError(f"no pod {key} is running or waiting for GPUs as of {format_time(known.until_ms)}.")
+
+
+def _evidence(known: Known) -> Iterator[str]:
+    devices = known.holding.window.devices if known.holding else {}
+    if not devices:
+        yield "In the last minute its GPUs were not all measured throughout. Nothing is done to such a pod."
+    for device, minutes in devices.items():
+        memory_mib = [minute.memory_mib for minute in minutes if minute.memory_mib is not None]
+        memory = f", with up to {max(memory_mib):,.0f} MiB in use" if memory_mib else ""
+        peak = max(minute.peak for minute in minutes)
+        yield f"{device}: measured for the last {len(minutes)} min, peak activity {peak:.2%}{memory}."
+
+
+def _rule_in_words(rule: Rule) -> str:
+    steps = [f"{step} after {Duration(after_ms)}" for step, after_ms in timed_steps(rule).items()]
+    steps += [f"reclaim on demand, at priority {rule.priority}"] * rule.on_demand
+    grace = f" and {Duration(rule.grace_ms)} after its start" * bool(rule.grace_ms)
+    consents = f" It allows {', '.join(rule.consents)}." * bool(rule.consents)
+    idle = f"under {rule.threshold * 100:g}% for {rule.window_minutes} min{grace}"
+    return f"Rule {rule.name}: idle is {idle}; {', '.join(steps) or 'no steps'}.{consents}"
+
+
+def _next(unit: Unit, rule: Rule, known: Known) -> Iterator[str]:
+    spells = known.fleet.reclaim.spells.open
+    if spell := spells.get(f"{unit.key}/reclaim/request"):
+        yield f"reclaim: asked for by {spell.action.by}, and planned at {spell.action.due}."
+    for step, after_ms in timed_steps(rule).items():
+        if reasons := [*_why_not(unit, step, rule, known.until_ms)]:
+            yield from (f"{step}: {reason}" for reason in reasons)
+        elif spell := spells.get(f"{unit.key}/{step}/time"):
+            yield f"{step}: {_progress(spell)}"
+        else:
+            clock_ms = unit.clock_ms(step, rule) or known.until_ms
+            warning_ms = ceil_to(max(clock_ms + rule.warning_ms(after_ms), known.until_ms), MINUTE_MS)
+            due_ms = ceil_to(max(clock_ms + after_ms, warning_ms + rule.lead_time_ms(after_ms)), MINUTE_MS)
+            then = f", and the step at {format_time(due_ms)}" * (step != "notify")
+            yield f"{step}: if nothing changes, a warning at {format_time(warning_ms)}{then}."
+    if rule.on_demand:
+        if reasons := [*_why_not(unit, "reclaim", rule, known.until_ms)]:
+            yield from (f"on demand: {reason}" for reason in reasons)
+        elif (spell := spells.get(f"{unit.key}/reclaim/demand")) and (job := spell.action.for_job):
+            yield f"on demand: chosen for {job.namespace}/{job.name}, and {_progress(spell)}"
+        else:
+            least = unit.standing + (not rule.equal_priority)
+            yield f"on demand: only if a job of priority {least} or more waits, and would then start."
+
+
+def _why_not(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Iterator[str]:
+    if not unit.quiet_members(step):
+        yield f"no, because it is not {'idle or underused' if step == 'share' else 'idle'}."
+    elif step == "share" and not unit.can_be_shared():
+        yield "no. That takes one whole GPU, outside the shared pool, and a template that can change."
+    else:
+        for obstacle in obstacles(unit, step, rule, now_ms):
+            yield f"no, because {obstacle.words}. {obstacle.advice or ''}".rstrip()
+
+
+def _progress(spell: Spell) -> str:
+    if spell.is_planned:
+        return f"planned at {spell.action.due}. The reaper checks again before it acts."
+    return f"warned of, and due at {spell.action.due}." if spell.action.due else "its owner has been told."

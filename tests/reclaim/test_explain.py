@@ -1,0 +1,81 @@
+"""`fallow explain` on a recording. tests/test_live.py asks a running Fallow."""
+
+import asyncio
+import json
+
+import pytest
+
+from fallow.config import load_settings
+from fallow.explain.sources import from_recording
+from fallow.explain.story import story_of
+from tests.reclaim.cast import BARE, deployment, running
+from tests.support.command import fallow
+from tests.support.objects import GPU
+from tests.support.queues import waiting_pod
+from tests.support.scene import at, ms
+
+
+@pytest.fixture
+def lab(scene):
+    scene.config["policies"] = [
+        {"name": "dev", "match": {"namespace": "lab"}, "reclaim_after": "1h", "on_demand": True} | BARE
+    ]
+    running(scene, "lab/idle", end=70)
+    running(scene, "lab/busy", 80)
+    running(scene, "lab/unseen", None)
+    running(scene, "lab/managed", owner=deployment(scene, labels={"argocd.argoproj.io/instance": "web"}))
+    running(scene, "other/idle-too")
+    scene.add(waiting_pod("lab/waiting", {GPU: 8}))
+    scene.write()
+    return scene
+
+
+@pytest.mark.parametrize(
+    ("pod", "minute", "words"),
+    [
+        (
+            "lab/idle",
+            20,
+            [
+                f"a warning at {at(30)}, and the step at {at(60)}",
+                "priority 8001 or more",
+                "peak activity 0.00%",
+            ],
+        ),
+        (
+            "lab/idle",
+            40,
+            [f"warned of, and due at {at(60)}", "Rule dev: idle is under 5% for 5 min; reclaim after 1h"],
+        ),
+        ("lab/idle", 65, [f"planned at {at(60)}", f"{at(30)}  warned"]),
+        ("lab/idle", 80, ["lab/idle has ended", f"{at(60)}  planned"]),
+        ("lab/busy", 20, ["has no finding", "peak activity 80.00%", "no, because it is not idle"]),
+        ("lab/unseen", 20, ["not all measured"]),
+        (
+            "lab/managed",
+            20,
+            ["Deployment web", "Argo CD would put it straight back", "RespectIgnoreDifferences"],
+        ),
+        ("other/idle-too", 20, ["No rule matches it", "only reported"]),
+        ("lab/waiting", 20, ["is waiting for a node"]),
+    ],
+)
+def test_the_story(lab, pod, minute, words):
+    settings = load_settings(lab.folder / "fallow.yaml", {})
+    story = story_of(
+        asyncio.run(from_recording(lab.recording, ms(minute), None, settings, *pod.split("/"))), settings
+    )
+    text = "\n".join([story.summary, *(line for lines in story.sections().values() for line in lines)])
+    assert [each for each in words if each not in text] == [], text
+
+
+def test_the_command(lab):
+    def explain(*arguments):
+        return fallow("explain", *arguments, "-c", "fallow.yaml", cwd=lab.folder)
+
+    assert "\nEvidence\n  GPU-n-idle-0: measured" in explain("lab/idle", "recording", "--at", at(40)).stdout
+    assert (
+        json.loads(explain("lab/managed", "recording", "-o", "json").stdout)["finding"]["finding"] == "idle"
+    )
+    assert "no pod lab/typo is running" in explain("lab/typo", "recording").stderr
+    assert "Start `fallow run` first" in explain("lab/idle").stderr
