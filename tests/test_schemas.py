@@ -8,11 +8,13 @@ import jsonschema
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
+from schemas.control import Paused
 from schemas.errors import FallowError
 from schemas.generate import FOLDER, MESSAGE_TYPES, schema_files
+from schemas.topics import Topics
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
-from tests.support.scene import at
+from tests.support.scene import at, ms
 
 
 def test_the_committed_schemas_are_those_of_the_types():
@@ -28,6 +30,7 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
         await send(bus, messages)
 
     monkeypatch.setattr(SqliteBus, "send", noting)
+    scene.config["policies"] = [{"reclaim_after": "20m", "evict_bare_pods": True}]
     scene.node("n1", 2, labels={"karpenter.sh/nodepool": "gpu", "karpenter.sh/initialized": "true"})
     scene.add(waiting_pod("lab/b", {GPU: 1, "cpu": 1}), end=50)
     scene.pod("lab/a", "n1", end=40, annotations={"fallow/exempt": "x", "fallow/exempt-until": at(20)})
@@ -38,6 +41,7 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
     letters = scene.replay().dead_letters
 
     prefix = sent[0].topic.removesuffix(".lifecycle")
+    sent.append(Paused(id="1", sent_ms=ms(0), paused=True).message(Topics(prefix)))  # which no replay writes
     for topic in MESSAGE_TYPES:
         values = [json.loads(message.value) for message in sent if message.topic == f"{prefix}.{topic}"]
         values = values or (letters if topic == "dead-letters" else [])

@@ -17,6 +17,15 @@ prices:  # the other nodes get bundled list prices
   - match: {fleet: on-prem}
     gpu_hour: 1.40
     committed: true
+policies:
+  - match: {namespace: notebooks}
+    reclaim_after: 8h
+    on_demand: {idle_threshold: 10m}
+    evict_bare_pods: true
+  - match: {namespace: research}
+    priority: 9000
+  - match: {namespace: serving}
+    reclaim_after: 8h
 """
 
 

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from fallow.report.actions import Decisions
 from fallow.report.consolidation import Consolidations
 from fallow.report.shapes import Shapes
 from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table
+from schemas.actions import ActionEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.events import Event, IdleClosed, IdleEvent, OpenFinding
 from schemas.jobs import JobEvent
@@ -27,6 +29,7 @@ class Summary:
     stranded: StrandedSpells = field(default_factory=StrandedSpells)
     shapes: Shapes = field(default_factory=Shapes)
     consolidations: Consolidations = field(default_factory=Consolidations)
+    decisions: Decisions = field(default_factory=Decisions)
     notes: list[str] = field(default_factory=list)
 
     def add_event(self, event: Event) -> None:
@@ -40,6 +43,8 @@ class Summary:
             self.shapes.add(event)
         elif isinstance(event, ConsolidationEvent):
             self.consolidations.add(event)
+        elif isinstance(event, ActionEvent):
+            self.decisions.add(event)
 
     def headline(self) -> str:
         whole, idle = self.totals.overall.total, self.totals.overall.states.get("idle", Total())
@@ -74,7 +79,12 @@ class Summary:
 
     def tables(self, most_rows: int) -> list[Table]:
         tables = [self._states(), self._teams(), self._idle_pods(), self._open_findings()]
-        tables += [*self.stranded.tables(), *self.shapes.tables(), *self.consolidations.tables()]
+        tables += [
+            *self.decisions.tables(),
+            *self.stranded.tables(),
+            *self.shapes.tables(),
+            *self.consolidations.tables(),
+        ]
         return [
             table._replace(rows=table.rows[:most_rows], left_out=max(0, len(table.rows) - most_rows))
             for table in tables

@@ -18,7 +18,7 @@ _CLOSED_MS = floor_to(END_MS, MINUTE_MS) + MINUTE_MS
 
 
 def deliver(history, seed=None):
-    """Returns the idle, ledger, stranded, consolidation and job events, each in order and less repeats.
+    """Returns the idle, ledger, stranded, consolidation, job and action events, in order and less repeats.
 
     With a seed, everything that may vary does.
     """
@@ -65,6 +65,7 @@ def deliver(history, seed=None):
         topics.stranded_events,
         topics.consolidation_events,
         topics.jobs,
+        topics.action_events,
     )
     return [_once(log[topic, 0]) for topic in outputs]
 

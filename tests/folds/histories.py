@@ -2,8 +2,10 @@
 
 from hypothesis import strategies as st
 
+from schemas.custody import Custody, Owner
 from schemas.lifecycle import Ended, Lost, Node, Pod, Pool, Relisted, Rules, Standby, Stop
 from schemas.objects import FleetRules, Host, PendingPod, Removed, Resident
+from schemas.policies import Rule
 from schemas.prices import Price
 from schemas.samples import Holder, Reading, Scrape
 from schemas.scheduling import GPU, Needs
@@ -18,6 +20,13 @@ _MIG = "nvidia.com/mig-2g.10gb"
 
 _instants = st.integers(START_MS, END_MS - 1) | st.integers(50, 70).map(ms)
 _prices = st.none() | st.decimals("0", "150", places=7).map(lambda rate: Price(f"{rate:f}", "USD", "config"))
+_rules = st.sampled_from(
+    [
+        None,
+        Rule(id="timed", name="timed", threshold=0.05, window_minutes=2, reclaim_after_ms=4 * MINUTE_MS),
+        Rule(id="demand", name="demand", threshold=0.05, window_minutes=2, on_demand=True),
+    ]
+)
 
 
 @st.composite
@@ -50,6 +59,7 @@ def _pod(draw, node, instants):
         name=name,
         bound_ms=time_ms,
         requests=draw(st.sampled_from([{GPU: 1}, {GPU: 1}, {GPU: 2}, {_MIG: 1}, {GPU: 1, _MIG: 2}])),
+        rule=draw(_rules),
         team=draw(st.sampled_from(["", "red"])),
         standby=draw(st.none() | st.builds(Standby, st.just("exempt"), st.none() | _instants)),
     )
@@ -97,7 +107,15 @@ def _objects(draw, changes):
             records.append(Host(**same, **inventory, name=change.node, labels=labels, allocatable=room))
         elif isinstance(change, Pod) and draw(st.booleans()):
             where = {"name": change.name, "namespace": change.namespace, "node": change.node}
-            records.append(Resident(**same, **where, needs=Needs(change.requests), bound_ms=change.bound_ms))
+            records.append(
+                Resident(
+                    **same,
+                    **where,
+                    needs=Needs(change.requests),
+                    bound_ms=change.bound_ms,
+                    custody=Custody(Owner("Job", change.name)),
+                )
+            )
         elif isinstance(change, Stop):
             records.append(Stop(time_ms=change.time_ms))
     for name in "xyz":
@@ -107,7 +125,9 @@ def _objects(draw, changes):
             {draw(st.sampled_from([GPU, GPU, _MIG])): draw(st.integers(1, 3))}
             | draw(st.sampled_from([{}, {"cpu": 1}]))
         )
-        records.append(PendingPod(time_ms=since_ms, uid=name, name=name, needs=needs, created_ms=since_ms))
+        records.append(
+            PendingPod(time_ms=since_ms, uid=name, name=name, needs=needs, created_ms=since_ms, standing=9000)
+        )
         if draw(st.booleans()):
             records.append(Removed(time_ms=until_ms, of="pendingpod", uid=name, name=name))
     records.sort(key=lambda record: record.time_ms)
