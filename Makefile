@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench schemas pins
+.PHONY: demo test lint bench soak schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
@@ -21,6 +21,10 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.parse
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.placement
+
+# Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
+soak: .venv/.installed-dev
+	$(BIN)/python -m tests.simulation.soak $(ARGS)
 
 # Rewrites schemas/json/ from the types.
 schemas: .venv/.installed

@@ -1,0 +1,310 @@
+"""Judges Fallow's decisions by the ground truth alone. It imports nothing of the product.
+
+Fallow promises to notice a silent exporter within 2 minutes, and a frozen one within 3. Work inside a
+shorter fault reaches no record, so a plan that overlooks it is counted and is no violation.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from datetime import datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+from tests.simulation.truth import MINUTE_MS, Sight
+
+VALUE_STANDS_MS = 2 * MINUTE_MS
+FROZEN_AFTER_MS = 3 * MINUTE_MS
+ROUNDING_MS = MINUTE_MS  # a spell is counted in whole minutes
+ON_DEMAND_WITHIN_MS = 5 * MINUTE_MS  # from when a job waits and its victims have been idle for their window
+
+
+class Decision(NamedTuple):
+    time_ms: int
+    uids: frozenset
+    data: dict
+
+
+class Oracle:
+    def __init__(self, truth, events):
+        self.truth = truth
+        self.counts = Counter()
+        self.violations = []
+        self._workloads = {pod.uid: each for each in truth.workloads for pod in each.pods}
+        self._warnings, self._plans = defaultdict(list), defaultdict(list)
+        by_id = {}
+        for event in events:
+            if event["id"] not in by_id:
+                by_id[event["id"]] = event
+                self._note(event)
+            elif by_id[event["id"]] == event:
+                self.counts["events: repeated unchanged"] += 1
+            else:
+                self.violations.append(f"changed: two events have the id {event['id']}")
+
+    def judge(self):
+        for workload in self.truth.workloads:
+            earlier = None
+            for plan in self._plans[workload]:
+                for fault in self._faults_of(workload, plan, earlier):
+                    self._violation(fault, workload, plan.time_ms)
+                earlier = plan
+            self._check_reclaimed(workload)
+        for wait in self.truth.waits:
+            self._check_served(wait)
+        return self
+
+    def _note(self, event):
+        data, kind = event["data"], event["type"].rpartition(".")[2]
+        self.counts[f"events: {kind}"] += 1
+        uids = frozenset(pod["uid"] for pod in data["pods"])
+        decision = Decision(round(datetime.fromisoformat(event["time"]).timestamp() * 1000), uids, data)
+        if kind == "planned" or (kind == "warned" and data["action"] == "reclaim"):
+            decisions = self._plans if kind == "planned" else self._warnings
+            decisions[self._workloads[min(uids)]].append(decision)
+
+    def _violation(self, fault, workload, time_ms):
+        minute = (time_ms - self.truth.configs[0].started_ms) / MINUTE_MS
+        name = f"{workload.kind} {workload.namespace}/{workload.name} ({workload.uid})"
+        self.violations.append(f"{fault}: {name} at minute {minute:g}")
+
+    # What a pod is owed
+
+    def _terms(self, workload, pod, time_ms):
+        """The terms that a pod is under, and since when a warning under them counts."""
+        terms, written, since_ms = None, None, pod.start_ms
+        for config in self.truth.configs:
+            new = config.terms.get(workload.namespace)
+            if config.started_ms <= pod.start_ms:
+                terms = new
+            elif config.down_ms >= time_ms:
+                break
+            elif new != written and new and new.apply_to_running:
+                is_stricter = terms is None or _lenient(terms, new) != new
+                terms, since_ms = new, config.down_ms if is_stricter else since_ms
+            elif new != written:
+                terms = terms and new and _lenient(terms, new)
+            written = new
+        return terms, since_ms
+
+    def _told_ms(self, time_ms):
+        return self.truth.told_late_ms.get(time_ms, time_ms)
+
+    def _downtime(self, time_ms):
+        """The connector's downtime that the minute before `time_ms` touches, or else that minute."""
+        start_ms, end_ms = time_ms - MINUTE_MS, time_ms
+        for config in self.truth.configs:
+            if config.down_ms <= time_ms and time_ms - MINUTE_MS <= config.started_ms:
+                start_ms, end_ms = min(start_ms, config.down_ms), max(end_ms, config.started_ms)
+        return start_ms, end_ms
+
+    # No wrong plan
+
+    def _faults_of(self, workload, plan, earlier):
+        now_ms, trigger = plan.time_ms, plan.data["trigger"]
+        self.counts.update(
+            [f"plans: by {trigger}", f"plans: {workload.kind}", f"plans: on {workload.hardware} cards"]
+        )
+        self.counts["plans: of several pods"] += len(plan.uids) > 1
+        if plan.data["action"] != "reclaim" or plan.data["owner"]["uid"] != workload.uid:
+            yield "not what any policy asks for"
+        # The step hits the whole workload, whichever pods the event lists.
+        pods = [
+            pod
+            for pod in workload.pods
+            if pod.uid in plan.uids or (self._told_ms(pod.start_ms) < now_ms <= pod.end_ms)
+        ]
+        overlooked = set()
+        for pod in pods:
+            terms, terms_since_ms = self._terms(workload, pod, now_ms)
+            if not terms or not (terms.on_demand if trigger == "demand" else terms.reclaim_after):
+                yield "no policy"
+                continue
+            minutes = terms.window if trigger == "demand" else max(terms.window, terms.reclaim_after)
+            start_ms = now_ms - minutes * MINUTE_MS
+            yield from self._faults_in_spell(pod, terms, start_ms, now_ms)
+            yield from self._faults_in_warning(workload, pod, terms, terms_since_ms, plan)
+            if now_ms < pod.start_ms + terms.grace * MINUTE_MS:
+                yield "in its grace period"
+            for guard in workload.guards:
+                if (
+                    guard.consent not in terms.consents
+                    and self._told_ms(guard.since_ms) < now_ms < guard.until_ms
+                ):
+                    yield f"protected ({guard.name})"
+            if trigger == "demand":
+                yield from self._faults_in_demand(pod, terms, plan)
+            if terms_since_ms > pod.start_ms:
+                self.counts["plans: of pods reached by apply_to_running"] += 1
+            unseen = [m for m in _between(pod, start_ms, now_ms) if m.worked >= terms.threshold]
+            if unseen:
+                overlooked.add("blind: plans that overlooked work inside a fault too short to notice")
+            if unseen and unseen[-1].time_ms + self.truth.round_ms >= now_ms:
+                overlooked.add("blind: of those, the pod was still working")
+        self.counts.update(overlooked)
+        if earlier and self._is_undisturbed(workload, earlier.time_ms, now_ms):
+            yield "planned twice"
+
+    def _faults_in_spell(self, pod, terms, start_ms, now_ms):
+        if self._told_ms(pod.end_ms) < now_ms:
+            yield "gone"
+        if any(m.told >= terms.threshold and m.arrived_ms < now_ms for m in _between(pod, start_ms, now_ms)):
+            yield "busy"
+        if not _is_measured(pod, start_ms, min(now_ms, pod.end_ms)):
+            yield "unmeasured"
+
+    def _faults_in_warning(self, workload, pod, terms, terms_since_ms, plan):
+        """A warning from before the pod last worked is of another spell."""
+        worked = (m for m in reversed(_between(pod, 0, plan.time_ms)) if m.told >= terms.threshold)
+        worked_ms = next((m.time_ms for m in worked if m.arrived_ms < plan.time_ms), 0)
+        latest_ms = plan.time_ms - (terms.lead_time or 1) * MINUTE_MS
+        if not any(
+            pod.uid in each.uids and max(worked_ms, terms_since_ms) < each.time_ms <= latest_ms
+            for each in self._warnings[workload]
+        ):
+            yield "not warned"
+
+    def _faults_in_demand(self, pod, terms, plan):
+        job = plan.data["for_job"]
+        wait = next(each for each in self.truth.waits if each.name == job["name"])
+        start_ms, end_ms = self._downtime(plan.time_ms)
+        if wait.start_ms >= end_ms or self._told_ms(wait.end_ms) < start_ms:
+            yield "nobody waits"
+        if wait.priority <= terms.priority:
+            yield "outranks the waiting job"
+        leaving = {
+            uid
+            for plans in self._plans.values()
+            for each in plans
+            if each.time_ms <= plan.time_ms
+            for uid in each.uids
+        }
+        staying = [
+            other
+            for _, other in self._pool_pods(pod.node)
+            if other.uid not in leaving and self._told_ms(other.start_ms) < start_ms and end_ms < other.end_ms
+        ]
+        if self.truth.pool_cards[pod.node] - sum(other.gpus for other in staying) < wait.gpus:
+            yield "the waiting job would not fit"
+
+    def _is_undisturbed(self, workload, start_ms, end_ms):
+        return any(a < start_ms and end_ms <= b for a, b, _ in self._plain_spells(workload))
+
+    # No missed plan
+
+    def _plain_spells(self, workload):
+        """Each stretch in which the same pods, under the same terms, were plainly idle and unprotected."""
+        cuts = {time_ms for pod in workload.pods for time_ms in (pod.start_ms, pod.end_ms)}
+        cuts |= {time_ms for guard in workload.guards for time_ms in (guard.since_ms, guard.until_ms)}
+        cuts |= {self._told_ms(time_ms) for time_ms in cuts}
+        for before, config in pairwise(self.truth.configs):
+            if before.terms.get(workload.namespace) != config.terms.get(workload.namespace):
+                cuts |= {config.down_ms, config.started_ms}
+        cuts = sorted({min(time_ms, self.truth.end_ms) for time_ms in cuts})
+        for start_ms, end_ms in pairwise(cuts):
+            pods = [pod for pod in workload.pods if pod.start_ms <= start_ms < pod.end_ms]
+            terms = {pod: self._terms(workload, pod, start_ms + 1)[0] for pod in pods}
+            if not pods or not all(terms.values()) or _is_protected(workload, terms, start_ms):
+                continue
+            start_ms = max(start_ms, *(pod.start_ms + terms[pod].grace * MINUTE_MS for pod in pods))
+            doubts = {
+                m.time_ms
+                for pod in pods
+                for m in _between(pod, start_ms - self.truth.round_ms + 1, end_ms)
+                if not m.plain or m.shown >= terms[pod].threshold
+            }
+            for doubt_ms in [*sorted(doubts), end_ms]:
+                if start_ms < doubt_ms:
+                    yield start_ms, doubt_ms, terms
+                start_ms = doubt_ms + self.truth.round_ms
+
+    def _check_reclaimed(self, workload):
+        for start_ms, end_ms, terms in self._plain_spells(workload):
+            if not all(each.reclaim_after for each in terms.values()):
+                continue
+            due_ms = start_ms + max(each.reclaim_after for each in terms.values()) * MINUTE_MS + ROUNDING_MS
+            # What changed while the connector was down is dated to the start of the downtime.
+            if end_ms <= self._downtime(due_ms)[1]:
+                continue
+            self.counts["owed: plainly idle spells that ran out"] += 1
+            # The spell may have begun, and been planned, before it became plain.
+            worked_ms = max(
+                (
+                    m.time_ms
+                    for pod in terms
+                    for m in _between(pod, 0, start_ms)
+                    if m.told >= terms[pod].threshold
+                ),
+                default=0,
+            )
+            if not any(worked_ms < plan.time_ms <= due_ms for plan in self._plans[workload]):
+                self._violation("not reclaimed", workload, due_ms)
+
+    def _check_served(self, wait):
+        """A job that plainly idle pods of lower priority keep off a node must get a plan."""
+        self.counts["waits: outranked by every rule"] += wait.priority <= 8000
+        served = (plan for plans in self._plans.values() for plan in plans if plan.data["for_job"])
+        served_ms = min((p.time_ms for p in served if p.data["for_job"]["name"] == wait.name), default=None)
+        self.counts["waits: served"] += served_ms is not None
+        end_ms = min(wait.end_ms, self.truth.end_ms, served_ms or wait.end_ms)
+        for node, cards in self.truth.pool_cards.items():
+            near = [
+                (w, p) for w, p in self._pool_pods(node) if p.start_ms < end_ms and wait.start_ms < p.end_ms
+            ]
+            spells = {pod: list(self._plain_spells(workload)) for workload, pod in near}
+            for due_ms in range(self._told_ms(wait.start_ms) + ON_DEMAND_WITHIN_MS, end_ms, MINUTE_MS):
+                start_ms, sure_ms = due_ms - ON_DEMAND_WITHIN_MS, self._downtime(due_ms)[1]
+                kept = sum(
+                    pod.gpus
+                    for pod in spells
+                    if pod.start_ms <= sure_ms
+                    and start_ms < self._told_ms(pod.end_ms)
+                    and not any(_yields(spell, pod, wait, start_ms, sure_ms) for spell in spells[pod])
+                )
+                if cards - kept >= wait.gpus and sure_ms < wait.end_ms:
+                    self._violation(f"not reclaimed for {wait.name}", near[0][0], due_ms)
+                    return
+
+    def _pool_pods(self, node):
+        return [(each, pod) for each in self.truth.workloads for pod in each.pods if pod.node == node]
+
+
+def _lenient(old, new):
+    after = old.reclaim_after and new.reclaim_after and max(old.reclaim_after, new.reclaim_after)
+    return new._replace(
+        reclaim_after=after, threshold=min(old.threshold, new.threshold), consents=old.consents & new.consents
+    )
+
+
+def _is_protected(workload, terms, time_ms):
+    return any(
+        guard.since_ms <= time_ms < guard.until_ms and guard.consent not in each.consents
+        for guard in workload.guards
+        for each in terms.values()
+    )
+
+
+def _yields(spell, pod, wait, start_ms, end_ms):
+    idle_ms, until_ms, terms = spell[0], spell[1], spell[2][pod]
+    is_ripe = idle_ms + terms.window * MINUTE_MS <= start_ms and end_ms < until_ms
+    return is_ripe and terms.on_demand and terms.priority < wait.priority
+
+
+def _between(pod, start_ms, end_ms):
+    first, last = (bisect_left(pod.moments, (time_ms,)) for time_ms in (start_ms, end_ms))
+    return pod.moments[first:last]
+
+
+def _is_measured(pod, start_ms, end_ms):
+    """Whether some trustworthy value stood at every instant."""
+    trusted_ms, honest_ms = start_ms, 0
+    for moment in _between(pod, start_ms - 10 * MINUTE_MS, end_ms):
+        if moment.sight is Sight.NONE:
+            continue
+        if moment.arrived_ms > trusted_ms:
+            break
+        if moment.sight is Sight.HONEST:
+            honest_ms = moment.arrived_ms
+        elif not honest_ms and moment.time_ms < pod.start_ms + FROZEN_AFTER_MS:
+            honest_ms = moment.time_ms  # its card may have been live until the pod came
+        trusted_ms = max(trusted_ms, min(moment.arrived_ms + VALUE_STANDS_MS, honest_ms + FROZEN_AFTER_MS))
+    return trusted_ms >= end_ms
