@@ -92,6 +92,17 @@ async def folded(source: Source, settings: Settings, progress: Progress) -> Asyn
 
 
 @asynccontextmanager
+async def refolded(done: Folded, settings: Settings, progress: Progress) -> AsyncIterator[Folded]:
+    """Folds the same recording in this process under other policies, without reading it again."""
+    with tempfile.TemporaryDirectory(dir=done.scratch) as folder:
+        assert not done.settings.kafka.brokers, "its topics would be those of the first run"
+        settings = replace(settings, state_dir=folder, kafka=done.settings.kafka)
+        async with _throw_away_bus(settings) as bus:
+            await _fold(done.recording, done.period, settings, bus, progress)
+            yield done._replace(bus=bus, settings=settings)
+
+
+@asynccontextmanager
 async def _throw_away_bus(settings: Settings) -> AsyncIterator[Bus]:
     if not settings.kafka.brokers:
         with closing(SqliteBus(topics_file(settings), topic_specs(settings), durable=False)) as local:
@@ -122,7 +133,7 @@ async def _fold(
     recording: Recording, period: Period, settings: Settings, bus: Bus, progress: Progress
 ) -> None:
     task = progress.add_task("Folding", total=period.closed_ms - period.start_ms)
-    for message in recording.messages(period):
+    for message in recording.messages(period, settings):
         await bus.send([message])
 
     def show(folded_ms: int) -> None:

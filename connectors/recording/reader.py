@@ -16,6 +16,7 @@ from connectors.karpenter.parse import parse_line
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.objects import Object
 from connectors.kubernetes.records import Records
+from connectors.kubernetes.sighting import Sighting
 from connectors.recording.documents import json_documents, jsonl_documents, yaml_documents
 from connectors.recording.files import TextFile, format_of
 from connectors.recording.period import Period, choose_period, last_period
@@ -52,9 +53,8 @@ class Recording:
         self._spool = spool
         self._reject = reject
         self._fields = fields_by_name(settings.dcgm.gpu_util_full_scale)
-        self._records = Records(settings)
-        self._records.view.add(settings.fleet_rules(0))
-        self._records.view.add(Fabric(time_ms=0, tests=read_tests(Path(settings.fabric_path()))))
+        self._fabric = Fabric(time_ms=0, tests=read_tests(Path(settings.fabric_path())))
+        self._in_order: list[Sighting] = []
         self._directory = Directory()
         self._untimed: list[Samples] = []
         self._sample_times_ms: list[int] = []
@@ -88,8 +88,7 @@ class Recording:
             if form == "prom":
                 self._read_exposition(file)
         self.sightings.date_deletions(self._last_sampled_ms)
-        for sighting in self.sightings.in_order():
-            self._records.see(sighting)
+        self._in_order = self.sightings.in_order()
 
     def settle(self, start_ms: int | None, end_ms: int | None, only_last_ms: int | None = None) -> Period:
         """Fixes the period, and dates the samples that have no time at its start."""
@@ -111,19 +110,27 @@ class Recording:
             self._spool.add_scrapes(samples.scrapes(self._directory.locate, period.start_ms))
         return period
 
-    def messages(self, period: Period) -> Iterator[Message]:
+    def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
+        """May be called again with other settings, such as other policies. Nothing is read twice."""
+
         def batches(topic: str, partition: int, encoded: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
             return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))
 
         topics, partitions = self._topics, range(self._topics.partitions)
-        self._records.add_to_lifecycle(Stop(time_ms=period.end_ms))
-        self._records.view.add(Stop(time_ms=period.end_ms))
+        settings = settings or self._settings
+        joined = Records(settings)
+        joined.view.add(settings.fleet_rules(0))
+        joined.view.add(self._fabric)
+        for sighting in self._in_order:
+            joined.see(sighting)
+        joined.add_to_lifecycle(Stop(time_ms=period.end_ms))
+        joined.view.add(Stop(time_ms=period.end_ms))
         changes, objects = (
             [change for change in records if change.time_ms < period.end_ms or isinstance(change, Stop)]
-            for records in self._records.drain()
+            for records in joined.drain()
         )
         self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
-        rules: list[Timed] = [self._settings.rules(0)]
+        rules: list[Timed] = [settings.rules(0)]
         for partition, share in route(changes, topics, partitions).items():
             yield from batches(topics.lifecycle, partition, encode_timed(rules + clamp(share, *period)))
         for partition in partitions:

@@ -1,0 +1,93 @@
+"""Asks Prometheus about a long period, a page at a time."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import cast
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from connectors.clock import Backoff
+from connectors.dcgm.prometheus import PrometheusReader
+from connectors.writer import Writer
+from schemas.errors import FallowError
+from schemas.settings import DcgmSettings, PrometheusSettings
+from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, format_time
+
+LONGEST_PAGE_MS = 6 * HOUR_MS
+_ENOUGH_POINTS = 500_000  # a hundredth of what Prometheus lets a query load by default
+_MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
+_TIMEOUT_SECONDS = 120
+_TOO_LARGE = 422
+
+
+class Series(msgspec.Struct):
+    metric: dict[str, str]
+    values: list[tuple[float, str]] = []  # seconds since 1970, and the value
+
+
+class _Access(PrometheusReader):
+    """The live reader's credentials, selectors and care over partial answers, without its loop."""
+
+    def __init__(self, dcgm: DcgmSettings, settings: PrometheusSettings) -> None:
+        super().__init__(dcgm, settings, lambda *_: None, cast(Writer, None))
+        self.selectors, self.ask, self.connector = self._selectors, self._ask, self._connector
+
+
+class Client:
+    def __init__(self, access: _Access, session: aiohttp.ClientSession, url: str) -> None:
+        self.name = str(URL(url).with_user(None))
+        self.dcgm_selectors = access.selectors
+        self.warnings: dict[str, None] = {}
+        self._access = access
+        self._session = session
+        self._has_answered = False
+
+    async def between(self, query: str, start_ms: int, end_ms: int, step: str = "") -> list[Series]:
+        """The points after `start_ms` and up to `end_ms`: as stored, or with a step as evaluated."""
+        # Versions differ on whether a range includes its start, so ask for more and cut it here.
+        seconds = (end_ms - start_ms) // 1000 + 1
+        ranged = f"({query})[{seconds}s:{step}]" if step else f"{query}[{seconds}s]"
+        answer = await self._access.ask(self._session, ranged, end_ms)
+        if answer.status != "success" or answer.data is None:
+            raise ValueError(answer.error or "an answer with no data")
+        self._has_answered = True
+        self.warnings |= dict.fromkeys(answer.warnings)
+        found = msgspec.convert(answer.data.result or [], list[Series])
+        for series in found:
+            series.values = [point for point in series.values if round(point[0] * 1000) > start_ms]
+        return [series for series in found if series.values]
+
+    async def pages(
+        self, read: Callable[[int, int], Awaitable[list[Series]]], start_ms: int, end_ms: int, page_ms: int
+    ) -> AsyncIterator[tuple[int, list[Series]]]:
+        """Each page with its end. A page that cannot be had is an error, and never a gap."""
+        backoff, failures = Backoff(), 0
+        while start_ms < end_ms:
+            until_ms = min(start_ms + page_ms, end_ms)
+            try:
+                found = await read(start_ms, until_ms)
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                failures, status = failures + 1, getattr(error, "status", 0)
+                # Servers differ in how they refuse a query that is too large, and some just time out.
+                may_pass = status == _TOO_LARGE or status >= 429 or isinstance(error, TimeoutError)
+                if failures > _MOST_FAILURES or not (may_pass or self._has_answered):
+                    what = f"{self.name} from {format_time(start_ms)} on"
+                    raise FallowError(f"cannot read {what}: {str(error) or 'timed out'}") from error
+                page_ms = ceil_to((until_ms - start_ms) // 2, MINUTE_MS)
+                if status != _TOO_LARGE:
+                    await backoff.wait()
+                continue
+            yield until_ms, found
+            if sum(len(series.values) for series in found) < _ENOUGH_POINTS:
+                page_ms = min(LONGEST_PAGE_MS, ceil_to(page_ms * 5 // 4, MINUTE_MS))
+            start_ms, failures = until_ms, 0
+            backoff.reset()
+
+
+@asynccontextmanager
+async def connect(dcgm: DcgmSettings, settings: PrometheusSettings) -> AsyncIterator[Client]:
+    access, timeout = _Access(dcgm, settings), aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+    async with aiohttp.ClientSession(timeout=timeout, connector=access.connector()) as session:
+        yield Client(access, session, settings.url)

@@ -1,0 +1,66 @@
+"""Undoes what kube-state-metrics does to names. That loses detail, so a key must be known to be found."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from connectors.prices import INSTANCE_TYPE_LABELS
+from schemas.custody import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
+from schemas.scheduling import GPU, HOSTNAME
+
+# The labels and annotations that the Kubernetes connector reads, whatever the config says.
+_READ = (
+    *INSTANCE_TYPE_LABELS,
+    *(EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL, HOSTNAME),
+    *(f"{GPU}.{name}" for name in ("count", "product", "replicas", "sharing-strategy")),
+    *(f"karpenter.k8s.aws/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
+    *(f"eks.amazonaws.com/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
+    *(f"cloud.google.com/gke-{name}" for name in ("accelerator", "gpu-partition-size", "nodepool", "spot")),
+    "cloud.google.com/gke-max-shared-clients-per-gpu",
+    "cloud.google.com/gke-preemptible",
+    "eks.amazonaws.com/capacityType",
+    "eks.amazonaws.com/nodegroup",
+    "kubernetes.azure.com/agentpool",
+    "kubernetes.azure.com/scalesetpriority",
+    "karpenter.sh/capacity-type",
+    "karpenter.sh/do-not-disrupt",
+    "karpenter.sh/nodepool",
+    "topology.kubernetes.io/region",
+    "pod-template-hash",
+    "hub.jupyter.org/username",
+    "notebook-name",
+    "notebooks.kubeflow.org/workspace-name",
+    "argocd.argoproj.io/instance",
+    "argocd.argoproj.io/tracking-id",
+    "kustomize.toolkit.fluxcd.io/name",
+    "kustomize.toolkit.fluxcd.io/reconcile",
+    "helm.toolkit.fluxcd.io/name",
+    "helm.toolkit.fluxcd.io/driftDetection",
+)
+_NVIDIA = "nvidia_com_"
+
+
+class Keys:
+    def __init__(self, more: Iterable[str]) -> None:
+        self._by_sanitised: dict[str, list[str]] = defaultdict(list)
+        for key in sorted({*_READ, *more}):
+            self._by_sanitised[sanitised(key)].append(key)
+
+    def restore(self, labels: dict[str, str], prefix: str) -> dict[str, str]:
+        """Those of a series' labels that start so. A key that is not known stays as it came."""
+        found = {name.removeprefix(prefix): text for name, text in labels.items() if name.startswith(prefix)}
+        return {key: text for name, text in found.items() for key in self._originals(name)}
+
+    def _originals(self, name: str) -> list[str]:
+        is_of_mig = name.startswith(f"{_NVIDIA}mig_")  # such as nvidia.com/mig-1g.10gb.replicas
+        return self._by_sanitised.get(name) or [resource_name(name) if is_of_mig else name]
+
+
+def sanitised(key: str) -> str:
+    return re.sub(r"([a-z0-9])([A-Z])", r"\1_\2", re.sub(r"[^a-zA-Z0-9_]", "_", key)).lower()
+
+
+def resource_name(name: str) -> str:
+    if not name.startswith(_NVIDIA):
+        return name
+    return "nvidia.com/" + name.removeprefix(_NVIDIA).replace("mig_", "mig-", 1).replace("_", ".")

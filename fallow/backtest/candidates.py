@@ -1,0 +1,99 @@
+"""The sets of policies to compare: the config's own, those in files, and Fallow's suggestion."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from fallow.config import ENV_PREFIX, MAX_CONFIG_BYTES, load_settings
+from schemas.errors import FallowError
+from schemas.settings import Settings
+
+SUGGESTED = """\
+policies:
+  # Serving pods often wake after an idle hour, so their owners are only told.
+  - name: serving
+    match: {framework: serving}
+    warn_after: 1h
+  - name: notebooks
+    match: {framework: notebook}
+    warn_after: 2h
+    reclaim_after: 4h
+  - name: training
+    match: {framework: training}
+    grace: 30m
+    warn_after: 1h
+    reclaim_after: 2h
+  - name: others
+    warn_after: 2h
+"""
+_TAKEN = ("policies", "shared_pool")  # from a file that is a whole config
+_EXAMPLE = "such as `- reclaim_after: 1h`, or a config with a `policies` key"
+
+
+class Candidate(NamedTuple):
+    name: str
+    settings: Settings
+    notes: Sequence[str] = ()
+
+
+def candidates(settings: Settings, config: Path | None, files: Sequence[Path]) -> list[Candidate]:
+    """All have the config's prices and thresholds, so that only their policies tell them apart."""
+    files = list(dict.fromkeys(files))
+    stems = ["config", "suggested", *(path.stem for path in files)]
+    return [
+        *([Candidate("config", settings)] if settings.policies else []),
+        *(
+            _candidate(path.stem if stems.count(path.stem) == 1 else str(path), _read(path), path, config)
+            for path in files
+        ),
+        _candidate("suggested", SUGGESTED.encode(), "suggested", config),
+    ]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise FallowError(f"cannot read the policies {path}: {error.strerror}") from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise FallowError(f"{path} is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+    return data
+
+
+def _candidate(name: str, data: bytes, origin: Path | str, config: Path | None) -> Candidate:
+    """The file's keys go in as overrides of the config, and so are read and checked just as its own are."""
+    sections = _sections(data, origin)
+    overrides = {ENV_PREFIX + key.upper(): yaml.serialize(sections[key]) for key in _TAKEN if key in sections}
+    try:
+        settings = load_settings(config, {**os.environ, **overrides})
+    except FallowError as error:  # the config alone has been loaded, so the fault is in this file
+        reason = str(error).removeprefix(str(config)).partition(": ")[2]
+        raise FallowError(f"{origin}: {reason}") from None
+    if not settings.policies:
+        raise FallowError(f"{origin} has no rules. Expected a list, {_EXAMPLE}.")
+    unused = ", ".join(key for key in sections if key not in _TAKEN)
+    return Candidate(name, settings, [f"Not taken from {origin}: {unused}."] if unused else [])
+
+
+def _sections(data: bytes, origin: Path | str) -> dict[str, yaml.Node]:
+    try:
+        root = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise FallowError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise FallowError(f"{origin}: not YAML in UTF-8: {error}") from None
+    if isinstance(root, yaml.SequenceNode):
+        return {"policies": root}
+    sections = {}
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+        if (name := str(key.value)) in sections:
+            raise FallowError(f"{origin}:{key.start_mark.line + 1}: the key {name} is given twice")
+        sections[name] = value
+    if "policies" not in sections:
+        raise FallowError(f"{origin} has no rules. Expected a list, {_EXAMPLE}.")
+    return sections

@@ -1,0 +1,113 @@
+"""Sends one history through the folds, once for each set of policies."""
+
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from connectors.bus.reader import read_topic
+from connectors.history.recording import write_history
+from connectors.recording.period import Period
+from fallow.backtest.candidates import SUGGESTED, Candidate
+from fallow.backtest.figures import Backtest, Column, column_of
+from fallow.backtest.trial import Trial
+from fallow.folding import Folded, Source, first_few, folded, ignored, refolded
+from schemas.errors import FallowError
+from schemas.events import Event, LedgerStatement
+from schemas.settings import PrometheusSettings
+from schemas.times import format_time
+from sinks.ledger.totals import Totals
+
+CANNOT_KNOW = [
+    "Whether the reaper would have acted. It checks the live cluster first, for the pod's CPU, disruption "
+    "budgets, a delivered warning, its caps and its breaker, and may refuse or wait.",
+    "What a warning or a reclaim would have changed. The history runs on as it did: nobody snoozes or "
+    "restores, no waiting job gets the GPUs, and a workload that wakes and idles again is counted again.",
+    "What would have been saved. Released GPUs cost the same until other work uses them or their node goes, "
+    "and a shared pod still takes its part of a card.",
+]
+
+
+async def over_recording(source: Source, candidates: Sequence[Candidate], progress: Progress) -> Backtest:
+    first, *others = candidates
+    # A config shared with `fallow run` must not send a backtest to its broker.
+    settings = replace(first.settings, kafka=replace(first.settings.kafka, brokers=None))
+    async with folded(source, settings, progress) as done:
+        _check(done)
+        columns, totals = [await _column(first.name, done)], Totals()
+        async for event in _events(done, done.settings.topics().ledger):
+            assert isinstance(event, LedgerStatement)
+            totals.add(event.data)
+        for candidate in others:
+            async with refolded(done, candidate.settings, progress) as again:
+                columns.append(await _column(candidate.name, again))
+    states = totals.overall.states
+    held = sum(states[state].gpu_hours for state in ("busy", "idle", "standby", "unmeasured"))
+    return Backtest(
+        cluster=settings.cluster,
+        source=str(source.folder),
+        start=format_time(done.period.start_ms),
+        end=format_time(done.period.end_ms),
+        currency=settings.currency,
+        held_gpu_hours=round(float(held), 6),
+        idle_gpu_hours=round(float(states["idle"].gpu_hours), 6),
+        unmeasured_gpu_hours=round(float(states["unmeasured"].gpu_hours), 6),
+        columns=columns,
+        suggested=SUGGESTED,
+        notes=[*(note for each in candidates for note in each.notes), *_notes(source, done)],
+        history_lacks=[],
+        cannot_know=CANNOT_KNOW,
+    )
+
+
+async def over_prometheus(
+    prometheus: PrometheusSettings, period: Period, candidates: Sequence[Candidate], progress: Progress
+) -> Backtest:
+    labels = [key for each in candidates for policy in each.settings.policies for key in policy.match.labels]
+    task = progress.add_task("Querying", total=1)
+    with tempfile.TemporaryDirectory(prefix="fallow-history-") as folder:
+        history = await write_history(
+            Path(folder),
+            candidates[0].settings,
+            prometheus,
+            period,
+            labels=labels,
+            progress=lambda share: progress.advance(task, share),
+        )
+        answer = await over_recording(Source(Path(folder), *history.period), candidates, progress)
+    return replace(answer, source=history.source, history_lacks=history.lacks)
+
+
+async def _column(name: str, done: Folded) -> Column:
+    trial, topics = Trial(done.period.end_ms), done.settings.topics()
+    for topic in (topics.idle_events, topics.action_events):
+        async for event in _events(done, topic):
+            trial.add(event)
+    return column_of(name, trial)
+
+
+async def _events(done: Folded, topic: str) -> AsyncIterator[Event]:
+    decoder = msgspec.json.Decoder(Event)
+    async for messages in read_topic(done.bus, topic):
+        for message in messages:
+            yield decoder.decode(message.value)
+
+
+def _check(done: Folded) -> None:
+    """Columns of zeros would read as policies that do no harm."""
+    lacking = "Node with GPUs" if not done.recording.gpu_nodes else "GPU sample of a known node"
+    if not (done.recording.gpu_nodes and done.recording.counts.samples):
+        reason = f"no {lacking} was found from {done.period}, so there is nothing to judge."
+        raise FallowError("\n".join([reason, *done.letters.first]))
+
+
+def _notes(source: Source, done: Folded) -> list[str]:
+    notes = []
+    if unused := [f"prices[{index}]" for index in done.recording.unused_prices()]:
+        notes.append(f"Price rules that match no node: {first_few(unused)}.")
+    if done.letters.count:
+        notes.append(f"Skipped as unusable: {done.letters.count:,}. The first: {done.letters.first[0]}")
+    return notes + ignored(source.folder, done.paths)
