@@ -1,7 +1,63 @@
 """The `reaper` section of the config."""
 
+from fnmatch import fnmatchcase
+from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from msgspec import Meta
+
 from schemas.sections import Section
+from schemas.times import DAY_MS, MINUTE_MS, Duration
+
+TimeOfDay = Annotated[str, Meta(pattern=r"^([01]?\d|2[0-3]):[0-5]\d\Z")]
+
+
+class QuietHours(Section):
+    """When nobody is expected to read a warning."""
+
+    time_zone: str
+    start: TimeOfDay | None = None
+    end: TimeOfDay | None = None
+    weekends: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            ZoneInfo(self.time_zone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(
+                f"time_zone must be a name in this system's time zone data, such as Europe/Berlin, "
+                f"not {self.time_zone!r}"
+            ) from None
+        if (self.start is None) != (self.end is None) or not (self.start or self.weekends):
+            raise ValueError("give start and end, or weekends: true, or all three")
+        if self.start and len(set(self.minutes())) == 1:
+            raise ValueError("start and end must differ")
+
+    def minutes(self) -> tuple[int, int]:
+        """The start and the end, from midnight."""
+        start, end = (
+            int(text[:-3]) * 60 + int(text[-2:]) for text in (self.start or "0:00", self.end or "0:00")
+        )
+        return start, end
 
 
 class ReaperSettings(Section):
     namespaces: list[str] = []  # in which it acts; everywhere else is a dry run
+    actions_per_hour: Annotated[int, Meta(ge=1)] = 10
+    actions_per_namespace_hour: Annotated[int, Meta(ge=1)] = 5
+    breaker_percent: Annotated[float, Meta(gt=0, le=100)] = 50
+    breaker_min_pods: Annotated[int, Meta(ge=1)] = 10
+    quiet_hours: QuietHours | None = None
+    warn_by_event: bool = False
+    cpu_busy_millicores: Annotated[int, Meta(ge=1)] = 100
+    cpu_rest: Duration = Duration(10 * MINUTE_MS)
+    max_lag: Duration = Duration(5 * MINUTE_MS)
+    back_off: Duration = Duration(DAY_MS)
+
+    def __post_init__(self) -> None:
+        self._check_range("cpu_rest", "0s", "1d")
+        self._check_range("max_lag", "2m", "90m")
+        self._check_range("back_off", "1m", "30d")
+
+    def acts_in(self, namespace: str) -> bool:
+        return any(fnmatchcase(namespace, pattern) for pattern in self.namespaces)

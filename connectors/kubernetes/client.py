@@ -50,30 +50,41 @@ class Kubernetes:
         self.host = str(api.configuration.host)
 
     async def get(self, path: str, **query: object) -> Any:
-        async with await self._request(path, query, _READ_SECONDS) as response:
-            return msgspec.json.decode(await response.read())
+        return await self._exchange("GET", path, query)
+
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        return await self._exchange("POST", path, {}, body)
+
+    async def patch(self, path: str, merge_patch: dict[str, Any]) -> Any:
+        return await self._exchange("PATCH", path, {"fieldManager": "fallow"}, merge_patch)
 
     @asynccontextmanager
     async def stream(
         self, path: str, *, silence_seconds: float, **query: object
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The lines of a watch or a log. Entering succeeds only once the server has accepted it."""
-        async with await self._request(path, query, silence_seconds) as response:
+        async with await self._request("GET", path, query, silence_seconds) as response:
             yield aiter(response.content)
 
+    async def _exchange(self, method: str, path: str, query: dict[str, object], body: Any = None) -> Any:
+        async with await self._request(method, path, query, _READ_SECONDS, body) as response:
+            return msgspec.json.decode(await response.read())
+
     async def _request(
-        self, path: str, query: dict[str, object], silence_seconds: float
+        self, method: str, path: str, query: dict[str, object], silence_seconds: float, body: Any = None
     ) -> aiohttp.ClientResponse:
         api: Any = self._api
         response: aiohttp.ClientResponse = await api.call_api(
             path,
-            "GET",
+            method,
+            header_params={"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None,
+            body=body,
             query_params=[(key, value) for key, value in query.items() if value is not None],
             auth_settings=["BearerToken"],
             _preload_content=False,
             _request_timeout=(_CONNECT_SECONDS, silence_seconds),
         )
-        if response.status != 200:
+        if response.status not in (200, 201):
             async with response:
                 raise ApiError(response.status, _explanation(await response.read()))
         return response

@@ -66,6 +66,10 @@ def kube_scheduler():
     return _conda_programs("kubernetes-server", KUBERNETES_VERSION) / "kube-scheduler"
 
 
+def kube_controller_manager():
+    return _conda_programs("kubernetes-server", KUBERNETES_VERSION) / "kube-controller-manager"
+
+
 def etcd():
     return _conda_programs("etcd", ETCD_VERSION) / "etcd"
 

@@ -1,4 +1,4 @@
-"""A Kubernetes API server on etcd. No controller manager or kubelet runs, and a scheduler only on request."""
+"""A Kubernetes API server on etcd. No kubelet runs, and controllers and a scheduler only on request."""
 
 import http.client
 import json
@@ -98,6 +98,11 @@ class ControlPlane:
             stored = self.patch(stored, {"status": obj["status"]}, "status")
         return stored
 
+    def get(self, obj):
+        """The object as it is now, or None."""
+        with _allowing(404):
+            return self.request("GET", self._path(obj))
+
     def patch(self, obj, merge_patch, subresource=None):
         return self.request("PATCH", self._path(obj, subresource), merge_patch)
 
@@ -175,6 +180,19 @@ class ControlPlane:
         path.write_text(json.dumps(config))
         command = [fetch.kube_scheduler(), f"--config={path}", "--secure-port=0"]
         return Server(command, self._folder / "kube-scheduler.log", until)
+
+    def controller_manager(self):
+        """The controllers of workloads and of disruption budgets. They start work a moment after entering."""
+        command = [
+            fetch.kube_controller_manager(),
+            f"--kubeconfig={self.kubeconfig}",
+            "--controllers=deployment,replicaset,statefulset,job,disruption",
+            "--kube-api-qps=1000",
+            "--kube-api-burst=1000",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]
+        return Server(command, self._folder / "kube-controller-manager.log", lambda: True)
 
     def stop_api(self):
         self._api.stop()

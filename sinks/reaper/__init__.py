@@ -1,0 +1,1 @@
+"""Carries out the decisions of the actions topic."""

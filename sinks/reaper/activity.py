@@ -1,0 +1,129 @@
+"""What the GPUs have done since the folds last looked."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import msgspec
+
+from schemas.actions import Action, ActionPod
+from schemas.batches import Batch
+from schemas.bus import Bus, Stored
+from schemas.samples import Reading, Scrape, Signal
+from schemas.scheduling import is_gpu
+from schemas.settings import Settings
+from schemas.times import MINUTE_MS, format_time, parse_time
+from sinks.reaper.refusal import Refusal
+
+_ACTIVITY: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
+# On a broker, a minute's watermark can land a moment before its events. So that minute is checked again.
+_OVERLAP_MS = 2 * MINUTE_MS
+
+History = dict[str, list[tuple[int, Reading]]]  # by device, oldest first
+
+
+async def folded_until_ms(bus: Bus, settings: Settings) -> int:
+    """How far the decisions have got, or 0 if there are none."""
+    async for message in _backwards(bus, settings.topics().relay, 0):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(message.value, type=Batch[msgspec.Raw]).watermark_ms
+    return 0
+
+
+async def check_activity(
+    action: Action, bus: Bus, settings: Settings, watermark_ms: int, now_ms: int
+) -> None:
+    histories = await _histories(bus, settings, {pod.node for pod in action.pods}, watermark_ms)
+    gap_ms = settings.max_sample_gap.ms
+    stored_ms = now_ms - (prometheus.delay.ms if (prometheus := settings.dcgm.prometheus) else 0)
+    for pod in action.pods:
+        history = histories[pod.node]
+        since_ms = min(parse_time(pod.since), watermark_ms)
+        devices = _devices_of(pod, action.namespace, history, since_ms)
+        if action.action == "reclaim" or pod.finding == "idle":
+            for device in devices:
+                _check_idle(pod, history.get(device, []), since_ms, action.rule.threshold)
+        for device in devices or ["its GPU"]:
+            if not _is_measured(history.get(device, []), watermark_ms, stored_ms, gap_ms):
+                raise Refusal("unmeasured", f"there are no fresh samples of {device} for {pod.name}")
+
+
+def _devices_of(pod: ActionPod, namespace: str, history: History, since_ms: int) -> list[str]:
+    """Where the evidence names only a resource, the pod may be on any device of its node."""
+    devices = {name for name in pod.devices if not is_gpu(name)}
+    for device, readings in history.items():
+        holders = {(h.namespace, h.pod) for ms, each in readings if ms >= since_ms for h in each.holders}
+        if (namespace, pod.name) in holders or any(map(is_gpu, pod.devices)):
+            devices.add(device)
+    return sorted(devices)
+
+
+def _check_idle(pod: ActionPod, readings: list[tuple[int, Reading]], since_ms: int, threshold: float) -> None:
+    for time_ms, reading in readings:
+        activity = max(reading.values.get(signal, 0.0) for signal in _ACTIVITY)
+        if time_ms >= since_ms and activity >= threshold:
+            raise Refusal(
+                "gpu_busy",
+                f"{reading.device} of {pod.name} was {activity:.0%} active at {format_time(time_ms)}",
+            )
+
+
+def _is_measured(readings: list[tuple[int, Reading]], start_ms: int, end_ms: int, gap_ms: int) -> bool:
+    """Whether readings that can prove idleness cover the time, each standing for `gap_ms`."""
+    times_ms, energy_mj, flat_since_ms = [], None, None
+    for time_ms, reading in readings:
+        values = reading.values
+        if "energy_mj" in values and values["energy_mj"] != energy_mj:
+            energy_mj, flat_since_ms = values["energy_mj"], time_ms
+        if "graphics" in values or "sm" in values or ("gpu" in values and not reading.instance):
+            times_ms.append(time_ms)
+    # A powered card always draws energy. While its counter is flat, the exporter repeats an old reading.
+    if not times_ms or (flat_since_ms is not None and flat_since_ms + gap_ms < end_ms):
+        return False
+    covered_ms = start_ms + gap_ms  # the reading that stood at the start may have been discarded
+    for time_ms in times_ms:
+        if time_ms > covered_ms:
+            return False
+        covered_ms = max(time_ms, start_ms) + gap_ms
+    return times_ms[-1] + gap_ms >= end_ms
+
+
+async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms: int) -> dict[str, History]:
+    topics, scrapes = settings.topics(), []
+    start_ms = watermark_ms - _OVERLAP_MS
+    for partition in sorted({topics.partition_of(node) for node in nodes}):
+        is_whole = False
+        async for offset, _, value in _backwards(bus, topics.samples, partition):
+            try:
+                batch = msgspec.json.decode(value, type=Batch[Scrape])
+            except (ValueError, RecursionError):
+                continue  # the worker writes its dead letter
+            scrapes += [each for each in batch.records if each.node in nodes and each.time_ms >= start_ms]
+            first_ms = min((each.time_ms for each in batch.records), default=batch.watermark_ms)
+            is_whole = offset == 0 or first_ms <= watermark_ms
+            if first_ms < start_ms:
+                break
+        if not is_whole:
+            raise Refusal("unmeasured", f"samples since {format_time(watermark_ms)} are missing")
+    histories: dict[str, History] = {node: defaultdict(list) for node in nodes}
+    for scrape in sorted(scrapes, key=lambda each: each.time_ms):
+        for reading in scrape.readings:
+            histories[scrape.node][reading.device].append((scrape.time_ms, reading))
+    return histories
+
+
+async def _backwards(bus: Bus, topic: str, partition: int) -> AsyncIterator[Stored]:
+    end, count = await bus.end_offset(topic, partition), 1
+    while end > 0:
+        offset = start = max(0, end - count)
+        found: list[Stored] = []
+        while offset < end and (messages := await bus.fetch(topic, partition, offset)):
+            offset = messages[-1].offset + 1
+            found += [message for message in messages if message.offset < end]
+        for message in reversed(found):
+            yield message
+        if not found or found[0].offset > start:
+            return  # the rest has been discarded
+        end, count = start, min(4 * count, 64)
+        await asyncio.sleep(0)

@@ -1,0 +1,92 @@
+"""What follows an action: a restore that somebody asks for, or somebody else's undoing it."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+from connectors.kubernetes.client import ApiError
+from schemas.actions import Action
+from schemas.control import Restore
+from schemas.settings import Settings
+from schemas.times import HOUR_MS
+from sinks.reaper.live import CLUSTER_ERRORS, Namespace
+from sinks.reaper.memory import Memory, workload_key
+from sinks.reaper.refusal import Refusal
+from sinks.reaper.teller import Teller
+from sinks.reaper.undo import in_force, pulled_levers, undo
+
+log = logging.getLogger(__name__)
+
+_RESTORE_LASTS_MS = HOUR_MS  # after that, whoever asked has found another way
+
+
+class Aftercare:
+    def __init__(
+        self, settings: Settings, memory: Memory, teller: Teller, look: Callable[[str], Namespace]
+    ) -> None:
+        self._settings = settings
+        self._memory = memory
+        self._teller = teller
+        self._look = look
+
+    async def follow_up(self, now_ms: int) -> None:
+        look = cache(self._look)
+        for spell in list(self._memory.standing.values()):
+            action = spell.action
+            try:
+                await self._follow_up(action, look(action.namespace), now_ms)
+            except CLUSTER_ERRORS as error:
+                log.warning("cannot follow up on %s/%s: %s", action.namespace, action.owner.name, error)
+
+    async def restore(self, request: Restore, now_ms: int) -> None:
+        """A request stays in the memory for as long as it is worth trying again."""
+        if now_ms - request.sent_ms <= _RESTORE_LASTS_MS:
+            try:
+                await self._restore(request, now_ms)
+            except (Refusal, *CLUSTER_ERRORS) as error:
+                refusal = Refusal.of(error)
+                if not (isinstance(error, ApiError) and error.status == 409):
+                    await self._not_restored(request, refusal.why)
+                if not refusal.final:
+                    return
+        del self._memory.restores[request.id]
+
+    async def _follow_up(self, action: Action, namespace: Namespace, now_ms: int) -> None:
+        if (top := await namespace.owner(action.owner)) is None:
+            del self._memory.standing[action.spell]
+            return
+        levers = [each for each in await pulled_levers(top, namespace) if each.receipt.spell == action.spell]
+        if levers and levers[0].receipt.restored_ms:
+            await self._teller.restored(action, levers[0].receipt.restored_by)
+        elif not in_force(levers):
+            await self._teller.reverted(action, now_ms + self._settings.reaper.back_off.ms)
+
+    async def _restore(self, request: Restore, now_ms: int) -> None:
+        if request.owner.kind == "Pod":
+            raise Refusal("gone", "a bare pod cannot be brought back", final=True)
+        namespace = self._look(request.namespace)
+        if (top := await namespace.owner(request.owner)) is None:
+            raise Refusal("gone", "it has been deleted", final=True)
+        levers = await pulled_levers(top, namespace)
+        # So a record that is read again, or a second press of the button, undoes nothing more.
+        is_newest = all(request.sent_ms > max(it.receipt.time_ms, it.receipt.restored_ms) for it in levers)
+        if not (is_newest and in_force(levers)):
+            return
+        if not self._settings.reaper.acts_in(request.namespace):
+            raise Refusal("dry_run", "the reaper is switched off here. Use `fallow restore`", final=True)
+        lever, by = in_force(levers)[-1], request.by or "somebody"
+        await undo(lever, top, namespace, by, max(now_ms, request.sent_ms))
+        if spell := self._memory.standing.get(lever.receipt.spell):
+            await self._teller.restored(spell.action, by)
+
+    async def _not_restored(self, request: Restore, why: str) -> None:
+        log.warning("%s/%s is not restored: %s", request.namespace, request.owner.name, why)
+        key = workload_key(request.namespace, request.owner)
+        spells = [
+            spell
+            for spell in self._memory.spells.values()
+            if spell.applied_ms and not spell.undone
+            if workload_key(spell.action.namespace, spell.action.owner) == key
+        ]
+        if spells and "not_restored" not in spells[-1].refused_ms:
+            await self._teller.not_restored(spells[-1].action, request.by, why)

@@ -1,0 +1,45 @@
+"""Disruption budgets. Kubernetes enforces them on evictions alone, not on scaling or suspending."""
+
+from collections.abc import Collection
+
+from connectors.kubernetes.karpenter_objects import PodBudgetObject
+from connectors.kubernetes.karpenter_records import disruption_budget_record
+from connectors.kubernetes.kinds import parse_object
+from connectors.kubernetes.objects import PodObject, true_condition
+from schemas.actions import Action
+from schemas.scheduling import Selector, selects
+from sinks.reaper.checks import Workload
+from sinks.reaper.live import BUDGETS, Found, Namespace
+from sinks.reaper.refusal import Refusal
+
+
+async def check_budgets(
+    action: Action, workload: Workload, namespace: Namespace, stopping: Collection[str]
+) -> None:
+    """`stopping` has the UIDs of owners that Fallow has stopped. A budget may still count their pods."""
+    is_gradual = action.action == "share" and workload.top.at("spec", "strategy", "type") != "Recreate"
+    for budget in await namespace.all(BUDGETS):
+        selector = _selector(budget)
+        if not (going := len(_covered(workload.pods, selector))):
+            continue
+        if budget.at("status", "observedGeneration") != budget.at("metadata", "generation"):
+            raise Refusal("budget", f"the status of {budget} is out of date")
+        healthy = sum(
+            true_condition(pod.status.conditions, "Ready") is not None
+            and workload.owners.top(pod).uid not in stopping
+            for pod in _covered(workload.neighbours, selector)
+        )
+        spare = healthy - (budget.at("status", "desiredHealthy") or 0)
+        allowed = max(0, min(budget.at("status", "disruptionsAllowed") or 0, spare))
+        if allowed < (needed := 1 if is_gradual else going):
+            raise Refusal("budget", f"{budget} allows {allowed} of its pods to go, and this takes {needed}")
+
+
+def _selector(budget: Found) -> Selector | None:
+    parsed = parse_object(budget.document)
+    return disruption_budget_record(parsed).selector if isinstance(parsed, PodBudgetObject) else None
+
+
+def _covered(pods: list[PodObject], selector: Selector | None) -> list[PodObject]:
+    running = (pod for pod in pods if pod.spec.node_name and not pod.metadata.deletion_timestamp)
+    return [pod for pod in running if selector is not None and selects(selector, pod.metadata.labels)]

@@ -1,0 +1,134 @@
+"""Snoozes and restores a workload with a person's own credentials. No Fallow needs to be running."""
+
+import getpass
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from connectors.clock import now_ms
+from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
+from connectors.kubernetes.kinds import parse_object
+from schemas.custody import SNOOZE_REASON, SNOOZE_UNTIL
+from schemas.errors import FallowError
+from schemas.settings import Settings
+from schemas.times import SECOND_MS, floor_to, format_time
+from sinks.reaper.live import Found, Namespace
+from sinks.reaper.undo import in_force, pulled_levers, undo
+
+_TARGET = re.compile(r"([a-z0-9-]+)/(?:([A-Za-z0-9]+)/)?([a-z0-9][a-z0-9.-]*)")
+_TRIES = 5
+
+
+async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -> str:
+    """A length of 0 lifts a snooze. The time is set and not removed, since a Deployment copies its
+    annotations to its ReplicaSet, and never takes them away again."""
+    until = format_time(floor_to(now_ms() + length_ms, SECOND_MS))
+    async with _connected(settings, target) as (api, place, kind, name):
+        tops = await _tops(Namespace(api, settings, place), kind, name)
+        top = _only(tops, target)
+        annotations = {SNOOZE_UNTIL: until, SNOOZE_REASON: reason or None}
+        await api.patch(top.path, {"metadata": {"uid": top.uid, "annotations": annotations}})
+    return (
+        f"Snoozed {top} in {place} until {until}." if length_ms else f"Lifted the snooze of {top} in {place}."
+    )
+
+
+async def restore(settings: Settings, target: str) -> str:
+    """Undoes the latest action that is still in force."""
+    async with _connected(settings, target) as (api, place, kind, name):
+        by = await _user(api)
+        for _ in range(_TRIES):
+            try:
+                return await _restore(Namespace(api, settings, place), kind, name, target, by)
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+    raise FallowError(f"{target} keeps changing. Try again in a moment.")
+
+
+async def _restore(namespace: Namespace, kind: str | None, name: str, target: str, by: str) -> str:
+    tops = await _tops(namespace, kind, name)
+    levers = {top.uid: in_force(await pulled_levers(top, namespace)) for top in tops}
+    if not tops:
+        raise FallowError(f"found no {target}. A bare pod that was evicted cannot be restored.")
+    if not (acted_on := [top for top in tops if levers[top.uid]]):
+        raise FallowError(f"nothing to restore: no action of Fallow's is in force on {tops[0]}.")
+    top = _only(acted_on, target)
+    *earlier, lever = levers[top.uid]
+    await undo(lever, top, namespace, by, now_ms())
+    more = f" It had also {earlier[-1].receipt.did}. Run this again to undo that." if earlier else ""
+    return f"Restored {top} in {namespace.name}. Fallow had {lever.receipt.did}.{more}"
+
+
+@asynccontextmanager
+async def _connected(
+    settings: Settings, target: str
+) -> AsyncIterator[tuple[Kubernetes, str, str | None, str]]:
+    if not (match := _TARGET.fullmatch(target)):
+        raise FallowError(f"{target!r} is not NAMESPACE/NAME or NAMESPACE/KIND/NAME.")
+    kinds = {kind.lower(): kind for kind in ("Pod", *settings.kinds())}
+    if match[2] and match[2].lower() not in kinds:
+        raise FallowError(f"the kind {match[2]} is not one of {', '.join(kinds.values())}.")
+    async with connect(settings.kubernetes) as api:
+        try:
+            yield api, match[1], kinds.get((match[2] or "").lower()), match[3]
+        except REQUEST_ERRORS as error:
+            raise FallowError(f"a request to {api.host} failed: {error or type(error).__name__}") from error
+
+
+async def _tops(namespace: Namespace, kind: str | None, name: str) -> list[Found]:
+    """The top owners of all that has this name. A kind that the person may not read is passed over."""
+    tops, refusals = {}, []
+    for each in [kind] if kind else ["Pod", *namespace.kinds]:
+        try:
+            resource = namespace.resource_of(each)
+            found = await namespace.get(resource, name) if resource else None
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            refusals.append(error)
+            continue
+        if found:
+            top = await _top_of(found, namespace)
+            tops[top.uid] = top
+    if not tops and len(refusals) == (1 if kind else 1 + len(namespace.kinds)):
+        raise refusals[0]
+    return list(tops.values())
+
+
+async def _top_of(found: Found, namespace: Namespace) -> Found:
+    """Under an owner of an unknown kind, the highest object that is known."""
+    obj = parse_object(found.document)
+    owners = await namespace.owners([obj])
+    for above in reversed(owners.lineage(obj)[1:]):
+        resource = namespace.resource_of(above.kind)
+        if (
+            resource
+            and above.kind != "CronJob"
+            and (top := await namespace.named(resource, above.metadata.name))
+        ):
+            return top
+    return found
+
+
+def _only(tops: list[Found], target: str) -> Found:
+    if not tops:
+        raise FallowError(f"found no pod or workload {target} that you may read.")
+    if len(tops) > 1:
+        choices = " or ".join(f"{target.partition('/')[0]}/{top.kind}/{top.name}" for top in tops)
+        raise FallowError(f"{target} may mean {choices}. Say which.")
+    return tops[0]
+
+
+async def _user(api: Kubernetes) -> str:
+    with suppress(ApiError, KeyError):  # served since Kubernetes 1.28
+        review = await api.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
+        return str(review["status"]["userInfo"]["username"])
+    return local_user()
+
+
+def local_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "somebody"

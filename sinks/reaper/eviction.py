@@ -1,0 +1,45 @@
+"""Evicts a bare pod.
+
+No annotation outlives the pod, so the Kubernetes Event is posted first. A reaper that was killed
+midway knows by it that the pod went by its hand.
+"""
+
+from connectors.kubernetes.client import ApiError
+from schemas.actions import Action
+from schemas.custody import Owner
+from sinks.reaper.kube_events import event_name, post_event
+from sinks.reaper.live import EVENTS, PODS, Namespace
+from sinks.reaper.refusal import Refusal
+
+_REASON = "Evicting"
+
+
+async def evict(action: Action, pod: Owner, namespace: Namespace, message: str, now_ms: int) -> None:
+    await _request(pod, namespace, dry_run=True)  # so that no Event tells of one that is refused
+    await post_event(namespace, pod, action.spell, _REASON, message, now_ms)
+    await _request(pod, namespace, dry_run=False)
+
+
+async def was_evicted(action: Action, namespace: Namespace) -> bool:
+    if await namespace.get(EVENTS, event_name(action.spell, _REASON)) is None:
+        return False
+    pod = await namespace.owner(action.owner)
+    return pod is None or pod.at("metadata", "deletionTimestamp") is not None
+
+
+async def _request(pod: Owner, namespace: Namespace, *, dry_run: bool) -> None:
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name, "namespace": namespace.name},
+        # The API server ignores a UID in the metadata.
+        "deleteOptions": {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else []},
+    }
+    try:
+        await namespace.api.post(namespace.path(PODS, pod.name, "eviction"), eviction)
+    except ApiError as error:
+        if error.status in (404, 409):
+            raise Refusal("gone", f"the pod {pod.name} has ended or been replaced", final=True) from error
+        if error.status in (429, 500) and "disruptionbudget" in str(error).lower().replace(" ", ""):
+            raise Refusal("budget", f"the API server refuses the eviction ({error})") from error
+        raise

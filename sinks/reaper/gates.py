@@ -1,0 +1,61 @@
+"""The checks that need neither the cluster nor samples. Each raises a Refusal."""
+
+from schemas.settings import Settings
+from schemas.times import HOUR_MS, SECOND_MS, format_time
+from sinks.reaper.memory import Memory, Spell, workload_key
+from sinks.reaper.quiet import lead_ends_ms
+from sinks.reaper.refusal import Refusal
+
+
+def is_current(watermark_ms: int, settings: Settings, now_ms: int) -> bool:
+    return abs(now_ms - watermark_ms) <= settings.reaper.max_lag.ms
+
+
+def warns_by_event(settings: Settings) -> bool:
+    return settings.chat is None and settings.reaper.warn_by_event
+
+
+def check_gates(spell: Spell, memory: Memory, watermark_ms: int, settings: Settings, now_ms: int) -> None:
+    action = spell.action
+    if not is_current(watermark_ms, settings, now_ms):
+        raise Refusal(
+            "pipeline_behind",
+            f"the pipeline has got to {format_time(watermark_ms)}, so the decision may no longer hold",
+        )
+    memory.switch.check()
+    key = workload_key(action.namespace, action.owner)
+    if (snooze := memory.snoozes.get(key)) and now_ms < snooze.until_ms:
+        raise Refusal("snoozed", f"it is snoozed until {format_time(snooze.until_ms)}")
+    if now_ms < (until_ms := memory.reverted_ms.get(key, 0) + settings.reaper.back_off.ms):
+        raise Refusal(
+            "backing_off",
+            f"somebody undid the last action, so it is left alone until {format_time(until_ms)}",
+        )
+    if action.trigger != "request":
+        _check_warning(spell, memory.delivered_ms.get(action.spell), settings, now_ms)
+    recent = [namespace for time_ms, namespace in memory.applied if now_ms - time_ms < HOUR_MS]
+    if len(recent) >= (cap := settings.reaper.actions_per_hour):
+        raise Refusal("hourly_cap", f"the cap of {cap} an hour has been reached")
+    if recent.count(action.namespace) >= (cap := settings.reaper.actions_per_namespace_hour):
+        raise Refusal("namespace_cap", f"the cap of {cap} an hour in one namespace has been reached")
+
+
+def _check_warning(spell: Spell, delivered_ms: int | None, settings: Settings, now_ms: int) -> None:
+    action = spell.action
+    acts = settings.reaper.acts_in(action.namespace)
+    if not acts and warns_by_event(settings):
+        delivered_ms = spell.warned_ms  # when a dry run would have posted the Event
+    if delivered_ms is None:
+        has_means = settings.chat or warns_by_event(settings)
+        hint = "" if has_means else " (configure chat, or set reaper.warn_by_event)"
+        raise Refusal("not_warned", f"no warning has been delivered{hint}")
+    # People learn that the warnings of a dry run lead to nothing, so the time starts over.
+    is_switched_on = acts and "dry_run" in spell.refused_ms
+    if is_switched_on:
+        delivered_ms = max(delivered_ms, spell.refused_ms.get("switched_on", now_ms))
+    ends_ms = lead_ends_ms(delivered_ms, action.lead_seconds * SECOND_MS, settings.reaper.quiet_hours)
+    if now_ms < ends_ms:
+        why = f"its owner has until {format_time(ends_ms - ends_ms % SECOND_MS)} to answer the warning"
+        if is_switched_on:
+            raise Refusal("switched_on", f"the dry run is over, and {why}")
+        raise Refusal("lead_time", why)

@@ -1,0 +1,122 @@
+"""Chooses the object and the fields by which a workload is stopped or moved."""
+
+import json
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import msgspec
+
+from schemas.actions import Action
+from schemas.owner_kinds import OwnerKind
+from schemas.scheduling import Toleration
+from schemas.settings import SharedPool
+from schemas.times import SECOND_MS, floor_to, format_time
+from sinks.reaper.live import SCALED_OBJECTS, WORKLOADS, Found, Namespace
+from sinks.reaper.receipts import Addition, Edit, Receipt, annotation
+from sinks.reaper.refusal import Refusal
+
+_KEDA_PAUSED_AT, _KEDA_PAUSED = "autoscaling.keda.sh/paused-replicas", "autoscaling.keda.sh/paused"
+_KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
+
+
+class Lever(NamedTuple):
+    object: Found
+    receipt: Receipt
+
+
+async def choose_lever(action: Action, top: Found, namespace: Namespace, now_ms: int) -> Lever:
+    kind = namespace.kinds.get(top.kind)
+    if action.action == "share":
+        if not (kind and kind.pod_specs and (pool := namespace.settings.shared_pool)):
+            raise Refusal("not_shareable", f"Fallow cannot move a {top.kind} to a shared pool", final=True)
+        edits, additions = _sharing(top, kind, pool)
+        did = f"moved {top} to the shared pool"
+        return Lever(top, Receipt("share", action.spell, top.uid, now_ms, did, edits, additions))
+
+    if not (kind and (kind.replicas_field or kind.suspend_field or kind.stop_annotation)):
+        raise Refusal("unknown_owner", f"owner_kinds does not say how to stop a {top.kind}", final=True)
+    _check_harmless(top, kind)
+    obj, path, value, did = await _stopping(top, kind, namespace, now_ms)
+    before = obj.at(*path)
+    if before == value or (isinstance(value, str) and before not in (None, "false")):
+        raise Refusal("already_stopped", f"somebody has already set {path[-1]} on {obj}")
+    edits = [Edit(path, before, value)]
+    return Lever(
+        obj, Receipt("reclaim", action.spell, obj.uid, now_ms, did, edits, [], kind.stale_annotations)
+    )
+
+
+async def possible_levers(top: Found, namespace: Namespace) -> list[Found]:
+    """The objects that may hold a receipt for this owner."""
+    kind = namespace.kinds.get(top.kind)
+    return [
+        top,
+        *(await _scaled_objects(top, namespace) if kind and kind.replicas_field else ()),
+        *(await _kueue_workloads(top, namespace) if kind and kind.suspend_field else ()),
+    ]
+
+
+async def _stopping(
+    top: Found, kind: OwnerKind, namespace: Namespace, now_ms: int
+) -> tuple[Found, list[str], object, str]:
+    """The object, field and value that stop it, and the deed in words."""
+    _, *managers = await possible_levers(top, namespace)
+    if len(managers) > 1:
+        raise Refusal("ambiguous", f"both {managers[0]} and {managers[1]} manage it")
+    if kind.replicas_field and managers:  # KEDA would scale it up again
+        if managers[0].at(*annotation(_KEDA_PAUSED)) not in (None, "false"):
+            raise Refusal("already_stopped", f"somebody has paused {managers[0]}")
+        return managers[0], annotation(_KEDA_PAUSED_AT), "0", f"paused {managers[0]} at 0 replicas"
+    if kind.replicas_field:
+        return top, kind.replicas_field.split("."), 0, f"scaled {top} to 0"
+    if managers:  # Kueue starts again any job that it has admitted and finds suspended
+        return managers[0], ["spec", "active"], False, f"deactivated Kueue's {managers[0]}"
+    if kind.suspend_field:
+        if top.at("metadata", "labels", _KUEUE_QUEUE):
+            raise Refusal("ambiguous", "it is in a Kueue queue, but has no Workload")
+        return top, kind.suspend_field.split("."), True, f"suspended {top}"
+    value = kind.stop_value.replace("{time}", format_time(floor_to(now_ms, SECOND_MS)))
+    return top, annotation(kind.stop_annotation or ""), value, f"stopped {top}"
+
+
+def _check_harmless(top: Found, kind: OwnerKind) -> None:
+    for path, patterns in kind.refuse_if.items():
+        value = top.at(*path.split("."))
+        text = "" if value in (None, {}, []) else value if isinstance(value, str) else json.dumps(value)
+        if any(fnmatchcase(text, pattern) for pattern in patterns):
+            raise Refusal("unsafe", f"it cannot be stopped safely while {path} is {text or 'not set'}")
+
+
+def _sharing(top: Found, kind: OwnerKind, pool: SharedPool) -> tuple[list[Edit], list[Addition]]:
+    edits, additions = [], []
+    for path in (each.split(".") for each in kind.pod_specs):
+        if not isinstance(top.at(*path), dict):
+            continue
+        if top.at(*path, "nodeName"):
+            raise Refusal("not_shareable", "its pods are tied to a node by name", final=True)
+        for label, value in pool.node_selector.items():
+            if (before := top.at(*path, "nodeSelector", label)) != value:
+                edits.append(Edit([*path, "nodeSelector", label], before, value))
+        present = msgspec.convert(top.at(*path, "tolerations") or [], list[Toleration])
+        if lacking := [each for each in pool.tolerations if each not in present]:
+            additions.append(Addition([*path, "tolerations"], msgspec.to_builtins(lacking)))
+    if not edits:
+        raise Refusal("not_shareable", "it has no pod template that is not on the shared pool", final=True)
+    return edits, additions
+
+
+async def _scaled_objects(top: Found, namespace: Namespace) -> list[Found]:
+    return [
+        each
+        for each in await namespace.all(SCALED_OBJECTS)
+        if each.at("spec", "scaleTargetRef", "name") == top.name
+        and (each.at("spec", "scaleTargetRef", "kind") or "Deployment") == top.kind
+    ]
+
+
+async def _kueue_workloads(top: Found, namespace: Namespace) -> list[Found]:
+    return [
+        each
+        for each in await namespace.all(WORKLOADS)
+        if any(owner["uid"] == top.uid for owner in each.at("metadata", "ownerReferences") or ())
+    ]

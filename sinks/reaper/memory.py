@@ -1,0 +1,173 @@
+"""What the reaper knows. All of it comes from the actions and control topics, so a restart loses nothing."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from connectors.bus.reader import read_topic
+from connectors.control import ControlReader
+from schemas.actions import (
+    Action,
+    ActionApplied,
+    ActionClosed,
+    ActionEvent,
+    ActionPlanned,
+    ActionRefused,
+    ActionRestored,
+    ActionReverted,
+    ActionWarned,
+    ActionWithheld,
+)
+from schemas.bus import Bus
+from schemas.control import ControlRecord, Declined, Delivered, Paused, Restore, Snoozed
+from schemas.custody import Owner
+from schemas.dead_letters import DeadLetter
+from schemas.times import DAY_MS, HOUR_MS, parse_time
+from schemas.topics import Topics
+from sinks.reaper.switch import Switch
+
+log = logging.getLogger(__name__)
+
+_KEEP_MS = 31 * DAY_MS
+
+WorkloadKey = tuple[str, str, str]
+
+
+def workload_key(namespace: str, owner: Owner) -> WorkloadKey:
+    return namespace, owner.kind, owner.name
+
+
+@dataclass
+class Spell:
+    action: Action  # as the fold last told it
+    latest_ms: int  # of any event
+    warned_ms: int | None = None
+    planned: bool = False
+    given_up: bool = False
+    applied_ms: int | None = None
+    undone: bool = False
+    refused_ms: dict[str, int] = field(default_factory=dict)  # when each reason was told
+
+
+class _Head(msgspec.Struct):
+    spell: str
+
+
+class _Unreadable(msgspec.Struct):
+    data: _Head
+
+
+class Memory:
+    def __init__(self, bus: Bus, topics: Topics) -> None:
+        self.switch = Switch()
+        self.spells: dict[str, Spell] = {}
+        self.open: dict[str, Spell] = {}  # neither closed nor carried out
+        self.standing: dict[str, Spell] = {}  # carried out, and not undone
+        self.applied: list[tuple[int, str]] = []  # when, and in which namespace
+        self.reverted_ms: dict[WorkloadKey, int] = {}
+        self.delivered_ms: dict[str, int] = {}
+        self.declined_ms: dict[str, int] = {}
+        self.snoozes: dict[WorkloadKey, Snoozed] = {}
+        self.restores: dict[str, Restore] = {}
+        self.surges: list[Action] = []  # not yet shown to the breaker
+        self._bus = bus
+        self._topics = topics
+        self._letters: list[DeadLetter] = []
+        # The Kubernetes connector reads the same records, and writes their dead letters.
+        self._control = ControlReader(bus, topics, lambda letter: log.warning("not read: %s", letter))
+        self._control_end = 0
+        self._actions_offset = 0
+
+    async def catch_up(self) -> None:
+        """Reads both topics to their ends. It asks first, since a fetch that finds nothing is slow."""
+        topic = self._topics.action_events
+        if self._actions_offset < await self._bus.end_offset(topic, 0):
+            async for messages in read_topic(self._bus, topic, self._actions_offset):
+                for offset, _, value in messages:
+                    self._read(offset, value)
+                    self._actions_offset = offset + 1
+        if self._control_end < (end := await self._bus.end_offset(self._topics.control, 0)):
+            async for record in self._control.new_records():
+                self._hear(record)
+            self._control_end = end
+        if self._letters:
+            letters, self._letters = self._letters, []
+            await self._bus.send([letter.message(self._topics) for letter in letters])
+
+    async def has_lost_control_records(self) -> bool:
+        end = await self._bus.end_offset(self._topics.control, 0)
+        first = await self._bus.fetch(self._topics.control, 0, 0)
+        return (first[0].offset if first else end) > 0
+
+    def forget_old(self, now_ms: int) -> None:
+        oldest_ms, held = now_ms - _KEEP_MS, self.open.keys() | self.standing.keys()
+        self.spells = {k: each for k, each in self.spells.items() if k in held or each.latest_ms > oldest_ms}
+        self.delivered_ms = {k: ms for k, ms in self.delivered_ms.items() if k in held or ms > oldest_ms}
+        self.declined_ms = {k: ms for k, ms in self.declined_ms.items() if k in held or ms > oldest_ms}
+        self.reverted_ms = {k: ms for k, ms in self.reverted_ms.items() if ms > oldest_ms}
+        self.snoozes = {k: each for k, each in self.snoozes.items() if each.until_ms > now_ms}
+        self.applied = [each for each in self.applied if each[0] > now_ms - HOUR_MS]
+
+    def _read(self, offset: int, value: bytes) -> None:
+        try:
+            event = msgspec.json.decode(value, type=ActionEvent)
+            for text in (event.data.since, *(pod.since for pod in event.data.pods)):
+                parse_time(text)
+            self._see(event, parse_time(event.time))
+        except (ValueError, RecursionError) as error:
+            letter = DeadLetter.of(f"{self._topics.action_events}/0", offset, str(error), value)
+            log.error("not read: %s", letter)
+            self._letters.append(letter)
+            # It may be the very event that voids a decision.
+            with suppress(ValueError, RecursionError):
+                self.open.pop(msgspec.json.decode(value, type=_Unreadable).data.spell, None)
+
+    def _see(self, event: ActionEvent, time_ms: int) -> None:
+        """After a worker's crash, old events come again. None of them can open a spell for a second time."""
+        action, key = event.data, event.data.spell
+        if (spell := self.spells.get(key)) is None:
+            spell = self.spells[key] = Spell(action, time_ms)
+            if isinstance(event, ActionWarned | ActionPlanned):
+                self.open[key] = spell
+        spell.latest_ms = max(spell.latest_ms, time_ms)
+        match event:
+            case ActionWarned() if not spell.planned:
+                spell.action, spell.warned_ms = action, spell.warned_ms or time_ms
+            case ActionPlanned() if not spell.planned:
+                spell.action, spell.planned = action, True
+                self.surges += [action] if action.surge else []
+            case ActionClosed() | ActionWithheld():
+                self.open.pop(key, None)
+            case ActionRefused():
+                spell.refused_ms.setdefault(action.reason, time_ms)
+                # A dry run ends when the namespace is switched on. By then a request is stale.
+                if not action.will_retry and (action.reason != "dry_run" or action.trigger == "request"):
+                    spell.given_up = True
+            case ActionApplied() if spell.applied_ms is None:
+                spell.applied_ms = time_ms
+                self.open.pop(key, None)
+                self.applied.append((time_ms, action.namespace))
+                if action.owner.kind != "Pod" and not spell.undone:
+                    self.standing[key] = spell
+            case ActionReverted() | ActionRestored():
+                spell.undone = True
+                self.open.pop(key, None)
+                self.standing.pop(key, None)
+                if isinstance(event, ActionReverted):
+                    self.reverted_ms[workload_key(action.namespace, action.owner)] = time_ms
+
+    def _hear(self, record: ControlRecord) -> None:
+        match record:
+            case Paused():
+                self.switch.see(record)
+            case Delivered():
+                self.delivered_ms.setdefault(record.spell, record.sent_ms)
+            case Declined():
+                self.declined_ms[record.spell] = record.sent_ms
+            case Restore():
+                self.restores[record.id] = record
+            case Snoozed():
+                key = workload_key(record.namespace, record.owner)
+                self.snoozes[key] = max(self.snoozes.get(key, record), record, key=lambda each: each.until_ms)

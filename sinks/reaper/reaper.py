@@ -1,0 +1,267 @@
+"""Answers the folds' decisions, one at a time. When in doubt it abstains."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from connectors.clock import now_ms
+from connectors.kubernetes.client import ApiError, Kubernetes
+from schemas.bus import Bus
+from schemas.control import Declined, Delivered
+from schemas.ids import derive_id
+from schemas.settings import Settings
+from schemas.times import DAY_MS, MINUTE_MS, SECOND_MS
+from sinks.reaper.activity import check_activity, folded_until_ms
+from sinks.reaper.aftercare import Aftercare
+from sinks.reaper.deed import Deed, already_done, prepare
+from sinks.reaper.gates import check_gates, is_current, warns_by_event
+from sinks.reaper.kube_events import post_event
+from sinks.reaper.live import CLUSTER_ERRORS, Namespace
+from sinks.reaper.memory import Memory, Spell
+from sinks.reaper.refusal import BRIEF, FLEET_WIDE, Refusal
+from sinks.reaper.teller import Teller
+
+log = logging.getLogger(__name__)
+
+PATIENCE_MS = 90 * SECOND_MS  # for a refusal that is usually brief
+_SOON_MS = 5 * SECOND_MS
+_LATER_MS = MINUTE_MS
+
+
+@dataclass
+class _Attempts:
+    """How the tries at one spell have gone. A restart forgets this, which only makes for more waiting."""
+
+    next_ms: int = 0
+    held_since_ms: int | None = None  # by refusals that are usually brief
+    cpu_busy_ms: int | None = None
+    announced: bool = False
+
+
+class Reaper:
+    def __init__(
+        self, settings: Settings, bus: Bus, api: Kubernetes, clock: Callable[[], int] = now_ms
+    ) -> None:
+        self._settings = settings
+        self._bus = bus
+        self._api = api
+        self._clock = clock
+        self._memory = Memory(bus, settings.topics())
+        self._teller = Teller(settings, bus, self._memory, clock)
+        self._aftercare = Aftercare(settings, self._memory, self._teller, self._look)
+        self._attempts: dict[str, _Attempts] = {}
+        self._due_ms: dict[str, int] = {}  # by chore
+        # Spells that may have been carried out without being told, and until when that may still happen.
+        self._doubts_ms: dict[str, int] = {}
+        self._watermark_ms = 0
+
+    async def start(self) -> None:
+        await self._memory.catch_up()
+        self._doubts_ms = {
+            key: 0
+            for key, spell in self._memory.spells.items()
+            if spell.planned and spell.applied_ms is None and not spell.given_up and self._acts_on(spell)
+        }
+
+    async def turn(self) -> None:
+        """Does all that is due."""
+        memory = self._memory
+        await self._refresh()
+        if self._is_due("renewal", DAY_MS):
+            lost = await memory.has_lost_control_records()
+            await self._teller.record(memory.switch.copy(self._clock(), records_lost=lost))
+        if self._doubts_ms and not await self._settle_doubts():
+            return
+        if not self._doubts_ms and self._is_due("forgetting", DAY_MS):
+            memory.forget_old(self._clock())
+        if memory.restores and self._is_due("restores", _SOON_MS):
+            for request in list(memory.restores.values()):
+                await self._aftercare.restore(request, self._clock())
+        if memory.standing and self._is_due("follow-up", _LATER_MS):
+            await self._aftercare.follow_up(self._clock())
+
+        self._attempts = {key: self._attempts.get(key) or _Attempts() for key in memory.open}
+        for key, attempts in self._attempts.items():
+            spell = memory.open.get(key)
+            if spell is None or self._clock() < attempts.next_ms:
+                continue
+            if spell.warned_ms and not attempts.announced and self._acts_on(spell):
+                await self._announce(spell, attempts)
+            if self._awaits_answer(spell):
+                await self._answer(spell, attempts)
+                await asyncio.sleep(0)
+                if key in self._doubts_ms:
+                    return  # no cap can be kept until it is known what became of this one
+
+    async def _refresh(self) -> None:
+        """The watermark first: it then vouches that no event before it is still unread."""
+        self._watermark_ms = await folded_until_ms(self._bus, self._settings)
+        await self._memory.catch_up()
+        while self._memory.surges:
+            action = self._memory.surges.pop(0)
+            if record := self._memory.switch.trip(action, self._settings.reaper, self._clock()):
+                log.error("the breaker has tripped: %s. `fallow resume` resets it.", record.reason)
+                await self._teller.record(record)
+
+    async def _settle_doubts(self) -> bool:
+        """False if the API server cannot say. Nothing else may be done until it can."""
+        if self._clock() < self._due_ms.get("doubts", 0):
+            return False
+        for key, until_ms in list(self._doubts_ms.items()):
+            action, did = self._memory.spells[key].action, None
+            try:
+                did = await already_done(action, self._look(action.namespace), self._clock())
+            except CLUSTER_ERRORS as error:
+                log.warning(
+                    "cannot tell if %s/%s was acted on: %s", action.namespace, action.owner.name, error
+                )
+                if _may_pass(error):
+                    self._due_ms["doubts"] = self._clock() + _LATER_MS // 2
+                    return False
+            if did:
+                await self._teller.applied(action, did)
+            if did or until_ms <= self._clock():
+                del self._doubts_ms[key]
+        return True
+
+    async def _announce(self, spell: Spell, attempts: _Attempts) -> None:
+        action, now = spell.action, self._clock()
+        if not is_current(self._watermark_ms, self._settings, now):
+            return
+        try:
+            namespace = self._look(action.namespace)
+            await post_event(namespace, action.owner, action.spell, "GpuIdle", action.summary, now)
+        except CLUSTER_ERRORS as error:
+            log.warning("no Kubernetes Event for %s/%s: %s", action.namespace, action.owner.name, error)
+            attempts.next_ms = now + _LATER_MS
+            return
+        attempts.announced = True
+        if warns_by_event(self._settings) and action.spell not in self._memory.delivered_ms:
+            record_id = derive_id("delivered", action.spell)
+            await self._teller.record(
+                Delivered(id=record_id, sent_ms=now, by="the reaper", spell=action.spell)
+            )
+
+    def _awaits_answer(self, spell: Spell) -> bool:
+        key = spell.action.spell
+        return (
+            spell.planned
+            and spell.action.action != "notify"
+            and not spell.given_up
+            and key in self._memory.open
+            and key not in self._memory.declined_ms
+            and (self._acts_on(spell) or "dry_run" not in spell.refused_ms)
+        )
+
+    async def _answer(self, spell: Spell, attempts: _Attempts) -> None:
+        try:
+            if self._acts_on(spell):
+                await self._act(spell, attempts)
+            else:
+                await self._rehearse(spell, attempts)
+        except (Refusal, *CLUSTER_ERRORS) as error:
+            await self._refuse(spell, attempts, Refusal.of(error))
+
+    async def _act(self, spell: Spell, attempts: _Attempts) -> None:
+        action = spell.action
+        self._check_gates(spell)
+        deed = await self._prepare(spell, attempts)
+        # The cluster may have been slow to answer, and somebody may have pressed a button meanwhile.
+        await self._refresh()
+        await check_activity(action, self._bus, self._settings, self._watermark_ms, self._clock())
+        await self._memory.catch_up()
+        if not self._awaits_answer(spell):
+            return
+        self._check_gates(spell)
+        try:
+            await deed.carry_out(self._clock())
+        except CLUSTER_ERRORS as error:
+            if _may_pass(error):  # the write may have landed, or may yet
+                self._doubts_ms[action.spell] = self._clock() + _LATER_MS
+            raise
+        await self._teller.applied(action, deed.did)
+
+    async def _rehearse(self, spell: Spell, attempts: _Attempts) -> None:
+        """Answers once. It goes on past a closed gate, which might else hide the rest for good."""
+        refusals = []
+        try:
+            self._check_gates(spell)
+        except Refusal as refusal:
+            if refusal.reason in ("pipeline_behind", "lead_time") or self._is_brief(refusal, attempts):
+                raise
+            refusals.append(refusal)
+        try:
+            deed = await self._prepare(spell, attempts)
+            await check_activity(spell.action, self._bus, self._settings, self._watermark_ms, self._clock())
+        except (Refusal, *CLUSTER_ERRORS) as error:
+            if self._is_brief(Refusal.of(error), attempts):
+                raise
+            refusals.append(Refusal.of(error))
+        obstacles = "; and ".join(each.why for each in refusals)
+        outcome = f"would have held back, because {obstacles}" if refusals else f"would have {deed.did}"
+        why = f"this is a dry run. Fallow {outcome}"
+        await self._teller.refused(spell.action, "dry_run", why, will_retry=False)
+
+    def _check_gates(self, spell: Spell) -> None:
+        check_gates(spell, self._memory, self._watermark_ms, self._settings, self._clock())
+
+    async def _prepare(self, spell: Spell, attempts: _Attempts) -> Deed:
+        standing = (each.action for each in self._memory.standing.values())
+        stopping = {action.owner.uid for action in standing if action.action == "reclaim"}
+        if attempts.cpu_busy_ms is None and "cpu_busy" in spell.refused_ms:
+            attempts.cpu_busy_ms = self._clock()  # it was not watched while the reaper was down
+        try:
+            deed = await prepare(spell.action, self._look(spell.action.namespace), stopping, self._clock())
+        except Refusal as refusal:
+            if refusal.reason == "cpu_busy":
+                attempts.cpu_busy_ms = self._clock()
+            raise
+        # Trying every minute would otherwise find the first lull between two phases of work.
+        rest = self._settings.reaper.cpu_rest
+        if attempts.cpu_busy_ms is not None and self._clock() < attempts.cpu_busy_ms + rest.ms:
+            raise Refusal("cpu_busy", f"its CPUs have been at rest for less than {rest}")
+        return deed
+
+    async def _refuse(self, spell: Spell, attempts: _Attempts, refusal: Refusal) -> None:
+        action, now = spell.action, self._clock()
+        is_brief = self._is_brief(refusal, attempts)
+        attempts.next_ms = now + (_SOON_MS if is_brief else _LATER_MS)
+        if refusal.reason not in BRIEF:
+            attempts.held_since_ms = None
+        if is_brief or not self._acts_on(spell) or action.spell not in self._memory.open:
+            return
+        # The fold then picks another workload for the waiting job, so this one must be left for good.
+        declines = action.trigger == "demand" and refusal.reason not in FLEET_WIDE
+        if declines:
+            record_id = derive_id("declined", action.spell)
+            await self._teller.record(
+                Declined(id=record_id, sent_ms=now, by="the reaper", spell=action.spell)
+            )
+        if refusal.reason not in spell.refused_ms or declines or refusal.final:
+            will_retry = not (refusal.final or declines)
+            await self._teller.refused(action, refusal.reason, refusal.why, will_retry=will_retry)
+
+    def _is_brief(self, refusal: Refusal, attempts: _Attempts) -> bool:
+        if refusal.reason not in BRIEF:
+            return False
+        attempts.held_since_ms = attempts.held_since_ms or self._clock()
+        return self._clock() - attempts.held_since_ms < PATIENCE_MS
+
+    def _is_due(self, chore: str, every_ms: int) -> bool:
+        if is_due := self._clock() >= self._due_ms.get(chore, 0):
+            self._due_ms[chore] = self._clock() + every_ms
+        return is_due
+
+    def _acts_on(self, spell: Spell) -> bool:
+        return self._settings.reaper.acts_in(spell.action.namespace)
+
+    def _look(self, namespace: str) -> Namespace:
+        return Namespace(self._api, self._settings, namespace)
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the request failed on its way or in the server, and was not simply refused."""
+    if isinstance(error, ApiError):
+        return error.status >= 500 or error.status in (401, 429)
+    return not isinstance(error, ValueError | LookupError | TypeError)

@@ -1,0 +1,44 @@
+"""Why the reaper does not act."""
+
+from connectors.kubernetes.client import ApiError
+
+# These often clear within seconds, so they are told only once they have lasted.
+BRIEF = ("pipeline_behind", "not_warned", "lead_time", "conflict", "unmeasured", "api_error")
+# These would stop an action on any other workload too, so it is no use to look for another.
+FLEET_WIDE = (
+    "switched_on",
+    "paused",
+    "breaker",
+    "hourly_cap",
+    "pipeline_behind",
+    "not_warned",
+    "lead_time",
+    "api_error",
+    "not_needed",
+)
+
+
+class Refusal(Exception):
+    """`why` is a clause for a person. A refusal that is not `final` may clear while the spell lasts."""
+
+    def __init__(self, reason: str, why: str, *, final: bool = False) -> None:
+        super().__init__(why)
+        self.reason = reason
+        self.why = why
+        self.final = final
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        """For a request that failed, or an answer that could not be read."""
+        if isinstance(error, Refusal):
+            return error
+        said = str(error).rstrip(".") or type(error).__name__
+        if isinstance(error, ApiError) and error.status == 403:
+            return cls("forbidden", f"the API server does not allow it ({said})")
+        if isinstance(error, ApiError) and error.status == 409:
+            return cls("conflict", "it keeps changing while it is being checked")
+        if isinstance(error, ApiError) and error.status in (400, 422):
+            return cls("rejected", f"the API server rejects the change ({said})")
+        if isinstance(error, ValueError | LookupError | TypeError):
+            return cls("unreadable", f"an object in its namespace cannot be read ({said})")
+        return cls("api_error", f"a request to the API server failed ({said})")
