@@ -313,8 +313,11 @@ def test_a_claims_name_may_come_back_too(lab):
     assert [each[2] for each in lab.replay(10).attempts()] == ["started", "completed"] * 2
 
 
-def test_a_node_whose_gpus_show_late_still_gets_its_start(lab):
-    node = lab.node("a", "m5.large")
+@pytest.mark.parametrize("seen", [0, 2])
+def test_a_node_whose_gpus_show_late_gets_one_start(lab, seen):
+    node = lab.node("a", "m5.large", start=seen)
+    for obj in (node, lab.scene.events[0]["object"]):
+        obj["metadata"]["creationTimestamp"] = at(0)
     lab.line(1, "initiating delete from interruption message", "a", messageKind="spot_interrupted")
     lab.change(3, node, status={"capacity": {GPU: "1"}})
     lab.delete(3.5, 4, node)

@@ -117,10 +117,11 @@ class ConsolidationFold(Struct):
                 continue
             claim = self.cluster.node_claims.get(machine.claim)
             drifted = "Drifted" in claim.conditions if claim else None
+            start_told = attempt.start_told
             told = [*teller.progress(machine, attempt, savings, drifted)]
             # A node with no GPUs is followed only because it may share a replacement with one that has.
             if machine.cards == 0:
-                attempt.start_told = False  # its GPUs may yet show
+                attempt.start_told = start_told  # its GPUs may yet show
             else:
                 events += told
             any_failed |= bool(attempt.failed_ms)
