@@ -1,0 +1,1 @@
+"""Tells people what Fallow has found, and takes their answers."""

@@ -1,0 +1,204 @@
+"""What is true now, as far as chat cares: the sum of the events and control records so far."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from schemas.actions import Action, ActionEvent
+from schemas.consolidation import ConsolidationAdvice, ConsolidationBlocked, ConsolidationEvent
+from schemas.control import ControlRecord, Delivered, Paused, ReclaimNow, Restore, Snoozed
+from schemas.custody import Owner
+from schemas.events import IdleClosed, IdleEvent, OpenFinding
+from schemas.stranded import StrandedClosed, StrandedEvent
+from schemas.times import DAY_MS, parse_time
+from sinks.chat.notice import DRY_RUN, Audience
+from sinks.chat.store import Store
+
+_ENDED_KEPT_MS = 2 * DAY_MS
+_APPLIED_KEPT_MS = 30 * DAY_MS  # and so for how long the restore button works
+_UNDONE = ("reverted", "restored")
+
+
+class Spell(Struct):
+    stage: str  # the last word of an event's type
+    action: Action
+    began_ms: int
+    changed_ms: int
+    trouble: str = ""  # why an action that was applied could not be undone
+
+
+class Workload(Struct):
+    spells: dict[str, Spell] = field(default_factory=dict)
+
+
+class Alert(Struct, kw_only=True):
+    """One episode of a stranded job, a blocked node or a stalled workload."""
+
+    kind: Literal["stranded", "blocked", "stalled"]
+    key: str
+    name: str
+    since_ms: int
+    summary: str = ""
+    details: list[str] = field(default_factory=list)
+    audience: Audience | None = None  # None is the SRE channel
+    pod_uids: set[str] = field(default_factory=set)
+    ended_ms: int | None = None
+
+
+class Board:
+    def __init__(self, store: Store) -> None:
+        self.workloads = store.shelf("workloads", Workload)
+        self.findings = store.shelf("findings", OpenFinding)  # by pod UID
+        self.alerts = store.shelf("alerts", Alert)
+        self.delivered_ms = store.shelf("delivered", int)  # by a warning's mark
+        self.snoozes = store.shelf("snoozes", Snoozed)  # by workload, like the next two
+        self.reclaims = store.shelf("reclaims", ReclaimNow)
+        self.restores = store.shelf("restores", Restore)
+        self.breaker_ms = store.shelf("breaker", int)  # when it last refused, and was last reset
+
+    def clear(self) -> None:
+        for shelf in vars(self).values():
+            shelf.clear()
+
+    def take_action(self, event: ActionEvent) -> None:
+        action, time_ms = event.data, parse_time(event.time)
+        _check_times(action.since, action.due)
+        stage = event.type_name().rpartition(".")[2]
+        key = workload_key(action.namespace, action.owner)
+        workload = self.workloads.get(key, Workload())
+        if action.spell not in workload.spells:  # nothing closes a `withheld`, but a later spell replaces it
+            workload.spells = {
+                name: each
+                for name, each in workload.spells.items()
+                if (each.stage, each.action.action) != ("withheld", action.action)
+                or action.trigger == "request"
+            }
+        spell = workload.spells.setdefault(action.spell, Spell(stage, action, time_ms, time_ms))
+        if _may_follow(spell.stage, stage):
+            spell.stage, spell.action, spell.changed_ms = stage, action, time_ms
+        elif (spell.stage, stage) == ("applied", "refused"):
+            spell.trouble = action.summary
+        self.workloads[key] = workload
+        if (stage, action.reason) == ("refused", "breaker"):
+            self.breaker_ms["refused"] = time_ms
+
+    def take_finding(self, event: IdleEvent) -> None:
+        finding, time_ms, since_ms = event.data, parse_time(event.time), parse_time(event.data.since)
+        if not isinstance(event, IdleClosed):
+            self.findings[finding.pod_uid] = event.data
+        elif (known := self.findings.get(finding.pod_uid)) and known.finding == finding.finding:
+            del self.findings[finding.pod_uid]
+        if finding.finding != "stalled":
+            return
+        # One alert for all the ranks of a job.
+        name = f"{finding.namespace}/{finding.workload or finding.pod}"
+        alert = self._alert("stalled", name, name, since_ms)
+        alert.summary, alert.audience = finding.summary, Audience(finding.namespace, finding.team)
+        if isinstance(event, IdleClosed):
+            alert.pod_uids.discard(finding.pod_uid)
+        else:
+            alert.pod_uids.add(finding.pod_uid)
+        self._keep(alert, None if alert.pod_uids else time_ms)
+
+    def take_stranded(self, event: StrandedEvent) -> None:
+        job, time_ms = event.data, parse_time(event.time)
+        name = f"{job.namespace}/{job.name}" if job.namespace else job.name
+        alert = self._alert("stranded", f"{job.kind}/{name}/{job.uid}", name, parse_time(job.since))
+        alert.summary = job.summary
+        alert.details = [f"{each.namespace}/{each.pod}" for each in job.unblock]
+        self._keep(alert, time_ms if isinstance(event, StrandedClosed) else None)
+
+    def take_consolidation(self, event: ConsolidationEvent) -> None:
+        if isinstance(event, ConsolidationAdvice):
+            return
+        node, time_ms = event.data, parse_time(event.time)
+        alert = self._alert("blocked", node.node, node.node, parse_time(node.since))
+        alert.summary = node.summary
+        alert.details = [
+            f"{each.kind} {each.namespace and each.namespace + '/'}{each.name} ({each.why.replace('_', ' ')})"
+            for each in node.blockers
+        ]
+        self._keep(alert, None if isinstance(event, ConsolidationBlocked) else time_ms)
+
+    def take_control(self, record: ControlRecord) -> None:
+        match record:
+            case Delivered():
+                warning = record.spell + DRY_RUN * record.id.endswith(DRY_RUN)
+                self.delivered_ms.setdefault(warning, record.sent_ms)
+            case Snoozed():
+                key = workload_key(record.namespace, record.owner)
+                self.snoozes[key] = max(self.snoozes.get(key, record), record, key=lambda each: each.until_ms)
+            case ReclaimNow():
+                self.reclaims[workload_key(record.namespace, record.owner)] = record
+            case Restore():
+                self.restores[workload_key(record.namespace, record.owner)] = record
+            case Paused(paused=False):
+                self.breaker_ms["reset"] = max(record.sent_ms, self.breaker_ms.get("reset", 0))
+
+    def stands(self, spell: Spell) -> bool:
+        """Whether its step is still to come, or still withheld."""
+        if spell.stage == "withheld":
+            return any(pod.uid in self.findings for pod in spell.action.pods)
+        return spell.stage in ("warned", "planned", "refused")
+
+    def expire(self, now_ms: int) -> None:
+        ended_before_ms = now_ms - _ENDED_KEPT_MS
+        for key, workload in self.workloads.items():
+            kept = {
+                name: spell
+                for name, spell in workload.spells.items()
+                if self.stands(spell)
+                or now_ms - spell.changed_ms
+                < (_APPLIED_KEPT_MS if spell.stage == "applied" else _ENDED_KEPT_MS)
+            }
+            if not kept:
+                del self.workloads[key]
+            elif len(kept) < len(workload.spells):
+                self.workloads[key] = Workload(kept)
+        spells = {name for workload in self.workloads.values() for name in workload.spells}
+        for name, sent_ms in self.delivered_ms.items():
+            if name.removesuffix(DRY_RUN) not in spells and sent_ms < ended_before_ms:
+                del self.delivered_ms[name]
+        for key, alert in self.alerts.items():
+            if alert.ended_ms and alert.ended_ms < ended_before_ms:
+                del self.alerts[key]
+        for key, snooze in self.snoozes.items():
+            if snooze.until_ms < now_ms:
+                del self.snoozes[key]
+        for requests in (self.reclaims, self.restores):
+            for key in requests:
+                if requests[key].sent_ms < ended_before_ms:
+                    del requests[key]
+
+    def _alert(
+        self, kind: Literal["stranded", "blocked", "stalled"], subject: str, name: str, since_ms: int
+    ) -> Alert:
+        key = f"{kind}/{subject}"
+        return self.alerts.get(key) or Alert(kind=kind, key=key, name=name, since_ms=since_ms)
+
+    def _keep(self, alert: Alert, ended_ms: int | None) -> None:
+        if ended_ms is None:
+            self.alerts[alert.key] = alert
+        elif self.alerts.pop(alert.key, None):  # which frees the key for the next episode
+            alert.ended_ms = ended_ms
+            self.alerts[f"{alert.key}@{alert.since_ms}"] = alert
+
+
+def workload_key(namespace: str, owner: Owner) -> str:
+    return f"{namespace}/{owner.kind}/{owner.name}"
+
+
+def _may_follow(stage: str, next_stage: str) -> bool:
+    """The fold and the reaper write independently, so their events can cross."""
+    if stage in _UNDONE:
+        return False
+    if stage == "applied":
+        return next_stage in _UNDONE
+    return stage != "closed" or next_stage in ("applied", *_UNDONE)
+
+
+def _check_times(*times: str | None) -> None:
+    """So that a bad one makes a dead letter now, and not a failure each time that it is shown."""
+    for time in times:
+        if time is not None:
+            parse_time(time)

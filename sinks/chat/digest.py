@@ -1,0 +1,110 @@
+"""The daily digest: for each channel, the pods that waste GPUs and that no warning covers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+from schemas.chat_settings import ChatSettings
+from schemas.events import OpenFinding
+from schemas.ids import derive_id
+from schemas.times import SECOND_MS, parse_time, to_ms
+from sinks.chat.board import Board
+from sinks.chat.notice import Audience, Notice
+from sinks.chat.routes import channel_of
+from sinks.chat.store import Store
+from sinks.chat.wording import cost, count, moment
+
+_MOST_ROWS = 10  # of each kind
+_HEADINGS = {
+    "idle": "Idle, with no step announced:",
+    "underused": "Underused, so a smaller or a shared GPU may do:",
+    "standby": "On standby by somebody's decision:",
+}
+
+
+class Edition(Struct):
+    due_ms: int
+    lines: dict[str, list[str]]  # by channel
+
+
+class Digest:
+    def __init__(self, store: Store, board: Board, chat: ChatSettings, cluster: str, began_ms: int) -> None:
+        self._editions = store.shelf("digest", Edition)
+        self._board = board
+        self._chat = chat
+        self._cluster = cluster
+        self._zone = ZoneInfo(chat.time_zone)
+        # With new state nobody knows whether today's has gone out, so the first is the next one due.
+        self._editions.setdefault("latest", Edition(began_ms, {}))
+
+    def notices(self, now_ms: int) -> Iterator[Notice]:
+        """Those of the latest edition, which is written now if it is due. Missed days are skipped."""
+        if self._chat.digest_at == "never":
+            return
+        if (due_ms := self._last_due_ms(now_ms)) > self._editions["latest"].due_ms:
+            self._editions["latest"] = Edition(due_ms, self._write())
+        edition = self._editions["latest"]
+        for channel, lines in edition.lines.items():
+            yield Notice(
+                id=derive_id(self._cluster, "digest", channel, edition.due_ms),
+                kind="digest",
+                audience=Audience(channel=channel),
+                title=f"Daily digest of GPUs in {self._cluster} that do little or nothing",
+                lines=lines,
+                alarms={"digest"},
+            )
+
+    def _last_due_ms(self, now_ms: int) -> int:
+        hour, minute = map(int, self._chat.digest_at.split(":"))
+        today = datetime.fromtimestamp(now_ms // SECOND_MS, self._zone).date()
+        days = (today, today - timedelta(days=1))
+        times_ms = (to_ms(datetime.combine(day, time(hour, minute), self._zone)) for day in days)
+        return next((time_ms for time_ms in times_ms if time_ms <= now_ms), 0)
+
+    def _write(self) -> dict[str, list[str]]:
+        spells = [
+            spell
+            for workload in self._board.workloads.values()
+            for spell in workload.spells.values()
+            if self._board.stands(spell)
+        ]
+        warned = {pod.uid for spell in spells if spell.stage != "withheld" for pod in spell.action.pods}
+        advice = {pod.uid: spell.action.advice for spell in spells for pod in spell.action.pods}
+        rows: dict[str, dict[tuple[str, str], list[OpenFinding]]] = defaultdict(lambda: defaultdict(list))
+        for uid, each in self._board.findings.items():
+            channel = channel_of(Audience(each.namespace, each.team), self._chat)
+            if channel and each.finding != "stalled" and uid not in warned:
+                kind = "standby" if each.standby else each.finding
+                rows[channel][kind, f"{each.namespace}/{each.workload or each.pod}"].append(each)
+        return {channel: list(self._lines(found, advice)) for channel, found in rows.items()}
+
+    def _lines(
+        self, rows: dict[tuple[str, str], list[OpenFinding]], advice: dict[str, str | None]
+    ) -> Iterator[str]:
+        for kind, heading in _HEADINGS.items():
+            named = [(name, pods) for (of_kind, name), pods in rows.items() if of_kind == kind]
+            named.sort(key=lambda row: (-(_cost_per_hour(row[1]) or 0), -_gpus(row[1]), row[0]))
+            if named:
+                yield heading
+            for name, pods in named[:_MOST_ROWS]:
+                first = pods[0]
+                since = moment(min(parse_time(pod.since) for pod in pods), self._zone)
+                price = cost(_cost_per_hour(pods), first.currency, list_price=any(p.list_price for p in pods))
+                why = f" ({first.standby_reason})" if first.standby_reason else ""
+                row = f"• {name}: {count(_gpus(pods), 'GPU')} since {since}{why}, {price}."
+                yield f"{row} {advice.get(first.pod_uid) or ''}".rstrip()
+            if rest := named[_MOST_ROWS:]:
+                yield f"• and {len(rest)} more, with {count(sum(_gpus(pods) for _, pods in rest), 'GPU')}."
+
+
+def _gpus(pods: list[OpenFinding]) -> float:
+    return sum(pod.gpus for pod in pods)
+
+
+def _cost_per_hour(pods: list[OpenFinding]) -> Decimal | None:
+    costs = [Decimal(pod.cost_per_hour) for pod in pods if pod.cost_per_hour is not None]
+    return sum(costs, Decimal(0)) if len(costs) == len(pods) else None

@@ -1,0 +1,121 @@
+"""Reads the topics onto the board, and knows whether the board is up to date."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from connectors.bus.reader import read_topic
+from schemas.actions import ActionEvent
+from schemas.bus import Bus, Stored
+from schemas.cloudevents import CloudEvent
+from schemas.consolidation import ConsolidationEvent
+from schemas.control import ControlRecord
+from schemas.dead_letters import DeadLetter
+from schemas.events import IdleEvent
+from schemas.stranded import StrandedEvent
+from schemas.times import DAY_MS, LATEST_MS, MINUTE_MS, SECOND_MS, parse_time
+from schemas.topics import Topics
+from sinks.chat.board import Board
+from sinks.chat.clock import Clock
+from sinks.chat.store import Store
+
+log = logging.getLogger(__name__)
+
+_OLD_MS = 10 * MINUTE_MS
+_SETTLE_MS = 30 * SECOND_MS
+_LONGEST_WAIT_MS = 30 * MINUTE_MS  # a pipeline that always lags must not silence chat
+_IDS_KEPT_MS = 7 * DAY_MS
+
+
+class Position(msgspec.Struct):
+    offset: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, message: Stored) -> "Position":
+        return cls(message.offset, hashlib.sha256(message.value).digest())
+
+
+class Feed:
+    def __init__(self, bus: Bus, topics: Topics, store: Store, board: Board, clock: Clock) -> None:
+        self._bus = bus
+        self._topics = topics
+        self._store = store
+        self._board = board
+        self._clock = clock
+        self._positions = store.shelf("positions", Position)
+        self._readers: dict[str, tuple[msgspec.json.Decoder[Any], Callable[[Any], None]]] = {
+            topics.idle_events: (msgspec.json.Decoder(IdleEvent), board.take_finding),
+            topics.stranded_events: (msgspec.json.Decoder(StrandedEvent), board.take_stranded),
+            topics.consolidation_events: (msgspec.json.Decoder(ConsolidationEvent), board.take_consolidation),
+            topics.action_events: (msgspec.json.Decoder(ActionEvent), board.take_action),
+            topics.control: (msgspec.json.Decoder(ControlRecord), board.take_control),
+        }
+        self._reading = asyncio.Lock()
+        self._backlog_from_ms = self._backlog_until_ms = 0
+        self.batches = 0  # read so far
+
+    async def resume(self) -> None:
+        """Starts over if a topic was replaced or has lost unread messages, since an end may be missing."""
+        for topic, position in self._positions.items():
+            if topic not in self._readers or not await self._continues(topic, position):
+                log.warning("%s does not go on from where chat left it, so all is read again", topic)
+                with self._store.transaction():
+                    self._positions.clear()
+                    self._board.clear()
+                    self._store.forget_ids(LATEST_MS)
+                return
+
+    async def read_to_end(self) -> None:
+        async with self._reading:
+            for topic in self._readers:
+                offset = self._positions[topic].offset + 1 if topic in self._positions else 0
+                # On Kafka, fetching nothing makes the other roles of this process wait.
+                if offset < await self._bus.end_offset(topic, 0):
+                    async for messages in read_topic(self._bus, topic, offset):
+                        await self._take_all(topic, messages)
+
+    def is_current(self) -> bool:
+        """Not while old events keep coming: the worker is catching up, and will soon void most of them."""
+        now_ms = self._clock.now_ms()
+        return now_ms >= min(self._backlog_until_ms, self._backlog_from_ms + _LONGEST_WAIT_MS)
+
+    def expire(self) -> None:
+        with self._store.transaction():
+            self._board.expire(self._clock.now_ms())
+            self._store.forget_ids(self._clock.now_ms() - _IDS_KEPT_MS)
+
+    async def _continues(self, topic: str, position: Position) -> bool:
+        end = await self._bus.end_offset(topic, 0)
+        messages = await self._bus.fetch(topic, 0, position.offset) if position.offset < end else []
+        if messages and messages[0].offset == position.offset:
+            return Position.of(messages[0]) == position
+        return (messages[0].offset if messages else end) == position.offset + 1
+
+    async def _take_all(self, topic: str, messages: list[Stored]) -> None:
+        decoder, take = self._readers[topic]
+        now_ms, letters = self._clock.now_ms(), []
+        with self._store.transaction():
+            for offset, _, value in messages:
+                try:
+                    record = decoder.decode(value)
+                    if self._store.is_new(f"{type(record).__name__}/{record.id}", now_ms):
+                        take(record)
+                    if isinstance(record, CloudEvent) and parse_time(record.time) < now_ms - _OLD_MS:
+                        self._note_backlog(now_ms)
+                except (ValueError, RecursionError) as error:
+                    letters.append(DeadLetter.of(f"{topic}/0", offset, str(error), value))
+            self._positions[topic] = Position.of(messages[-1])
+        self.batches += 1
+        for letter in letters:
+            log.error("not told: %s", letter)
+        await self._bus.send([letter.message(self._topics) for letter in letters])
+
+    def _note_backlog(self, now_ms: int) -> None:
+        if now_ms >= self._backlog_until_ms:
+            self._backlog_from_ms = now_ms
+        self._backlog_until_ms = now_ms + _SETTLE_MS

@@ -1,0 +1,67 @@
+"""A notice: what should be said about one subject now, whatever has been said before."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+from schemas.custody import Owner
+from schemas.ids import derive_id
+
+Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest"]
+
+# A warning's mark is its spell, with this added if it says that nothing will happen.
+DRY_RUN = "/dry-run"
+
+
+class Audience(Struct, frozen=True):
+    namespace: str = ""
+    team: str | None = None
+    person: str | None = None
+    channel: str | None = None  # if it is fixed, and not a matter of routes
+
+
+class Button(Struct, frozen=True):
+    verb: Literal["snooze", "reclaim", "restore"]
+    value: str  # a length in milliseconds, or the spell that the button was shown for
+    label: str
+    owner: Owner
+    confirmation: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.verb}:{self.value}"
+
+
+@dataclass(kw_only=True)
+class Notice:
+    """Its text is plain, and not yet safe for any chat.
+
+    A mark stands for one fact in the text. Posts record their marks, so that no fact is announced twice.
+    """
+
+    id: str
+    kind: Kind
+    audience: Audience
+    title: str
+    lines: list[str]
+    buttons: list[Button] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)  # for where there are no buttons
+    is_open: bool = False  # its text will change again
+    alarms: set[str] = field(default_factory=set)  # marks that need a new post, as an edit notifies nobody
+    news: set[str] = field(default_factory=set)  # marks that need one only if there is no message to edit
+    endings: set[str] = field(default_factory=set)  # like news, but only for those who heard the start
+    receipts: set[str] = field(default_factory=set)  # warnings to report to the reaper, once posted
+
+    @property
+    def marks(self) -> set[str]:
+        return self.alarms | self.news | self.endings
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return derive_id(self.title, self.lines, self.buttons)
+
+
+def mark(*parts: object) -> str:
+    return derive_id(*parts)[:16]
