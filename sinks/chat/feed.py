@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from connectors.bus.reader import read_topic
-from schemas.actions import ActionEvent
+from schemas.actions import ActionEvent, ActionRefused
 from schemas.bus import Bus, Stored
 from schemas.cloudevents import CloudEvent
 from schemas.consolidation import ConsolidationEvent
@@ -103,7 +103,8 @@ class Feed:
             for offset, _, value in messages:
                 try:
                     record = decoder.decode(value)
-                    if self._store.is_new(f"{type(record).__name__}/{record.id}", now_ms):
+                    is_new = self._store.is_new(f"{type(record).__name__}/{record.id}", now_ms)
+                    if is_new or isinstance(record, ActionRefused):  # which keeps its id when it turns final
                         take(record)
                     if isinstance(record, CloudEvent) and parse_time(record.time) < now_ms - _OLD_MS:
                         self._note_backlog(now_ms)
