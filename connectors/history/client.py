@@ -10,12 +10,12 @@ from yarl import URL
 
 from connectors.clock import Backoff
 from connectors.dcgm.prometheus import PrometheusReader
+from connectors.recording.period import Period
 from connectors.writer import Writer
 from schemas.errors import FallowError
 from schemas.settings import DcgmSettings, PrometheusSettings
-from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, format_time
+from schemas.times import MINUTE_MS, ceil_to, format_time
 
-LONGEST_PAGE_MS = 6 * HOUR_MS
 _ENOUGH_POINTS = 500_000  # a hundredth of what Prometheus lets a query load by default
 _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
 _TIMEOUT_SECONDS = 120
@@ -60,10 +60,14 @@ class Client:
         return [series for series in found if series.values]
 
     async def pages(
-        self, read: Callable[[int, int], Awaitable[list[Series]]], start_ms: int, end_ms: int, page_ms: int
+        self,
+        read: Callable[[int, int], Awaitable[list[Series]]],
+        period: Period,
+        page_ms: int,
+        longest_ms: int,
     ) -> AsyncIterator[tuple[int, list[Series]]]:
         """Each page with its end. A page that cannot be had is an error, and never a gap."""
-        backoff, failures = Backoff(), 0
+        (start_ms, end_ms), backoff, failures = period, Backoff(), 0
         while start_ms < end_ms:
             until_ms = min(start_ms + page_ms, end_ms)
             try:
@@ -80,8 +84,8 @@ class Client:
                     await backoff.wait()
                 continue
             yield until_ms, found
-            if sum(len(series.values) for series in found) < _ENOUGH_POINTS:
-                page_ms = min(LONGEST_PAGE_MS, ceil_to(page_ms * 5 // 4, MINUTE_MS))
+            has_room = sum(len(series.values) for series in found) < _ENOUGH_POINTS
+            page_ms = min(longest_ms, ceil_to(page_ms * (5 if has_room else 3) // 4, MINUTE_MS))
             start_ms, failures = until_ms, 0
             backoff.reset()
 

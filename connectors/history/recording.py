@@ -16,7 +16,7 @@ from connectors.history.state import QUERIED_METRICS, State
 from connectors.recording.period import Period
 from schemas.errors import FallowError
 from schemas.settings import PrometheusSettings, Settings
-from schemas.times import MINUTE_MS, ceil_to, floor_to, format_time
+from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to, format_time
 
 _FROZEN_MS = 3 * MINUTE_MS  # of samples that it takes to tell that a card is frozen
 _NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
@@ -91,7 +91,7 @@ async def _write_samples(
         ]
 
     first_ms, done_ms = None, period.start_ms
-    async for end_ms, page in client.pages(read, *period, PAGE_MS):
+    async for end_ms, page in client.pages(read, period, PAGE_MS, HOUR_MS):
         if page:
             first_ms = first_ms or round(min(series.values[0][0] for series in page) * 1000)
             answer = {"status": "success", "data": {"resultType": "matrix", "result": page}}

@@ -11,15 +11,15 @@ from functools import partial
 from typing import NamedTuple
 
 from connectors.dcgm.series import is_exporter
-from connectors.history.client import LONGEST_PAGE_MS, Client, Series
+from connectors.history.client import Client, Series
 from connectors.recording.period import Period
-from schemas.times import MINUTE_MS
+from schemas.times import HOUR_MS, MINUTE_MS
 
+_PAGE_MS = 6 * HOUR_MS
 # Where these narrow the DCGM series, they name the exporter and not the cluster.
 _OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "endpoint")
 _GPUS = 'resource=~"nvidia_com_(gpu|mig_).*"'
 _NODE_RESOURCES = 'resource=~"nvidia_com_(gpu|mig_).*|cpu|memory|pods"'
-_HPA = "horizontalpodautoscaler"
 
 
 class Metric(NamedTuple):
@@ -75,7 +75,7 @@ KINDS = (
     Kind("Job", "job_name", (_OWNER, *_METADATA)),
     Kind(
         "HorizontalPodAutoscaler",
-        _HPA,
+        "horizontalpodautoscaler",
         tuple(map(Metric, ("info", "spec_min_replicas", "status_current_replicas"))),
         ends=True,
     ),
@@ -151,7 +151,7 @@ class State:
     ) -> list[tuple[Life, Fact]]:
         points = []
         read = partial(self._client.between, query, step="1m")
-        async for _, page in self._client.pages(read, start_ms, end_ms, LONGEST_PAGE_MS):
+        async for _, page in self._client.pages(read, Period(start_ms, end_ms), _PAGE_MS, _PAGE_MS):
             for series in page:
                 self.found.add(kind.metric_name(metric.name))
                 labels = _own_labels(series)

@@ -94,6 +94,7 @@ def _sections(data: bytes, origin: Path | str) -> dict[str, yaml.Node]:
         if (name := str(key.value)) in sections:
             raise FallowError(f"{origin}:{key.start_mark.line + 1}: the key {name} is given twice")
         sections[name] = value
+    sections = {key: node for key, node in sections.items() if not node.tag.endswith(":null")}
     if "policies" not in sections:
         raise FallowError(f"{origin} has no rules. Expected a list, {_EXAMPLE}.")
     return sections
