@@ -10,7 +10,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from tests.simulation.truth import MINUTE_MS, Sight
+from tests.simulation.truth import MINUTE_MS, NEVER_MS, Sight
 
 VALUE_STANDS_MS = 2 * MINUTE_MS
 FROZEN_AFTER_MS = 3 * MINUTE_MS
@@ -31,6 +31,7 @@ class Oracle:
         self.violations = []
         self._workloads = {pod.uid: each for each in truth.workloads for pod in each.pods}
         self._warnings, self._plans = defaultdict(list), defaultdict(list)
+        self._closed_ms = {}  # by spell
         by_id = {}
         for event in events:
             if event["id"] not in by_id:
@@ -58,7 +59,9 @@ class Oracle:
         self.counts[f"events: {kind}"] += 1
         uids = frozenset(pod["uid"] for pod in data["pods"])
         decision = Decision(round(datetime.fromisoformat(event["time"]).timestamp() * 1000), uids, data)
-        if kind == "planned" or (kind == "warned" and data["action"] == "reclaim"):
+        if kind == "closed":
+            self._closed_ms[data["spell"]] = decision.time_ms
+        elif kind == "planned" or (kind == "warned" and data["action"] == "reclaim"):
             decisions = self._plans if kind == "planned" else self._warnings
             decisions[self._workloads[min(uids)]].append(decision)
 
@@ -141,7 +144,7 @@ class Oracle:
             if unseen and unseen[-1].time_ms + self.truth.round_ms >= now_ms:
                 overlooked.add("blind: of those, the pod was still working")
         self.counts.update(overlooked)
-        if earlier and self._is_undisturbed(workload, earlier.time_ms, now_ms):
+        if earlier and self._is_repeat(workload, earlier, plan):
             yield "planned twice"
 
     def _faults_in_spell(self, pod, terms, start_ms, now_ms):
@@ -149,7 +152,7 @@ class Oracle:
             yield "gone"
         if any(m.told >= terms.threshold and m.arrived_ms < now_ms for m in _between(pod, start_ms, now_ms)):
             yield "busy"
-        if not _is_measured(pod, start_ms, min(now_ms, pod.end_ms)):
+        if not _is_measured(pod, start_ms, now_ms):
             yield "unmeasured"
 
     def _faults_in_warning(self, workload, pod, terms, terms_since_ms, plan):
@@ -186,15 +189,22 @@ class Oracle:
         if self.truth.pool_cards[pod.node] - sum(other.gpus for other in staying) < wait.gpus:
             yield "the waiting job would not fit"
 
-    def _is_undisturbed(self, workload, start_ms, end_ms):
-        return any(a < start_ms and end_ms <= b for a, b, _ in self._plain_spells(workload))
+    def _is_repeat(self, workload, earlier, plan):
+        """A second plan needs the first to be void. Only a waiting job's needs can change without the pod."""
+        if self._closed_ms.get(earlier.data["spell"], NEVER_MS) > plan.time_ms:
+            return True
+        return plan.data["trigger"] == "time" and any(
+            start_ms < earlier.time_ms and plan.time_ms <= end_ms
+            for start_ms, end_ms, _ in self._plain_spells(workload)
+        )
 
     # No missed plan
 
     def _plain_spells(self, workload):
         """Each stretch in which the same pods, under the same terms, were plainly idle and unprotected."""
         cuts = {time_ms for pod in workload.pods for time_ms in (pod.start_ms, pod.end_ms)}
-        cuts |= {time_ms for guard in workload.guards for time_ms in (guard.since_ms, guard.until_ms)}
+        guards = workload.guards + self._namesakes_snoozes(workload)
+        cuts |= {time_ms for guard in guards for time_ms in (guard.since_ms, guard.until_ms)}
         cuts |= {self._told_ms(time_ms) for time_ms in cuts}
         for before, config in pairwise(self.truth.configs):
             if before.terms.get(workload.namespace) != config.terms.get(workload.namespace):
@@ -203,7 +213,7 @@ class Oracle:
         for start_ms, end_ms in pairwise(cuts):
             pods = [pod for pod in workload.pods if pod.start_ms <= start_ms < pod.end_ms]
             terms = {pod: self._terms(workload, pod, start_ms + 1)[0] for pod in pods}
-            if not pods or not all(terms.values()) or _is_protected(workload, terms, start_ms):
+            if not pods or not all(terms.values()) or _is_protected(guards, terms, start_ms):
                 continue
             start_ms = max(start_ms, *(pod.start_ms + terms[pod].grace * MINUTE_MS for pod in pods))
             doubts = {
@@ -217,6 +227,16 @@ class Oracle:
                     yield start_ms, doubt_ms, terms
                 start_ms = doubt_ms + self.truth.round_ms
 
+    def _namesakes_snoozes(self, workload):
+        """A button snoozes a name, so it may also spare the next workload of that name."""
+        return [
+            guard
+            for other in self.truth.workloads
+            if other.name == workload.name and other is not workload
+            for guard in other.guards
+            if guard.name == "snoozed by button"
+        ]
+
     def _check_reclaimed(self, workload):
         for start_ms, end_ms, terms in self._plain_spells(workload):
             if not all(each.reclaim_after for each in terms.values()):
@@ -224,6 +244,9 @@ class Oracle:
             due_ms = start_ms + max(each.reclaim_after for each in terms.values()) * MINUTE_MS + ROUNDING_MS
             # What changed while the connector was down is dated to the start of the downtime.
             if end_ms <= self._downtime(due_ms)[1]:
+                continue
+            if any(self._missed_its_rule(workload, pod) for pod in terms):
+                self.counts["excused: spells of pods bound while the connector was down for a new rule"] += 1
                 continue
             self.counts["owed: plainly idle spells that ran out"] += 1
             # The spell may have begun, and been planned, before it became plain.
@@ -238,6 +261,14 @@ class Oracle:
             )
             if not any(worked_ms < plan.time_ms <= due_ms for plan in self._plans[workload]):
                 self._violation("not reclaimed", workload, due_ms)
+
+    def _missed_its_rule(self, workload, pod):
+        """The old rule was never shown this pod, and the new one came after it."""
+        for before, config in pairwise(self.truth.configs):
+            if config.down_ms < pod.start_ms < config.started_ms:
+                old, new = (each.terms.get(workload.namespace) for each in (before, config))
+                return old != new and not (new and new.apply_to_running)
+        return False
 
     def _check_served(self, wait):
         """A job that plainly idle pods of lower priority keep off a node must get a plan."""
@@ -275,10 +306,10 @@ def _lenient(old, new):
     )
 
 
-def _is_protected(workload, terms, time_ms):
+def _is_protected(guards, terms, time_ms):
     return any(
         guard.since_ms <= time_ms < guard.until_ms and guard.consent not in each.consents
-        for guard in workload.guards
+        for guard in guards
         for each in terms.values()
     )
 
@@ -294,17 +325,19 @@ def _between(pod, start_ms, end_ms):
     return pod.moments[first:last]
 
 
-def _is_measured(pod, start_ms, end_ms):
-    """Whether some trustworthy value stood at every instant."""
-    trusted_ms, honest_ms = start_ms, 0
-    for moment in _between(pod, start_ms - 10 * MINUTE_MS, end_ms):
-        if moment.sight is Sight.NONE:
+def _is_measured(pod, start_ms, now_ms):
+    """Whether a trustworthy value stood at every instant. A late one counts when read and when it came."""
+    covers, honest = [], None
+    for moment in _between(pod, start_ms - 10 * MINUTE_MS, now_ms):
+        if moment.sight is Sight.NONE or moment.arrived_ms >= now_ms:
             continue
-        if moment.arrived_ms > trusted_ms:
-            break
-        if moment.sight is Sight.HONEST:
-            honest_ms = moment.arrived_ms
-        elif not honest_ms and moment.time_ms < pod.start_ms + FROZEN_AFTER_MS:
-            honest_ms = moment.time_ms  # its card may have been live until the pod came
-        trusted_ms = max(trusted_ms, min(moment.arrived_ms + VALUE_STANDS_MS, honest_ms + FROZEN_AFTER_MS))
-    return trusted_ms >= end_ms
+        # A card that is frozen when a pod comes may have been live until then.
+        if moment.sight is Sight.HONEST or (not honest and moment.time_ms < pod.start_ms + FROZEN_AFTER_MS):
+            honest = moment
+        frozen_ms = honest.arrived_ms + FROZEN_AFTER_MS if honest else 0
+        covers += [(at, min(at + VALUE_STANDS_MS, frozen_ms)) for at in (moment.time_ms, moment.arrived_ms)]
+    trusted_ms = start_ms
+    for from_ms, until_ms in sorted(covers):
+        if from_ms <= trusted_ms:
+            trusted_ms = max(trusted_ms, until_ms)
+    return trusted_ms >= min(now_ms, pod.end_ms)

@@ -104,7 +104,8 @@ class Workers:
         writes = stage.advance()
         saves = rng.random() < 0.08
         writes += stage.checkpoint(table) if saves else []
-        crashes = may_crash and rng.random() < (0.05 if saves else 0.002)
+        odds = (0.05 if saves else 0.002) * (4 if isinstance(stage, FleetStage) else 1)  # there is only one
+        crashes = may_crash and rng.random() < odds
         for message in writes[: rng.randint(0, len(writes))] if crashes else writes:
             if message.topic == stage.checkpoint_topic:
                 checkpoints.apply(table, message.key, message.value)
