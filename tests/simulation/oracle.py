@@ -263,9 +263,10 @@ class Oracle:
                 self._violation("not reclaimed", workload, due_ms)
 
     def _missed_its_rule(self, workload, pod):
-        """The old rule was never shown this pod, and the new one came after it."""
+        """No minute closed with the pod under the old rule, and the new one came after it."""
         for before, config in pairwise(self.truth.configs):
-            if config.down_ms < pod.start_ms < config.started_ms:
+            minute_ms = config.down_ms - config.down_ms % MINUTE_MS
+            if minute_ms <= self._told_ms(pod.start_ms) and pod.start_ms < config.started_ms:
                 old, new = (each.terms.get(workload.namespace) for each in (before, config))
                 return old != new and not (new and new.apply_to_running)
         return False
