@@ -132,7 +132,7 @@ def simulate_jobs(chance: random.Random) -> Iterator[PendingPod | Workload]:
 
 
 def simulate_cluster(nodes: list[Row], pods: list[Row], *, hard: bool = False) -> Cluster:
-    """In the hard one every pod is idle and no two are alike, so a node has the most ways to be cleared."""
+    """In the hard one all GPU pods are idle and unlike, so a node has the most ways to be cleared."""
     chance, cluster, hosts = random.Random(0), Cluster(), list(simulate_hosts(nodes))
     for record in (*hosts, *simulate_kueue(), *simulate_jobs(random.Random(0))):
         cluster.apply(record)
@@ -140,7 +140,7 @@ def simulate_cluster(nodes: list[Row], pods: list[Row], *, hard: bool = False) -
         requests = pod.needs.requests
         if hard:
             pod.needs = Needs(requests | {"memory": max(1, requests.get("memory", 0) - number)})
-        if hard or (GPU in requests and chance.random() < IDLE_SHARE):
+        if GPU in requests and (hard or chance.random() < IDLE_SHARE):
             cluster.idle[pod.uid] = Idleness(_NOW_MS, standby=False)
         if GPU in requests and chance.random() < ADMITTED_SHARE:
             pod.workload = pod.name
@@ -204,7 +204,7 @@ def main() -> None:
     clusters = {
         "openb": simulate_cluster(nodes, pods),
         "Ten times the nodes": simulate_cluster(nodes * 10, pods),
-        "Every pod idle, and no two alike": simulate_cluster(nodes, pods, hard=True),
+        "Every GPU pod idle, and no two alike": simulate_cluster(nodes, pods, hard=True),
     }
     # They take turns, so that a busy spell of the machine falls on all alike.
     rounds = [[evaluate(cluster) for cluster in clusters.values()] for _ in range(RUNS)]

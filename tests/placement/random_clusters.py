@@ -42,7 +42,7 @@ RUNTIME_CLASSES = [
     for name, overhead in _OVERHEADS.items()
 ]
 
-_LABELS = {"zone": ("a", "b", ""), "example.com/generation": ("2", "9", "010", "10", "new", "1.5")}
+_LABELS = {"zone": ("a", ""), "example.com/generation": ("2", "9", "010", "10", "new", "1.5")}
 _TAINT_KEYS, _TAINT_VALUES = ("dedicated", "nvidia.com/gpu"), ("", "true", "research")
 _EFFECTS = ("NoSchedule", "NoExecute", "PreferNoSchedule")
 _CORDON = "node.kubernetes.io/unschedulable"
@@ -54,7 +54,7 @@ class RandomCluster(NamedTuple):
     nodes: list[dict]
     pods: dict[str, dict]  # that are bound, by name
     terminating: set[str]
-    idle: set[str]
+    idle: set[str]  # only a pod with GPUs can be
     standby: set[str]  # of the idle ones
     waiting: dict  # a pod's spec
 
@@ -70,7 +70,7 @@ def random_cluster(seed):
     # Most clusters are hard in one way only, or else hardly any pod would fit.
     hard = chance.choices(("resources", "labels", "taints", "health"), (10, 7, 3, 3))[0]
     is_short = chance.random() < (0.85 if hard == "resources" else 0.2)
-    for number in range(chance.choice((1, 1, 2, 2, 3))):
+    for number in range(chance.choice((1, 2, 2, 3) if is_short else (1, 1, 1, 2))):
         pods = chance.choice((0, 2, 3, 3, 4, 5) if is_short else (0, 1, 1, 2))
         held = _add_node(chance, cluster, f"{name}-{number}", pods, gpu, needs)
         if is_short:
@@ -78,7 +78,7 @@ def random_cluster(seed):
 
     spec["nodeSelector"] = {CLUSTER_LABEL: name}
     if hard == "labels":
-        _select_nodes(chance, spec, [node["metadata"]["name"] for node in cluster.nodes])
+        _select_nodes(chance, spec, [node["metadata"] for node in cluster.nodes])
     elif hard != "resources":
         for node in cluster.nodes:
             (_taint if hard == "taints" else _take_out_of_service)(chance, node)
@@ -189,7 +189,7 @@ def _add_node(chance, cluster, name, pods, gpu, needs):
     crowded = pods == 5 and chance.random() < 0.1  # with too many unlike pods to try every subset
     for number in range(12 if crowded else pods):
         wants = _wants(chance)
-        if chance.random() < 0.85:
+        if has_gpus := crowded or chance.random() < 0.88:
             wants[gpu if chance.random() < 0.9 else chance.choice(_GPUS)] = chance.choice((1, 1, 1, 2, 4))
         spec, takes = _spec(chance, wants)
         metadata = {"name": f"{name}-{number}", "namespace": "default"}
@@ -209,7 +209,7 @@ def _add_node(chance, cluster, name, pods, gpu, needs):
                 metadata["annotations"] = {"karpenter.sh/do-not-disrupt": "true"}
         if takes:
             held.append(takes)
-        if crowded or chance.random() < 0.85:
+        if has_gpus and (crowded or chance.random() < 0.9):
             cluster.idle.add(metadata["name"])
             if chance.random() < 0.08:
                 cluster.standby.add(metadata["name"])
@@ -220,7 +220,7 @@ def _add_node(chance, cluster, name, pods, gpu, needs):
             allocatable[resource] = amount * chance.choice((1, 1, 1, 2))
         else:  # to be overcommitted in what a pod does not ask for is no obstacle to it
             allocatable[resource] = amount * chance.choice((0, 1, 2))
-    labels = {key: chance.choice(values) for key, values in _LABELS.items() if chance.random() < 0.75}
+    labels = {key: chance.choice(values) for key, values in _LABELS.items() if chance.random() < 0.7}
     labels |= {CLUSTER_LABEL: cluster.name, "kubernetes.io/hostname": f"{name}.internal"}
     cluster.nodes.append(
         {
@@ -247,14 +247,18 @@ def _make_short(chance, allocatable, held, gpu, needs):
             del allocatable[resource]
 
 
-def _select_nodes(chance, spec, node_names):
+def _select_nodes(chance, spec, nodes):
+    node_names = [node["name"] for node in nodes]
+
     def expression():
         key = chance.choice(list(_LABELS))
-        match operator := chance.choice(("In", "NotIn", "Exists", "DoesNotExist", *("Gt", "Lt") * 2)):
+        match operator := chance.choice(("In", "Exists", "DoesNotExist", *("NotIn", "Gt", "Lt") * 2)):
             case "In" | "NotIn":
-                values = chance.sample(_LABELS[key], chance.randint(1, 2))
+                values = chance.sample(_LABELS[key], chance.choice((1, 1, 2)))
             case "Gt" | "Lt":
-                key, values = "example.com/generation", [chance.choice(("2", "9", "10", "10", "new"))]
+                key = "example.com/generation"
+                own = nodes[0]["labels"].get(key, "9")  # which is neither more nor less
+                values = [chance.choice((own, own, "2", "9", "10", "new"))]
             case _:
                 values = []
         return {"key": key, "operator": operator, "values": values}
