@@ -66,6 +66,9 @@ def load_settings(path: Path | None, environment: Mapping[str, str], brokers: st
         key = place.rpartition("$")[2].strip("`.")
         for words, plainer in _EXPECTED.items():
             reason = re.sub(re.escape(words.removesuffix("`")) + r"(?: \| null)?`?", plainer, reason)
+        reason = re.sub(
+            r"text matching regex '\^\[A-Za-z0-9\].*", "text of letters, digits, dots and dashes", reason
+        )
         origin = next((name for keys, name in origins.items() if _overlap(key, keys)), path or "settings")
         raise FallowError(f"{origin}: {key + ': ' if key else ''}{reason.split(', got `')[0]}") from None
 

@@ -39,6 +39,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reclaim_after_ms: Milliseconds | None = None
     priority: int = 8000
     on_demand: bool = False
+    demand_lead_ms: Milliseconds = MINUTE_MS
     equal_priority: bool = False
     apply_to_running: bool = False
     consents: tuple[Consent, ...] = ()
@@ -54,6 +55,10 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
         left_ms = step_ms - ceil_to(max(self.warning_ms(step_ms), self.window_minutes * MINUTE_MS), MINUTE_MS)
         return max(MINUTE_MS, left_ms if self.lead_ms is None else self.lead_ms)
 
+    def is_like(self, other: "Rule") -> bool:
+        """Whether the two do the same, whatever they match and are called."""
+        return replace(other, id=self.id, name=self.name, apply_to_running=self.apply_to_running) == self
+
     def gentler(self, other: "Rule") -> "Rule":
         """The more lenient of each setting, under the other's name."""
 
@@ -65,7 +70,7 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             threshold=min(self.threshold, other.threshold),
             window_minutes=max(self.window_minutes, other.window_minutes),
             grace_ms=max(self.grace_ms, other.grace_ms),
-            lead_ms=max(self.lead_ms or 0, other.lead_ms or 0) or None,
+            demand_lead_ms=max(self.demand_lead_ms, other.demand_lead_ms),
             share_after_ms=later(self.share_after_ms, other.share_after_ms),
             reclaim_after_ms=later(self.reclaim_after_ms, other.reclaim_after_ms),
             priority=max(self.priority, other.priority),
@@ -73,11 +78,9 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             equal_priority=self.equal_priority and other.equal_priority,
             consents=tuple(consent for consent in other.consents if consent in self.consents),
         )
-        # A lead time that is set may be shorter than the one that the other rule left by default.
-        if merged.lead_ms and (step_ms := merged.reclaim_after_ms or merged.share_after_ms):
-            merged = replace(merged, lead_ms=max(self.lead_time_ms(step_ms), other.lead_time_ms(step_ms)))
-        if replace(merged, id=self.id, name=self.name) == self and self.name == other.name:
-            return self
+        step_ms = merged.reclaim_after_ms or merged.share_after_ms
+        if step_ms and self.lead_time_ms(step_ms) > merged.lead_time_ms(step_ms):
+            merged = replace(merged, warn_after_ms=self.warn_after_ms, lead_ms=self.lead_ms)
         return other if merged == other else replace(merged, id=derive_id(replace(merged, id="")))
 
 
@@ -175,6 +178,7 @@ class Policy(Section):
             reclaim_after_ms=_ms(self.reclaim_after),
             priority=self.priority,
             on_demand=on_demand is not None,
+            demand_lead_ms=_ms(self.lead_time) or MINUTE_MS,
             equal_priority=bool(on_demand and on_demand.equal_priority),
             apply_to_running=self.apply_to_running,
             consents=tuple(consent for consent in CONSENTS if getattr(self, consent)),

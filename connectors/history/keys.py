@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from connectors.kubernetes.owners import JOB_SET, LEADER_WORKER_SET
 from connectors.prices import INSTANCE_TYPE_LABELS
 from schemas.custody import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
 from schemas.scheduling import GPU, HOSTNAME
@@ -26,7 +27,7 @@ _READ = (
     "karpenter.sh/do-not-disrupt",
     "karpenter.sh/nodepool",
     "topology.kubernetes.io/region",
-    "pod-template-hash",
+    *("pod-template-hash", JOB_SET, LEADER_WORKER_SET),
     "hub.jupyter.org/username",
     "notebook-name",
     "notebooks.kubeflow.org/workspace-name",

@@ -27,7 +27,7 @@ class Custodian:
         self._rules = list(zip(settings.policies, settings.reclaim_rules(), strict=True))
 
     def custody(self, pod: PodObject) -> Custody:
-        owner, lineage = self._owners.top(pod), self._owners.lineage(pod)
+        owner, lineage = self._top(pod), self._owners.lineage(pod)
         kind, pool = self._kinds.get(owner.kind), self._settings.shared_pool
         people = (each.metadata.annotations.get(PERSON) or _jupyterhub_user(each) for each in lineage)
         return Custody(
@@ -36,7 +36,9 @@ class Custodian:
             person=next(filter(None, people), "")[:_MOST_CHARS],
             snooze=max(filter(None, map(snooze_of, lineage)), key=lambda each: each.until_ms, default=None),
             empty_dirs=tuple(
-                v.name for v in pod.spec.volumes if v.empty_dir and v.empty_dir.medium != "Memory"
+                v.name
+                for v in pod.spec.volumes
+                if v.ephemeral or (v.empty_dir and v.empty_dir.medium != "Memory")
             ),
             gitops=next(filter(None, (gitops_of(each) for each in lineage if each.kind != "Namespace")), ""),
             system=pod.spec.priority >= _SYSTEM_PRIORITY or is_system(pod.metadata.namespace, self._settings),
@@ -52,7 +54,7 @@ class Custodian:
         """The first that matches. Labels are those of the object over those of its owners."""
         if not self._rules:
             return None
-        owner, lineage = self._owners.top(obj), self._owners.lineage(obj)
+        owner, lineage = self._top(obj), self._owners.lineage(obj)
         labels = dict(more_labels or {})
         for each in reversed(lineage):
             labels |= each.metadata.labels if each.kind != "Namespace" else {}
@@ -63,6 +65,12 @@ class Custodian:
         """What a waiting job's claim on idle GPUs counts for."""
         rule = self.rule(obj, more_labels)
         return max(priority, rule.priority) if rule else priority
+
+    def _top(self, obj: Object) -> Owner:
+        """A reference that only ties the pod's life to, say, a ConfigMap brings nothing back."""
+        if (nearest := obj.controller) and not nearest.controller and nearest.kind not in self._kinds:
+            return Owner(obj.kind, obj.metadata.name, "v1", obj.metadata.uid)
+        return self._owners.top(obj)
 
     def _framework(self, lineage: list[Object], owner: Owner) -> str:
         for each in lineage:

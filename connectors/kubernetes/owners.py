@@ -10,6 +10,7 @@ from schemas.times import parse_time
 
 log = logging.getLogger(__name__)
 
+JOB_SET, LEADER_WORKER_SET = "jobset.sigs.k8s.io/jobset-name", "leaderworkerset.sigs.k8s.io/name"
 _MAX_REASON_CHARS = 200
 
 Key = tuple[str, str]  # kind and name, within a namespace
@@ -53,18 +54,13 @@ class Owners:
         objects = self._objects.get(pod.metadata.namespace, {})
         chain: list[Key] = []
         owner = pod.controller
-        while owner and (key := (owner.kind, owner.name)) not in chain:
+        key = (owner.kind, owner.name) if owner else None
+        while key and key not in chain:
             chain.append(key)
-            owner = objects[key].controller if key in objects else None
-        # A Deployment names its ReplicaSets so. This holds before one is seen, and after it is deleted.
-        suffix = "-" + pod.metadata.labels.get("pod-template-hash", "?")
-        if (
-            len(chain) == 1
-            and chain[0] not in objects
-            and chain[0][0] == "ReplicaSet"
-            and chain[0][1].endswith(suffix)
-        ):
-            chain.append(("Deployment", chain[0][1].removesuffix(suffix)))
+            if key in objects:
+                key = (owner.kind, owner.name) if (owner := objects[key].controller) else None
+            else:
+                key = _implied_owner(key, pod.metadata.labels)
         return chain
 
     def lineage(self, pod: Object) -> list[Object]:
@@ -78,7 +74,9 @@ class Owners:
             return Owner(pod.kind, pod.metadata.name, "v1", pod.metadata.uid)
         references = (each.controller for each in self.lineage(pod))
         named = next((each for each in references if each and (each.kind, each.name) == chain[-1]), None)
-        return Owner(*chain[-1], named.api_version, named.uid) if named else Owner(*chain[-1])
+        if named:
+            return Owner(*chain[-1], named.api_version, named.uid)
+        return Owner(*chain[-1], uid="".join(each.metadata.uid for each in self._known(pod, chain[-1:])))
 
     def standby(self, pod: PodObject, chain: list[Key]) -> Standby | None:
         exemptions = [exemption for obj in self.lineage(pod) if (exemption := exemption_of(obj))]
@@ -113,6 +111,18 @@ class Owners:
     def _known(self, pod: Object, keys: list[Key]) -> list[Object]:
         objects = self._objects.get(pod.metadata.namespace, {})
         return [objects[key] for key in keys if key in objects]
+
+
+def _implied_owner(unseen: Key, labels: dict[str, str]) -> Key | None:
+    """What a pod's labels say of an owner that is not seen yet, is deleted, or is itself a pod."""
+    kind, name = unseen
+    if kind == "ReplicaSet" and name.endswith(suffix := f"-{labels.get('pod-template-hash', '?')}"):
+        return "Deployment", name.removesuffix(suffix)
+    if kind == "Job" and JOB_SET in labels:
+        return "JobSet", labels[JOB_SET]
+    if kind in ("Pod", "StatefulSet") and LEADER_WORKER_SET in labels:
+        return "LeaderWorkerSet", labels[LEADER_WORKER_SET]
+    return None
 
 
 def exemption_of(obj: Object) -> Standby | None:

@@ -32,7 +32,7 @@ def choose_period(start_ms: int | None, end_ms: int | None, times_ms: list[int])
     period = Period(start_ms, end_ms)
     if end_ms <= start_ms:
         raise FallowError(
-            f"the period {period} is empty. --to must be later than --from and the recording's start."
+            f"the period {period} is empty. Its end must be later than --from and the recording's start."
         )
     if end_ms - start_ms > MAX_DAYS * DAY_MS:
         raise FallowError(

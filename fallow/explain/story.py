@@ -13,8 +13,8 @@ from schemas.objects import key_of
 from schemas.policies import Rule
 from schemas.settings import Settings
 from schemas.times import MINUTE_MS, Duration, ceil_to, format_time
-from streams.folds.reclaim.fold import timed_steps
 from streams.folds.reclaim.guards import obstacles
+from streams.folds.reclaim.lanes import lane_of, timed_steps
 from streams.folds.reclaim.spells import Spell
 from streams.folds.reclaim.workloads import Unit, unit_key
 
@@ -50,6 +50,11 @@ def story_of(known: Known, settings: Settings) -> Story:
     pod = cluster.residents.get(key)
     if pod is None or pod.custody is None or pod.terminating:
         story.summary = _why_no_story(known, key)
+        story.next = [
+            f"{spell.action.namespace}/{spell.action.owner.name} is to make room for it: {_progress(spell)}"
+            for spell in reclaim.spells.open.values()
+            if (job := spell.action.for_job) and key_of(job.namespace, job.name) == key
+        ]
         return story
 
     unit = reclaim.units(cluster)[unit_key(pod.namespace, pod.custody.owner)]
@@ -116,12 +121,12 @@ def _rule_in_words(rule: Rule) -> str:
 
 def _next(unit: Unit, rule: Rule, known: Known) -> Iterator[str]:
     spells = known.fleet.reclaim.spells.open
-    if spell := spells.get(f"{unit.key}/reclaim/request"):
+    if spell := spells.get(lane_of(unit, "reclaim", "request")):
         yield f"reclaim: asked for by {spell.action.by}, and planned at {spell.action.due}."
     for step, after_ms in timed_steps(rule).items():
         if reasons := [*_why_not(unit, step, rule, known.until_ms)]:
             yield from (f"{step}: {reason}" for reason in reasons)
-        elif spell := spells.get(f"{unit.key}/{step}/time"):
+        elif spell := spells.get(lane_of(unit, step, "time")):
             yield f"{step}: {_progress(spell)}"
         else:
             clock_ms = unit.clock_ms(step, rule) or known.until_ms
@@ -132,7 +137,7 @@ def _next(unit: Unit, rule: Rule, known: Known) -> Iterator[str]:
     if rule.on_demand:
         if reasons := [*_why_not(unit, "reclaim", rule, known.until_ms)]:
             yield from (f"on demand: {reason}" for reason in reasons)
-        elif (spell := spells.get(f"{unit.key}/reclaim/demand")) and (job := spell.action.for_job):
+        elif (spell := spells.get(lane_of(unit, "reclaim", "demand"))) and (job := spell.action.for_job):
             yield f"on demand: chosen for {job.namespace}/{job.name}, and {_progress(spell)}"
         else:
             least = unit.standing + (not rule.equal_priority)
@@ -140,12 +145,14 @@ def _next(unit: Unit, rule: Rule, known: Known) -> Iterator[str]:
 
 
 def _why_not(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Iterator[str]:
-    if not unit.quiet_members(step):
-        yield f"no, because it is not {'idle or underused' if step == 'share' else 'idle'}."
-    elif step == "share" and not unit.can_be_shared():
+    if step == "share" and not unit.can_be_shared():
         yield "no. That takes one whole GPU, outside the shared pool, and a template that can change."
-    else:
-        for obstacle in obstacles(unit, step, rule, now_ms):
+        return
+    if is_restless := not unit.quiet_members(step):
+        wanted = "idle or underused" if step == "share" else "idle"
+        yield f"not until it has been measured {wanted} for {rule.window_minutes} minutes on end."
+    for obstacle in obstacles(unit, step, rule, now_ms):
+        if not (is_restless and obstacle.reason == "replica_not_idle"):
             yield f"no, because {obstacle.words}. {obstacle.advice or ''}".rstrip()
 
 

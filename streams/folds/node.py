@@ -141,7 +141,7 @@ def _findings(
     sharers = sharers_of(each.pod for each in occupancy.holdings.values() if each.lasts_past(end_ms - 1))
     for uid, holding in list(occupancy.holdings.items()):
         own, ruling = tracks.get(uid, []), holding.ruling
-        is_news = ruling.update(holding.pod, in_force_ms)
+        is_news = ruling.update(holding.pod, in_force_ms, is_presumed=holding.estimated)
         rules = ruling.applied_to(cluster_rules)
         # Labels can outlive a pod, so one that is only presumed to be there is never found idle.
         holding.window.add([] if holding.estimated else own, start_ms, rules)

@@ -10,24 +10,24 @@ from schemas.policies import Rule
 class Ruling(Struct, omit_defaults=True):
     rule: Rule | None = None
     offered: Rule | None = None  # the rule of the pod's last record
-    is_settled: bool = False
 
     @property
     def newer(self) -> str:
-        return self.offered.name if self.offered and self.offered != self.rule else ""
+        return (
+            self.offered.name if self.offered and not (self.rule and self.rule.is_like(self.offered)) else ""
+        )
 
-    def update(self, pod: Pod, in_force_ms: dict[str, int]) -> bool:
-        """Returns whether there is anything new to tell."""
-        was_settled, self.is_settled = self.is_settled, True
-        if (offered := pod.rule) == self.offered:
+    def update(self, pod: Pod, in_force_ms: dict[str, int], *, is_presumed: bool) -> bool:
+        """Returns whether there is anything new to tell. A pod that went unseen is no longer measured."""
+        if (offered := None if is_presumed else pod.rule) == self.offered:
             return False
         self.offered = offered
         if offered is None or offered.apply_to_running:
             self.rule = offered
-        elif was_settled:
-            self.rule = self.rule.gentler(offered) if self.rule else None
-        else:
-            self.rule = offered if pod.bound_ms >= in_force_ms.get(offered.id, pod.time_ms) else None
+        elif self.rule:
+            self.rule = self.rule.gentler(offered)
+        elif pod.bound_ms >= in_force_ms.get(offered.id, pod.time_ms):
+            self.rule = offered
         return True
 
     def applied_to(self, rules: Rules) -> Rules:

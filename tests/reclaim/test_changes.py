@@ -124,6 +124,8 @@ def test_a_restart_with_the_same_rule_in_another_place_changes_nothing(live):
             [(30, "warned"), (41, "closed"), (45, "warned"), (90, "planned")],
         ),
         ([{"reclaim_after": "20m"}], [(30, "warned"), (41, "closed"), (41, "withheld")]),
+        ([HOUR | {"warn_after": "59m"}], [(30, "warned"), (60, "planned")]),
+        ([HOUR | {"name": "new", "match": {"namespace": "lab"}}], [(30, "warned"), (60, "planned")]),
         ([], [(30, "warned"), (41, "closed")]),
         (
             [HOUR | {"reclaim_after": "20m", "apply_to_running": True}],
@@ -170,6 +172,15 @@ def test_reclaim_now_waives_only_the_wait_and_is_answered_once(live, rule, sent,
         live.ask(ReclaimNow(id="1", sent_ms=ms(sent), **ABOUT_A))
     assert live.run_to(28).get("a", []) == story
     assert {(each.data.trigger, each.data.by) for each in live.events} <= {("request", "user-1")}
+
+
+def test_reclaim_now_does_not_reach_a_spell_that_began_after_the_press(live):
+    live.start(HOUR | {"window": "2m"})
+    live.run_to(3)
+    live.add_pod("a")
+    live.run_to(8)
+    live.ask(ReclaimNow(id="1", sent_ms=ms(2), **ABOUT_A))
+    assert live.run_to(20) == {}
 
 
 def test_a_pod_that_the_reaper_declines_makes_way_for_the_next(live):

@@ -49,7 +49,11 @@ def lab(scene):
         ),
         ("lab/idle", 65, [f"planned at {at(60)}", f"{at(30)}  warned"]),
         ("lab/idle", 80, ["lab/idle has ended", f"{at(60)}  planned"]),
-        ("lab/busy", 20, ["has no finding", "peak activity 80.00%", "no, because it is not idle"]),
+        (
+            "lab/busy",
+            20,
+            ["has no finding", "peak activity 80.00%", "not until it has been measured idle for 5 minutes"],
+        ),
         ("lab/unseen", 20, ["not all measured"]),
         (
             "lab/managed",

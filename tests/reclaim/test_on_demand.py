@@ -126,3 +126,26 @@ def test_not_for_a_job_that_quota_would_still_block(scene, quota, holds_quota, r
     running(scene, "lab/a", annotations={"kueue.x-k8s.io/workload": "old"} if holds_quota else {})
     scene.add(workload("lab/next", pod_set(1), **URGENT))
     assert planned(scene.replay(end=9)) == ({"a": "next"} if reclaims else {})
+
+
+def test_a_pod_that_is_no_longer_needed_is_let_go(scene):
+    scene.config["policies"][1]["lead_time"] = "10m"
+    scene.node("n1", 3)
+    for index, name in enumerate("abc"):
+        running(
+            scene,
+            f"lab/{name}",
+            90 * (name == "c"),
+            node="n1",
+            first_card=index,
+            end=8 if name == "c" else None,
+        )
+    scene.add(waiting_pod("prod/next", {GPU: 2}))
+    assert len(planned(scene.replay(end=20))) == 1
+
+
+def test_why_a_pod_is_spared_is_said_once_however_jobs_come_and_go(scene):
+    running(scene, "lab/a", spec={"priority": 100_000})
+    for start in (10, 20, 30):
+        scene.add(waiting_pod(f"prod/at-{start}", {GPU: 1}), start=start, end=start + 3)
+    assert story(scene.replay(end=40)) == [(11, "withheld")]

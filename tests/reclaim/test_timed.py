@@ -167,7 +167,9 @@ def test_one_replica_that_is_not_idle_spares_them_all(scene, other):
     else:
         percent = {"busy": 90, "unmeasured": None, "underused": lambda minute: 20 * (minute % 8 == 0)}[other]
         running(scene, "lab/b", percent, owner=owner)
-    assert story(scene.replay(), "reason") == [(10, "withheld", "replica_not_idle")]
+    assert story(scene.replay(), "reason") == [
+        (10, "withheld", "shared_workload" if other == "same workload" else "replica_not_idle")
+    ]
 
 
 def test_an_owner_is_planned_once_from_when_its_last_replica_fell_idle(scene):
@@ -226,3 +228,55 @@ def test_a_pod_that_takes_over_a_name_is_not_covered_by_the_old_warning(scene):
     running(scene, "lab/a", end=25)
     running(scene, "lab/a", start=25, node="n-a")
     assert story(scene.replay()) == [(15, "warned"), (26, "closed"), (40, "warned"), (55, "planned")]
+
+
+@pytest.mark.parametrize("busy", ["leader", "worker", None])
+def test_a_leader_and_the_workers_that_it_owns_are_one_workload(scene, busy):
+    scene.config["policies"] = [{"reclaim_after": "20m"} | BARE]
+    labels = {"leaderworkerset.sigs.k8s.io/name": "llm"}
+    top = scene.add(kube("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "lab/llm"))
+    leaders = scene.add(kube("apps/v1", "StatefulSet", "lab/llm", owner=top))
+    leader = running(scene, "lab/llm-0", 90 * (busy == "leader"), owner=leaders, labels=labels)
+    workers = scene.add(kube("apps/v1", "StatefulSet", "lab/llm-0", owner=leader))
+    running(scene, "lab/llm-0-1", 90 * (busy == "worker"), owner=workers, labels=labels)
+    planned = scene.replay().told("action.planned")
+    assert [(each["owner"]["kind"], len(each["pods"])) for each in planned] == [("LeaderWorkerSet", 2)] * (
+        not busy
+    )
+
+
+def test_a_job_set_is_known_by_its_label_where_its_jobs_were_not_seen(scene):
+    scene.config["policies"] = [{"reclaim_after": "20m"}]
+    for name, percent in (("a", 0), ("b", 90)):
+        job = kube("batch/v1", "Job", f"lab/{name}")
+        job["metadata"]["uid"] = name
+        running(scene, f"lab/{name}-0", percent, owner=job, labels={"jobset.sigs.k8s.io/jobset-name": "both"})
+    assert story(scene.replay(), "reason") == [(10, "withheld", "replica_not_idle")]
+
+
+def test_a_pod_that_a_pod_or_a_config_map_owns_is_not_safe_to_reclaim(scene):
+    scene.config["policies"] = [{"reclaim_after": "20m"}]
+    running(scene, "lab/executor", owner=scene.pod("lab/driver", "cpu-1", {}))
+    running(scene, "lab/tied", owner=scene.add(kube("v1", "ConfigMap", "lab/lease")))
+    del scene.events[-1]["object"]["metadata"]["ownerReferences"][0]["controller"]
+    assert sorted(story(scene.replay(), "reason")) == [
+        (10, "withheld", "bare_pod"),
+        (10, "withheld", "owned_by_pod"),
+    ]
+
+
+def test_the_clock_starts_when_the_last_working_rank_has_left(scene):
+    scene.config["policies"] = [{"reclaim_after": "30m", "lead_time": "2m"}]
+    owner = deployment(scene)
+    running(scene, "lab/a", owner=owner)
+    leaving = running(scene, "lab/b", 90, owner=owner, end=39.5)
+    leaving["metadata"]["deletionTimestamp"] = at(20)
+    scene.see(20, "MODIFIED", leaving)
+    assert story(scene.replay(end=80)) == [(15, "withheld"), (55, "warned"), (70, "planned")]
+
+
+def test_nothing_is_planned_for_a_pod_that_went_while_nobody_watched(scene):
+    scene.config["policies"] = [{"reclaim_after": "30m"} | BARE]
+    running(scene, "lab/a", lambda minute: 90 * (minute > 20), end=45)
+    scene.events[-1]["missedSince"] = at(20)
+    assert story(scene.replay()) == [(15, "warned"), (21, "closed")]

@@ -1,27 +1,23 @@
 """The policies' part of the fleet fold: which workloads are due for which step, minute by minute."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from schemas.actions import Action, ActionEvent, Step, Surge, WaitingJob
+from schemas.actions import Action, ActionEvent, Surge
 from schemas.control import Declined, ReclaimNow, Snoozed
 from schemas.custody import Snooze
 from schemas.events import IdleClosed, IdleEvent, IdleOpened
 from schemas.fleet import Found, Ruled
 from schemas.lifecycle import Change
 from schemas.objects import Relayed
-from schemas.policies import Rule
 from schemas.times import MINUTE_MS, parse_time
 from streams.folds.cluster import Cluster
-from streams.folds.reclaim import on_demand
-from streams.folds.reclaim.guards import LOWER_PRIORITY, Obstacle, obstacles
+from streams.folds.reclaim import lanes
+from streams.folds.reclaim.guards import Obstacle
 from streams.folds.reclaim.spells import Case, Spells
-from streams.folds.reclaim.wording import describe
 from streams.folds.reclaim.workloads import Quiet, Unit, unit_key, units_of
-from streams.placement.demand import waiting_jobs
 
 SURGE_MS = 5 * MINUTE_MS  # spells that began this close together count as one surge
 
@@ -31,6 +27,8 @@ class Reclaim(Struct):
     rulings: dict[str, Ruled] = {}  # by pod UID
     controls: dict[str, Relayed] = {}  # by id, until they run out
     declined_until_ms: dict[str, int] = {}  # by unit
+    not_idle: dict[str, list[str]] = {}  # by unit, while some of its pods are quiet and some not
+    stirred_ms: dict[str, int] = {}  # by unit
     spells: Spells = field(default_factory=Spells)
 
     def is_busy(self) -> bool:
@@ -44,7 +42,10 @@ class Reclaim(Struct):
             for _, relayed in sorted(self.controls.items())
             if isinstance(each := relayed.control, Snoozed)
         ]
-        return units_of(cluster, self.findings, self.rulings, snoozes)
+        units = units_of(cluster, self.findings, self.rulings, snoozes)
+        for key in units.keys() & self.stirred_ms.keys():
+            units[key].stirred_ms = self.stirred_ms[key]
+        return units
 
     def step(
         self, changes: Sequence[Change], cluster: Cluster, launching: Collection[str], end_ms: int
@@ -52,6 +53,7 @@ class Reclaim(Struct):
         """`cluster` has the changes already. `launching` has the UIDs of jobs that a node is coming for."""
         closings, requests = self._take_in(changes, end_ms)
         if cluster.rules is None or not self.is_busy():
+            self.not_idle, self.stirred_ms = {}, {}
             return []
         every_unit = self.units(cluster)
         units = [
@@ -59,9 +61,13 @@ class Reclaim(Struct):
             for unit in every_unit.values()
             if any(m.quiet for m in unit.members) and (rule := unit.rule)
         ]
-        cases = dict(_timed(units, end_ms))
-        cases |= self._requested(units, requests, end_ms)
-        cases |= self._demanded(units, cluster, launching, end_ms)
+        self._note_departures([unit for unit, _ in units], end_ms)
+        offered = [(unit, rule) for unit, rule in units if unit.key not in self.declined_until_ms]
+        cases = {
+            **lanes.timed(units, end_ms),
+            **lanes.requested(units, requests, self.spells, end_ms),
+            **lanes.demanded(offered, cluster, launching, self.spells, end_ms),
+        }
         idle_since_ms = sorted(
             each.since_ms for each in self.findings.values() if each.finding.finding == "idle"
         )
@@ -87,8 +93,19 @@ class Reclaim(Struct):
 
         return self.spells.advance(cases, why_over, surge_of, cluster.rules.cluster, end_ms)
 
-    def _take_in(self, changes: Sequence[Change], end_ms: int) -> tuple[dict[str, str], dict[str, str]]:
-        """Returns why findings have closed, by pod UID, and who has just asked for a reclaim, by unit."""
+    def _note_departures(self, units: list[Unit], end_ms: int) -> None:
+        """A rank that worked until it left has worked for the whole workload, so the clock starts there."""
+        for unit in units:
+            present = {*unit.others, *(member.pod.uid for member in unit.members)}
+            if not present.issuperset(self.not_idle.get(unit.key, ())):
+                unit.stirred_ms = end_ms
+        self.not_idle = {unit.key: uids for unit in units if (uids := unit.not_idle())}
+        self.stirred_ms = {unit.key: unit.stirred_ms for unit in units if unit.stirred_ms}
+
+    def _take_in(
+        self, changes: Sequence[Change], end_ms: int
+    ) -> tuple[dict[str, str], dict[str, ReclaimNow]]:
+        """Returns why findings have closed, by pod UID, and the new requests for a reclaim, by unit."""
         closed: dict[str, tuple[str, Quiet | None]] = {}
         requests = {}
         for change in changes:
@@ -101,7 +118,7 @@ class Reclaim(Struct):
             elif isinstance(change, Relayed) and (control := change.control).id not in self.controls:
                 self.controls[control.id] = change
                 if isinstance(control, ReclaimNow):
-                    requests[unit_key(control.namespace, control.owner)] = control.by
+                    requests[unit_key(control.namespace, control.owner)] = control
                 elif isinstance(control, Declined):
                     actions = (
                         each.action
@@ -125,89 +142,3 @@ class Reclaim(Struct):
         if earlier and earlier.finding.finding != "stalled":
             low_since_ms = earlier.low_since_ms
         self.findings[uid] = Quiet(event.data, since_ms, low_since_ms)
-
-    def _requested(
-        self, units: list[tuple[Unit, Rule]], requests: dict[str, str], end_ms: int
-    ) -> dict[str, Case]:
-        """A request is answered once. If it is granted, it stands for as long as the same pods stay idle."""
-        cases = {}
-        for unit, rule in units:
-            lane = f"{unit.key}/reclaim/request"
-            spell = self.spells.open.get(lane)
-            if (unit.key in requests or spell) and unit.quiet_members("reclaim"):
-                action = replace(
-                    describe(unit, "reclaim", "request", rule, 0),
-                    by=spell.action.by if spell else requests[unit.key],
-                )
-                case = Case(action, end_ms, next(obstacles(unit, "reclaim", rule, end_ms), None))
-                if unit.key in requests or (spell and (spell.covers(case) or case.obstacle)):
-                    cases[lane] = case
-        return cases
-
-    def _demanded(
-        self, units: list[tuple[Unit, Rule]], cluster: Cluster, launching: Collection[str], end_ms: int
-    ) -> dict[str, Case]:
-        offered = [
-            (unit, rule)
-            for unit, rule in units
-            if rule.on_demand
-            and unit.key not in self.declined_until_ms
-            and (unit.clock_ms("reclaim", rule) or end_ms) + rule.window_minutes * MINUTE_MS <= end_ms
-        ]
-        jobs = [job for job in waiting_jobs(cluster) if job.uid not in launching] if offered else []
-        top = max((job.standing for job in jobs), default=0)
-        offered = [(unit, rule) for unit, rule in offered if top >= rule.priority + (not rule.equal_priority)]
-        if not offered:
-            return {}
-
-        def lane(unit: Unit) -> str:
-            return f"{unit.key}/reclaim/demand"
-
-        def case(unit: Unit, rule: Rule, obstacle: Obstacle | None, job: WaitingJob | None = None) -> Case:
-            action = describe(unit, "reclaim", "demand", rule, max(MINUTE_MS, rule.lead_ms or 0))
-            return Case(replace(action, for_job=job), end_ms, obstacle)
-
-        cases, candidates = {}, []
-        for unit, rule in offered:
-            obstacle = next(obstacles(unit, "reclaim", rule, end_ms), None)
-            if obstacle is None and unit.standing > top:
-                obstacle = Obstacle(
-                    "priority", "its PriorityClass outranks every job that waits", LOWER_PRIORITY
-                )
-            if obstacle:
-                cases[lane(unit)] = case(unit, rule, obstacle)
-            else:
-                candidates.append(unit)
-        spells = {unit.key: spell for unit in candidates if (spell := self.spells.open.get(lane(unit)))}
-        chosen_for = {key: spell.action.for_job.uid for key, spell in spells.items() if spell.action.for_job}
-        victims = on_demand.choose(cluster, jobs, candidates, chosen_for, end_ms) if candidates else {}
-        for unit, rule in offered:
-            if job := victims.get(unit.key):
-                cases[lane(unit)] = case(
-                    unit, rule, None, WaitingJob(job.kind, job.namespace, job.name, job.standing, job.uid)
-                )
-        return cases
-
-
-def timed_steps(rule: Rule) -> dict[Step, int]:
-    """Each step, and how far into a spell it comes."""
-    steps: dict[Step, int | None] = {"share": rule.share_after_ms, "reclaim": rule.reclaim_after_ms}
-    if not any(steps.values()):
-        steps["notify"] = rule.warn_after_ms
-    return {step: after_ms for step, after_ms in steps.items() if after_ms is not None}
-
-
-def _timed(units: list[tuple[Unit, Rule]], end_ms: int) -> Iterator[tuple[str, Case]]:
-    for unit, rule in units:
-        for step, after_ms in timed_steps(rule).items():
-            clock_ms = unit.clock_ms(step, rule)
-            if clock_ms is None or end_ms < clock_ms + rule.warning_ms(after_ms):
-                continue
-            if step != "share" or unit.can_be_shared():
-                action = describe(
-                    unit, step, "time", rule, 0 if step == "notify" else rule.lead_time_ms(after_ms)
-                )
-                yield (
-                    f"{unit.key}/{step}/time",
-                    Case(action, clock_ms + after_ms, next(obstacles(unit, step, rule, end_ms), None)),
-                )

@@ -28,7 +28,7 @@ class Obstacle(NamedTuple):
 
 def obstacles(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Iterator[Obstacle]:
     """Those that no rule can lift come first."""
-    members = unit.members + unit.mates
+    members = unit.members
     if any(each.custody.system or each.pod.is_daemon for each in members):
         yield Obstacle("system", "it is part of the cluster itself")
     for why in sorted({each.quiet.finding.standby_reason or "" for each in members if each.quiet} - {""}):
@@ -46,17 +46,24 @@ def obstacles(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Iterator[Obsta
         )
     if step == "notify":
         return
-    if others := [each.pod.name for each in members if each.start_ms(step) is None]:
-        yield Obstacle("replica_not_idle", f"its pod {others[0]} is not known to be idle")
-    if unit.has_pending_pod:
-        yield Obstacle("replica_not_idle", "one of its pods is still waiting for a node")
+    if unit.shares_workload:
+        yield Obstacle("shared_workload", "its Kueue Workload has other owners' pods, which would stop too")
+    if unit.owner.kind == "Pod" and any(each.pod.name != unit.owner.name for each in members):
+        yield Obstacle(
+            "owned_by_pod", f"it is run by the pod {unit.owner.name}, which would only start it again"
+        )
+    restless = [each.pod.name for each in members if each.start_ms(step) is None] + sorted(
+        unit.others.values()
+    )
+    if restless:
+        yield Obstacle("replica_not_idle", f"its pod {restless[0]} is not known to be idle")
     if others := [each.pod.name for each in members if each.rule is None]:
         yield Obstacle("replica_has_no_rule", f"no rule applies to its pod {others[0]}")
     yield from _lacking_consent(unit, rule, now_ms)
 
 
 def _lacking_consent(unit: Unit, rule: Rule, now_ms: int) -> Iterator[Obstacle]:
-    members = unit.members + unit.mates
+    members = unit.members
     if unit.owner.kind == "Pod" and "evict_bare_pods" not in rule.consents:
         advice = f"{LOWER_PRIORITY} Or set evict_bare_pods in the rule."
         yield Obstacle("bare_pod", "it has no owner, so it could not be brought back", advice)

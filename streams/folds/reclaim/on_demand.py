@@ -1,7 +1,7 @@
 """Picks the idle workloads to reclaim for jobs that wait, only where a job would then really start."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -60,7 +60,7 @@ def choose(
     `jobs` are in the scheduler's order. `chosen_for` has the job's UID for each unit that was picked
     before; those stand for as long as they still do the job, so that a warning does not wander.
     """
-    survey, quotas = Survey(cluster, now_ms), Quotas(cluster)
+    survey, quotas, planner = Survey(cluster, now_ms), Quotas(cluster), _Planner(chosen_for, now_ms)
     leaving = [pod for pod in cluster.residents.values() if pod.terminating]
     room = _Room(survey.capacity, survey.unreserved).without(leaving)
     candidates = _that_free_their_gpus(candidates, cluster)
@@ -74,7 +74,7 @@ def choose(
             continue
         outranked = [unit for unit in candidates if unit.key not in victims and _outranks(job, unit)]
         # With a constraint that is not modelled, nobody knows that the job would start.
-        for units in _plans(room, job, outranked, chosen_for, now_ms) if not job.unmodelled else ():
+        for units in planner.plans(room.of(job), job, outranked) if not job.unmodelled else ():
             after = room.without(member.pod for unit in units for member in unit.members)
             for other in ahead:
                 after.admit(other)
@@ -95,32 +95,39 @@ def _that_free_their_gpus(units: Sequence[Unit], cluster: Cluster) -> list[Unit]
 
     def is_whole(unit: Unit) -> bool:
         own = {member.pod.uid for member in unit.members}
-        return all(group_of.get(uid, own) <= own for uid in own)
+        on_known_nodes = all(member.pod.node in cluster.hosts for member in unit.members)
+        return on_known_nodes and all(group_of.get(uid, own) <= own for uid in own)
 
     return list(filter(is_whole, units))
 
 
 def _outranks(job: Demand, unit: Unit) -> bool:
-    equal_will_do = all(member.rule and member.rule.equal_priority for member in unit.members)
-    return job.standing > unit.standing or (equal_will_do and job.standing == unit.standing)
+    if job.standing == unit.standing:
+        return all(member.rule and member.rule.equal_priority for member in unit.members)
+    return job.standing > unit.standing
 
 
-def _plans(
-    room: _Room, job: Demand, units: Sequence[Unit], chosen_for: Mapping[str, str], now_ms: int
-) -> Iterator[list[Unit]]:
-    """The earlier choice, and then the best one among the units up to each priority, from the lowest."""
-    if earlier := [unit for unit in units if chosen_for.get(unit.key) == job.uid]:
-        yield earlier
-    capacity = room.of(job)
-    units = [unit for unit in units if all(each.pod.node in capacity.layout.index for each in unit.members)]
-    for highest in sorted({unit.standing for unit in units}):
-        allowed = [unit for unit in units if unit.standing <= highest]
-        groups = [tuple(member.pod for member in unit.members) for unit in allowed]
-        released = {
-            pod.uid for pod in unblock(capacity, job.parts, Releases(capacity.layout, groups, now_ms)).pods
-        }
-        if released:
-            yield [unit for unit in allowed if unit.members[0].pod.uid in released]
+class _Planner:
+    """Keeps its release tables, since one job after another is tried against the same units."""
+
+    def __init__(self, chosen_for: Mapping[str, str], now_ms: int) -> None:
+        self._chosen_for = chosen_for
+        self._now_ms = now_ms
+        self._releases: dict[tuple[str, ...], Releases] = {}
+
+    def plans(self, capacity: Capacity, job: Demand, units: Sequence[Unit]) -> Iterator[list[Unit]]:
+        """The least that will do of the earlier choice, then of the units up to each priority in turn."""
+        earlier = [unit for unit in units if self._chosen_for.get(unit.key) == job.uid]
+        tiers = (
+            [unit for unit in units if unit.standing <= top]
+            for top in sorted({unit.standing for unit in units})
+        )
+        for allowed in filter(None, chain([earlier], tiers)):
+            if (keys := tuple(unit.key for unit in allowed)) not in self._releases:
+                groups = [tuple(member.pod for member in unit.members) for unit in allowed]
+                self._releases[keys] = Releases(capacity.layout, groups, self._now_ms)
+            if released := {pod.uid for pod in unblock(capacity, job.parts, self._releases[keys]).pods}:
+                yield [unit for unit in allowed if unit.members[0].pod.uid in released]
 
 
 def _still_over_quota(cluster: Cluster, job: Demand, units: Collection[Unit]) -> bool:

@@ -39,7 +39,8 @@ class Spell(Struct):
         warned, now = self.action, case.action
         return (
             case.obstacle is None
-            and (warned.rule.id, warned.for_job) == (now.rule.id, now.for_job)
+            and warned.rule.is_like(now.rule)
+            and warned.for_job == now.for_job
             and {pod.uid for pod in now.pods} <= {pod.uid for pod in warned.pods}
             and parse_time(now.since) <= parse_time(warned.since)
         )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from schemas.actions import Step
 from schemas.custody import Custody, Owner, Snooze
 from schemas.events import OpenFinding
 from schemas.fleet import Ruled
-from schemas.objects import Resident, key_of
+from schemas.objects import Named, Resident, key_of
 from schemas.policies import Rule
 from streams.folds.cluster import Cluster
 
@@ -48,11 +48,13 @@ class Unit:
     namespace: str
     owner: Owner
     members: list[Member] = field(default_factory=list)
-    mates: list[Member] = field(default_factory=list)  # of other owners, in the same Kueue Workload
-    has_pending_pod: bool = False
+    # Its other GPU pods, by UID: those that wait for a node, and those that terminate and may be at work.
+    others: dict[str, str] = field(default_factory=dict)
+    shares_workload: bool = False  # with another owner's pods, which Kueue would stop too
+    stirred_ms: int = 0  # when a pod that was not idle last left it
     snooze: Snooze | None = None
 
-    @property
+    @cached_property
     def key(self) -> str:
         return unit_key(self.namespace, self.owner)
 
@@ -62,10 +64,16 @@ class Unit:
         rules = list(dict.fromkeys(member.rule for member in self.members if member.rule))
         return reduce(Rule.gentler, rules) if rules else None
 
-    @property
+    @cached_property
     def standing(self) -> int:
         """What a waiting job must outrank."""
         return max(max(each.pod.priority, each.rule.priority if each.rule else 0) for each in self.members)
+
+    def not_idle(self) -> list[str]:
+        """The UIDs of its GPU pods that may be at work."""
+        return sorted(
+            [*self.others, *(each.pod.uid for each in self.members if each.start_ms("reclaim") is None)]
+        )
 
     def quiet_members(self, step: Step) -> list[Member]:
         return [member for member in self.members if member.start_ms(step) is not None]
@@ -73,7 +81,7 @@ class Unit:
     def clock_ms(self, step: Step, rule: Rule) -> int | None:
         """When the step's time began to run: at the last of its pods to fall quiet, and after the grace."""
         starts_ms = [
-            max(member.start_ms(step) or 0, member.pod.bound_ms + rule.grace_ms)
+            max(member.start_ms(step) or 0, member.pod.bound_ms + rule.grace_ms, self.stirred_ms)
             for member in self.quiet_members(step)
         ]
         return max(starts_ms, default=None)
@@ -98,25 +106,28 @@ def units_of(
 ) -> dict[str, Unit]:
     """`snoozes` are those from outside the cluster, each with its unit's key."""
     units: dict[str, Unit] = {}
-    by_workload: dict[str, list[Member]] = defaultdict(list)
+    by_workload: dict[str, set[str]] = defaultdict(set)
+    others: list[tuple[Named, Owner | None]] = [(pod, pod.owner) for pod in cluster.pending_pods.values()]
     every_snooze = list(snoozes)
     for _, pod in sorted(cluster.residents.items()):
-        if (custody := pod.custody) is None or pod.terminating:
+        if (custody := pod.custody) is None:
+            continue
+        if pod.terminating:
+            is_idle = pod.uid in findings and findings[pod.uid].start_ms("reclaim") is not None
+            others += [] if is_idle else [(pod, custody.owner)]
             continue
         key, ruled = unit_key(pod.namespace, custody.owner), rulings.get(pod.uid)
         member = Member(pod, custody, findings.get(pod.uid), ruled.rule if ruled else None)
         (units.get(key) or units.setdefault(key, Unit(pod.namespace, custody.owner))).members.append(member)
         if pod.workload:
-            by_workload[key_of(pod.namespace, pod.workload)].append(member)
+            by_workload[key_of(pod.namespace, pod.workload)].add(key)
         if custody.snooze:
             every_snooze.append((key, custody.snooze))
-    for members in by_workload.values():
-        if len(keys := {unit_key(each.pod.namespace, each.custody.owner) for each in members}) > 1:
-            for key in keys:
-                units[key].mates += members
-    for pending in cluster.pending_pods.values():
-        if pending.owner and (unit := units.get(unit_key(pending.namespace, pending.owner))):
-            unit.has_pending_pod = True
+    for key in (key for keys in by_workload.values() if len(keys) > 1 for key in keys):
+        units[key].shares_workload = True
+    for other, owner in others:
+        if owner and (unit := units.get(unit_key(other.namespace, owner))):
+            unit.others[other.uid] = other.name
     for key, snooze in sorted(every_snooze, key=lambda each: each[1].until_ms):
         if key in units:
             units[key].snooze = snooze

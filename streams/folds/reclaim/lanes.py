@@ -1,0 +1,116 @@
+"""The three ways to a step: after a time, at somebody's request, and on demand. Each gives cases by lane."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from schemas.actions import Step, Trigger, WaitingJob
+from schemas.control import ReclaimNow
+from schemas.policies import Rule
+from schemas.times import MINUTE_MS, parse_time
+from streams.folds.cluster import Cluster
+from streams.folds.reclaim import on_demand
+from streams.folds.reclaim.guards import LOWER_PRIORITY, Obstacle, obstacles
+from streams.folds.reclaim.spells import Case, Spells
+from streams.folds.reclaim.wording import describe
+from streams.folds.reclaim.workloads import Unit
+from streams.placement.demand import waiting_jobs
+
+RuledUnits = Sequence[tuple[Unit, Rule]]
+
+_OUTRANKS = Obstacle("priority", "its PriorityClass outranks the jobs that wait", LOWER_PRIORITY)
+
+
+def lane_of(unit: Unit, step: Step, trigger: Trigger) -> str:
+    return f"{unit.key}/{step}/{trigger}"
+
+
+def timed_steps(rule: Rule) -> dict[Step, int]:
+    """Each step, and how far into a spell it comes."""
+    steps: dict[Step, int | None] = {"share": rule.share_after_ms, "reclaim": rule.reclaim_after_ms}
+    if not any(steps.values()):
+        steps["notify"] = rule.warn_after_ms
+    return {step: after_ms for step, after_ms in steps.items() if after_ms is not None}
+
+
+def timed(units: RuledUnits, end_ms: int) -> dict[str, Case]:
+    cases = {}
+    for unit, rule in units:
+        for step, after_ms in timed_steps(rule).items():
+            clock_ms = unit.clock_ms(step, rule)
+            if clock_ms is None or end_ms < clock_ms + rule.warning_ms(after_ms):
+                continue
+            if step != "share" or unit.can_be_shared():
+                lead_ms = 0 if step == "notify" else rule.lead_time_ms(after_ms)
+                action, obstacle = (
+                    describe(unit, step, "time", rule, lead_ms),
+                    _obstacle(unit, step, rule, end_ms),
+                )
+                cases[lane_of(unit, step, "time")] = Case(action, clock_ms + after_ms, obstacle)
+    return cases
+
+
+def requested(
+    units: RuledUnits, requests: Mapping[str, ReclaimNow], spells: Spells, end_ms: int
+) -> dict[str, Case]:
+    """A request is answered once. If it is granted, it stands for as long as the same pods stay idle."""
+    cases = {}
+    for unit, rule in units:
+        lane = lane_of(unit, "reclaim", "request")
+        spell, request = spells.open.get(lane), requests.get(unit.key)
+        if not ((request or spell) and unit.quiet_members("reclaim")):
+            continue
+        action, obstacle = (
+            describe(unit, "reclaim", "request", rule, 0),
+            _obstacle(unit, "reclaim", rule, end_ms),
+        )
+        if spell and (obstacle or spell.covers(Case(action, end_ms, None))):
+            cases[lane] = Case(replace(action, by=spell.action.by), end_ms, obstacle)
+        elif request and parse_time(action.since) <= request.sent_ms:  # else it has worked since the press
+            cases[lane] = Case(replace(action, by=request.by), end_ms, obstacle)
+    return cases
+
+
+def demanded(
+    units: RuledUnits, cluster: Cluster, launching: Collection[str], spells: Spells, end_ms: int
+) -> dict[str, Case]:
+    offered = {
+        lane_of(unit, "reclaim", "demand"): (unit, rule)
+        for unit, rule in units
+        if rule.on_demand
+        and (unit.clock_ms("reclaim", rule) or end_ms) + rule.window_minutes * MINUTE_MS <= end_ms
+    }
+    jobs = [job for job in waiting_jobs(cluster) if job.uid not in launching] if offered else []
+    top = max((job.standing for job in jobs), default=0)
+
+    def case(unit: Unit, rule: Rule, obstacle: Obstacle | None, job: WaitingJob | None = None) -> Case:
+        return Case(
+            replace(describe(unit, "reclaim", "demand", rule, rule.demand_lead_ms), for_job=job),
+            end_ms,
+            obstacle,
+        )
+
+    cases, candidates, chosen_for = {}, [], {}
+    for lane, (unit, rule) in offered.items():
+        is_wanted = top >= rule.priority + (not rule.equal_priority)
+        # Why a workload is spared is said when a job first wants it, and not again for each later job.
+        if not (is_wanted or lane in spells.withheld):
+            continue
+        is_protected = unit.standing > max(top, rule.priority)
+        if obstacle := _obstacle(unit, "reclaim", rule, end_ms) or (_OUTRANKS if is_protected else None):
+            cases[lane] = case(unit, rule, obstacle)
+        elif is_wanted:
+            candidates.append(unit)
+            if (spell := spells.open.get(lane)) and spell.action.for_job:
+                chosen_for[unit.key] = spell.action.for_job.uid
+    victims = on_demand.choose(cluster, jobs, candidates, chosen_for, end_ms) if candidates else {}
+    for lane, (unit, rule) in offered.items():
+        if job := victims.get(unit.key):
+            cases[lane] = case(
+                unit, rule, None, WaitingJob(job.kind, job.namespace, job.name, job.standing, job.uid)
+            )
+    return cases
+
+
+def _obstacle(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Obstacle | None:
+    return next(obstacles(unit, step, rule, now_ms), None)
