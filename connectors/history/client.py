@@ -2,23 +2,20 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import cast
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from connectors.clock import Backoff
-from connectors.dcgm.prometheus import PrometheusReader
+from connectors.dcgm.prometheus_api import PrometheusApi
 from connectors.recording.period import Period
-from connectors.writer import Writer
 from schemas.errors import FallowError
 from schemas.settings import DcgmSettings, PrometheusSettings
 from schemas.times import MINUTE_MS, ceil_to, format_time
 
 _ENOUGH_POINTS = 500_000  # a hundredth of what Prometheus lets a query load by default
 _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
-_TIMEOUT_SECONDS = 120
 _TOO_LARGE = 422
 
 
@@ -27,20 +24,12 @@ class Series(msgspec.Struct):
     values: list[tuple[float, str]] = []  # seconds since 1970, and the value
 
 
-class _Access(PrometheusReader):
-    """The live reader's credentials, selectors and care over partial answers, without its loop."""
-
-    def __init__(self, dcgm: DcgmSettings, settings: PrometheusSettings) -> None:
-        super().__init__(dcgm, settings, lambda *_: None, cast(Writer, None))
-        self.selectors, self.ask, self.connector = self._selectors, self._ask, self._connector
-
-
 class Client:
-    def __init__(self, access: _Access, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(self, api: PrometheusApi, session: aiohttp.ClientSession, url: str) -> None:
         self.name = str(URL(url).with_user(None))
-        self.dcgm_selectors = access.selectors
+        self.dcgm_selectors = api.dcgm_selectors
         self.warnings: dict[str, None] = {}
-        self._access = access
+        self._api = api
         self._session = session
         self._has_answered = False
 
@@ -49,7 +38,7 @@ class Client:
         # Versions differ on whether a range includes its start, so ask for more and cut it here.
         seconds = (end_ms - start_ms) // 1000 + 1
         ranged = f"({query})[{seconds}s:{step}]" if step else f"{query}[{seconds}s]"
-        answer = await self._access.ask(self._session, ranged, end_ms)
+        answer = await self._api.ask(self._session, ranged, end_ms)
         if answer.status != "success" or answer.data is None:
             raise ValueError(answer.error or "an answer with no data")
         self._has_answered = True
@@ -92,6 +81,6 @@ class Client:
 
 @asynccontextmanager
 async def connect(dcgm: DcgmSettings, settings: PrometheusSettings) -> AsyncIterator[Client]:
-    access, timeout = _Access(dcgm, settings), aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-    async with aiohttp.ClientSession(timeout=timeout, connector=access.connector()) as session:
-        yield Client(access, session, settings.url)
+    api = PrometheusApi(dcgm, settings)
+    async with api.session() as session:
+        yield Client(api, session, settings.url)

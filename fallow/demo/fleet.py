@@ -18,7 +18,7 @@ prices:  # the other nodes get bundled list prices
     gpu_hour: 1.40
     committed: true
 policies:
-  - match: {namespace: notebooks}
+  - match: {framework: notebook}
     reclaim_after: 8h
     on_demand: {idle_threshold: 10m}
     evict_bare_pods: true

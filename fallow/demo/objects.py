@@ -106,6 +106,7 @@ def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:
     resource = f"nvidia.com/mig-{node.mig_profiles[pod.devices[0]]}" if node.mig_profiles else GPU
     container = {"name": "main", "resources": {"limits": {resource: str(len(pod.devices)), "cpu": "2"}}}
     metadata = {
+        "labels": {"component": "singleuser-server"} if "/jupyter-" in pod.name else {},
         "ownerReferences": _owned_by("ReplicaSet", f"{pod.deployment}-6d8f") if pod.deployment else [],
         "annotations": {"kueue.x-k8s.io/workload": pod.gang.partition("/")[2]} if pod.gang else {},
     }
