@@ -4,14 +4,13 @@ import logging
 from collections.abc import Callable
 from functools import cache
 
-from connectors.kubernetes.client import ApiError
 from schemas.actions import Action
 from schemas.control import Restore
 from schemas.settings import Settings
 from schemas.times import HOUR_MS
 from sinks.reaper.live import CLUSTER_ERRORS, Namespace
 from sinks.reaper.memory import Memory, workload_key
-from sinks.reaper.refusal import Refusal
+from sinks.reaper.refusal import BRIEF, Refusal
 from sinks.reaper.teller import Teller
 from sinks.reaper.undo import in_force, pulled_levers, undo
 
@@ -45,9 +44,9 @@ class Aftercare:
                 await self._restore(request, now_ms)
             except (Refusal, *CLUSTER_ERRORS) as error:
                 refusal = Refusal.of(error)
-                if not (isinstance(error, ApiError) and error.status == 409):
+                if refusal.reason != "conflict":
                     await self._not_restored(request, refusal.why)
-                if not refusal.final:
+                if refusal.reason in BRIEF:
                     return
         del self._memory.restores[request.id]
 

@@ -1,6 +1,7 @@
 """Disruption budgets. Kubernetes enforces them on evictions alone, not on scaling or suspending."""
 
 from collections.abc import Collection
+from math import ceil
 
 from connectors.kubernetes.karpenter_objects import PodBudgetObject
 from connectors.kubernetes.karpenter_records import disruption_budget_record
@@ -17,7 +18,6 @@ async def check_budgets(
     action: Action, workload: Workload, namespace: Namespace, stopping: Collection[str]
 ) -> None:
     """`stopping` has the UIDs of owners that Fallow has stopped. A budget may still count their pods."""
-    is_gradual = action.action == "share" and workload.top.at("spec", "strategy", "type") != "Recreate"
     for budget in await namespace.all(BUDGETS):
         selector = _selector(budget)
         if not (going := len(_covered(workload.pods, selector))):
@@ -31,8 +31,17 @@ async def check_budgets(
         )
         spare = healthy - (budget.at("status", "desiredHealthy") or 0)
         allowed = max(0, min(budget.at("status", "disruptionsAllowed") or 0, spare))
-        if allowed < (needed := 1 if is_gradual else going):
+        if allowed < (needed := min(going, _most_down_at_once(action, workload))):
             raise Refusal("budget", f"{budget} allows {allowed} of its pods to go, and this takes {needed}")
+
+
+def _most_down_at_once(action: Action, workload: Workload) -> int:
+    """All of the pods, unless they are moved by a rolling update."""
+    strategy = workload.top.at("spec", "strategy") or workload.top.at("spec", "updateStrategy") or {}
+    if action.action != "share" or strategy.get("type") != "RollingUpdate":
+        return len(workload.pods)
+    most = str(strategy.get("rollingUpdate", {}).get("maxUnavailable", 1))
+    return max(1, ceil(int(most[:-1]) * len(workload.pods) / 100) if most.endswith("%") else int(most))
 
 
 def _selector(budget: Found) -> Selector | None:

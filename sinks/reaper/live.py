@@ -12,6 +12,7 @@ from connectors.kubernetes.owners import Owners
 from connectors.kubernetes.watch import Resource
 from schemas.custody import Owner
 from schemas.settings import Settings
+from sinks.reaper.refusal import SHAPE_ERRORS
 
 PODS = Resource("Pod", "v1", "pods")
 EVENTS = Resource("Event", "v1", "events")
@@ -23,8 +24,7 @@ _AUTOSCALERS = Resource("HorizontalPodAutoscaler", "autoscaling/v2", "horizontal
 _CRON_JOBS = Resource("CronJob", "batch/v1", "cronjobs")
 _PAGE_ITEMS = 500
 
-# With those from an object of a shape that nobody expected, which must not end the process.
-CLUSTER_ERRORS = (*REQUEST_ERRORS, ValueError, LookupError, TypeError)
+CLUSTER_ERRORS = (*REQUEST_ERRORS, *SHAPE_ERRORS)
 
 
 @dataclass

@@ -5,9 +5,10 @@ from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from schemas.reaper_settings import QuietHours
-from schemas.times import MINUTE_MS, SECOND_MS, floor_to
+from schemas.times import DAY_MS, LATEST_MS, MINUTE_MS, SECOND_MS, floor_to
 
 _SATURDAY = 5
+_FURTHEST_MS = 1000 * DAY_MS  # anything later is as good as never
 
 
 def lead_ends_ms(start_ms: int, lead_ms: int, quiet: QuietHours | None) -> int:
@@ -22,7 +23,8 @@ def _walk(time_ms: int, left_ms: int, time_zone: str, start: int, end: int, week
     """Asks the local clock at each step, which is right also on the days when it is put forward or back."""
     zone = ZoneInfo(time_zone)
     step_ms = MINUTE_MS if start % 15 or end % 15 else 15 * MINUTE_MS
-    while left_ms > 0:
+    furthest_ms = time_ms + _FURTHEST_MS
+    while left_ms > 0 and time_ms < furthest_ms:
         local = datetime.fromtimestamp(time_ms // SECOND_MS, zone)
         minute = local.hour * 60 + local.minute
         is_night = start <= minute < end if start <= end else not end <= minute < start
@@ -31,4 +33,4 @@ def _walk(time_ms: int, left_ms: int, time_zone: str, start: int, end: int, week
             length_ms = min(length_ms, left_ms)
             left_ms -= length_ms
         time_ms += length_ms
-    return time_ms
+    return LATEST_MS - 1 if left_ms else time_ms

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from connectors.clock import now_ms
-from connectors.kubernetes.client import ApiError, Kubernetes
+from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes
 from schemas.bus import Bus
 from schemas.control import Declined, Delivered
 from schemas.ids import derive_id
@@ -55,6 +55,7 @@ class Reaper:
         # Spells that may have been carried out without being told, and until when that may still happen.
         self._doubts_ms: dict[str, int] = {}
         self._watermark_ms = 0
+        self._started_ms = clock()
 
     async def start(self) -> None:
         await self._memory.catch_up()
@@ -70,7 +71,10 @@ class Reaper:
         await self._refresh()
         if self._is_due("renewal", DAY_MS):
             lost = await memory.has_lost_control_records()
-            await self._teller.record(memory.switch.copy(self._clock(), records_lost=lost))
+            position = memory.switch.copy(self._clock(), records_lost=lost)
+            await self._teller.record(position)
+            if position.paused:
+                log.warning("the reaper is paused until `fallow resume`: %s", position.reason or position.by)
         if self._doubts_ms and not await self._settle_doubts():
             return
         if not self._doubts_ms and self._is_due("forgetting", DAY_MS):
@@ -88,7 +92,7 @@ class Reaper:
                 continue
             if spell.warned_ms and not attempts.announced and self._acts_on(spell):
                 await self._announce(spell, attempts)
-            if self._awaits_answer(spell):
+            if self._awaits_answer(spell) and not self._is_settling_in():
                 await self._answer(spell, attempts)
                 await asyncio.sleep(0)
                 if key in self._doubts_ms:
@@ -143,6 +147,10 @@ class Reaper:
                 Delivered(id=record_id, sent_ms=now, by="the reaper", spell=action.spell)
             )
 
+    def _is_settling_in(self) -> bool:
+        """A restart may have come with other policies. The folds get a minute to void what those forbid."""
+        return self._clock() - self._settings.reaper.max_lag.ms <= self._watermark_ms <= self._started_ms
+
     def _awaits_answer(self, spell: Spell) -> bool:
         key = spell.action.spell
         return (
@@ -171,7 +179,7 @@ class Reaper:
         await self._refresh()
         await check_activity(action, self._bus, self._settings, self._watermark_ms, self._clock())
         await self._memory.catch_up()
-        if not self._awaits_answer(spell):
+        if not self._awaits_answer(spell) or self._is_settling_in():
             return
         self._check_gates(spell)
         try:
@@ -180,6 +188,7 @@ class Reaper:
             if _may_pass(error):  # the write may have landed, or may yet
                 self._doubts_ms[action.spell] = self._clock() + _LATER_MS
             raise
+        self._doubts_ms.pop(action.spell, None)
         await self._teller.applied(action, deed.did)
 
     async def _rehearse(self, spell: Spell, attempts: _Attempts) -> None:
@@ -264,4 +273,4 @@ def _may_pass(error: Exception) -> bool:
     """Whether the request failed on its way or in the server, and was not simply refused."""
     if isinstance(error, ApiError):
         return error.status >= 500 or error.status in (401, 429)
-    return not isinstance(error, ValueError | LookupError | TypeError)
+    return isinstance(error, REQUEST_ERRORS)

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from sinks.reaper.live import Found
 
-Deed = Literal["share", "reclaim"]
+ReversibleStep = Literal["share", "reclaim"]
 Keys = Sequence[str]
 Path = Annotated[list[str], Meta(min_length=1)]
 
-ANNOTATIONS: dict[Deed, str] = {"share": "fallow/shared", "reclaim": "fallow/reclaimed"}
+ANNOTATIONS: dict[ReversibleStep, str] = {"share": "fallow/shared", "reclaim": "fallow/reclaimed"}
 
 
 class Edit(Struct):
@@ -32,7 +32,7 @@ class Addition(Struct):
 
 
 class Receipt(Struct, omit_defaults=True):
-    action: Deed
+    action: ReversibleStep
     spell: str
     uid: str  # of the object, since annotations get copied: from a Deployment to its ReplicaSets, for one
     time_ms: int

@@ -1,7 +1,9 @@
 """Why the reaper does not act."""
 
-from connectors.kubernetes.client import ApiError
+from connectors.kubernetes.client import REQUEST_ERRORS, ApiError
 
+# From an object of a shape that nobody expected, which must not end the process.
+SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
 # These often clear within seconds, so they are told only once they have lasted.
 BRIEF = ("pipeline_behind", "not_warned", "lead_time", "conflict", "unmeasured", "api_error")
 # These would stop an action on any other workload too, so it is no use to look for another.
@@ -39,6 +41,6 @@ class Refusal(Exception):
             return cls("conflict", "it keeps changing while it is being checked")
         if isinstance(error, ApiError) and error.status in (400, 422):
             return cls("rejected", f"the API server rejects the change ({said})")
-        if isinstance(error, ValueError | LookupError | TypeError):
+        if not isinstance(error, REQUEST_ERRORS):
             return cls("unreadable", f"an object in its namespace cannot be read ({said})")
         return cls("api_error", f"a request to the API server failed ({said})")

@@ -1,17 +1,23 @@
 """A namespace of the real cluster, and a reaper whose clock and topics the test controls."""
 
+import asyncio
 import json
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import patch
 from uuid import uuid4
 
 import msgspec
 from msgspec.structs import replace
+from typer.testing import CliRunner
 
 from connectors.bus.reader import read_topic
 from connectors.bus.sqlite import SqliteBus
 from connectors.clock import now_ms
 from connectors.kubernetes.client import connect
+from fallow import cli
 from fallow.config import load_settings
 from fallow.storage import topic_specs, topics_file
 from schemas.actions import Action, ActionPlanned, ActionPod, ActionWarned
@@ -24,7 +30,7 @@ from schemas.samples import Reading, Scrape
 from schemas.times import HOUR_MS, MINUTE_MS, format_time
 from sinks.reaper.reaper import Reaper
 from tests.support import objects
-from tests.support.command import fallow, write_config
+from tests.support.command import write_config
 from tests.support.metrics_api import pod_metrics
 from tests.support.objects import GPU, container, kube
 
@@ -56,6 +62,21 @@ def wait_for(look, what):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return found
+
+
+def command(*arguments, **variables):
+    """Returns the output. It runs in a thread, which is quicker than a process but can take no signals."""
+    env = dict.fromkeys(key for key in os.environ if key.startswith("FALLOW_"))
+    env |= {"KUBECONFIG": os.devnull} | variables
+    with (
+        patch("fallow.commands.reaper.run_until_signalled", asyncio.run),
+        patch("fallow.cli.start_logging"),
+        ThreadPoolExecutor() as pool,
+    ):
+        words = list(map(str, arguments))
+        return (
+            pool.submit(CliRunner().invoke, cli.app, words, env=env, catch_exceptions=False).result().stdout
+        )
 
 
 class Bench:
@@ -165,7 +186,7 @@ class Bench:
 
     def command(self, *arguments):
         """As a person, with credentials of their own and no config."""
-        return fallow(*arguments, KUBECONFIG=str(self.plane.kubeconfig))
+        return command(*arguments, KUBECONFIG=str(self.plane.kubeconfig))
 
     async def plan(self, obj, pods=None, *, consents=("evict_bare_pods",), delivered=True, **more):
         """The fold's warning and decision. By default they cover all GPU pods in the namespace."""
@@ -202,19 +223,27 @@ class Bench:
         scrapes = encode_timed([Scrape(now - 1000, "gpu-1", readings)])
         await self.bus.send(
             [
-                *(Message(self.topics.samples, 0, None, batch) for batch in pack(scrapes, now)),
+                *(
+                    Message(self.topics.samples, self.topics.partition_of("gpu-1"), None, batch)
+                    for batch in pack(scrapes, now)
+                ),
                 *(Message(self.topics.relay, 0, None, batch) for batch in pack([], now - lag_ms)),
             ]
         )
 
-    async def turn(self, minutes=0, *, lag_ms=MINUTE_MS, feed=True):
-        """Moves the clock on, and gives the reaper a turn. Returns its new answers."""
+    async def turn(self, minutes=0, *, lag_ms=MINUTE_MS, feed=True, up_ms=2 * MINUTE_MS):
+        """Moves the clock on, and gives the reaper a turn. Returns its new answers.
+
+        A new reaper is taken to have started `up_ms` ago.
+        """
         self.ahead_ms += round(minutes * MINUTE_MS)
         if feed:
             await self.feed(lag_ms)
         if self._reaper is None:
             api = await self._stack.enter_async_context(connect(self.settings.kubernetes))
+            self.ahead_ms -= up_ms
             self._reaper = Reaper(self.settings, self.bus, api, self.clock)
+            self.ahead_ms += up_ms
             await self._reaper.start()
         await self._reaper.turn()
         return await self.news()

@@ -79,6 +79,16 @@ async def test_custom_kinds_with_a_field(bench, kind, before, after):
     assert bench.plane.get(obj)["spec"] == before
 
 
+async def test_a_leader_worker_set_is_found_above_its_leader_pod(bench):
+    top = bench.create(API["LeaderWorkerSet"], "LeaderWorkerSet", "llm", spec={"replicas": 1})
+    bench.scaled("llm", kind="StatefulSet", owner=top)
+    leader = bench.pods()[0] | {"apiVersion": "v1", "kind": "Pod"}
+    bench.scaled("llm-0", kind="StatefulSet", owner=leader)
+    await bench.plan(top, [leader])
+    await bench.plan(top)
+    assert await bench.turn() == ["refused: other_pods", "applied: stopped"]
+
+
 async def test_a_notebook_is_stopped_above_its_stateful_set(bench):
     stale = {"notebooks.kubeflow.org/last-activity": "2026-01-01T00:00:00Z"}
     notebook = bench.create(API["Notebook"], "Notebook", "nb", annotations=stale)

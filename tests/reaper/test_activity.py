@@ -1,0 +1,74 @@
+"""The check of fresh samples. Times are seconds from the folds' watermark."""
+
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from connectors.bus.sqlite import SqliteBus
+from schemas.actions import ActionPod
+from schemas.batches import encode_timed, pack
+from schemas.bus import Message
+from schemas.custody import Owner
+from schemas.samples import Holder, Reading, Scrape
+from schemas.settings import Settings
+from schemas.times import HOUR_MS, format_time, parse_time
+from sinks.reaper.activity import check_activity
+from sinks.reaper.refusal import Refusal
+from tests.reaper.bench import decision
+
+WATERMARK_MS = parse_time("2026-09-17T14:00:00Z")
+
+
+def card(gpu=0.0, uuid="GPU-0", *, instance="", holders=(), **more):
+    return Reading(uuid, {"gpu": gpu} | more, instance, holders=holders)
+
+
+async def verdict(
+    path, readings, *, devices=("GPU-0",), finding="idle", step="reclaim", now=200, discarded=0
+):
+    settings = Settings()
+    topic = settings.topics().samples
+    pod = ActionPod("nb", "u", "gpu-1", finding, format_time(WATERMARK_MS - HOUR_MS), list(devices))
+    action = replace(decision("lab", Owner("Pod", "nb"), [pod]), action=step)
+    with closing(SqliteBus(path / "topics.db", durable=False)) as bus:
+        for second in range(-600, now, 10):
+            time_ms = WATERMARK_MS + second * 1000
+            scrapes = [Scrape(time_ms, "gpu-1", readings(second)), Scrape(time_ms, "gpu-2", [card(1.0)])]
+            await bus.send([Message(topic, 0, None, batch) for batch in pack(encode_timed(scrapes), time_ms)])
+        bus.discard(topic, 0, discarded)
+        try:
+            await check_activity(action, bus, settings, WATERMARK_MS, WATERMARK_MS + now * 1000)
+        except Refusal as refusal:
+            return refusal.reason
+
+
+SHARED, OWN = {"devices": ["nvidia.com/gpu"]}, (Holder("lab", "nb"),)
+CASES = {
+    "quiet": (lambda s: [card(0.049, energy_mj=1000 + s)], {}, None),
+    "folded samples discarded": (lambda s: [card()], {"discarded": 59}, None),
+    "unfolded samples discarded": (lambda s: [card()], {"discarded": 62}, "unmeasured"),
+    "one blip": (lambda s: [card(0.05 * (s == 10))], {}, "gpu_busy"),
+    "a blip whose closing may be on its way": (lambda s: [card(0.9 * (s == -30))], {}, "gpu_busy"),
+    "the decoder": (lambda s: [card(decoder=0.3)], {}, "gpu_busy"),
+    "a neighbour's card": (lambda s: [card(), card(0.9, "GPU-1")], {}, None),
+    "a card that names it": (lambda s: [card(), card(0.9, "GPU-1", holders=OWN)], {}, "gpu_busy"),
+    "shared, all quiet": (lambda s: [card(), card(0.0, "GPU-1")], SHARED, None),
+    "shared, one busy": (lambda s: [card(), card(0.9, "GPU-1")], SHARED, "gpu_busy"),
+    "shared, none read": (lambda s: [], SHARED, "unmeasured"),
+    "one of two silent": (lambda s: [card()], {"devices": ["GPU-0", "GPU-1"]}, "unmeasured"),
+    "no device named": (lambda s: [card()], {"devices": []}, "unmeasured"),
+    "fallen silent": (lambda s: [card()] * (s < 70), {}, "unmeasured"),
+    "a gap": (lambda s: [card()] * (not 20 < s < 160), {}, "unmeasured"),
+    "frozen": (lambda s: [card(energy_mj=1000 + min(s, 50))], {}, "unmeasured"),
+    "MIG's false zero": (lambda s: [card(instance="1")], {"devices": ["GPU-0/1"]}, "unmeasured"),
+    "MIG": (lambda s: [card(instance="1", graphics=0.0)], {"devices": ["GPU-0/1"]}, None),
+    "sharing an underused pod": (lambda s: [card(0.5)], {"finding": "underused", "step": "share"}, None),
+    "sharing an idle pod": (lambda s: [card(0.5)], {"step": "share"}, "gpu_busy"),
+    "reclaiming an underused pod": (lambda s: [card(0.5)], {"finding": "underused"}, "gpu_busy"),
+}
+
+
+@pytest.mark.parametrize(("readings", "options", "reason"), CASES.values(), ids=CASES)
+async def test_samples(tmp_path, readings, options, reason):
+    assert await verdict(tmp_path, readings, **options) == reason

@@ -1,0 +1,104 @@
+"""A reaper that dies, or loses the answer, between its write and its event."""
+
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+from connectors.kubernetes.client import Kubernetes
+from fallow.storage import topics_file
+from schemas.actions import ActionClosed
+from schemas.times import MINUTE_MS
+from tests.reaper.bench import wait_for
+from tests.support.command import environment
+
+_REAPER_ALONE = """
+import asyncio, pathlib, sys
+from fallow.config import load_settings
+from fallow.storage import open_bus
+from sinks.reaper.sink import run_reaper
+
+async def main(settings):
+    async with open_bus(settings) as bus:
+        await run_reaper(settings, bus)
+
+asyncio.run(main(load_settings(pathlib.Path(sys.argv[1]), {})))
+"""
+
+
+def kill_midway(bench, has_acted):
+    """The topics are locked during its last check of the cluster, so it can act but cannot tell of it."""
+    asked, locked = threading.Event(), threading.Event()
+
+    def metrics():
+        asked.set()
+        locked.wait(90)
+        return bench.pod_metrics()
+
+    bench.metrics[bench.namespace] = metrics
+    process = subprocess.Popen([sys.executable, "-c", _REAPER_ALONE, bench.config], env=environment())
+    with closing(sqlite3.connect(topics_file(bench.settings))) as topics:
+        try:
+            assert asked.wait(90)
+            topics.execute("BEGIN IMMEDIATE")
+            locked.set()
+            wait_for(has_acted, "the action")
+        finally:
+            process.kill()
+            process.wait()
+
+
+async def test_killed_after_a_patch_it_acts_once_and_says_so(bench):
+    web = bench.scaled(replicas=2)
+    await bench.plan(web)
+    await bench.feed(lag_ms=-MINUTE_MS)  # so that it need not wait for a minute to be folded
+    kill_midway(bench, lambda: bench.plane.get(web)["spec"]["replicas"] == 0)
+    assert await bench.news() == []
+    generation = bench.plane.get(web)["metadata"]["generation"]
+
+    assert await bench.turn() == ["applied: stopped"]
+    bench.restart()
+    assert await bench.turn(1) == []
+    assert bench.plane.get(web)["metadata"]["generation"] == generation
+    assert bench.kube_events() == [("GpuIdle", "Deployment"), ("Reclaimed", "Deployment")]
+
+    done = bench.command("restore", f"{bench.namespace}/deployment/web")
+    assert done == f"Restored Deployment web in {bench.namespace}. Fallow had scaled Deployment web to 0.\n"
+    assert bench.plane.get(web)["spec"]["replicas"] == 2
+    bench.restart()
+    assert (await bench.turn(), bench.last["by"]) == (["restored: requested"], "admin")
+
+
+async def test_killed_after_an_eviction_it_says_so_and_spares_the_next_pod(bench):
+    pod = bench.pod()
+    action = await bench.plan(pod)
+    await bench.feed(lag_ms=-MINUTE_MS)  # so that it need not wait for a minute to be folded
+    kill_midway(bench, lambda: bench.plane.get(pod) is None)
+    assert await bench.news() == []
+    await bench.tell(ActionClosed, action)
+    namesake = bench.pod()
+    assert await bench.turn() == ["applied: evicted"]
+    assert bench.plane.get(pod) == namesake
+
+
+@pytest.mark.parametrize("lands", [True, False])
+async def test_a_patch_whose_answer_is_lost_counts_towards_the_caps(bench, monkeypatch, lands):
+    bench.configure(reaper={"actions_per_hour": 1})
+    for name in "ab":
+        owner = bench.create("ray.io/v1", "RayCluster", name)
+        await bench.plan(owner, [bench.pod(name, owner=owner)])
+    patch = Kubernetes.patch
+
+    async def time_out(*arguments):
+        monkeypatch.undo()
+        if lands:
+            await patch(*arguments)
+        raise TimeoutError
+
+    monkeypatch.setattr(Kubernetes, "patch", time_out)
+    assert await bench.turn() == []
+    assert await bench.turn(0.1) == ["applied: stopped", "refused: hourly_cap"]
+    assert bench.last["pod"] == "b"

@@ -1,0 +1,146 @@
+"""The live connectors, the folds and the reaper together, on a clock that the test moves minute by minute."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from connectors import clock
+from fallow.roles import Role
+from fallow.run import run_worker
+from fallow.sources import run_sources
+from schemas.settings import KubernetesSettings
+from schemas.times import MINUTE_MS, ceil_to, parse_time
+from sinks.reaper.activity import folded_until_ms
+from streams import local_runner
+from tests.reaper.bench import gpu_node, pod_spec, wait_for
+from tests.support.exporter import run_exporter
+from tests.support.objects import card_labels, dcgm_lines, kube
+
+
+class Pipeline:
+    def __init__(self, bench, port):
+        self.bench, self.port = bench, port
+        self.node = f"{bench.namespace}-node"
+        self.now_ms = ceil_to(clock.now_ms(), MINUTE_MS) + MINUTE_MS
+        self.task = None
+
+    def start(self, policy):
+        bench = self.bench
+        bench.configure(
+            reaper={"warn_by_event": True},
+            policies=[{"match": {"namespace": bench.namespace}} | policy],
+            dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": "1m"},
+        )
+        # The connectors have a role of their own. The reaper keeps to its two.
+        settings = replace(
+            bench.settings, kubernetes=KubernetesSettings(kubeconfig=str(bench.plane.kubeconfig))
+        )
+        sources = run_sources(settings, bench.bus, [Role.KUBERNETES, Role.DCGM], [0])
+        self.task = asyncio.gather(sources, run_worker(settings, bench.bus))
+
+    async def run(self, minutes):
+        """Returns the reaper's answers."""
+        bench, answers = self.bench, []
+        while not await bench.bus.end_offset(bench.topics.samples, 0):
+            await self._let_it_work()
+        for _ in range(minutes):
+            self.now_ms += MINUTE_MS
+            async with asyncio.timeout(90):
+                while await folded_until_ms(bench.bus, bench.settings) < self.now_ms:
+                    await self._let_it_work()
+            answers += await bench.turn(feed=False)
+        return answers
+
+    async def story(self):
+        """Each action event as (minutes into its spell, type, owner)."""
+        return [
+            (
+                (parse_time(event["time"]) - parse_time(event["data"]["since"])) // MINUTE_MS,
+                event["type"].rpartition(".")[2],
+                event["data"]["owner"]["name"],
+            )
+            for event in await self.bench.read(self.bench.topics.action_events)
+        ]
+
+    async def _let_it_work(self):
+        await asyncio.sleep(0.002)
+        assert not self.task.done(), self.task.result()
+
+
+@pytest.fixture
+async def pipeline(bench, monkeypatch):
+    """`load` has the utilisation of each pod's card."""
+
+    def metrics():
+        for index, (pod, percent) in enumerate(it.load.items()):
+            labels = card_labels(it.node, index, f"{bench.namespace}/{pod}")
+            yield from dcgm_lines(
+                labels, {"DEV_GPU_UTIL": percent, "DEV_TOTAL_ENERGY_CONSUMPTION": it.now_ms}
+            )
+
+    with run_exporter(metrics) as port:
+        it = Pipeline(bench, port)
+        monkeypatch.setattr(clock, "time", SimpleNamespace(time_ns=lambda: it.now_ms * 1_000_000))
+        monkeypatch.setattr(clock, "asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0.002)))
+        monkeypatch.setattr(local_runner, "POLL_SECONDS", 0.002)
+        taints = [{"key": "own", "effect": "NoSchedule"}]
+        bench.plane.create(gpu_node(it.node, 3, spec={"taints": taints}))
+        it.here = {
+            "nodeSelector": {"kubernetes.io/hostname": it.node},
+            "tolerations": [{"operator": "Exists"}],
+        }
+        yield it
+        it.task.cancel()
+        await asyncio.gather(it.task, return_exceptions=True)
+
+
+async def test_the_lab_from_notice_to_eviction(bench, pipeline):
+    bench.pod("forgotten-notebook", spec={"nodeName": pipeline.node})
+    bench.pod("training", spec={"nodeName": pipeline.node})
+    bench.scaled("vllm", pod=pipeline.here)
+    scaling = {"scaleTargetRef": {"name": "vllm"}, "minReplicaCount": 1}
+    bench.create("keda.sh/v1alpha1", "ScaledObject", "vllm", spec=scaling)
+    serving = bench.pods("vllm")[0]["metadata"]["name"]
+    pipeline.load = {"forgotten-notebook": 0, "training": 90, serving: 0}
+    pipeline.start({"reclaim_after": "1h", "evict_bare_pods": True, "apply_to_running": True})
+
+    assert await pipeline.run(59) == []
+    assert bench.kube_events() == [("GpuIdle", "Pod")]
+    assert await pipeline.run(5) == ["applied: evicted"]
+    assert [pod["metadata"]["name"] for pod in bench.pods()] == ["training", serving]
+    story = await pipeline.story()
+    assert [each for each in story if each[2] == "forgotten-notebook"][:3] == [
+        (30, "warned", "forgotten-notebook"),
+        (60, "planned", "forgotten-notebook"),
+        (60, "applied", "forgotten-notebook"),
+    ]
+    assert [each[1:] for each in story if each[2] != "forgotten-notebook"] == [("withheld", "vllm")]
+
+
+async def test_an_on_demand_reclaim_gets_the_waiting_pod_bound(bench, pipeline):
+    """The reaper declines the first choice, whose CPU is at work, and the fold makes another."""
+    owners = {name: bench.scaled(name, pod=pipeline.here) for name in ("a", "b", "busy")}
+    names = {name: bench.pods(name)[0]["metadata"]["name"] for name in owners}
+    pipeline.load = {names["a"]: 0, names["b"]: 0, names["busy"]: 90}
+    pipeline.start({"on_demand": {"idle_threshold": "2m"}, "apply_to_running": True})
+    assert await pipeline.run(6) == []
+    assert await pipeline.story() == []
+
+    urgent = bench.plane.create(kube("scheduling.k8s.io/v1", "PriorityClass", bench.namespace, value=9000))
+    spec = pod_spec(priorityClassName=urgent["metadata"]["name"], **pipeline.here)
+    waiting = bench.create("v1", "Pod", "urgent", spec=spec)
+    wait_for(lambda: bench.plane.get(waiting)["status"].get("conditions"), "the scheduler's refusal")
+    for _ in range(10):
+        assert await pipeline.run(1) == []
+        if story := await pipeline.story():
+            break
+    ((_, _, first),) = story
+    bench.cpu[names[first]] = "1"
+
+    assert await pipeline.run(8) == ["refused: cpu_busy", "applied: stopped"]
+    assert bench.last["for_job"]["name"] == "urgent"
+    assert wait_for(lambda: bench.plane.get(waiting)["spec"].get("nodeName"), "the binding") == pipeline.node
+    replicas = {name: bench.plane.get(owner)["spec"]["replicas"] for name, owner in owners.items()}
+    assert replicas == {first: 1, "b" if first == "a" else "a": 0, "busy": 1}
