@@ -238,6 +238,7 @@ class FleetRules(Change, kw_only=True):
     cluster: str
     levels: tuple[str, ...] = ()
     shapes: tuple[PodSet, ...] = ()
+    acting_in: tuple[str, ...] = ()  # the namespaces, with wildcards, where the reaper is switched on
 
 
 class Fabric(Change, kw_only=True):

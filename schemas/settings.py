@@ -228,4 +228,10 @@ class Settings(Section):
 
     def fleet_rules(self, time_ms: int) -> FleetRules:
         shapes = tuple(shape.pod_set() for shape in self.shapes)
-        return FleetRules(time_ms=time_ms, cluster=self.cluster, levels=self.levels(), shapes=shapes)
+        return FleetRules(
+            time_ms=time_ms,
+            cluster=self.cluster,
+            levels=self.levels(),
+            shapes=shapes,
+            acting_in=tuple(self.reaper.namespaces),
+        )

@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import faust
@@ -80,7 +81,11 @@ class _Worker:
             try:
                 await self._bus.send(stage.offer(message.topic, message.offset, message.value or b""))
                 while stage.can_advance():
-                    await self._bus.send(stage.advance())
+                    # The reaper takes the relay's watermark as proof that the minute's events are out.
+                    for _, messages in groupby(
+                        stage.advance(), lambda each: each.topic == self._topics.relay
+                    ):
+                        await self._bus.send(list(messages))
             except BaseException:
                 self.stages = {}  # their state may be ahead of what was sent, so it must not be saved
                 raise

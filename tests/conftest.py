@@ -54,3 +54,8 @@ def test_data():
     if not folder:
         pytest.skip("FALLOW_TEST_DATA does not name a folder of test data")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """The live tests mostly wait for the clock, so they start first and others run beside them."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/test_live.py"))

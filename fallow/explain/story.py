@@ -1,7 +1,6 @@
 """A pod's story, in sentences."""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -82,7 +81,7 @@ def story_of(known: Known, settings: Settings) -> Story:
     story.next = [*_next(unit, rule, known)] if rule else []
     if not story.next:
         story.next = ["Nothing. Its findings are only reported."]
-    elif known.is_live and not any(fnmatchcase(pod.namespace, each) for each in settings.reaper.namespaces):
+    elif known.is_live and not settings.reaper.acts_in(pod.namespace):
         story.next.append(f"The reaper is not switched on for {pod.namespace}, so it will change nothing.")
     return story
 

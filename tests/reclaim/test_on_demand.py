@@ -149,3 +149,12 @@ def test_why_a_pod_is_spared_is_said_once_however_jobs_come_and_go(scene):
     for start in (10, 20, 30):
         scene.add(waiting_pod(f"prod/at-{start}", {GPU: 1}), start=start, end=start + 3)
     assert story(scene.replay(end=40)) == [(11, "withheld")]
+
+
+def test_a_job_does_not_count_on_a_namespace_that_is_in_a_dry_run(scene):
+    scene.config["policies"][1]["match"] = {"namespace": "lab*"}
+    scene.config["reaper"] = {"namespaces": ["lab-2"]}
+    running(scene, "lab-1/a")
+    running(scene, "lab-2/b")
+    scene.add(waiting_pod("prod/next", {GPU: 1}))
+    assert planned(scene.replay(end=9)) == {"b": "next"}

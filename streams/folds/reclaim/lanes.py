@@ -1,6 +1,7 @@
 """The three ways to a step: after a time, at somebody's request, and on demand. Each gives cases by lane."""
 
 from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
@@ -90,6 +91,8 @@ def demanded(
             obstacle,
         )
 
+    # Once the reaper acts anywhere, a job must not count on a workload that is only in a dry run.
+    acting_in = (cluster.rules and cluster.rules.acting_in) or ("*",)
     cases, candidates, chosen_for = {}, [], {}
     for lane, (unit, rule) in offered.items():
         is_wanted = top >= rule.priority + (not rule.equal_priority)
@@ -99,7 +102,7 @@ def demanded(
         is_protected = unit.standing > max(top, rule.priority)
         if obstacle := _obstacle(unit, "reclaim", rule, end_ms) or (_OUTRANKS if is_protected else None):
             cases[lane] = case(unit, rule, obstacle)
-        elif is_wanted:
+        elif is_wanted and any(fnmatchcase(unit.namespace, each) for each in acting_in):
             candidates.append(unit)
             if (spell := spells.open.get(lane)) and spell.action.for_job:
                 chosen_for[unit.key] = spell.action.for_job.uid
