@@ -1,6 +1,7 @@
 # Fallow's development commands. Each sets up what it needs.
 
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 
 .PHONY: demo test lint bench soak schemas pins
@@ -9,7 +10,7 @@ demo: .venv/.installed
 	@$(BIN)/fallow demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
