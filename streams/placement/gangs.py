@@ -58,7 +58,8 @@ class Gang(NamedTuple):
 
     def most_pods(self, capacity: Capacity) -> int:
         """That could be placed under all the constraints."""
-        return int(self.required_room(capacity.layout, self.slots(capacity)).max(initial=0))
+        slots = self.slots(capacity)
+        return int(self.required_room(capacity.layout, slots).max()) if np.count_nonzero(slots) else 0
 
     def fits(self, capacity: Capacity) -> bool:
         return self.most_pods(capacity) >= self.pod_set.count
@@ -69,12 +70,12 @@ class Gang(NamedTuple):
     def _rooms_at(self, layout: Layout, slots: Ints, depths: Iterable[int]) -> list[Ints]:
         rooms, sizes, at_nodes = [], self.slice_sizes(), None
         for depth in sorted(depths, reverse=True):
-            domains = self.domains(layout, depth)
-            slots = slots if at_nodes is None else domains.total(slots, at_nodes)
+            if depth < len(self.levels):
+                domains = self.domains(layout, depth)
+                slots, at_nodes = domains.total(slots, at_nodes), domains.first_node
             if depth in sizes:
                 slots = slots - slots % sizes[depth]
             rooms.append(slots)
-            at_nodes = domains.first_node
         return rooms[::-1]
 
 
@@ -98,11 +99,12 @@ def place(capacity: Capacity, gang: Gang, preference: ArrayLike | None = None) -
 
     shares = {_best(np.flatnonzero(rooms[top] >= count), ranks(top)): count}
     for depth in range(top + 1, len(rooms)):
-        parents = gang.domains(layout, depth - 1).of_node[gang.domains(layout, depth).first_node]
         room, rank = rooms[depth], ranks(depth)
+        roomy = room.nonzero()[0]
+        parents = gang.domains(layout, depth - 1).of_node[gang.domains(layout, depth).first_node[roomy]]
         inner: dict[int, int] = {}
         for parent, pods in shares.items():
-            children = np.flatnonzero((parents == parent) & (room > 0))
+            children = roomy[parents == parent]
             inner |= _share_out(pods, children, room, rank, largest_first=preference is None)
         shares = inner
     return dict(sorted(shares.items()))

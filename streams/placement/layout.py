@@ -26,11 +26,14 @@ class Domains(NamedTuple):
     path: Path
     of_node: Ints
     first_node: Ints  # of each domain
+    in_order: Ints  # the nodes, domain by domain
+    starts: Ints  # of each domain, among those
 
     def total(self, amounts: Ints, at_nodes: Ints | None = None) -> Ints:
         """Sums by domain. There is an amount for each node, or for each of `at_nodes`."""
-        domains = self.of_node if at_nodes is None else self.of_node[at_nodes]
-        return np.bincount(domains, amounts, len(self.first_node)).astype(np.int64)
+        if at_nodes is None:
+            return np.add.reduceat(amounts[self.in_order], self.starts, dtype=np.int64)
+        return np.bincount(self.of_node[at_nodes], amounts, len(self.first_node)).astype(np.int64)
 
 
 class Layout:
@@ -93,7 +96,9 @@ class Layout:
                 values, codes = self._label(path[-1])
                 keys = self.domains(path[:-1]).of_node * len(values) + codes
             _, first_node, of_node = np.unique(keys, return_index=True, return_inverse=True)
-            self._domains[path] = Domains(path, of_node, first_node)
+            in_order = np.argsort(of_node, kind="stable")
+            starts = np.searchsorted(of_node[in_order], np.arange(len(first_node)))
+            self._domains[path] = Domains(path, of_node, first_node, in_order, starts)
         return self._domains[path]
 
     def labels_of(self, node: int, path: Path) -> dict[str, str]:

@@ -77,12 +77,15 @@ class _Search:
             freed = releases.freed[resource][rows] if resource in releases.freed else 0
             np.minimum(slots, (capacity.free(resource)[nodes] + freed) // amount, out=slots)
         gains = slots - self._slots[nodes]
-        self._rows, self._nodes, self._gains = rows[gains > 0], nodes[gains > 0], gains[gains > 0]
+        useful = (gains > 0).nonzero()[0]
+        self._rows, self._nodes, self._gains = rows[useful], nodes[useful], gains[useful]
 
     def best(self) -> _Pick | None:
         if self._count == 1 or self._depth == len(self._gang.levels):  # one node must hold it all
             rows = self._rows[self._slots[self._nodes] + self._gains >= self._count]
             return self._pick(rows[:1]) if len(rows) else None
+        if self._slots.sum() + self._gains.sum() < self._count:  # as on many a flavor with few nodes
+            return None
 
         # Of the rows that gain the same on a node, the first is the least disruptive.
         firsts = np.sort(np.unique(self._nodes * (self._count + 1) + self._gains, return_index=True)[1])
@@ -151,8 +154,8 @@ class _Search:
         ):
             narrow, wide = (self._gang.domains(self._layout, each) for each in (inner, depth))
             merged: dict[int, _Table] = {}
-            for child, table in tables.items():
-                parent = int(wide.of_node[narrow.first_node[child]])
+            parents = wide.of_node[narrow.first_node[list(tables)]].tolist()
+            for parent, table in zip(parents, tables.values(), strict=True):
                 merged[parent] = _combine(merged[parent], table, enough) if parent in merged else table
             if depth in sizes:
                 before = self._slots if depth == inner else wide.total(rooms[inner], narrow.first_node)

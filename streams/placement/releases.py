@@ -59,10 +59,12 @@ class Releases:
             whole, names = sum(map(disruption, group)), sorted({pod.node for pod in group})
             for name in names:
                 here = [pod.needs.requests for pod in group if pod.node == name]
-                freed = tuple(sum(requests.get(resource, 0) for requests in here) for resource in resources)
+                amounts = [[requests.get(resource, 0) for resource in resources] for requests in here]
+                freed = tuple(map(sum, zip(*amounts, strict=True)))
                 singles[layout.index[name]].append(_Choice(whole, (number,), freed))
                 # Such a group is counted in full on each of its nodes, which may hide a better plan.
-                self.complete[layout.index[name]] &= len(names) == 1
+                if len(names) > 1:
+                    self.complete[layout.index[name]] = False
 
         rows = sorted((*choice, node) for node, own in singles.items() for choice in self._choices(node, own))
         self.disruption: list[int] = [row[0] for row in rows]
