@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 
 from fallow.commands import fabric
-from fallow.commands.explain import explain
 from fallow.commands.backtest import backtest
+from fallow.commands.explain import explain
 from fallow.commands.fit import fit
 from fallow.commands.jobs import jobs
 from fallow.commands.reaper import pause, restore, resume, snooze
