@@ -7,16 +7,20 @@ from contextlib import asynccontextmanager, suppress
 
 from connectors.clock import now_ms
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
+from connectors.kubernetes.custody import snooze_of
 from connectors.kubernetes.kinds import parse_object
 from schemas.custody import SNOOZE_REASON, SNOOZE_UNTIL
 from schemas.errors import FallowError
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, floor_to, format_time
+from sinks.reaper.levers import Lever
 from sinks.reaper.live import Found, Namespace
+from sinks.reaper.receipts import receipts_on
 from sinks.reaper.undo import in_force, pulled_levers, undo
 
 _TARGET = re.compile(r"([a-z0-9-]+)/(?:([A-Za-z0-9]+)/)?([a-z0-9][a-z0-9.-]*)")
 _TRIES = 5
+_NOT_LIFTED = "One that was made in chat, or is on a pod or the namespace, still runs to its end."
 
 
 async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -> str:
@@ -26,11 +30,14 @@ async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -
     async with _connected(settings, target) as (api, place, kind, name):
         tops = await _tops(Namespace(api, settings, place), kind, name)
         top = _only(tops, target)
+        own = snooze_of(parse_object(top.document))
+        if not (length_ms or (own and own.until_ms > now_ms())):
+            raise FallowError(f"nothing to lift: {top} in {place} has no snooze of its own. {_NOT_LIFTED}")
         annotations = {SNOOZE_UNTIL: until, SNOOZE_REASON: reason or None}
         await api.patch(top.path, {"metadata": {"uid": top.uid, "annotations": annotations}})
-    return (
-        f"Snoozed {top} in {place} until {until}." if length_ms else f"Lifted the snooze of {top} in {place}."
-    )
+    if length_ms:
+        return f"Snoozed {top} in {place} until {until}."
+    return f"Lifted the snooze that was on {top} in {place}. {_NOT_LIFTED}"
 
 
 async def restore(settings: Settings, target: str) -> str:
@@ -48,7 +55,7 @@ async def restore(settings: Settings, target: str) -> str:
 
 async def _restore(namespace: Namespace, kind: str | None, name: str, target: str, by: str) -> str:
     tops = await _tops(namespace, kind, name)
-    levers = {top.uid: in_force(await pulled_levers(top, namespace)) for top in tops}
+    levers = {top.uid: await _levers_in_force(top, namespace) for top in tops}
     if not tops:
         raise FallowError(f"found no {target}. A bare pod that was evicted cannot be restored.")
     if not (acted_on := [top for top in tops if levers[top.uid]]):
@@ -58,6 +65,18 @@ async def _restore(namespace: Namespace, kind: str | None, name: str, target: st
     await undo(lever, top, namespace, by, now_ms())
     more = f" It had also {earlier[-1].receipt.did}. Run this again to undo that." if earlier else ""
     return f"Restored {top} in {namespace.name}. Fallow had {lever.receipt.did}.{more}"
+
+
+async def _levers_in_force(top: Found, namespace: Namespace) -> list[Lever]:
+    """Few people may list KEDA's and Kueue's kinds, even where they are absent. What was done to the
+    owner itself can be undone all the same."""
+    try:
+        return in_force(await pulled_levers(top, namespace))
+    except ApiError as error:
+        own = in_force([Lever(top, receipt) for receipt in receipts_on(top)])
+        if error.status != 403 or not own:
+            raise
+        return sorted(own, key=lambda lever: lever.receipt.time_ms)
 
 
 @asynccontextmanager

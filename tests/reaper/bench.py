@@ -121,16 +121,16 @@ class Bench:
         subjects = [{"kind": "User", "name": "fallow"}]
         reference = {"kind": "ClusterRole", "name": role}
         binding = self.create(RBAC, "RoleBinding", role, roleRef=reference, subjects=subjects)
-        wait_for(lambda: self._may(*right), "the role")
+        wait_for(lambda: self.may(*right), "the role")
         return binding
 
     def forbid_writes(self):
         self.plane.delete(self._binding)
-        wait_for(lambda: not self._may("", "events", "create"), "the role to go")
+        wait_for(lambda: not self.may("", "events", "create"), "the role to go")
 
-    def _may(self, group, resource, verb):
+    def may(self, group, resource, verb, user="fallow"):
         attributes = {"namespace": self.namespace, "group": group, "resource": resource, "verb": verb}
-        review = {"spec": {"user": "fallow", "resourceAttributes": attributes}}
+        review = {"spec": {"user": user, "resourceAttributes": attributes}}
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         return self.plane.request("POST", path, review)["status"]["allowed"]
 

@@ -1,11 +1,24 @@
 """`fallow snooze`, `restore` and `pause`, as people use and misuse them."""
 
+import json
+
 import pytest
 
 from schemas.errors import FallowError
 from schemas.times import HOUR_MS
 from sinks.reaper import by_hand
-from tests.reaper.bench import command, wait_for
+from tests.reaper.bench import RBAC, command, wait_for
+
+
+def kubeconfig_of_account(bench, name):
+    bench.create("v1", "ServiceAccount", name)
+    path = f"/api/v1/namespaces/{bench.namespace}/serviceaccounts/{name}/token"
+    kubeconfig = json.loads(bench.plane.kubeconfig_for("fallow").read_text())
+    kubeconfig["users"][0]["user"]["token"] = bench.plane.request("POST", path, {"spec": {}})["status"][
+        "token"
+    ]
+    (file := bench.folder / f"{name}.kubeconfig").write_text(json.dumps(kubeconfig))
+    return file
 
 
 async def test_a_snooze_by_a_pods_name_goes_on_its_owner_and_can_be_lifted(bench):
@@ -58,3 +71,34 @@ def test_a_command_that_can_do_nothing_fails(tmp_path, monkeypatch, arguments, m
     with pytest.raises(FallowError, match=message):
         command(*arguments)
     assert not list(tmp_path.iterdir())
+
+
+async def test_lift_claims_only_what_it_did(bench):
+    owner = bench.create("ray.io/v1", "RayCluster", "ray")
+    target = f"{bench.namespace}/ray"
+    with pytest.raises(FallowError, match=r"nothing to lift.*made in chat"):
+        bench.command("snooze", target, "--lift")
+    assert bench.plane.get(owner) == owner
+    bench.command("snooze", target, "--for", "1h")
+    assert "made in chat" in bench.command("snooze", target, "--lift")
+    with pytest.raises(FallowError, match="nothing to lift"):
+        bench.command("snooze", target, "--lift")
+
+
+async def test_a_restore_needs_no_rights_beyond_the_workload(bench):
+    """The API server answers 403 for KEDA's and Kueue's kinds even where they are not installed."""
+    web, target = bench.scaled(), f"{bench.namespace}/web"
+    rules = [{"apiGroups": ["apps"], "resources": ["deployments"], "verbs": ["get", "patch"]}]
+    bench.create(RBAC, "Role", "developer", rules=rules)
+    user = f"system:serviceaccount:{bench.namespace}:developer"
+    subjects, role = [{"kind": "User", "name": user}], {"kind": "Role", "name": "developer"}
+    bench.create(RBAC, "RoleBinding", "developer", roleRef=role, subjects=subjects)
+    wait_for(lambda: bench.may("apps", "deployments", "patch", user), "the role")
+    own = {"KUBECONFIG": str(kubeconfig_of_account(bench, "developer"))}
+    with pytest.raises(FallowError, match="scaledobjects"):
+        command("restore", target, **own)
+
+    await bench.plan(web)
+    assert await bench.act() == ["applied: stopped"]
+    assert command("restore", target, **own).startswith("Restored Deployment web")
+    assert bench.plane.get(web)["spec"]["replicas"] == 1
