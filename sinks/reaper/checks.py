@@ -46,12 +46,15 @@ async def find_workload(action: Action, namespace: Namespace) -> Workload:
         raise Refusal("gone", f"the {owner.kind} that was judged has been deleted or replaced", final=True)
 
     owners = await namespace.owners(neighbours)
-    pods = [pod for pod in neighbours if (it := owners.top(pod)).kind == top.kind and it.name == top.name]
+    custodian = Custodian(namespace.settings, owners)  # to name the owner just as the fold was told it
     judged = {pod.uid for pod in action.pods}
     for uid in sorted(judged):
-        if (now := owners.top(by_uid[uid])).uid != top.uid:
+        if (now := custodian.custody(by_uid[uid]).owner).uid != top.uid:
             name = by_uid[uid].metadata.name
             raise Refusal("owner_changed", f"the top owner of {name} is {now.kind} {now.name}", final=True)
+    pods = [
+        pod for pod in neighbours if pod.metadata.uid in judged or (top.kind, top.name) in owners.chain(pod)
+    ]
     for each in pods:
         if each.metadata.uid not in judged and (gpu_requests(each) or may_claim(each)):
             raise Refusal("other_pods", f"its GPU pod {each.metadata.name} has not been found idle")

@@ -176,7 +176,7 @@ async def test_consents_and_owners_are_read_from_the_live_objects(bench):
     synced = bench.create(RAY, "RayCluster", "synced", labels={"argocd.argoproj.io/instance": "apps"})
     await bench.plan(synced, [bench.pod("worker", owner=synced)])
     await bench.plan(adopted, [adopted])
-    reference = {"apiVersion": "example.com/v1", "kind": "Thing", "name": "t", "uid": "1"}
+    reference = {"apiVersion": "example.com/v1", "kind": "Thing", "name": "t", "uid": "1", "controller": True}
     bench.plane.patch(adopted, {"metadata": {"ownerReferences": [reference]}})
     assert await bench.turn() == ["refused: no_consent"] * 3 + ["refused: owner_changed"]
 
@@ -195,4 +195,13 @@ async def test_without_fresh_cpu_metrics_it_abstains_unless_the_rule_waives_them
     assert await bench.turn() == ["refused: no_cpu_metrics"]
     assert "does not answer" in bench.last["summary"]
     await bench.plan(pod, consents=("evict_bare_pods", "skip_cpu_check"))
+    assert await bench.turn() == ["applied: evicted"]
+
+
+async def test_a_pod_that_is_only_tied_to_a_config_map_is_bare_as_it_is_for_the_fold(bench):
+    tie = bench.create("v1", "ConfigMap", "session")
+    reference = {"apiVersion": "v1", "kind": "ConfigMap", "name": "session", "uid": tie["metadata"]["uid"]}
+    pod = bench.pod()
+    bench.plane.patch(pod, {"metadata": {"ownerReferences": [reference]}})
+    await bench.plan(pod)
     assert await bench.turn() == ["applied: evicted"]
