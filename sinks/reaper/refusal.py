@@ -3,7 +3,7 @@
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError
 
 # From an object of a shape that nobody expected, which must not end the process.
-SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError)
+SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 # These often clear within seconds, so they are told only once they have lasted.
 BRIEF = ("pipeline_behind", "not_warned", "lead_time", "conflict", "unmeasured", "api_error")
 # These would stop an action on any other workload too, so it is no use to look for another.

@@ -5,6 +5,7 @@ import logging
 
 from connectors.kubernetes.client import connect
 from schemas.bus import Bus
+from schemas.errors import FallowError
 from schemas.settings import Settings
 from sinks.reaper.gates import warns_by_event
 from sinks.reaper.reaper import Reaper
@@ -12,6 +13,7 @@ from sinks.reaper.reaper import Reaper
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2
+_RESTART_SECONDS = 30
 
 
 async def run_reaper(settings: Settings, bus: Bus) -> None:
@@ -22,8 +24,15 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
     else:
         log.warning("nobody can be warned, so the reaper will not act. Set chat, or reaper.warn_by_event.")
     async with connect(settings.kubernetes) as api:
-        reaper = Reaper(settings, bus, api)
-        await reaper.start()
         while True:
-            await reaper.turn()
-            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                reaper = Reaper(settings, bus, api)  # a new one finds out what the last left half done
+                await reaper.start()
+                while True:
+                    await reaper.turn()
+                    await asyncio.sleep(_POLL_SECONDS)
+            except FallowError:
+                raise
+            except Exception:  # the ledger may share this process
+                log.exception("the reaper starts again in %d s", _RESTART_SECONDS)
+                await asyncio.sleep(_RESTART_SECONDS)

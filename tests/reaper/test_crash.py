@@ -1,5 +1,6 @@
 """A reaper that dies, or loses the answer, between its write and its event."""
 
+import asyncio
 import sqlite3
 import subprocess
 import sys
@@ -11,8 +12,11 @@ import pytest
 from connectors.kubernetes.client import Kubernetes
 from fallow.storage import topics_file
 from schemas.actions import ActionClosed
+from schemas.control import Restore
 from schemas.times import MINUTE_MS
-from tests.reaper.bench import wait_for
+from sinks.reaper import sink
+from sinks.reaper.teller import Teller
+from tests.reaper.bench import owner_of, wait_for
 from tests.support.command import environment
 
 _REAPER_ALONE = """
@@ -102,3 +106,37 @@ async def test_a_patch_whose_answer_is_lost_counts_towards_the_caps(bench, monke
     assert await bench.turn() == []
     assert await bench.turn(0.1) == ["applied: stopped", "refused: hourly_cap"]
     assert bench.last["pod"] == "b"
+
+
+async def test_an_annotation_nested_too_deep_fails_only_its_own_restore(bench):
+    owner = bench.create("ray.io/v1", "RayCluster", "ray", spec={})
+    bench.pod(owner=owner)
+    await bench.plan(owner)
+    assert await bench.turn() == ["applied: stopped"]
+    receipt = bench.plane.get(owner)["metadata"]["annotations"]["fallow/reclaimed"]
+    deep = receipt.replace('"before":null', f'"before":{"[" * 600}{"]" * 600}')
+    bench.annotate(owner, {"fallow/reclaimed": deep})
+    about = {"namespace": bench.namespace, "owner": owner_of(owner)}
+    await bench.control(Restore(id="press", sent_ms=bench.clock() + 1, **about))
+    assert await bench.turn(0.1) == ["refused: not_restored"]
+
+
+async def test_an_unforeseen_error_restarts_the_reaper_and_not_the_process(bench, monkeypatch, caplog):
+    pod = bench.pod()
+    await bench.plan(pod)
+    await bench.feed(lag_ms=-MINUTE_MS)
+    applied = Teller.applied
+
+    async def fail_once(*_arguments):
+        monkeypatch.setattr(Teller, "applied", applied)
+        raise RuntimeError("unforeseen")
+
+    monkeypatch.setattr(Teller, "applied", fail_once)
+    monkeypatch.setattr(sink, "_RESTART_SECONDS", 0)
+    role = asyncio.create_task(sink.run_reaper(bench.settings, bench.bus))
+    async with asyncio.timeout(90):
+        while not (answers := await bench.news()) and not role.done():
+            await asyncio.sleep(0.01)
+    role.cancel()
+    await asyncio.gather(role, return_exceptions=True)
+    assert answers == ["applied: evicted"] and "unforeseen" in caplog.text
