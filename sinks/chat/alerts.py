@@ -46,8 +46,8 @@ def _notice(alert: Alert, audience: Audience, cluster: str, zone: ZoneInfo) -> N
 
 
 def _breaker_notices(board: Board, audience: Audience, cluster: str) -> Iterator[Notice]:
-    refused_ms, reset_ms = board.breaker_ms.get("refused"), board.breaker_ms.get("reset", 0)
-    if refused_ms is None:
+    tripped_ms, reset_ms = board.breaker_ms.get("tripped"), board.breaker_ms.get("reset", 0)
+    if tripped_ms is None:
         return
     notice = Notice(
         id=derive_id(cluster, "breaker"),
@@ -56,7 +56,7 @@ def _breaker_notices(board: Board, audience: Audience, cluster: str) -> Iterator
         title=f"The reaper's breaker in {cluster} has been reset",
         lines=["The reaper acts again."],
     )
-    if refused_ms > reset_ms:
+    if tripped_ms > reset_ms:
         notice.title = f"The reaper's breaker in {cluster} has tripped"
         notice.lines = [
             "A large share of the fleet turned idle at once, which is more often an outage than waste.",
@@ -64,5 +64,5 @@ def _breaker_notices(board: Board, audience: Audience, cluster: str) -> Iterator
         ]
         notice.is_open, notice.alarms = True, {f"tripped-{reset_ms}"}
     else:
-        notice.endings = {f"reset-{refused_ms}"}
+        notice.endings = {f"reset-{tripped_ms}"}
     yield notice

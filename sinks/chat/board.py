@@ -1,5 +1,6 @@
 """What is true now, as far as chat cares: the sum of the events and control records so far."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -11,8 +12,10 @@ from schemas.custody import Owner
 from schemas.events import IdleClosed, IdleEvent, OpenFinding
 from schemas.stranded import StrandedClosed, StrandedEvent
 from schemas.times import DAY_MS, parse_time
-from sinks.chat.notice import DRY_RUN, Audience
+from sinks.chat.notice import Audience
 from sinks.chat.store import Store
+from sinks.deliveries import DRY_RUN, note_delivery
+from sinks.reaper.switch import is_trip
 
 _ENDED_KEPT_MS = 2 * DAY_MS
 _APPLIED_KEPT_MS = 30 * DAY_MS  # and so for how long the restore button works
@@ -50,11 +53,11 @@ class Board:
         self.workloads = store.shelf("workloads", Workload)
         self.findings = store.shelf("findings", OpenFinding)  # by pod UID
         self.alerts = store.shelf("alerts", Alert)
-        self.delivered_ms = store.shelf("delivered", int)  # by a warning's mark
+        self.delivered_ms = store.shelf("delivered", int)  # by the spell that a receipt names
         self.snoozes = store.shelf("snoozes", Snoozed)  # by workload, like the next two
         self.reclaims = store.shelf("reclaims", ReclaimNow)
         self.restores = store.shelf("restores", Restore)
-        self.breaker_ms = store.shelf("breaker", int)  # when it last refused, and was last reset
+        self.breaker_ms = store.shelf("breaker", int)  # when it last tripped, and was last reset
 
     def clear(self) -> None:
         for shelf in vars(self).values():
@@ -79,8 +82,6 @@ class Board:
         elif (spell.stage, stage) == ("applied", "refused"):
             spell.trouble = action.summary
         self.workloads[key] = workload
-        if (stage, action.reason) == ("refused", "breaker"):
-            self.breaker_ms["refused"] = time_ms
 
     def take_finding(self, event: IdleEvent) -> None:
         finding, time_ms, since_ms = event.data, parse_time(event.time), parse_time(event.data.since)
@@ -123,8 +124,7 @@ class Board:
     def take_control(self, record: ControlRecord) -> None:
         match record:
             case Delivered():
-                warning = record.spell + DRY_RUN * record.id.endswith(DRY_RUN)
-                self.delivered_ms.setdefault(warning, record.sent_ms)
+                note_delivery(self.delivered_ms, record)
             case Snoozed():
                 key = workload_key(record.namespace, record.owner)
                 self.snoozes[key] = max(self.snoozes.get(key, record), record, key=lambda each: each.until_ms)
@@ -132,6 +132,8 @@ class Board:
                 self.reclaims[workload_key(record.namespace, record.owner)] = record
             case Restore():
                 self.restores[workload_key(record.namespace, record.owner)] = record
+            case Paused(paused=True) if is_trip(record):
+                self.breaker_ms["tripped"] = max(record.sent_ms, self.breaker_ms.get("tripped", 0))
             case Paused(paused=False):
                 self.breaker_ms["reset"] = max(record.sent_ms, self.breaker_ms.get("reset", 0))
 
@@ -147,9 +149,7 @@ class Board:
             kept = {
                 name: spell
                 for name, spell in workload.spells.items()
-                if self.stands(spell)
-                or now_ms - spell.changed_ms
-                < (_APPLIED_KEPT_MS if spell.stage == "applied" else _ENDED_KEPT_MS)
+                if self.stands(spell) or now_ms - spell.changed_ms < _kept_ms(spell, workload)
             }
             if not kept:
                 del self.workloads[key]
@@ -186,6 +186,21 @@ class Board:
 
 def workload_key(namespace: str, owner: Owner) -> str:
     return f"{namespace}/{owner.kind}/{owner.name}"
+
+
+def has_come_back(spell: Spell, spells: Iterable[Spell]) -> bool:
+    """Whether the spell ended in a reclaim, and the workload has had other pods since."""
+    if (spell.stage, spell.action.action) != ("applied", "reclaim"):
+        return False
+    taken = {pod.uid for pod in spell.action.pods}
+    later = (each for each in spells if each.began_ms > spell.changed_ms)
+    return any(pod.uid not in taken for each in later for pod in each.action.pods)
+
+
+def _kept_ms(spell: Spell, workload: Workload) -> int:
+    """A reclaim must not outlast the later spell which shows that it is over."""
+    is_in_force = spell.stage == "applied" and not has_come_back(spell, workload.spells.values())
+    return _APPLIED_KEPT_MS if is_in_force else _ENDED_KEPT_MS
 
 
 def _may_follow(stage: str, next_stage: str) -> bool:

@@ -12,7 +12,7 @@ from schemas.control import Delivered
 from schemas.ids import derive_id
 from sinks.chat.clock import Clock
 from sinks.chat.lanes import Failure, Job
-from sinks.chat.notice import DRY_RUN, Notice
+from sinks.chat.notice import Notice
 from sinks.chat.people import People
 from sinks.chat.routes import channel_of
 from sinks.chat.slack_api import Found, SlackApi
@@ -84,14 +84,9 @@ class Courier:
     def receipts(self, notices: Mapping[str, Notice]) -> list[Delivered]:
         """For the warnings that have been posted, and that the control topic does not know of yet."""
         return [
-            Delivered(
-                id=f"delivered/{mark}",
-                sent_ms=post.told_ms[mark],
-                by="chat",
-                spell=mark.removesuffix(DRY_RUN),
-            )
+            Delivered(id=f"delivered/{mark}", sent_ms=post.told_ms[mark], by="chat", spell=warning)
             for notice in notices.values()
-            for mark in notice.receipts
+            for mark, warning in notice.receipts.items()
             if (post := self._posts.get(notice.id)) and mark in post.told_ms
         ]
 

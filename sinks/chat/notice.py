@@ -11,9 +11,6 @@ from schemas.ids import derive_id
 
 Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest"]
 
-# A warning's mark is its spell, with this added if it says that nothing will happen.
-DRY_RUN = "/dry-run"
-
 
 class Audience(Struct, frozen=True):
     namespace: str = ""
@@ -52,7 +49,7 @@ class Notice:
     alarms: set[str] = field(default_factory=set)  # marks that need a new post, as an edit notifies nobody
     news: set[str] = field(default_factory=set)  # marks that need one only if there is no message to edit
     endings: set[str] = field(default_factory=set)  # like news, but only for those who heard the start
-    receipts: set[str] = field(default_factory=set)  # warnings to report to the reaper, once posted
+    receipts: dict[str, str] = field(default_factory=dict)  # by mark, warnings to report once posted
 
     @property
     def marks(self) -> set[str]:

@@ -8,9 +8,10 @@ from schemas.chat_settings import ChatSettings
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, Duration, parse_time
-from sinks.chat.board import Board, Spell
-from sinks.chat.notice import DRY_RUN, Audience, Button, Notice, mark
+from sinks.chat.board import Board, Spell, has_come_back
+from sinks.chat.notice import Audience, Button, Notice, mark
 from sinks.chat.wording import cost, count, moment, some
+from sinks.deliveries import DRY_RUN, opposite
 from sinks.reaper.quiet import lead_ends_ms
 
 _DONE = {"share": "moved to the shared pool", "reclaim": "reclaimed"}
@@ -93,7 +94,6 @@ class WorkloadNotices:
     def _tell_coming(self, notice: Notice, spell: Spell, now_ms: int) -> None:
         action = spell.action
         is_real = action.action == "notify" or self._is_switched_on(action)
-        # With a mark of its own, so that switching the namespace on brings a new warning.
         warning = action.spell if is_real else action.spell + DRY_RUN
         delivered_ms = self._board.delivered_ms.get(warning)
         if action.action == "notify":
@@ -113,10 +113,10 @@ class WorkloadNotices:
         if action.losses:
             notice.lines.append(f"What would be lost: {'; '.join(action.losses)}.")
         if action.trigger != "request" and delivered_ms is None:
-            notice.alarms.add(warning)
-            # A dry run's receipt waits for the decision, lest it pass for a real one after a switch.
-            if is_real or spell.stage != "warned":
-                notice.receipts.add(warning)
+            # It names what it takes back, so that each switch of the namespace brings a new post.
+            alarm = mark(warning, self._board.delivered_ms.get(opposite(warning)))
+            notice.alarms.add(alarm)
+            notice.receipts[alarm] = warning
 
     def _step(self, action: Action, earliest_ms: int) -> str:
         done = _DONE[action.action]
@@ -155,8 +155,10 @@ class WorkloadNotices:
             notice.news.add(mark(action.spell, "applied"))
         if not _is_reversible(action):
             return
-        request = self._board.restores.get(key)
-        if request and spell.changed_ms <= request.sent_ms and now_ms < request.sent_ms + REQUEST_LASTS_MS:
+        request, spells = self._board.restores.get(key), self._board.workloads[key].spells.values()
+        # A press undoes one action. Once it has, the one before that needs a press of its own.
+        last_ms = max(each.changed_ms for each in spells if each.stage in ("applied", "restored"))
+        if request and last_ms < request.sent_ms and now_ms < request.sent_ms + REQUEST_LASTS_MS:
             notice.lines.append(f"Restore requested{_by(request.by)}.")
         else:
             notice.buttons.append(Button("restore", action.spell, "Restore", action.owner))
@@ -169,11 +171,7 @@ class WorkloadNotices:
 def _in_force(spells: list[Spell]) -> Spell | None:
     """The last action, unless it has been undone or the workload has come back from it."""
     applied = next((spell for spell in reversed(spells) if spell.stage == "applied"), None)
-    if applied is None or applied.action.action != "reclaim":
-        return applied
-    taken = {pod.uid for pod in applied.action.pods}
-    later = (spell for spell in spells if spell.began_ms > applied.changed_ms)
-    return None if any(pod.uid not in taken for spell in later for pod in spell.action.pods) else applied
+    return None if applied is None or has_come_back(applied, spells) else applied
 
 
 def _is_reversible(action: Action) -> bool:

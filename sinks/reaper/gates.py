@@ -2,6 +2,7 @@
 
 from schemas.settings import Settings
 from schemas.times import HOUR_MS, SECOND_MS, format_time
+from sinks.deliveries import DRY_RUN
 from sinks.reaper.memory import Memory, Spell, workload_key
 from sinks.reaper.quiet import lead_ends_ms
 from sinks.reaper.refusal import Refusal
@@ -32,7 +33,7 @@ def check_gates(spell: Spell, memory: Memory, watermark_ms: int, settings: Setti
             f"somebody undid the last action, so it is left alone until {format_time(until_ms)}",
         )
     if action.trigger != "request":
-        _check_warning(spell, memory.delivered_ms.get(action.spell), settings, now_ms)
+        _check_warning(spell, memory, settings, now_ms)
     recent = [namespace for time_ms, namespace in memory.applied if now_ms - time_ms < HOUR_MS]
     if len(recent) >= (cap := settings.reaper.actions_per_hour):
         raise Refusal("hourly_cap", f"the cap of {cap} an hour has been reached")
@@ -40,17 +41,23 @@ def check_gates(spell: Spell, memory: Memory, watermark_ms: int, settings: Setti
         raise Refusal("namespace_cap", f"the cap of {cap} an hour in one namespace has been reached")
 
 
-def _check_warning(spell: Spell, delivered_ms: int | None, settings: Settings, now_ms: int) -> None:
+def _check_warning(spell: Spell, memory: Memory, settings: Settings, now_ms: int) -> None:
     action = spell.action
     acts = settings.reaper.acts_in(action.namespace)
+    delivered_ms = memory.delivered_ms.get(action.spell)
     if not acts and warns_by_event(settings):
         delivered_ms = spell.warned_ms  # when a dry run would have posted the Event
+    elif not acts:
+        delivered_ms = delivered_ms or memory.delivered_ms.get(action.spell + DRY_RUN)
+    is_switched_on = acts and "dry_run" in spell.refused_ms
+    if delivered_ms is None and is_switched_on and "switched_on" not in spell.refused_ms:
+        # Told at once, since chat calls it a dry run until it hears otherwise.
+        raise Refusal("switched_on", "the dry run is over, and its owner gets a new warning first")
     if delivered_ms is None:
         has_means = settings.chat or warns_by_event(settings)
         hint = "" if has_means else " (configure chat, or set reaper.warn_by_event)"
         raise Refusal("not_warned", f"no warning has been delivered{hint}")
     # People learn that the warnings of a dry run lead to nothing, so the time starts over.
-    is_switched_on = acts and "dry_run" in spell.refused_ms
     if is_switched_on:
         delivered_ms = max(delivered_ms, spell.refused_ms.get("switched_on", now_ms))
     ends_ms = lead_ends_ms(delivered_ms, action.lead_seconds * SECOND_MS, settings.reaper.quiet_hours)

@@ -26,6 +26,7 @@ from schemas.custody import Owner
 from schemas.dead_letters import DeadLetter
 from schemas.times import DAY_MS, HOUR_MS, parse_time
 from schemas.topics import Topics
+from sinks.deliveries import note_delivery
 from sinks.reaper.switch import Switch
 
 log = logging.getLogger(__name__)
@@ -163,7 +164,7 @@ class Memory:
             case Paused():
                 self.switch.see(record)
             case Delivered():
-                self.delivered_ms.setdefault(record.spell, record.sent_ms)
+                note_delivery(self.delivered_ms, record)
             case Declined():
                 self.declined_ms[record.spell] = record.sent_ms
             case Restore():

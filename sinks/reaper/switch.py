@@ -16,6 +16,11 @@ _COPY, _BREAKER = "copy:", "breaker:"
 _SAME_SURGE_MS = 10 * MINUTE_MS
 
 
+def is_trip(record: Paused) -> bool:
+    """Whether the breaker wrote it, or it is a copy of such a record."""
+    return _BREAKER in record.id
+
+
 class Switch:
     def __init__(self) -> None:
         self.position: Paused | None = None
@@ -54,7 +59,7 @@ class Switch:
             by = f" by {position.by}" if position.by else ""
             because = f" ({position.reason})" if position.reason else ""
             raise Refusal(
-                "breaker" if _BREAKER in position.id else "paused",
+                "breaker" if is_trip(position) else "paused",
                 f"the reaper was paused{by} at {format_time(position.sent_ms)}{because}, "
                 "until somebody runs `fallow resume`",
             )

@@ -1,18 +1,15 @@
-import os
 from contextlib import closing
 
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
-from tests.chat.world import SetClock, World
+from tests.chat.world import SetClock, World, drop_proxies
 from tests.support.slack import run_slack
 
 
 @pytest.fixture
 async def world(tmp_path, monkeypatch):
-    for name in list(os.environ):
-        if name.lower().endswith("_proxy"):  # slack-sdk would use one even for loopback
-            monkeypatch.delenv(name)
+    drop_proxies(monkeypatch)
     clock = SetClock()
     with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
         async with run_slack(clock.now_ms) as slack:

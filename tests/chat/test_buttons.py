@@ -133,3 +133,15 @@ async def test_an_interaction_of_another_kind_is_acknowledged_and_ignored(world,
     envelope_id = await world.slack.push({"type": "view_submission", "user": {"id": "UOWNER"}})
     await world.press(world.slack.messages[0], "Snooze 4h", "UOWNER")
     assert envelope_id in world.slack.acknowledged and len(await world.control(AboutWorkload)) == 1
+
+
+async def test_an_old_reclaim_does_not_come_back_when_a_later_spell_is_forgotten(world, warned):
+    await world.emit("action.applied", warned)
+    await world.later(5)
+    later = warned | {"spell": "next", "pods": world.action("new")["pods"]}
+    await world.emit("action.warned", later)
+    await world.run()
+    await world.emit("action.closed", later | {"summary": "It is at work."})
+    await world.run()
+    await world.later(3 * 24 * 60)
+    assert world.slack.messages[-1].text.endswith("It is at work.")

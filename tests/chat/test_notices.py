@@ -111,16 +111,16 @@ async def test_a_dry_run_threatens_nothing_and_switching_on_warns_afresh(world):
     (message,) = world.slack.messages
     assert "This is a dry run, so nothing happens." in message.text and "will be" not in message.text
     assert "Reclaim now" not in message.buttons
-    assert not await world.control(Delivered)
     await world.stop()
     world.configure(switched_on=["sh*"])
     await world.later(40)
     assert "It will be reclaimed from Thu 17 Sep 13:10 UTC" in world.slack.messages[1].text
-    (receipt,) = await world.control(Delivered)
+    dry, receipt = await world.control(Delivered)
+    assert (dry.spell, receipt.spell) == ("spell-web/dry-run", "spell-web")
     assert receipt.sent_ms >= NOON_MS + 40 * MINUTE_MS
 
 
-async def test_a_dry_run_gets_its_receipt_with_the_decision(world):
+async def test_a_dry_runs_answer_brings_no_second_post(world):
     world.configure(switched_on=[])
     action = await world.warn()
     await world.run()
@@ -129,7 +129,7 @@ async def test_a_dry_run_gets_its_receipt_with_the_decision(world):
     await world.emit("action.refused", action | {"reason": "dry_run"})
     await world.run()
     (receipt,), (message,) = await world.control(Delivered), world.slack.messages
-    assert receipt.spell == "spell-web" and receipt.sent_ms < NOON_MS + MINUTE_MS
+    assert receipt.spell == "spell-web/dry-run" and receipt.sent_ms < NOON_MS + MINUTE_MS
     assert "nothing happens" in message.text
 
 

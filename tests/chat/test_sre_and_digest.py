@@ -103,11 +103,10 @@ async def test_a_webhook_hears_the_end_only_of_what_it_heard_begin(world):
 
 async def test_each_trip_of_the_breaker_is_told_once(world):
     for trip in (1, 2):
-        for name in "abc":
-            await world.emit(
-                "action.refused", world.action(f"{name}{trip}", reason="breaker", will_retry=True)
-            )
-            await world.run(2)
+        tripped_ms = world.clock.time_ms
+        for name in (f"breaker:{trip}", f"copy:breaker:{trip}"):
+            await world.bus.send([Paused(id=name, sent_ms=tripped_ms, paused=True).message(world.topics)])
+            await world.run(3)
         messages = world.slack.in_channel("CSRE")
         assert len(messages) == trip and "has tripped" in messages[-1].text
         await world.bus.send(

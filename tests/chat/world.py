@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import shutil
 from contextlib import AsyncExitStack, closing
 
@@ -27,6 +28,13 @@ CHAT = {
     "sre_channel": "CSRE",
     "admins": ["UADMIN"],
 }
+
+
+def drop_proxies(monkeypatch):
+    """slack-sdk would use one even for loopback."""
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
 
 
 class SetClock(Clock):

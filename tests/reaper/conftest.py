@@ -9,9 +9,12 @@ import pytest
 import yaml
 
 from schemas.owner_kinds import BUILT_IN
+from tests.chat.world import drop_proxies
 from tests.reaper.bench import POOL, Bench, gpu_node
+from tests.reaper.beside import Beside
 from tests.support.kubernetes import run_control_plane
 from tests.support.metrics_api import run_metrics_api
+from tests.support.slack import run_slack
 
 _STAND_INS = [
     *((kind.api_version, kind.kind) for kind in BUILT_IN if "." in kind.api_version),
@@ -46,3 +49,11 @@ def world(tmp_path_factory):
 async def bench(world, tmp_path):
     async with AsyncExitStack() as stack:
         yield Bench(world, tmp_path, stack)
+
+
+@pytest.fixture
+async def chat(bench, monkeypatch):
+    drop_proxies(monkeypatch)
+    async with run_slack(bench.clock) as slack:
+        yield (beside := Beside(bench, slack))
+        await beside.stop()
