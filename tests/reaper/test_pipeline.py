@@ -7,14 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from connectors import clock
+from connectors.kubernetes.owners import LEADER_WORKER_SET
 from fallow.roles import Role
 from fallow.run import run_worker
 from fallow.sources import run_sources
+from schemas.control import Delivered
 from schemas.settings import KubernetesSettings
 from schemas.times import MINUTE_MS, ceil_to, parse_time
 from sinks.reaper.activity import folded_until_ms
 from streams import local_runner
-from tests.reaper.bench import gpu_node, pod_spec, wait_for
+from tests.reaper.bench import gpu_node, pod_spec, template, wait_for
 from tests.support.exporter import run_exporter
 from tests.support.objects import card_labels, dcgm_lines, kube
 
@@ -24,11 +26,12 @@ class Pipeline:
         self.bench, self.port = bench, port
         self.node = f"{bench.namespace}-node"
         self.now_ms = ceil_to(clock.now_ms(), MINUTE_MS) + MINUTE_MS
-        self.task = None
+        self.task = self.chat = None
 
-    def start(self, policy):
-        bench = self.bench
-        bench.configure(
+    def start(self, policy, chat=None):
+        """Without `chat`, a Kubernetes Event is the warning."""
+        bench, self.chat = self.bench, chat
+        (chat or bench).configure(
             reaper={"warn_by_event": True},
             policies=[{"match": {"namespace": bench.namespace}} | policy],
             dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": "1m"},
@@ -51,6 +54,9 @@ class Pipeline:
                 while await folded_until_ms(bench.bus, bench.settings) < self.now_ms:
                     await self._let_it_work()
             answers += await bench.turn(feed=False)
+            if self.chat:
+                await self.chat.run(1)
+                bench.ahead_ms = 0  # only the minutes move the clock
         return answers
 
     async def story(self):
@@ -96,25 +102,34 @@ async def pipeline(bench, monkeypatch):
         await asyncio.gather(it.task, return_exceptions=True)
 
 
-async def test_the_lab_from_notice_to_eviction(bench, pipeline):
-    bench.pod("forgotten-notebook", spec={"nodeName": pipeline.node})
+async def test_the_lab_from_notice_to_eviction(bench, pipeline, chat):
+    """Chat takes one step a minute here, so its warning is a little late, and the eviction waits for it."""
+    bench.pod("forgotten-notebook", spec={"nodeName": pipeline.node}, annotations={"fallow/owner": "owner"})
     bench.pod("training", spec={"nodeName": pipeline.node})
     bench.scaled("vllm", pod=pipeline.here)
     scaling = {"scaleTargetRef": {"name": "vllm"}, "minReplicaCount": 1}
     bench.create("keda.sh/v1alpha1", "ScaledObject", "vllm", spec=scaling)
     serving = bench.pods("vllm")[0]["metadata"]["name"]
     pipeline.load = {"forgotten-notebook": 0, "training": 90, serving: 0}
-    pipeline.start({"reclaim_after": "1h", "evict_bare_pods": True, "apply_to_running": True})
+    pipeline.start({"reclaim_after": "1h", "evict_bare_pods": True, "apply_to_running": True}, chat)
 
     assert await pipeline.run(59) == []
     assert bench.kube_events() == [("GpuIdle", "Pod")]
-    assert await pipeline.run(5) == ["applied: evicted"]
+    (message,) = chat.slack.messages
+    assert message.channel == "DUOWNER" and "It will be reclaimed" in message.text
+    await chat.press(message, "Reclaim now", "USTRANGER")
+    assert await pipeline.run(7) == ["applied: evicted"]
+    (receipt,) = await chat.control(Delivered)
+    assert (receipt.by, receipt.spell) == ("chat", bench.last["spell"])
+    assert receipt.sent_ms // 1000 == int(float(message.ts))
+    assert "Fallow evicted Pod forgotten-notebook" in message.text and not message.buttons
+    assert (len(chat.slack.messages), len(chat.slack.whispers)) == (1, 1)
     assert [pod["metadata"]["name"] for pod in bench.pods()] == ["training", serving]
     story = await pipeline.story()
     assert [each for each in story if each[2] == "forgotten-notebook"][:3] == [
         (30, "warned", "forgotten-notebook"),
         (60, "planned", "forgotten-notebook"),
-        (60, "applied", "forgotten-notebook"),
+        (62, "applied", "forgotten-notebook"),
     ]
     assert [each[1:] for each in story if each[2] != "forgotten-notebook"] == [("withheld", "vllm")]
 
@@ -144,3 +159,26 @@ async def test_an_on_demand_reclaim_gets_the_waiting_pod_bound(bench, pipeline):
     assert wait_for(lambda: bench.plane.get(waiting)["spec"].get("nodeName"), "the binding") == pipeline.node
     replicas = {name: bench.plane.get(owner)["spec"]["replicas"] for name, owner in owners.items()}
     assert replicas == {first: 1, "b" if first == "a" else "a": 0, "busy": 1}
+
+
+async def test_a_leader_worker_set_goes_down_whole_once_every_pod_is_idle(bench, pipeline):
+    """As its controller builds it: the workers' StatefulSet belongs to the leader pod."""
+    top = bench.create("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "llm", spec={"replicas": 1})
+
+    def group(name, replicas, owner):
+        pods = template(name, **pipeline.here)
+        pods["metadata"]["labels"][LEADER_WORKER_SET] = "llm"
+        bench.scaled(name, replicas, kind="StatefulSet", spec={"template": pods}, owner=owner)
+
+    group("llm", 1, top)
+    group("llm-0", 2, bench.pods()[0] | {"apiVersion": "v1", "kind": "Pod"})
+    pipeline.load = {"llm-0": 0, "llm-0-0": 0, "llm-0-1": 90}
+    pipeline.start({"window": "2m", "reclaim_after": "4m", "apply_to_running": True})
+    assert await pipeline.run(7) == []
+    assert [each[1:] for each in await pipeline.story()] == [("withheld", "llm")]
+
+    pipeline.load["llm-0-1"] = 0
+    assert await pipeline.run(8) == ["applied: stopped"]
+    assert sorted(pod["name"] for pod in bench.last["pods"]) == sorted(pipeline.load)
+    assert bench.plane.get(top)["spec"] == {"replicas": 0}
+    assert bench.kube_events() == [("GpuIdle", "LeaderWorkerSet"), ("Reclaimed", "LeaderWorkerSet")]
