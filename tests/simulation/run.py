@@ -33,6 +33,8 @@ class Run:
         self.counts, self.events = Counter(), []
         self.truth = Truth(ROUND_SECONDS[seed % len(ROUND_SECONDS)] * 1000, START_MS + hours * HOUR_MS)
         self._rng = rng = random.Random(seed)
+        # The connectors' own, so that their restarts and policies do not move with Fallow's decisions.
+        self._fate = random.Random(f"connectors {seed}")
         self._topics = Topics("simulated", rng.randint(2, 4))
         self._bus = RepeatingBus(rng, self.counts)
         self._world = World(self.truth, START_MS, rng, self.counts)
@@ -57,10 +59,10 @@ class Run:
         self._reap()
 
     def _every(self, minutes):
-        return self._rng.random() * minutes * MINUTE_MS < self.truth.round_ms
+        return self._fate.random() * minutes * MINUTE_MS < self.truth.round_ms
 
     async def _tell_of_cluster(self, now_ms):
-        world, rng = self._world, self._rng
+        world, rng = self._world, self._fate
         if self._connector is None:
             if now_ms < self._connector_back_ms:
                 return
@@ -83,9 +85,9 @@ class Run:
 
     async def _start_connector(self, now_ms):
         configs = self.truth.configs
-        terms = configs[-1].terms if configs else policies.first_terms(self._rng)
-        if configs and self._rng.random() < 0.5:
-            terms = policies.changed(terms, self._rng)
+        terms = configs[-1].terms if configs else policies.first_terms(self._fate)
+        if configs and self._fate.random() < 0.7:
+            terms = policies.changed(terms, self._fate)
             self.counts["world: policy changes"] += terms != configs[-1].terms
         configs.append(Config(self._spoke_ms, now_ms, terms))
         self._connector = Connector(policies.settings_of(terms), self._bus, self._topics)
@@ -94,7 +96,7 @@ class Run:
 
     async def _scrape(self, now_ms):
         machines, topics = self._world.machines, self._topics
-        if self._scraper and self._every(120) and not any(each.fault == "late" for each in machines):
+        if self._every(120) and self._scraper and not any(each.fault == "late" for each in machines):
             self._scraper, self._scraper_back_ms = None, now_ms + self._rng.choice([0, 1, 1, 5]) * MINUTE_MS
             self.counts["faults: restart of the DCGM connector"] += 1
         if self._scraper is None and now_ms >= self._scraper_back_ms:
