@@ -46,7 +46,7 @@ class Restore(AboutWorkload, kw_only=True):
 class Delivered(Control, kw_only=True):
     """A spell's warning reached a place where its owner can see it, at `sent_ms`."""
 
-    spell: str
+    spell: str  # followed by /dry-run if the notice said that nothing will happen
 
 
 class Declined(Control, kw_only=True):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 GPU = "nvidia.com/gpu"
 DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device plugin's, after this
 HOSTNAME = "kubernetes.io/hostname"
-NODE_NAME = "metadata.name"  # the one field that node affinity can match besides labels
+NODE_NAME = ".metadata.name"  # the one field that node affinity can match. No label's key starts so.
 # Karpenter cordons with a taint of its own. Other taints only say which pods may come.
 CORDON_TAINTS = ("node.kubernetes.io/unschedulable", "karpenter.sh/disrupted", "karpenter.sh/disruption")
 MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
@@ -29,6 +30,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 Resources = dict[str, Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]]
 
 
+@lru_cache(maxsize=1024)  # a cluster has few resources, and every pod names them
 def is_gpu(resource: str) -> bool:
     return _GPU_RESOURCE.fullmatch(resource) is not None
 

@@ -165,4 +165,6 @@ def test_tail_follows_with_lines_for_people(publish, tmp_path):
         eventually(lambda: log.read_text().count("\n") == 8, "the new events")
         tail.terminate()
         assert tail.wait() == 0
-    assert log.read_text().startswith("2026-09-17T14:10:00Z  idle.opened   lab/a has been idle on 1 GPU")
+    assert log.read_text().startswith(
+        "2026-09-17T14:10:00Z  idle.opened              lab/a has been idle on 1 GPU"
+    )

@@ -7,7 +7,7 @@ import msgspec
 
 from connectors.kubernetes.objects import Object, Part, Terms
 from connectors.kubernetes.requests import MAX_UNITS
-from schemas.scheduling import DRA_PREFIX, GPU, NODE_NAME, is_gpu, mig_slices
+from schemas.scheduling import DRA_PREFIX, GPU, is_gpu, mig_slices
 
 DRIVER = "gpu.nvidia.com"
 WHOLE_CARD = DRA_PREFIX + GPU
@@ -133,7 +133,7 @@ class Allocation(Part):
             name
             for term in self.node_selector.node_selector_terms
             for field in term.match_fields
-            if (field.key, field.operator) == (NODE_NAME, "In")
+            if (field.key, field.operator) == ("metadata.name", "In")
             for name in field.values
         ]
 

@@ -6,7 +6,7 @@ import msgspec
 
 from connectors.kubernetes import dra_objects, karpenter_objects, kueue_objects
 from connectors.kubernetes.objects import SCALABLE, NodeObject, Object, PodObject, Scalable
-from connectors.kubernetes.requests import effective_requests, gpu_units
+from connectors.kubernetes.requests import effective_requests, gpu_units, spec_as_held
 from schemas.ids import derive_id
 from schemas.quantities import to_resources
 
@@ -60,7 +60,7 @@ def parse_object(document: Any, kind: str | None = None) -> Object:
         status = parsed.status
         gpu_units(status.capacity), gpu_units(status.allocatable), to_resources(status.allocatable)
     elif isinstance(parsed, PodObject):
-        effective_requests(parsed.spec)
+        effective_requests(spec_as_held(parsed))
     return parsed
 
 

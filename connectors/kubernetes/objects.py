@@ -172,6 +172,8 @@ class ContainerState(Part):
 
 
 class ContainerStatus(Part):
+    name: str = ""
+    resources: Resources | None = None  # what it has, which differs from the spec during a resize
     restart_count: int = 0
     state: ContainerState = msgspec.field(default_factory=ContainerState)
 

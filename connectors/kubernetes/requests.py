@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from fractions import Fraction
+from functools import partial
 from math import ceil
+
+from msgspec.structs import replace
 
 from connectors.kubernetes import objects
 from connectors.kubernetes.objects import Container, PodObject, PodSpec
@@ -30,6 +33,38 @@ def gpu_units(quantities: Quantities) -> dict[str, int]:
 
 def gpu_requests(pod: PodObject) -> dict[str, int]:
     return {resource: units for resource, units in effective_requests(pod.spec).items() if is_gpu(resource)}
+
+
+def spec_as_held(pod: PodObject) -> PodSpec:
+    """During a resize in place a container takes the larger size, or the old one if the new is infeasible."""
+    status = pod.status
+    held = {
+        each.name: each.resources.requests
+        for each in status.container_statuses + status.init_container_statuses
+        if each.resources
+    }
+    is_infeasible = any(
+        (each.type, each.reason) == ("PodResizePending", "Infeasible") for each in status.conditions
+    )
+
+    def as_held(container: Container) -> Container:
+        resources = container.resources or objects.Resources()
+        requests = resources.limits | resources.requests
+        for name in held.get(container.name, {}).keys() & {"cpu", "memory"}:
+            sizes = [held[container.name][name], *([] if is_infeasible else [requests.get(name, 0)])]
+            requests[name] = max(sizes, key=partial(parse_quantity, name))
+        return replace(container, resources=objects.Resources(requests=requests))
+
+    spec = pod.spec
+    return (
+        replace(
+            spec,
+            containers=list(map(as_held, spec.containers)),
+            init_containers=list(map(as_held, spec.init_containers)),
+        )
+        if held
+        else spec
+    )
 
 
 def effective_requests(spec: PodSpec) -> Resources:

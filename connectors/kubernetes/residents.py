@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from connectors.kubernetes.hosts import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.needs import Claimed, needs_of
 from connectors.kubernetes.objects import PodObject, instant, true_condition
+from connectors.kubernetes.requests import spec_as_held
 from schemas.lifecycle import Pod
 from schemas.objects import Outcome, PendingPod, Resident
 from schemas.scheduling import Needs, is_gpu
@@ -19,7 +20,7 @@ _POD_SET = "kueue.x-k8s.io/podset"
 
 def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: str) -> Resident:
     metadata = pod.metadata
-    needs = needs_of(pod.spec, ({}, ("DRA claims",) if pod.spec.resource_claims else ()))
+    needs = needs_of(spec_as_held(pod), ({}, ("DRA claims",) if pod.spec.resource_claims else ()))
     if gpus:  # which has what came through DRA
         others = {resource: amount for resource, amount in needs.requests.items() if not is_gpu(resource)}
         needs = replace(needs, requests=others | gpus.units_taken())

@@ -17,7 +17,7 @@ from schemas.times import MINUTE_MS, format_time, parse_time
 from sinks.reaper.refusal import Refusal
 
 _ACTIVITY: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
-# On a broker, a minute's watermark can land a moment before its events. So that minute is checked again.
+# The last minutes that the folds saw are looked at again, where their samples are still there.
 _OVERLAP_MS = 2 * MINUTE_MS
 
 History = dict[str, list[tuple[int, Reading]]]  # by device, oldest first

@@ -55,7 +55,9 @@ def decide(
     """The events for a pod that is still there at the end of a minute."""
     finding, earlier = holding.window.finding(rules), holding.finding
     events: list[IdleEvent] = []
-    if earlier and earlier.finding != finding:
+    # What was found under a higher threshold says nothing of how long the pod has been under this one.
+    is_stricter = earlier and round(rules.threshold * 100, 6) < earlier.evidence.threshold_percent
+    if earlier and (earlier.finding != finding or is_stricter):
         # A sign of work ends an idle spell, however much else was missing.
         active = holding.window.is_whole(rules) or (worked and earlier.finding == "idle")
         events += close(

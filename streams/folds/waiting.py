@@ -1,6 +1,6 @@
 """Decides, for every waiting job at once, why it waits and which cards it strands."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from fractions import Fraction
 from typing import NamedTuple
@@ -86,9 +86,18 @@ def _describe(
     survey: Survey, job: Demand, diagnosis: Diagnosis, over_quota: bool | None, since_ms: int
 ) -> Stranded:
     remedy = survey.remedy(job.parts)
-    prices = [(survey.layout.hosts[node], cards) for node, cards in remedy.cards.items()]
-    priced = [(host.price, cards / host.cards) for host, cards in prices if host.price and host.cards]
-    known = priced if len(priced) == len(prices) else []
+    hosts = survey.layout.hosts
+    # Fractions are slow, so nodes that are alike are priced at once.
+    alike = Counter(
+        (hosts[node].price, hosts[node].cards, *cards.as_integer_ratio())
+        for node, cards in remedy.cards.items()
+    )
+    priced = [
+        (price, Fraction(nodes * numerator, denominator * cards))
+        for (price, cards, numerator, denominator), nodes in alike.items()
+        if price and cards
+    ]
+    known = priced if len(priced) == len(alike) else []
     cost = sum((Fraction(price.node_hour) * share for price, share in known), Fraction(0))
     shape = shape_of(part[0].pod_set for part in job.parts)
     subject = (

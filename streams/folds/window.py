@@ -36,6 +36,9 @@ class Window(Struct):
         )
         if any(track.measured_ms(start_ms, start_ms + MINUTE_MS) < MINUTE_MS for track in tracks):
             minutes = {}
+        # What held for every card that a replica could be on holds for the one that now names it.
+        if len(minutes) == len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
+            self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
         if minutes.keys() != self.devices.keys():
             self.devices = {device: [] for device in sorted(minutes)}
         for device, minute in minutes.items():

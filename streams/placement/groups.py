@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from schemas.objects import Resident
+from schemas.scheduling import is_gpu
 from streams.folds.cluster import Cluster
 from streams.placement.releases import Group
 
 
 def groups_of(cluster: Cluster) -> Iterator[Group]:
     """Kueue holds a Workload's places until all of it goes. A shared DRA device stays with its last pod."""
-    pods = [pod for _, pod in sorted(cluster.residents.items()) if pod.devices or pod.needs.gpus]
+    pods = [pod for _, pod in sorted(cluster.residents.items()) if _has_gpus(pod)]
     sharing: dict[tuple[str, str], list[Resident]] = defaultdict(list)
     for pod in pods:
         for tie in _ties(pod, cluster):
@@ -26,6 +27,10 @@ def groups_of(cluster: Cluster) -> Iterator[Group]:
                 group += joining
         if group:
             yield tuple(group)
+
+
+def _has_gpus(pod: Resident) -> bool:
+    return bool(pod.devices) or any(map(is_gpu, pod.needs.requests))
 
 
 def _ties(pod: Resident, cluster: Cluster) -> list[tuple[str, str]]:

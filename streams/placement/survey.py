@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from schemas.objects import Resident
+from schemas.scheduling import is_gpu
 from schemas.stranded import Backfill, Placement, Release, Seat
 from schemas.times import format_time
 from streams.folds.cluster import Cluster
@@ -105,12 +106,14 @@ class Survey:
         return Capacity.of(self.layout, (pod for pod in self.cluster.residents.values() if pod.is_daemon))
 
     def _release(self, pod: Resident) -> Release:
+        node, requests = self.layout.index[pod.node], pod.needs.requests
+        cards = (self.layout.cards_in(node, name, requests[name]) for name in filter(is_gpu, requests))
         return Release(
             namespace=pod.namespace,
             pod=pod.name,
             pod_uid=pod.uid,
             node=pod.node,
-            gpus=float(self.cluster.hosts[pod.node].cards_of(pod.needs.requests)),
+            gpus=float(sum(cards)),
             priority=pod.priority,
             idle_since=format_time(self.cluster.idle[pod.uid].since_ms),
             do_not_disrupt=self.now_ms < pod.do_not_disrupt_until_ms,

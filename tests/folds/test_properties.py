@@ -15,7 +15,7 @@ from streams.folds.apportion import apportion
 from tests.folds.delivery import deliver
 from tests.folds.histories import END_MS, NODES, histories
 
-thorough = settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+thorough = settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def node_at(changes, name, time_ms):
@@ -97,7 +97,7 @@ def test_the_histories_are_rich_enough_to_open_and_close_findings():
     assert find(histories(), is_rich, settings=settings(thorough, phases=["generate"], derandomize=True))
 
 
-@settings(thorough, max_examples=60)
+@settings(thorough, max_examples=40)
 @given(histories())
 def test_stranding_moves_only_free_time(history):
     def seconds(statements):

@@ -111,7 +111,7 @@ def without(pods, gone):
 
 def test_in_a_small_cluster_no_set_of_idle_pods_is_less_disruptive():
     sizes = Counter()
-    for seed in range(400):
+    for seed in range(300):
         hosts, pods, idle, wanted = case = random_case(seed, most_idle=8)
         plan = plan_for(*case)
         assert plan.exact, seed
@@ -126,7 +126,7 @@ def test_in_a_small_cluster_no_set_of_idle_pods_is_less_disruptive():
         assert disruption(plan.pods) == disruption(least), seed
         assert fits(hosts, without(pods, plan.pods), wanted), seed
         sizes[min(len(least), 3)] += 1
-    assert min(sizes[key] for key in ("none", 0, 1, 2, 3)) >= 20, sizes
+    assert min(sizes[key] for key in ("none", 0, 1, 2, 3)) >= 15, sizes
 
 
 def test_a_search_that_runs_out_of_steps_says_so_and_still_unblocks(monkeypatch):

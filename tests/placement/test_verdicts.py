@@ -395,3 +395,36 @@ def test_finished_pods_and_a_launcher_with_no_node_strand_nothing():
     assert verdict(*racks([4], [4]), *queues(), half_done) == "fits"
     launcher = pod_set(1, {}, name="launcher", spec={"nodeSelector": {"pool": "cpu"}})
     assert verdict(*racks([8]), *queues(), workload("lab/a", launcher, pod_set(8))) == "shortage"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "held", "reason", "fits"),
+    [(2, 6, "", False), (6, 2, "Deferred", False), (20, 2, "Infeasible", True)],
+)
+def test_a_pod_that_is_being_resized_takes_what_the_scheduler_counts(wanted, held, reason, fits):
+    resized = pod("lab/a", "n1", {"cpu": wanted})
+    resized["status"] |= {
+        "conditions": [condition("PodResizePending", reason=reason)],
+        "containerStatuses": [{"name": "main", "resources": {"requests": {"cpu": held}}}],
+    }
+    job = verdict(node("n1", resources={GPU: 1, "cpu": 8}), resized, waiting_pod("lab/b", {GPU: 1, "cpu": 4}))
+    assert (job == "fits") is fits
+
+
+@pytest.mark.parametrize(
+    ("key", "operator", "values", "fits"),
+    [
+        ("size", "Lt", ["8"], False),
+        ("size", "Gt", ["8"], False),
+        ("size", "Lt", ["9"], True),
+        ("blank", "Exists", [], True),
+        ("metadata.name", "In", ["n1"], False),
+    ],
+)
+def test_the_edges_of_node_affinity(key, operator, values, fits):
+    terms = {
+        "nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": operator, "values": values}]}]
+    }
+    spec = {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}}
+    job = verdict(node("n1", labels={"size": "8", "blank": ""}), waiting_pod("lab/a", {GPU: 1}, spec=spec))
+    assert (job == "fits") is fits

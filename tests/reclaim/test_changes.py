@@ -36,6 +36,7 @@ class Live:
 
     def __init__(self):
         self.objects, self.minute, self.events = [], 0, []
+        self.activity = 0.0
         self._node, self._fleet = NodeFold(), FleetFold()
 
     def start(self, *policies):
@@ -70,7 +71,13 @@ class Live:
                 Scrape(
                     start_ms,
                     each["spec"]["nodeName"],
-                    [Reading("GPU-0", {"gpu": 0}, holders=(Holder("lab", each["metadata"]["name"]),))],
+                    [
+                        Reading(
+                            "GPU-0",
+                            {"gpu": self.activity},
+                            holders=(Holder("lab", each["metadata"]["name"]),),
+                        )
+                    ],
                 )
                 for each in held
             ]
@@ -139,6 +146,17 @@ def test_only_the_lenient_part_of_a_change_reaches_a_running_pod(live, changed, 
     live.run_to(40)
     live.start(*changed)
     assert live.run_to(100) == {"a": story}
+
+
+def test_a_lowered_threshold_starts_the_clock_again(live):
+    live.start(HOUR)
+    live.add_pod("a")
+    live.activity = 0.03
+    live.run_to(25)
+    live.activity = 0.0
+    live.run_to(40)
+    live.start(HOUR | {"threshold_percent": 2, "apply_to_running": True})
+    assert live.run_to(100) == {"a": [(30, "warned"), (41, "closed"), (61, "warned"), (91, "planned")]}
 
 
 def test_a_new_consent_does_not_reach_a_running_pod(live):

@@ -47,7 +47,7 @@ def test_the_job_must_outrank_the_idle_pod(scene, name, spec, equal, reclaims):
     scene.config["policies"][1]["on_demand"] = {"equal_priority": equal, "idle_threshold": "60s"}
     running(scene, "lab/a")
     scene.add(waiting_pod(name, {GPU: 1}, spec=spec))
-    assert story(scene.replay(end=9)) == [(1, "warned"), (2, "planned")] * reclaims
+    assert story(scene.replay(end=9)) == [(1, "warned"), (4, "planned")] * reclaims
 
 
 def test_a_high_priority_class_protects_a_pod_and_draws_advice(scene):
@@ -158,3 +158,30 @@ def test_a_job_does_not_count_on_a_namespace_that_is_in_a_dry_run(scene):
     running(scene, "lab-2/b")
     scene.add(waiting_pod("prod/next", {GPU: 1}))
     assert planned(scene.replay(end=9)) == {"b": "next"}
+
+
+def test_an_exporter_that_froze_is_found_out_before_any_plan(scene):
+    scene.config["policies"][1]["on_demand"] = {"idle_threshold": "60s"}
+    scene.node("n1")
+    scene.pod("lab/a", "n1")
+    scene.gpu("n1", 0, "lab/a", 0, fields={"DEV_TOTAL_ENERGY_CONSUMPTION": 5})
+    scene.add(waiting_pod("prod/next", {GPU: 1}))
+    assert story(scene.replay(end=9), "reason") == [(1, "warned", "idle"), (4, "closed", "unmeasured")]
+
+
+def test_a_jobs_victims_are_planned_together(scene):
+    scene.config["policies"][1]["lead_time"] = "5m"
+    scene.node("n1", 3)
+    for index, name in enumerate("abc"):
+        running(
+            scene,
+            f"lab/{name}",
+            lambda minute, name=name: 90 * (name == "a" and minute >= 8),
+            node="n1",
+            first_card=index,
+        )
+    scene.add(waiting_pod("prod/next", {GPU: 2}))
+    assert [(each["minute"], each["pod"]) for each in scene.replay(end=20).told("action.planned")] == [
+        (14, "b"),
+        (14, "c"),
+    ]

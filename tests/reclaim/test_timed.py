@@ -280,3 +280,13 @@ def test_nothing_is_planned_for_a_pod_that_went_while_nobody_watched(scene):
     running(scene, "lab/a", lambda minute: 90 * (minute > 20), end=45)
     scene.events[-1]["missedSince"] = at(20)
     assert story(scene.replay()) == [(15, "warned"), (21, "closed")]
+
+
+def test_a_replica_stays_idle_when_the_exporter_starts_to_name_it(scene):
+    scene.config["policies"] = [{"reclaim_after": "30m"} | BARE]
+    scene.node("n1", labels={f"{GPU}.replicas": "2"}, resources={GPU: 2})
+    scene.pod("lab/a", "n1", end=20)
+    scene.pod("lab/b", "n1")
+    scene.gpu("n1", 0, "lab/a", 0, end=20)
+    scene.gpu("n1", 0, "lab/b", 0, start=20)
+    assert [(each["minute"], each["pod"]) for each in scene.replay().told("action.planned")] == [(30, "b")]

@@ -17,9 +17,13 @@ from schemas.actions import (
 )
 from schemas.ids import derive_id
 from schemas.times import MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
+from streams.folds.devices import FROZEN_AFTER_MS
 from streams.folds.envelope import envelope
 from streams.folds.reclaim import wording
 from streams.folds.reclaim.guards import Obstacle
+
+# An exporter that froze on a busy pod's idle moment is found out within this.
+_LEAST_SPELL_MS = FROZEN_AFTER_MS + MINUTE_MS
 
 
 class Case(NamedTuple):
@@ -33,6 +37,9 @@ class Case(NamedTuple):
 class Spell(Struct):
     action: Action  # as it was warned of
     is_planned: bool = False
+
+    def is_due(self, now_ms: int) -> bool:
+        return self.action.due is not None and parse_time(self.action.due) <= now_ms
 
     def covers(self, case: Case) -> bool:
         """Whether its warning is still true. Pods may leave, as they do while the step is carried out."""
@@ -78,14 +85,22 @@ class Spells(Struct):
                 told += [(ActionWithheld, self.withheld[lane])] if is_news else []
                 continue
             if lane not in self.open:
-                due_ms = ceil_to(max(case.earliest_ms, end_ms + action.lead_seconds * SECOND_MS), MINUTE_MS)
+                trusted_ms = parse_time(action.since) + _LEAST_SPELL_MS
+                warned_ms = end_ms + action.lead_seconds * SECOND_MS
+                due_ms = ceil_to(max(case.earliest_ms, trusted_ms, warned_ms), MINUTE_MS)
                 self.open[lane] = Spell(
                     replace(action, due=None if action.action == "notify" else format_time(due_ms))
                 )
                 if action.trigger != "request":
                     told.append((ActionWarned, wording.warning(self.open[lane].action)))
-            spell = self.open[lane]
-            if not spell.is_planned and spell.action.due and parse_time(spell.action.due) <= end_ms:
+        # Half of a job's victims would make no room, so they wait for the one that was warned last.
+        unready = {
+            s.action.for_job.uid for s in self.open.values() if s.action.for_job and not s.is_due(end_ms)
+        }
+        for lane, spell in sorted(self.open.items()):
+            action = cases[lane].action
+            waits = action.for_job and action.for_job.uid in unready
+            if not spell.is_planned and spell.is_due(end_ms) and not waits:
                 spell.is_planned = True
                 decided = replace(
                     action, spell=spell.action.spell, due=spell.action.due, surge=surge_of(action)
