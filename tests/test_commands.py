@@ -37,7 +37,14 @@ def test_the_demo_shows_every_kind_of_waste_and_says_that_it_is_simulated(tmp_pa
     for shown in (done.stdout, (result.folder / "report.html").read_text()):
         assert all(
             words in shown
-            for words in ("research/ablation", "GB/s", "Preempted", "search/crawler", "consolidateAfter")
+            for words in (
+                "research/ablation",
+                "GB/s",
+                "Preempted",
+                "search/crawler",
+                "a10g-4",
+                "consolidateAfter",
+            )
         )
     assert result.cost(node="h100-1") == 924
 

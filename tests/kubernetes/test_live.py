@@ -153,10 +153,10 @@ async def test_an_outage_with_history_lost(cluster, tmp_path, caplog, monkeypatc
 async def test_a_deletion_that_a_resumed_watch_brings_is_an_estimate(cluster, tmp_path, monkeypatch):
     streams, request, cut_off = [], client.Kubernetes._request, False
 
-    async def breakable(self, path, *rest):
+    async def breakable(self, method, path, *rest):
         if cut_off:
             raise OSError("no route")
-        response = await request(self, path, *rest)
+        response = await request(self, method, path, *rest)
         streams.extend([response] * (path == "/api/v1/pods"))
         return response
 

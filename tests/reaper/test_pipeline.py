@@ -1,6 +1,7 @@
 """The live connectors, the folds and the reaper together, on a clock that the test moves minute by minute."""
 
 import asyncio
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from sinks.reaper.activity import folded_until_ms
 from streams import local_runner
 from tests.reaper.bench import gpu_node, pod_spec, template, wait_for
 from tests.support.exporter import run_exporter
+from tests.support.kubernetes import Refused
 from tests.support.objects import card_labels, dcgm_lines, kube
 
 
@@ -145,7 +147,12 @@ async def test_an_on_demand_reclaim_gets_the_waiting_pod_bound(bench, pipeline):
 
     urgent = bench.plane.create(kube("scheduling.k8s.io/v1", "PriorityClass", bench.namespace, value=9000))
     spec = pod_spec(priorityClassName=urgent["metadata"]["name"], **pipeline.here)
-    waiting = bench.create("v1", "Pod", "urgent", spec=spec)
+
+    def submit():
+        with suppress(Refused):  # until admission has heard of the class
+            return bench.create("v1", "Pod", "urgent", spec=spec)
+
+    waiting = wait_for(submit, "the pod to be let in")
     wait_for(lambda: bench.plane.get(waiting)["status"].get("conditions"), "the scheduler's refusal")
     for _ in range(10):
         assert await pipeline.run(1) == []
