@@ -78,14 +78,19 @@ def _overlap(first: str, second: str) -> bool:
     return all(a == b for a, b in zip(re.split(r"[.\[]", first), second.split("."), strict=False))
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_small(path: Path, what: str) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
-        raise FallowError(f"cannot read the config {path}: {error.strerror}") from None
+        raise FallowError(f"cannot read the {what} {path}: {error.strerror}") from None
     if len(data) > MAX_CONFIG_BYTES:
         raise FallowError(f"{path} is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
+    return data
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = read_small(path, "config")
     document = _parse(data, str(path))
     if not isinstance(document, dict | None):
         raise FallowError(f"{path}: expected a mapping of keys to values, such as `cluster: lab`")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import yaml
 
-from fallow.config import ENV_PREFIX, MAX_CONFIG_BYTES, load_settings
+from fallow.config import ENV_PREFIX, load_settings, read_small
 from schemas.errors import FallowError
 from schemas.settings import Settings
 
@@ -46,22 +46,16 @@ def candidates(settings: Settings, config: Path | None, files: Sequence[Path]) -
     return [
         *([Candidate("config", settings)] if settings.policies else []),
         *(
-            _candidate(path.stem if stems.count(path.stem) == 1 else str(path), _read(path), path, config)
+            _candidate(
+                path.stem if stems.count(path.stem) == 1 else str(path),
+                read_small(path, "policies"),
+                path,
+                config,
+            )
             for path in files
         ),
         _candidate("suggested", SUGGESTED.encode(), "suggested", config),
     ]
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise FallowError(f"cannot read the policies {path}: {error.strerror}") from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise FallowError(f"{path} is larger than {MAX_CONFIG_BYTES // 2**20} MiB")
-    return data
 
 
 def _candidate(name: str, data: bytes, origin: Path | str, config: Path | None) -> Candidate:

@@ -214,6 +214,14 @@ FLEET = [
         ],
         start=16 * 60 + 25,
     ),
+    SimulatedNode(
+        "a10g-4",
+        "NVIDIA-A10G",
+        1,
+        _karpenter("g5.xlarge"),
+        [SimulatedPod("notebooks/jupyter-late", [0], _working((20, 21)), start=20 * 60 + 1)],
+        start=20 * 60,
+    ),
     _racked(
         "l40s-1",
         "r1",
