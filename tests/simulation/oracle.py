@@ -241,7 +241,10 @@ class Oracle:
         for start_ms, end_ms, terms in self._plain_spells(workload):
             if not all(each.reclaim_after for each in terms.values()):
                 continue
-            due_ms = start_ms + max(each.reclaim_after for each in terms.values()) * MINUTE_MS + ROUNDING_MS
+            # Of a replica that left while the connector was down, Fallow knows only that it was gone after.
+            left_ms = [self._downtime(pod.end_ms)[1] for pod in workload.pods if pod.end_ms <= start_ms]
+            clock_ms = max([start_ms, *left_ms])
+            due_ms = clock_ms + max(each.reclaim_after for each in terms.values()) * MINUTE_MS + ROUNDING_MS
             # What changed while the connector was down is dated to the start of the downtime.
             if end_ms <= self._downtime(due_ms)[1]:
                 continue
