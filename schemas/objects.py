@@ -19,7 +19,7 @@ from schemas.times import Instant
 Outcome = Literal["succeeded", "failed", "preempted", "retried", "stopped"]
 
 
-class Named(Change, kw_only=True):
+class Named(Change, kw_only=True, gc=False):  # there are many, and they form no cycles
     uid: str
     name: str
     namespace: str = ""

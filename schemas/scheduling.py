@@ -41,7 +41,7 @@ def mig_slices(resource: str) -> int:
     return int(match[1]) if match else 0
 
 
-class Requirement(Struct, frozen=True, omit_defaults=True):
+class Requirement(Struct, frozen=True, omit_defaults=True, gc=False):
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
     values: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
     return all(requirement.accepts(labels.get(requirement.key)) for requirement in selector)
 
 
-class Taint(Struct, frozen=True, omit_defaults=True):
+class Taint(Struct, frozen=True, omit_defaults=True, gc=False):
     """Only those that keep a pod off are recorded, so none has the effect PreferNoSchedule."""
 
     key: str
@@ -77,7 +77,7 @@ class Taint(Struct, frozen=True, omit_defaults=True):
     effect: str = "NoSchedule"
 
 
-class Toleration(Struct, frozen=True, omit_defaults=True):
+class Toleration(Struct, frozen=True, omit_defaults=True, gc=False):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -95,7 +95,7 @@ def tolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) ->
     return all(any(toleration.tolerates(taint) for toleration in tolerations) for taint in taints)
 
 
-class Needs(Struct, frozen=True, omit_defaults=True):
+class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
     """One pod's demands on its node."""
 
     requests: Resources  # with 1 of `pods`, and no zeros

@@ -48,7 +48,7 @@ _SHELVES = {
 }
 
 
-class Idleness(Struct, array_like=True):
+class Idleness(Struct, array_like=True, gc=False):
     since_ms: int
     standby: bool
 

@@ -11,7 +11,9 @@ from streams.placement.releases import Group
 
 def groups_of(cluster: Cluster) -> Iterator[Group]:
     """Kueue holds a Workload's places until all of it goes. A shared DRA device stays with its last pod."""
-    pods = [pod for _, pod in sorted(cluster.residents.items()) if _has_gpus(pod)]
+    holders = [pod for _, pod in sorted(cluster.residents.items()) if _has_gpus(pod)]
+    yield from ((pod,) for pod in holders if not (pod.devices or pod.workload))
+    pods = [pod for pod in holders if pod.devices or pod.workload]
     sharing: dict[tuple[str, str], list[Resident]] = defaultdict(list)
     for pod in pods:
         for tie in _ties(pod, cluster):

@@ -36,12 +36,17 @@ _Pick = tuple[int, tuple[int, ...]]
 _Table = dict[int, _Pick]  # by the room that is gained
 
 
-def unblock(capacity: Capacity, parts: Sequence[Part], releases: Releases) -> Plan:
-    """A job of several parts is unblocked part by part, so its plan is valid but may not be the least."""
+def unblock(
+    capacity: Capacity, parts: Sequence[Part], releases: Releases, tried: Attempt | None = None
+) -> Plan:
+    """A job of several parts is unblocked part by part, so its plan is valid but may not be the least.
+
+    `tried` is the attempt to place the job as things are, if the caller has made it already.
+    """
     released: set[int] = set()
     exact = len(parts) == 1
     for _ in range(2 * len(parts) + 1):
-        attempt = place_all(capacity, parts)
+        attempt = tried if tried and not released else place_all(capacity, parts)
         if attempt.stuck is None:
             pods = [pod for group in released for pod in releases.groups[group]]
             return Plan(sorted(pods, key=lambda pod: pod.key), attempt, exact)
@@ -105,7 +110,7 @@ class _Search:
                 self.exact = False
                 break
             entries = np.flatnonzero(domain_of == domain)
-            pick = self._solve(entries, domain, rooms) or self._approximate(entries, domain)
+            pick = self._solve(entries, domain, rooms, best) or self._approximate(entries, domain)
             best = min(best or pick, pick)
         return best
 
@@ -123,8 +128,9 @@ class _Search:
         used = np.clip(missing[homes] - before, 0, gains)
         return np.bincount(homes, rates * used, len(domains.first_node)).astype(np.float64)
 
-    def _solve(self, entries: Ints, domain: int, rooms: list[Ints]) -> _Pick | None:
-        """None if the domain is too large for the steps that are left."""
+    def _solve(self, entries: Ints, domain: int, rooms: list[Ints], best: _Pick | None) -> _Pick | None:
+        """The domain's best pick, or `best` if it has none as good. None if too few steps are left."""
+        most = best[0] if best else inf
         sizes, missing = self._gang.slice_sizes(), self._count - int(rooms[self._depth][domain])
         enough = missing + sum(sizes.values())  # more than this is never of use
         tables: dict[int, _Table] = defaultdict(lambda: {0: (0, ())})
@@ -133,6 +139,8 @@ class _Search:
         for row, node, gain in zip(
             *(a[entries].tolist() for a in (self._rows, self._nodes, self._gains)), strict=True
         ):
+            if self._releases.disruption[row] > most:  # and so are all the rest
+                break
             gain = min(gain, enough)
             # A node's earlier rows are less disruptive, so a row must gain more than they do.
             if gain <= most_gained.get(node, 0):
@@ -148,6 +156,9 @@ class _Search:
         if self._steps_left < 0:
             return None
 
+        if not tables:
+            return best
+
         inner = len(self._gang.levels)
         for depth in sorted(
             {inner, *(each for each in sizes if each > self._depth), self._depth}, reverse=True
@@ -156,12 +167,12 @@ class _Search:
             merged: dict[int, _Table] = {}
             parents = wide.of_node[narrow.first_node[list(tables)]].tolist()
             for parent, table in zip(parents, tables.values(), strict=True):
-                merged[parent] = _combine(merged[parent], table, enough) if parent in merged else table
+                merged[parent] = _combine(merged[parent], table, enough, most) if parent in merged else table
             if depth in sizes:
                 before = self._slots if depth == inner else wide.total(rooms[inner], narrow.first_node)
                 merged = {d: _in_slices(table, int(before[d]), sizes[depth]) for d, table in merged.items()}
             tables, inner = merged, depth
-        return min(pick for gain, pick in tables[domain].items() if gain >= missing)
+        return min((pick for gain, pick in tables[domain].items() if gain >= missing), default=best)
 
     def _approximate(self, entries: Ints, domain: int) -> _Pick:
         """Takes rows by disruption for each slot gained, until the job fits. Then gives back what it can."""
@@ -191,11 +202,13 @@ class _Search:
         return sum(self._releases.disruption[row] for row in rows), tuple(rows.tolist())
 
 
-def _combine(first: _Table, second: _Table, enough: int) -> _Table:
-    """Leaves out a pick if another gains more with no more disruption."""
+def _combine(first: _Table, second: _Table, enough: int, most: float) -> _Table:
+    """Leaves out a pick that disrupts more than `most`, or no less than one that gains more."""
     table: _Table = {}
     for more, (added, other_rows) in second.items():
         for gain, (disruption, rows) in first.items():
+            if disruption + added > most:
+                continue
             total = gain + more if gain + more < enough else enough
             if total not in table or disruption + added < table[total][0]:
                 table[total] = disruption + added, rows + other_rows

@@ -44,6 +44,7 @@ class Survey:
         self.capacity = Capacity.of(self.layout, cluster.residents.values())
         # A queue often holds many jobs of one shape.
         self._diagnoses: dict[bytes, Diagnosis] = {}
+        self._steps: dict[str, Release] = {}  # by pod UID; the plans of many jobs name the same pods
         self._remedies: dict[bytes, Remedy] = {}
 
     def diagnose(self, parts: Sequence[Part]) -> Diagnosis:
@@ -53,9 +54,13 @@ class Survey:
 
     def remedy(self, parts: Sequence[Part]) -> Remedy:
         if (key := msgspec.msgpack.encode(parts)) not in self._remedies:
-            diagnosis, plan = self.diagnose(parts), unblock(self._capacity_for(parts), parts, self._releases)
+            diagnosis = self.diagnose(parts)
+            plan = unblock(self._capacity_for(parts), parts, self._releases, diagnosis.attempt)
             self._remedies[key] = Remedy(
-                unblock=[self._release(pod) for pod in plan.pods],
+                unblock=[
+                    self._steps.get(pod.uid) or self._steps.setdefault(pod.uid, self._release(pod))
+                    for pod in plan.pods
+                ],
                 exact=plan.exact,
                 placement=self.placement(plan.attempt) if plan.attempt else None,
                 backfill=backfill(diagnosis, plan, self._emptied),
