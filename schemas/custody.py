@@ -28,7 +28,7 @@ class Custody(Struct, frozen=True, omit_defaults=True):
     framework: str = ""
     person: str = ""  # from `fallow/owner`, or JupyterHub's user
     snooze: Snooze | None = None
-    empty_dirs: tuple[str, ...] = ()  # those on disk, and ephemeral volumes, by name
+    empty_dirs: tuple[str, ...] = ()  # and ephemeral volumes, by name; not that of /dev/shm
     gitops: str = ""  # Argo CD or Flux, if it manages the owner
     system: bool = False  # in a system namespace, or of a system priority
     shareable: bool = False  # its owner's template can be changed, and it is not on the shared pool yet

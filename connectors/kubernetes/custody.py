@@ -4,7 +4,7 @@ import logging
 from fnmatch import fnmatchcase
 from typing import get_args
 
-from connectors.kubernetes.objects import Object, PodObject
+from connectors.kubernetes.objects import Object, PodObject, PodSpec
 from connectors.kubernetes.owners import Owners
 from schemas.custody import FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL, Custody, Owner, Snooze
 from schemas.policies import Framework, Rule, Traits
@@ -35,11 +35,7 @@ class Custodian:
             framework=self._framework(lineage, owner),
             person=next(filter(None, people), "")[:_MOST_CHARS],
             snooze=max(filter(None, map(snooze_of, lineage)), key=lambda each: each.until_ms, default=None),
-            empty_dirs=tuple(
-                v.name
-                for v in pod.spec.volumes
-                if v.ephemeral or (v.empty_dir and v.empty_dir.medium != "Memory")
-            ),
+            empty_dirs=_scratch_volumes(pod.spec),
             gitops=next(filter(None, (gitops_of(each) for each in lineage if each.kind != "Namespace")), ""),
             system=pod.spec.priority >= _SYSTEM_PRIORITY or is_system(pod.metadata.namespace, self._settings),
             shareable=bool(
@@ -118,6 +114,18 @@ def gitops_of(obj: Object) -> str:
         and marks.get("helm.toolkit.fluxcd.io/driftDetection") != "disabled"
     )
     return "Flux" if kustomized or helmed else ""
+
+
+def _scratch_volumes(spec: PodSpec) -> tuple[str, ...]:
+    """Nearly every training pod has an emptyDir for shared memory, which is no more than its memory."""
+    mounts = [mount for container in spec.containers for mount in container.volume_mounts]
+    shared_memory = {mount.name for mount in mounts if mount.mount_path.rstrip("/") == "/dev/shm"}
+    return tuple(
+        each.name
+        for each in spec.volumes
+        if each.ephemeral
+        or (each.empty_dir and not (each.empty_dir.medium == "Memory" and each.name in shared_memory))
+    )
 
 
 def _jupyterhub_user(obj: Object) -> str:

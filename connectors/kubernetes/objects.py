@@ -83,11 +83,17 @@ class Port(Part):
     name: str = ""
 
 
+class Mount(Part):
+    name: str
+    mount_path: str = ""
+
+
 class Container(Part):
     name: str = ""
     resources: Resources | None = None
     restart_policy: str = ""
     ports: list[Port] = []
+    volume_mounts: list[Mount] = []
 
 
 class Expression(Part):

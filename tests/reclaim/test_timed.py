@@ -3,7 +3,7 @@
 import pytest
 
 from tests.reclaim.cast import BARE, deployment, running, story
-from tests.support.objects import GPU, kube
+from tests.support.objects import GPU, container, kube
 from tests.support.queues import admitted, pod_set, waiting_pod, workload
 from tests.support.scene import at
 
@@ -99,14 +99,17 @@ def guarded(scene, kind):
         scene.add(kube("autoscaling/v2", "HorizontalPodAutoscaler", "lab/web", spec=spec))
     volumes = [
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        *[{"name": "work", "emptyDir": {}}] * (kind == "empty_dir"),
+        *[{"name": "work", "emptyDir": {"medium": "Memory"}}] * (kind == "empty_dir"),
     ]
     running(
         scene,
         f"{owner['metadata']['namespace']}/a",
         owner=None if kind == "bare_pod" else owner,
         annotations={"karpenter.sh/do-not-disrupt": "true"} if kind == "do_not_disrupt" else {},
-        spec={"volumes": volumes},
+        spec={
+            "volumes": volumes,
+            "containers": [container({GPU: 1}, volumeMounts=[{"name": "shm", "mountPath": "/dev/shm"}])],
+        },
     )
 
 
