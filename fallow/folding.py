@@ -3,7 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +60,9 @@ class Letters:
         if self.count <= _FEW:
             self.first.append(printable(str(letter)))
 
+    def notes(self) -> list[str]:
+        return [f"Skipped as unusable: {self.count:,}. The first: {self.first[0]}"] if self.count else []
+
 
 class Folded(NamedTuple):
     """A recording that has gone through the folds. Its topics last until the context ends."""
@@ -89,6 +92,13 @@ async def folded(source: Source, settings: Settings, progress: Progress) -> Asyn
                 period = _read(source, paths, recording, letters, progress)
                 await _fold(recording, period, settings, bus, progress)
                 yield Folded(bus, settings, recording, period, paths, letters, scratch)
+
+
+def folded_here(
+    source: Source, settings: Settings, progress: Progress
+) -> AbstractAsyncContextManager[Folded]:
+    """In this process: a config shared with `fallow run` must not send a question to its broker."""
+    return folded(source, replace(settings, kafka=replace(settings.kafka, brokers=None)), progress)
 
 
 @asynccontextmanager
@@ -144,9 +154,14 @@ async def _fold(
 
 def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
     names = [printable(str(path.relative_to(folder))) for path in paths if format_of(path) is None]
-    return [f"Not read, because of the name's ending: {first_few(names)}."] if names else []
+    return [f"Not read, because of the name's ending: {_first_few(names)}."] if names else []
 
 
-def first_few(names: list[str]) -> str:
+def unused_prices(recording: Recording) -> list[str]:
+    names = [f"prices[{index}]" for index in recording.unused_prices()]
+    return [f"Price rules that match no node: {_first_few(names)}."] if names else []
+
+
+def _first_few(names: list[str]) -> str:
     more = f" and {len(names) - _FEW:,} more" if len(names) > _FEW else ""
     return ", ".join(names[:_FEW]) + more

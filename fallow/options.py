@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from fallow.config import load_settings
@@ -54,3 +55,12 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or f
 
 def settings_of(config: Path | None, kafka: str | None = None) -> Settings:
     return load_settings(config, os.environ, kafka)
+
+
+def check_at(at_ms: int | None, recording: Path | None) -> None:
+    if at_ms is not None and recording is None:
+        raise typer.BadParameter("it needs a recording", param_hint="--at")
+
+
+def echo_json(answer: object) -> None:
+    typer.echo(msgspec.json.format(msgspec.json.encode(answer)))

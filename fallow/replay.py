@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.recording.reader import Recording
-from fallow.folding import DEAD_LETTERS, Letters, Source, first_few, folded, ignored
+from fallow.folding import DEAD_LETTERS, Letters, Source, folded, ignored, unused_prices
 from fallow.report.html import write_report
 from fallow.report.summary import Summary
 from schemas.bus import Bus
@@ -95,10 +95,8 @@ def _notes(job: Replay, paths: list[Path], recording: Recording, letters: Letter
             "The ledger is empty, because no Node with GPUs exists in the period. Kubernetes says who holds "
             "what: add the output of `kubectl get nodes,pods -A -o json` to the recording."
         )
-    elif unused := recording.unused_prices():
-        notes.append(
-            f"Price rules that match no node: {first_few([f'prices[{index}]' for index in unused])}."
-        )
+    else:
+        notes += unused_prices(recording)
     if counts.dropped_values:
         notes.append(f"Values dropped as out of range: {counts.dropped_values:,}.")
     if counts.unplaced:

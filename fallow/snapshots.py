@@ -4,14 +4,13 @@ import asyncio
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
 from rich.progress import Progress
 
 from connectors.clock import now_ms
 from connectors.fabric.store import read_tests
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
-from fallow.folding import Source, folded
+from fallow.folding import Source, folded_here
 from fallow.storage import has_topics, open_bus
 from fallow.text import printable
 from schemas.dead_letters import DeadLetter
@@ -39,8 +38,7 @@ async def recorded_snapshot(
     source = Source(
         folder, None, at_ms, [config] if config else [], only_last_ms=settings.window.ms + HOUR_MS
     )
-    settings = replace(settings, kafka=replace(settings.kafka, brokers=None))
-    async with folded(source, settings, Progress(disable=True)) as done:
+    async with folded_here(source, settings, Progress(disable=True)) as done:
         checkpoint = await FleetStage.saved(done.bus, done.settings.topics(), 0)
     assert checkpoint, "a replay ends with a checkpoint"
     notes = (
@@ -48,8 +46,7 @@ async def recorded_snapshot(
         if done.recording.counts.samples
         else ["The recording has no GPU samples, so no pod is known to be idle."]
     )
-    if done.letters.count:
-        notes.append(f"Skipped as unusable: {done.letters.count:,}. The first: {done.letters.first[0]}")
+    notes += done.letters.notes()
     return Snapshot(checkpoint.fold.cluster, done.period.end_ms - 1, notes)
 
 

@@ -1,7 +1,10 @@
 """What the roles need from the place where topics live."""
 
+import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
+
+from msgspec import Struct
 
 
 class Message(NamedTuple):
@@ -15,6 +18,17 @@ class Stored(NamedTuple):
     offset: int
     key: bytes | None
     value: bytes
+
+
+class Position(Struct):
+    """The last message that a sink has read. Its digest shows whether the topic is still the same one."""
+
+    offset: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, message: Stored) -> Self:
+        return cls(message.offset, hashlib.sha256(message.value).digest())
 
 
 class Bus(Protocol):

@@ -32,3 +32,8 @@ class Custody(Struct, frozen=True, omit_defaults=True):
     gitops: str = ""  # Argo CD or Flux, if it manages the owner
     system: bool = False  # in a system namespace, or of a system priority
     shareable: bool = False  # its owner's template can be changed, and it is not on the shared pool yet
+
+
+def workload_key(namespace: str, owner: Owner) -> str:
+    """By name, so that it also holds for an owner that is made anew."""
+    return f"{namespace}/{owner.kind}/{owner.name}"

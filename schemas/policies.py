@@ -1,7 +1,7 @@
 """Reclaim rules: as the config has them, and as the folds get them."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -16,13 +16,7 @@ Milliseconds = Annotated[int, Meta(ge=0)]
 Consent = Literal[
     "evict_bare_pods", "discard_empty_dirs", "override_do_not_disrupt", "override_gitops", "skip_cpu_check"
 ]
-CONSENTS: tuple[Consent, ...] = (
-    "evict_bare_pods",
-    "discard_empty_dirs",
-    "override_do_not_disrupt",
-    "override_gitops",
-    "skip_cpu_check",
-)
+CONSENTS: tuple[Consent, ...] = get_args(Consent)
 
 
 class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -4,13 +4,31 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from schemas.times import Instant
+from schemas.times import MINUTE_MS, Instant
+
+FROZEN_AFTER_MS = 3 * MINUTE_MS  # of an energy counter that stays flat
 
 # The first seven are ratios, where 1 is fully active.
 Signal = Literal[
     "gpu", "graphics", "sm", "encoder", "decoder", "tensor", "dram", "memory_mib", "power_watts", "energy_mj"
 ]
 Values = dict[Signal, Annotated[float, Meta(ge=0, le=1e15)]]
+
+
+def activity_of(values: Values) -> float:
+    get = values.get
+    return max(
+        get("gpu", 0.0), get("graphics", 0.0), get("sm", 0.0), get("encoder", 0.0), get("decoder", 0.0)
+    )
+
+
+def sees_compute(values: Values, *, is_instance: bool) -> bool:
+    """Whether low values can prove idleness.
+
+    Quiet video engines say nothing about compute, and some exporters print a GPU utilisation
+    of 0 for every MIG instance.
+    """
+    return "graphics" in values or "sm" in values or ("gpu" in values and not is_instance)
 
 
 class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):

@@ -12,7 +12,9 @@ DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device 
 HOSTNAME = "kubernetes.io/hostname"
 NODE_NAME = ".metadata.name"  # the one field that node affinity can match. No label's key starts so.
 # Karpenter cordons with a taint of its own. Other taints only say which pods may come.
-CORDON_TAINTS = ("node.kubernetes.io/unschedulable", "karpenter.sh/disrupted", "karpenter.sh/disruption")
+DISRUPTED_TAINTS = ("karpenter.sh/disrupted", "karpenter.sh/disruption")
+CORDON_TAINTS = ("node.kubernetes.io/unschedulable", *DISRUPTED_TAINTS)
+UNREADY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
 
 # Widest first. The fourth EKS layer, which only some instance types have, is not among them.

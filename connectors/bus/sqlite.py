@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from connectors.clock import now_ms
+from connectors.sqlite_file import prepare
 from schemas.bus import Message, Stored
 from schemas.errors import FallowError
 from schemas.topics import TopicSpec
@@ -37,13 +38,7 @@ class SqliteBus:
         self._retention_ms = {spec.name: spec.retention_ms for spec in specs}
         try:
             self._db = sqlite3.connect(path, timeout=_BUSY_SECONDS)
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise FallowError(f"{path} has format {version}, from a newer Fallow. Upgrade to open it.")
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
-            if version < FORMAT_VERSION:
-                self._db.executescript(_SCHEMA)
+            prepare(self._db, path, FORMAT_VERSION, _SCHEMA, "FULL" if durable else "OFF")
         except sqlite3.DatabaseError as error:
             raise FallowError(f"cannot open {path}: {error}") from error
 

@@ -15,10 +15,10 @@ from connectors.history.objects import watch_events
 from connectors.history.state import QUERIED_METRICS, State
 from connectors.recording.period import Period
 from schemas.errors import FallowError
+from schemas.samples import FROZEN_AFTER_MS
 from schemas.settings import PrometheusSettings, Settings
 from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to, format_time
 
-_FROZEN_MS = 3 * MINUTE_MS  # of samples that it takes to tell that a card is frozen
 _NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
 
 
@@ -49,7 +49,7 @@ async def write_history(
         state = State(client, prometheus.match, minutes)
         await state.read(lambda: progress(0.5 / QUERIED_METRICS))
         _check(state, client, period)
-        lead_in_ms = ceil_to(settings.max_sample_gap.ms, MINUTE_MS) + _FROZEN_MS
+        lead_in_ms = ceil_to(settings.max_sample_gap.ms, MINUTE_MS) + FROZEN_AFTER_MS
         sampled = minutes._replace(start_ms=minutes.start_ms - lead_in_ms)
         first_ms = await _write_samples(folder, client, sampled, lambda share: progress(share / 2))
     if first_ms is None or first_ms >= period.end_ms:

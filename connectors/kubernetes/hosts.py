@@ -10,11 +10,10 @@ from connectors.prices import INSTANCE_TYPE_LABELS, price_of
 from schemas.lifecycle import Node
 from schemas.objects import Host
 from schemas.quantities import to_resources
-from schemas.scheduling import CORDON_TAINTS, Taint
+from schemas.scheduling import CORDON_TAINTS, UNREADY_TAINTS, Taint
 from schemas.settings import Settings
 
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
-_UNREADY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _USUAL_POD_SLOTS = 110  # for an object that was written by hand; a kubelet always says
 
 
@@ -48,8 +47,8 @@ def host_record(node: NodeObject, gpus: Node | None, settings: Settings) -> Host
     # Controllers add these two a moment later, and a recording may lack them.
     if not schedulable and node.spec.unschedulable and CORDON_TAINTS[0] not in keys:
         taints += (Taint(CORDON_TAINTS[0]),)
-    if not ready and not any(Taint(key) in taints for key in _UNREADY_TAINTS):
-        taints += (Taint(_UNREADY_TAINTS[0]),)
+    if not ready and not any(Taint(key) in taints for key in UNREADY_TAINTS):
+        taints += (Taint(UNREADY_TAINTS[0]),)
     host = Host(
         **identity(node, namespaced=False),
         labels=labels,

@@ -43,7 +43,7 @@ def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: s
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
         terminating=metadata.deletion_timestamp is not None,
         ready=not any(each.type == "Ready" and not each.holds for each in pod.status.conditions),
-        do_not_disrupt_until_ms=_protected_until_ms(pod),
+        do_not_disrupt_until_ms=protected_until_ms(pod),
         workload=workload,
         pod_set=metadata.labels.get(_POD_SET) or metadata.annotations.get(_POD_SET, ""),
     )
@@ -93,7 +93,7 @@ def restarted_ms(pod: PodObject, ended_ms: int) -> int:
     return max(((instant(run.started_at) if run else None) or ended_ms for run in runs), default=0)
 
 
-def _protected_until_ms(pod: PodObject) -> int:
+def protected_until_ms(pod: PodObject) -> int:
     text = pod.metadata.annotations.get(DO_NOT_DISRUPT, "")
     if text == "true":
         return _FOR_GOOD_MS

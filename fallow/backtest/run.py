@@ -14,7 +14,7 @@ from connectors.recording.period import Period
 from fallow.backtest.candidates import SUGGESTED, Candidate
 from fallow.backtest.figures import Backtest, Column, column_of
 from fallow.backtest.trial import Trial
-from fallow.folding import Folded, Source, first_few, folded, ignored, refolded
+from fallow.folding import Folded, Source, folded_here, ignored, refolded, unused_prices
 from schemas.errors import FallowError
 from schemas.events import Event, LedgerStatement
 from schemas.settings import PrometheusSettings
@@ -33,9 +33,8 @@ CANNOT_KNOW = [
 
 async def over_recording(source: Source, candidates: Sequence[Candidate], progress: Progress) -> Backtest:
     first, *others = candidates
-    # A config shared with `fallow run` must not send a backtest to its broker.
-    settings = replace(first.settings, kafka=replace(first.settings.kafka, brokers=None))
-    async with folded(source, settings, progress) as done:
+    settings = first.settings
+    async with folded_here(source, settings, progress) as done:
         _check(done)
         columns, totals = [await _column(first.name, done)], Totals()
         async for event in _events(done, done.settings.topics().ledger):
@@ -105,9 +104,4 @@ def _check(done: Folded) -> None:
 
 
 def _notes(source: Source, done: Folded) -> list[str]:
-    notes = []
-    if unused := [f"prices[{index}]" for index in done.recording.unused_prices()]:
-        notes.append(f"Price rules that match no node: {first_few(unused)}.")
-    if done.letters.count:
-        notes.append(f"Skipped as unusable: {done.letters.count:,}. The first: {done.letters.first[0]}")
-    return notes + ignored(source.folder, done.paths)
+    return [*unused_prices(done.recording), *done.letters.notes(), *ignored(source.folder, done.paths)]

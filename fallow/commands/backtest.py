@@ -4,14 +4,13 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 from msgspec.structs import replace
 from rich.console import Console
 
 from connectors.clock import now_ms
 from connectors.recording.period import Period, choose_period
-from fallow.options import Config, End, Format, Output, Start, duration_option, settings_of
+from fallow.options import Config, End, Format, Output, Start, duration_option, echo_json, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
 from schemas.sections import check_url
@@ -69,7 +68,7 @@ def backtest(
     if answer is None:
         raise FallowError("interrupted.")
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(answer)))
+        echo_json(answer)
     else:
         print_backtest(answer, Console())
 

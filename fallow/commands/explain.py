@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from fallow.options import At, Config, Format, Kafka, Output, settings_of
+from fallow.options import At, Config, Format, Kafka, Output, check_at, echo_json, settings_of
 from fallow.process import run_until_signalled
 from fallow.text import printable
 from schemas.errors import FallowError
@@ -29,8 +28,7 @@ def explain(
     namespace, _, name = pod.partition("/")
     if not (namespace and name) or "/" in name:
         raise typer.BadParameter("write it as NAMESPACE/POD")
-    if at_ms is not None and recording is None:
-        raise typer.BadParameter("it needs a recording", param_hint="--at")
+    check_at(at_ms, recording)
     settings = settings_of(config, kafka)
     known = run_until_signalled(
         from_recording(recording, at_ms, config, settings, namespace, name)
@@ -41,7 +39,7 @@ def explain(
         raise FallowError("interrupted.")
     story = story_of(known, settings)
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(story)))
+        echo_json(story)
         return
     typer.echo(printable(story.summary))
     for title, lines in story.sections().items():

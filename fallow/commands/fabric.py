@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from fallow.options import Config, Format, Output, settings_of
+from fallow.options import Config, Format, Output, echo_json, settings_of
 from fallow.text import printable
 from schemas.errors import FallowError
 from schemas.scheduling import FabricTest
@@ -68,7 +67,7 @@ def _show(tests: Sequence[FabricTest], output: Format, closing: str) -> None:
     from rich.text import Text
 
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(tests)))
+        echo_json(tests)
         return
     words = (Column(title, overflow="fold") for title in ("Nodes", "Collective", "Source"))
     numbers = (Column(title, justify="right") for title in ("Ranks", "Bus GB/s", "At bytes"))

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
-from fallow.options import At, Config, Format, Kafka, Output, settings_of
+from fallow.options import At, Config, Format, Kafka, Output, check_at, echo_json, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
 from schemas.scheduling import GPU, Toleration
@@ -41,8 +40,7 @@ def fit(
     from fallow.report.fit import answer_for, print_answer
     from fallow.snapshots import live_snapshot, recorded_snapshot
 
-    if at_ms is not None and recording is None:
-        raise typer.BadParameter("it needs a recording", param_hint="--at")
+    check_at(at_ms, recording)
     taints = [text.partition("=") for text in tolerate or ()]
     try:
         shape = Shape(
@@ -67,7 +65,7 @@ def fit(
         raise FallowError("interrupted.")
     answer = answer_for(shape.pod_set(), snapshot)
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(answer)))
+        echo_json(answer)
     else:
         print_answer(answer)
 

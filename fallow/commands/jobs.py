@@ -3,7 +3,7 @@
 import msgspec
 import typer
 
-from fallow.options import Config, End, Format, Kafka, Output, Start, settings_of
+from fallow.options import Config, End, Format, Kafka, Output, Start, echo_json, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
 
@@ -42,7 +42,7 @@ def jobs(
         tail(settings_of(config, kafka), wanted, add, as_json=True, from_start=True, follow=False)
     )
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(shapes.figures())))
+        echo_json(shapes.figures())
     elif tables := [table for table in shapes.tables() if table.rows]:
         for table in tables:
             print_table(table, Console())

@@ -5,11 +5,10 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 from rich.console import Console
 
-from fallow.options import Config, Format, Output, settings_of
+from fallow.options import Config, Format, Output, echo_json, settings_of
 
 
 class Policy(StrEnum):
@@ -62,6 +61,6 @@ def rehearse(
         Layout(hosts), job_list, [(policy.value, queue.value) for policy, queue in pairs], notes
     )
     if output is Format.JSON:
-        typer.echo(msgspec.json.format(msgspec.json.encode(figures)))
+        echo_json(figures)
     else:
         print_figures(figures, Console())

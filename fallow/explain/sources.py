@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.recent import RecentIds
-from fallow.folding import Source, folded
+from fallow.folding import Source, folded_here
 from fallow.storage import open_bus, require_topics
 from schemas.actions import ActionEvent
 from schemas.bus import Bus
@@ -41,8 +40,7 @@ async def from_running(settings: Settings, namespace: str, name: str) -> Known:
 async def from_recording(
     folder: Path, at_ms: int | None, config: Path | None, settings: Settings, namespace: str, name: str
 ) -> Known:
-    settings = replace(settings, kafka=replace(settings.kafka, brokers=None))
-    async with folded(
+    async with folded_here(
         Source(folder, None, at_ms, [config] if config else []), settings, Progress(disable=True)
     ) as done:
         known = await _gather(done.bus, done.settings, namespace, name)

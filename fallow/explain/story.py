@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from fallow.explain.sources import Known
 from schemas.actions import Step
+from schemas.custody import workload_key
 from schemas.errors import FallowError
 from schemas.events import OpenFinding
 from schemas.objects import key_of
@@ -15,7 +16,7 @@ from schemas.times import MINUTE_MS, Duration, ceil_to, format_time
 from streams.folds.reclaim.guards import obstacles
 from streams.folds.reclaim.lanes import lane_of, timed_steps
 from streams.folds.reclaim.spells import Spell
-from streams.folds.reclaim.workloads import Unit, unit_key
+from streams.folds.reclaim.workloads import Unit
 
 _MOST_EVENTS = 20
 
@@ -56,7 +57,7 @@ def story_of(known: Known, settings: Settings) -> Story:
         ]
         return story
 
-    unit = reclaim.units(cluster)[unit_key(pod.namespace, pod.custody.owner)]
+    unit = reclaim.units(cluster)[workload_key(pod.namespace, pod.custody.owner)]
     quiet, ruled = reclaim.findings.get(pod.uid), reclaim.rulings.get(pod.uid)
     story.finding, story.rule = quiet.finding if quiet else None, ruled.rule if ruled else None
     story.summary = quiet.finding.summary if quiet else f"{key} has no finding."

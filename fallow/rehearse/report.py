@@ -67,13 +67,13 @@ def _overall(figures: Figures) -> Table:
 def _by_shape(run: Run) -> Table:
     rows = [[shape, *_cells(waits)] for shape, waits in run.shapes.items()]
     columns = ["Shape", "Started", "p50", "p95", *_MEASURES[3:-1], "Stranded\nGPU-hours"]
-    return _shortened(Table(f"By shape: {run.policy}, {run.queue}", columns, rows, 1), _MOST_SHAPES)
+    return Table(f"By shape: {run.policy}, {run.queue}", columns, rows, 1).shortened(_MOST_SHAPES)
 
 
 def _misfits(figures: Figures) -> Table:
     rows = [[job.name, job.shape, job.reason] for job in figures.never_fit]
     title = "Jobs that can never fit, and are left out above"
-    return _shortened(Table(title, ["Job", "Shape", "Even on the empty cluster"], rows, 3), _MOST_MISFITS)
+    return Table(title, ["Job", "Shape", "Even on the empty cluster"], rows, 3).shortened(_MOST_MISFITS)
 
 
 def _cells(waits: Waits) -> list[str]:
@@ -88,7 +88,3 @@ def _cells(waits: Waits) -> list[str]:
 
 def _share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if part else "-"
-
-
-def _shortened(table: Table, most_rows: int) -> Table:
-    return table._replace(rows=table.rows[:most_rows], left_out=max(0, len(table.rows) - most_rows))

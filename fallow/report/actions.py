@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fallow.report.table import Table
+from fallow.report.table import Table, format_minute
 from schemas.actions import ActionEvent, ActionPlanned, ActionWithheld
 
 
@@ -20,7 +20,7 @@ class Decisions:
                     f"{about.namespace}/{about.owner.name}",
                     step,
                     outcome,
-                    event.time[5:16].replace("T", " "),
+                    format_minute(event.time),
                     f"{about.gpus:.3g}",
                 ]
             )

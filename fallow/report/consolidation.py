@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from fallow.report.table import Table
+from fallow.report.table import Table, format_minute
 from schemas.consolidation import (
     Advice,
     Blocker,
@@ -128,7 +128,7 @@ def _money(amount: Decimal, list_price: bool) -> str:
 def _expected(outlook: Outlook) -> str:
     if outlook.reason == "idle":
         return "once its pods go"
-    return f"from {outlook.expected_at[5:16].replace('T', ' ')}" if outlook.expected_at else "unknown"
+    return f"from {format_minute(outlook.expected_at)}" if outlook.expected_at else "unknown"
 
 
 def _kept_by(blockers: list[Blocker]) -> str:

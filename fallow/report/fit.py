@@ -104,13 +104,7 @@ def print_answer(answer: Answer) -> None:
     for table in (
         Table("Idle pods to release", ["Pod", "Node", "GPUs"], releases, 2),
         Table("Where it would go" if answer.fits else "Where it would then go", ["Node", "Pods"], seats, 1),
-        Table(
-            "Free now",
-            ["Domain", "GPUs", "Room for pods"],
-            domains[:_MOST_ROWS],
-            1,
-            max(0, len(domains) - _MOST_ROWS),
-        ),
+        Table("Free now", ["Domain", "GPUs", "Room for pods"], domains, 1).shortened(_MOST_ROWS),
     ):
         if table.rows:
             print_table(table, console)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from fallow.report.shapes import format_wait
-from fallow.report.table import Table
+from fallow.report.table import Table, format_minute
 from schemas.objects import key_of
 from schemas.scheduling import HOSTNAME
 from schemas.stranded import FabricEvidence, Stranded, StrandedClosed, StrandedEvent
@@ -77,7 +77,7 @@ def _row(spell: _Spell) -> list[str]:
     return [
         _name(job),
         (level if job.cause == "topology" else job.cause) + ", quota" * bool(job.quota_blocked),
-        job.since[5:16].replace("T", " "),
+        format_minute(job.since),
         format_wait(_seconds(spell)) if spell.until else "open",
         *(f"{gpus:,}" for gpus in (job.requested_gpus, job.free_gpus, job.largest_fit_gpus)),
         cost,

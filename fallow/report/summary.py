@@ -7,7 +7,7 @@ from fallow.report.actions import Decisions
 from fallow.report.consolidation import Consolidations
 from fallow.report.shapes import Shapes
 from fallow.report.stranded import StrandedSpells
-from fallow.report.table import Table
+from fallow.report.table import Table, format_minute
 from schemas.actions import ActionEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.events import Event, IdleClosed, IdleEvent, OpenFinding
@@ -85,11 +85,7 @@ class Summary:
             *self.shapes.tables(),
             *self.consolidations.tables(),
         ]
-        return [
-            table._replace(rows=table.rows[:most_rows], left_out=max(0, len(table.rows) - most_rows))
-            for table in tables
-            if table.rows
-        ]
+        return [table.shortened(most_rows) for table in tables if table.rows]
 
     def _states(self) -> Table:
         overall = self.totals.overall
@@ -127,7 +123,7 @@ class Summary:
             [
                 f"{finding.namespace}/{finding.pod}",
                 finding.finding + (", standby" if finding.standby else ""),
-                finding.since[5:16].replace("T", " "),
+                format_minute(finding.since),
                 f"{finding.gpus:.3g}",
                 _rate(finding),
             ]

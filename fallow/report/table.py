@@ -1,6 +1,6 @@
 """A table of text, which the terminal and the page both show."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
 class Table(NamedTuple):
@@ -9,3 +9,11 @@ class Table(NamedTuple):
     rows: list[list[str]]
     text_columns: int  # how many, from the left, are not numbers
     left_out: int = 0
+
+    def shortened(self, most_rows: int) -> Self:
+        return self._replace(rows=self.rows[:most_rows], left_out=max(0, len(self.rows) - most_rows))
+
+
+def format_minute(timestamp: str) -> str:
+    """Such as `09-17 14:05`."""
+    return timestamp[5:16].replace("T", " ")

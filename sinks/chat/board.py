@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from schemas.actions import Action, ActionEvent
 from schemas.consolidation import ConsolidationAdvice, ConsolidationBlocked, ConsolidationEvent
 from schemas.control import ControlRecord, Delivered, Paused, ReclaimNow, Restore, Snoozed
-from schemas.custody import Owner
+from schemas.custody import workload_key
 from schemas.events import IdleClosed, IdleEvent, OpenFinding
 from schemas.stranded import StrandedClosed, StrandedEvent
 from schemas.times import DAY_MS, parse_time
@@ -182,10 +182,6 @@ class Board:
         elif self.alerts.pop(alert.key, None):  # which frees the key for the next episode
             alert.ended_ms = ended_ms
             self.alerts[f"{alert.key}@{alert.since_ms}"] = alert
-
-
-def workload_key(namespace: str, owner: Owner) -> str:
-    return f"{namespace}/{owner.kind}/{owner.name}"
 
 
 def has_come_back(spell: Spell, spells: Iterable[Spell]) -> bool:

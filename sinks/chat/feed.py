@@ -1,7 +1,6 @@
 """Reads the topics onto the board, and knows whether the board is up to date."""
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import msgspec
 
 from connectors.bus.reader import read_topic
 from schemas.actions import ActionEvent, ActionRefused
-from schemas.bus import Bus, Stored
+from schemas.bus import Bus, Position, Stored
 from schemas.cloudevents import CloudEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.control import ControlRecord
@@ -29,15 +28,6 @@ _OLD_MS = 10 * MINUTE_MS
 _SETTLE_MS = 30 * SECOND_MS
 _LONGEST_WAIT_MS = 30 * MINUTE_MS  # a pipeline that always lags must not silence chat
 _IDS_KEPT_MS = 7 * DAY_MS
-
-
-class Position(msgspec.Struct):
-    offset: int
-    digest: bytes
-
-    @classmethod
-    def of(cls, message: Stored) -> "Position":
-        return cls(message.offset, hashlib.sha256(message.value).digest())
 
 
 class Feed:

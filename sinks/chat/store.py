@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from connectors.sqlite_file import prepare
 from schemas.errors import FallowError
 
 T = TypeVar("T")
@@ -60,14 +61,8 @@ class Store:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._db = sqlite3.connect(path, isolation_level=None)
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise FallowError(f"{path} has format {version}, from a newer Fallow. Upgrade to open it.")
-            self._db.execute("PRAGMA journal_mode = WAL")
             # Safe against a crash. A power cut may lose the last writes, and so repeat a post.
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            if version < FORMAT_VERSION:
-                self._db.executescript(_SCHEMA)
+            prepare(self._db, path, FORMAT_VERSION, _SCHEMA, "NORMAL")
         except sqlite3.DatabaseError as error:
             raise FallowError(f"cannot open {path}: {error}. If it is damaged, delete it.") from error
 

@@ -1,18 +1,17 @@
 """Books the statements of the ledger topic."""
 
 import asyncio
-import hashlib
 import logging
 
 import msgspec
 
 from connectors.bus.reader import read_topic
-from schemas.bus import Bus, Stored
+from schemas.bus import Bus, Position, Stored
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.events import LedgerStatement
 from schemas.topics import Topics
-from sinks.ledger.store import Ledger, Position, book, save_position
+from sinks.ledger.store import Ledger, book, save_position
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ async def _resume(bus: Bus, topic: str, ledger: Ledger) -> int:
         return 0
     messages = await bus.fetch(topic, 0, last.offset)
     # A message that has been compacted away can no longer be compared.
-    if messages and messages[0].offset == last.offset and _position(messages[0]) != last:
+    if messages and messages[0].offset == last.offset and Position.of(messages[0]) != last:
         return 0
     return last.offset + 1
 
@@ -56,9 +55,5 @@ def _book_all(ledger: Ledger, topic: str, messages: list[Stored]) -> list[DeadLe
                 book(connection, msgspec.json.decode(value, type=LedgerStatement).data)
             except ValueError as error:
                 letters.append(DeadLetter.of(f"{topic}/0", offset, str(error), value))
-        save_position(connection, topic, _position(messages[-1]))
+        save_position(connection, topic, Position.of(messages[-1]))
     return letters
-
-
-def _position(message: Stored) -> Position:
-    return Position(message.offset, hashlib.sha256(message.value).digest())

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import sqlalchemy as sql
@@ -14,17 +14,13 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_amount, to_units
+from schemas.bus import Position
 from schemas.errors import FallowError
 from schemas.ledger import Entry, Statement
 from schemas.times import format_time, parse_time, to_ms
 from sinks.ledger.tables import entries, positions, statements
 
 _BUSY_SECONDS = 30
-
-
-class Position(NamedTuple):
-    offset: int
-    digest: bytes
 
 
 class Ledger:

@@ -10,13 +10,12 @@ import msgspec
 from schemas.actions import Action, ActionPod
 from schemas.batches import Batch
 from schemas.bus import Bus, Stored
-from schemas.samples import Reading, Scrape, Signal
+from schemas.samples import Reading, Scrape, activity_of, sees_compute
 from schemas.scheduling import is_gpu
 from schemas.settings import Settings
 from schemas.times import MINUTE_MS, format_time, parse_time
 from sinks.reaper.refusal import Refusal
 
-_ACTIVITY: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
 # The last minutes that the folds saw are looked at again, where their samples are still there.
 _OVERLAP_MS = 2 * MINUTE_MS
 
@@ -61,7 +60,7 @@ def _devices_of(pod: ActionPod, namespace: str, history: History, since_ms: int)
 
 def _check_idle(pod: ActionPod, readings: list[tuple[int, Reading]], since_ms: int, threshold: float) -> None:
     for time_ms, reading in readings:
-        activity = max(reading.values.get(signal, 0.0) for signal in _ACTIVITY)
+        activity = activity_of(reading.values)
         if time_ms >= since_ms and activity >= threshold:
             raise Refusal(
                 "gpu_busy",
@@ -76,7 +75,7 @@ def _is_measured(readings: list[tuple[int, Reading]], start_ms: int, end_ms: int
         values = reading.values
         if "energy_mj" in values and values["energy_mj"] != energy_mj:
             energy_mj, flat_since_ms = values["energy_mj"], time_ms
-        if "graphics" in values or "sm" in values or ("gpu" in values and not reading.instance):
+        if sees_compute(values, is_instance=bool(reading.instance)):
             times_ms.append(time_ms)
     # A powered card always draws energy. While its counter is flat, the exporter repeats an old reading.
     if not times_ms or (flat_since_ms is not None and flat_since_ms + gap_ms < end_ms):

@@ -6,10 +6,11 @@ from functools import cache
 
 from schemas.actions import Action
 from schemas.control import Restore
+from schemas.custody import workload_key
 from schemas.settings import Settings
 from schemas.times import HOUR_MS
 from sinks.reaper.live import CLUSTER_ERRORS, Namespace
-from sinks.reaper.memory import Memory, workload_key
+from sinks.reaper.memory import Memory
 from sinks.reaper.refusal import BRIEF, Refusal
 from sinks.reaper.teller import Teller
 from sinks.reaper.undo import in_force, pulled_levers, undo

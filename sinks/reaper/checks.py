@@ -7,7 +7,7 @@ from connectors.kubernetes.dra_holdings import may_claim
 from connectors.kubernetes.objects import PodObject
 from connectors.kubernetes.owners import Owners
 from connectors.kubernetes.requests import gpu_requests
-from connectors.kubernetes.residents import resident_record
+from connectors.kubernetes.residents import protected_until_ms
 from schemas.actions import Action, WaitingJob
 from schemas.policies import Consent
 from schemas.times import format_time
@@ -77,8 +77,8 @@ def check_custody(action: Action, workload: Workload, namespace: Namespace, now_
         if standby and (standby.until_ms is None or now_ms < standby.until_ms):
             raise Refusal("standby", f"it is on standby ({standby.reason})")
 
-        scratch = [*custody.empty_dirs, *(volume.name for volume in pod.spec.volumes if volume.ephemeral)]
-        is_protected = now_ms < resident_record(pod, None, now_ms, "").do_not_disrupt_until_ms
+        scratch = custody.empty_dirs
+        is_protected = now_ms < protected_until_ms(pod)
         needs: list[tuple[object, Consent, str]] = [
             (workload.top.kind == "Pod", "evict_bare_pods", "a bare pod cannot be restored"),
             (scratch, "discard_empty_dirs", f"{name} would lose the data in {', '.join(scratch)}"),

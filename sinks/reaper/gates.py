@@ -1,9 +1,10 @@
 """The checks that need neither the cluster nor samples. Each raises a Refusal."""
 
+from schemas.custody import workload_key
 from schemas.settings import Settings
-from schemas.times import HOUR_MS, SECOND_MS, format_time
+from schemas.times import HOUR_MS, SECOND_MS, floor_to, format_time
 from sinks.deliveries import DRY_RUN
-from sinks.reaper.memory import Memory, Spell, workload_key
+from sinks.reaper.memory import Memory, Spell
 from sinks.reaper.quiet import lead_ends_ms
 from sinks.reaper.refusal import Refusal
 
@@ -62,7 +63,7 @@ def _check_warning(spell: Spell, memory: Memory, settings: Settings, now_ms: int
         delivered_ms = max(delivered_ms, spell.refused_ms.get("switched_on", now_ms))
     ends_ms = lead_ends_ms(delivered_ms, action.lead_seconds * SECOND_MS, settings.reaper.quiet_hours)
     if now_ms < ends_ms:
-        why = f"its owner has until {format_time(ends_ms - ends_ms % SECOND_MS)} to answer the warning"
+        why = f"its owner has until {format_time(floor_to(ends_ms, SECOND_MS))} to answer the warning"
         if is_switched_on:
             raise Refusal("switched_on", f"the dry run is over, and {why}")
         raise Refusal("lead_time", why)

@@ -22,7 +22,7 @@ from schemas.actions import (
 )
 from schemas.bus import Bus
 from schemas.control import ControlRecord, Declined, Delivered, Paused, Restore, Snoozed
-from schemas.custody import Owner
+from schemas.custody import workload_key
 from schemas.dead_letters import DeadLetter
 from schemas.times import DAY_MS, HOUR_MS, parse_time
 from schemas.topics import Topics
@@ -32,12 +32,6 @@ from sinks.reaper.switch import Switch
 log = logging.getLogger(__name__)
 
 _KEEP_MS = 31 * DAY_MS
-
-WorkloadKey = tuple[str, str, str]
-
-
-def workload_key(namespace: str, owner: Owner) -> WorkloadKey:
-    return namespace, owner.kind, owner.name
 
 
 @dataclass
@@ -67,10 +61,10 @@ class Memory:
         self.open: dict[str, Spell] = {}  # neither closed nor carried out
         self.standing: dict[str, Spell] = {}  # carried out, and not undone
         self.applied: list[tuple[int, str]] = []  # when, and in which namespace
-        self.reverted_ms: dict[WorkloadKey, int] = {}
+        self.reverted_ms: dict[str, int] = {}  # by workload, as snoozes are
         self.delivered_ms: dict[str, int] = {}
         self.declined_ms: dict[str, int] = {}
-        self.snoozes: dict[WorkloadKey, Snoozed] = {}
+        self.snoozes: dict[str, Snoozed] = {}
         self.restores: dict[str, Restore] = {}
         self.surges: list[Action] = []  # not yet shown to the breaker
         self._bus = bus

@@ -12,7 +12,7 @@ from schemas.bus import Bus, Message
 from schemas.control import ControlRecord
 from schemas.ids import derive_id
 from schemas.settings import Settings
-from schemas.times import format_time
+from schemas.times import SECOND_MS, floor_to, format_time
 from sinks.reaper.memory import Memory
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Teller:
     async def reverted(self, action: Action, until_ms: int) -> None:
         summary = (
             f"Somebody has undone the {action.action} of {_name(action)}. "
-            f"Fallow leaves it alone until {format_time(until_ms - until_ms % 1000)}."
+            f"Fallow leaves it alone until {format_time(floor_to(until_ms, SECOND_MS))}."
         )
         await self._event(ActionReverted, action, "undone", summary, by=None)
 

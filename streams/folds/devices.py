@@ -7,10 +7,9 @@ unmeasured: nothing was read, the card is frozen, or what was read says nothing 
 from msgspec import Struct, field
 
 from schemas.lifecycle import Rules
-from schemas.samples import Holder, Reading, Scrape, Values
+from schemas.samples import FROZEN_AFTER_MS, Holder, Reading, Scrape, Values, activity_of, sees_compute
 from schemas.times import HOUR_MS, MINUTE_MS
 
-FROZEN_AFTER_MS = 3 * MINUTE_MS
 FORGET_AFTER_MS = HOUR_MS
 
 
@@ -65,26 +64,11 @@ class Device(Struct):
                 continue
             for _, newer in self.standing[1:]:
                 values = values | newer
-            activity = _activity(values)
-            if activity >= rules.threshold or self._sees_compute(values):
+            activity = activity_of(values)
+            if activity >= rules.threshold or sees_compute(values, is_instance=self.is_instance):
                 spans.append(Span(start_ms, until_ms, activity, values, self.holders, self.read_ms))
             start_ms = until_ms
         return spans
-
-    def _sees_compute(self, values: Values) -> bool:
-        """Whether low values can prove idleness.
-
-        Quiet video engines say nothing about compute, and some exporters print a GPU utilisation
-        of 0 for every MIG instance.
-        """
-        return "graphics" in values or "sm" in values or ("gpu" in values and not self.is_instance)
-
-
-def _activity(values: Values) -> float:
-    get = values.get
-    return max(
-        get("gpu", 0.0), get("graphics", 0.0), get("sm", 0.0), get("encoder", 0.0), get("decoder", 0.0)
-    )
 
 
 def measure(

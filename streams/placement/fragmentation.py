@@ -56,11 +56,6 @@ def of_node(spare: Spare, mix: Mix) -> float:
     return fsum(chance * _unusable_milli(spare, task) for task, chance in mix)
 
 
-def of_nodes(spares: Iterable[Spare], mix: Mix) -> float:
-    """In cards."""
-    return fsum(count * of_node(spare, mix) for spare, count in Counter(spares).items()) / CARD_MILLI
-
-
 def of_cluster(cluster: Cluster) -> float | None:
     """As a share of all GPUs, for the mix of pods that run on GPU nodes or wait. None if there is none.
 

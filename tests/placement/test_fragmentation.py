@@ -9,7 +9,7 @@ from schemas.lifecycle import Pool
 from schemas.objects import Host, PendingPod, Resident
 from schemas.scheduling import GPU, Needs, Taint, Toleration, selector_of
 from streams.folds.cluster import Cluster
-from streams.placement.fragmentation import Spare, Task, mix_of, of_cluster, of_node, of_nodes
+from streams.placement.fragmentation import Spare, Task, mix_of, of_cluster, of_node
 
 MIG = "nvidia.com/mig-1g.10gb"
 
@@ -49,7 +49,7 @@ def test_the_empty_openb_cluster(test_data, pods, classes, cards, percent):
         Spare(int(node["cpu_milli"]), int(node["gpu"]), (), frozenset([node["model"]]))
         for node in rows(test_data / "openb/openb_node_list_gpu_node.csv.gz")
     ]
-    fragmented = of_nodes(spares, mix)
+    fragmented = sum(count * of_node(spare, mix) for spare, count in Counter(spares).items()) / 1000
     assert (len(mix), round(fragmented, 3)) == (classes, cards)
     assert round(100 * fragmented / sum(spare.whole_cards for spare in spares), 3) == percent
 

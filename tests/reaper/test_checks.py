@@ -184,6 +184,16 @@ async def test_consents_and_owners_are_read_from_the_live_objects(bench):
     assert await bench.turn() == ["applied: evicted"]
 
 
+async def test_an_ephemeral_volume_needs_the_consent_of_an_empty_dir(bench):
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    pod = bench.pod(
+        spec={"volumes": [{"name": "work", "ephemeral": {"volumeClaimTemplate": {"spec": claim}}}]}
+    )
+    await bench.plan(pod)
+    assert await bench.turn() == ["refused: no_consent"]
+    assert "would lose the data in work, and the rule" in bench.last["summary"]
+
+
 async def test_without_fresh_cpu_metrics_it_abstains_unless_the_rule_waives_them(bench):
     pod = bench.pod()
     old = bench.pod_metrics()

@@ -7,11 +7,10 @@ from typing import get_args
 
 from schemas.consolidation import Blocker, Why
 from schemas.objects import DisruptionBudget, Host, NodeClaim, NodePool, Resident, key_of
-from schemas.scheduling import Taint, selects, tolerated
+from schemas.scheduling import DISRUPTED_TAINTS, Taint, selects, tolerated
 from schemas.times import LATEST_MS, format_time
 from streams.folds.cluster import Cluster
 from streams.folds.consolidation.machines import Remark
-from streams.folds.consolidation.signs import DISRUPTED_TAINTS
 
 _RANKS = {why: rank for rank, why in enumerate(get_args(Why))}
 _DISRUPTED = (Taint(DISRUPTED_TAINTS[0]),)

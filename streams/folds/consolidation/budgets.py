@@ -9,9 +9,9 @@ from croniter import croniter
 
 from schemas.consolidation import Blocker, Why
 from schemas.objects import Host, NodeBudget, NodePool
+from schemas.scheduling import UNREADY_TAINTS
 from schemas.times import LATEST_MS, MINUTE_MS, SECOND_MS, floor_to, format_time
 
-_UNREADY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 # What Karpenter accepts. croniter knows more, such as a random field.
 _VALUE = r"(\d+|[a-z]{3})"
 _TERM = rf"([*?]|{_VALUE}(-{_VALUE})?)(/\d+)?"
@@ -34,7 +34,7 @@ class Budgets:
         self._pool = pool
         self._now_ms = now_ms
         unready = sum(
-            not host.deleting and any(taint.key in _UNREADY_TAINTS for taint in host.taints)
+            not host.deleting and any(taint.key in UNREADY_TAINTS for taint in host.taints)
             for host in initialized
         )
         self._shut: list[_Shut] = []

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from schemas.karpenter import REASONS, Decision
 from schemas.objects import Host, NodeClaim, Notice
+from schemas.scheduling import DISRUPTED_TAINTS
 from streams.folds.cluster import Transition
 
-DISRUPTED_TAINTS = ("karpenter.sh/disrupted", "karpenter.sh/disruption")
 INTERRUPTED = "interrupted"  # by a message of a kind that is not known
 EXPIRED = "expired"
 

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from schemas.actions import Action, ActionEvent, Surge
 from schemas.control import Declined, ReclaimNow, Snoozed
-from schemas.custody import Snooze
+from schemas.custody import Snooze, workload_key
 from schemas.events import IdleClosed, IdleEvent, IdleOpened
 from schemas.fleet import Found, Ruled
 from schemas.lifecycle import Change
@@ -17,7 +17,7 @@ from streams.folds.cluster import Cluster
 from streams.folds.reclaim import lanes
 from streams.folds.reclaim.guards import Obstacle
 from streams.folds.reclaim.spells import Case, Spells
-from streams.folds.reclaim.workloads import Quiet, Unit, unit_key, units_of
+from streams.folds.reclaim.workloads import Quiet, Unit, units_of
 
 SURGE_MS = 5 * MINUTE_MS  # spells that began this close together count as one surge
 
@@ -38,7 +38,7 @@ class Reclaim(Struct):
 
     def units(self, cluster: Cluster) -> dict[str, Unit]:
         snoozes = [
-            (unit_key(each.namespace, each.owner), Snooze(each.until_ms, each.reason))
+            (workload_key(each.namespace, each.owner), Snooze(each.until_ms, each.reason))
             for _, relayed in sorted(self.controls.items())
             if isinstance(each := relayed.control, Snoozed)
         ]
@@ -80,7 +80,7 @@ class Reclaim(Struct):
             return Surge(alike, sum(len(unit.members) for unit in every_unit.values()))
 
         def why_over(action: Action, case: Case | None) -> Obstacle | str:
-            key = unit_key(action.namespace, action.owner)
+            key = workload_key(action.namespace, action.owner)
             if reasons := [closings[pod.uid] for pod in action.pods if pod.uid in closings]:
                 return reasons[0]
             if case and case.obstacle:
@@ -118,7 +118,7 @@ class Reclaim(Struct):
             elif isinstance(change, Relayed) and (control := change.control).id not in self.controls:
                 self.controls[control.id] = change
                 if isinstance(control, ReclaimNow):
-                    requests[unit_key(control.namespace, control.owner)] = control
+                    requests[workload_key(control.namespace, control.owner)] = control
                 elif isinstance(control, Declined):
                     actions = (
                         each.action
@@ -126,7 +126,7 @@ class Reclaim(Struct):
                         if each.action.spell == control.spell
                     )
                     self.declined_until_ms |= {
-                        unit_key(each.namespace, each.owner): change.until_ms for each in actions
+                        workload_key(each.namespace, each.owner): change.until_ms for each in actions
                     }
         self.controls = {key: each for key, each in self.controls.items() if each.until_ms > end_ms}
         self.declined_until_ms = {key: ms for key, ms in self.declined_until_ms.items() if ms > end_ms}

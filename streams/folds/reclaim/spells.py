@@ -16,8 +16,8 @@ from schemas.actions import (
     Surge,
 )
 from schemas.ids import derive_id
+from schemas.samples import FROZEN_AFTER_MS
 from schemas.times import MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
-from streams.folds.devices import FROZEN_AFTER_MS
 from streams.folds.envelope import envelope
 from streams.folds.reclaim import wording
 from streams.folds.reclaim.guards import Obstacle

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from schemas.actions import Step
-from schemas.custody import Custody, Owner, Snooze
+from schemas.custody import Custody, Owner, Snooze, workload_key
 from schemas.events import OpenFinding
 from schemas.fleet import Ruled
 from schemas.objects import Named, Resident, key_of
@@ -56,7 +56,7 @@ class Unit:
 
     @cached_property
     def key(self) -> str:
-        return unit_key(self.namespace, self.owner)
+        return workload_key(self.namespace, self.owner)
 
     @property
     def rule(self) -> Rule | None:
@@ -94,10 +94,6 @@ class Unit:
         )
 
 
-def unit_key(namespace: str, owner: Owner) -> str:
-    return f"{namespace}/{owner.kind}/{owner.name}"
-
-
 def units_of(
     cluster: Cluster,
     findings: Mapping[str, Quiet],
@@ -116,7 +112,7 @@ def units_of(
             is_idle = pod.uid in findings and findings[pod.uid].start_ms("reclaim") is not None
             others += [] if is_idle else [(pod, custody.owner)]
             continue
-        key, ruled = unit_key(pod.namespace, custody.owner), rulings.get(pod.uid)
+        key, ruled = workload_key(pod.namespace, custody.owner), rulings.get(pod.uid)
         member = Member(pod, custody, findings.get(pod.uid), ruled.rule if ruled else None)
         (units.get(key) or units.setdefault(key, Unit(pod.namespace, custody.owner))).members.append(member)
         if pod.workload:
@@ -126,7 +122,7 @@ def units_of(
     for key in (key for keys in by_workload.values() if len(keys) > 1 for key in keys):
         units[key].shares_workload = True
     for other, owner in others:
-        if owner and (unit := units.get(unit_key(other.namespace, owner))):
+        if owner and (unit := units.get(workload_key(other.namespace, owner))):
             unit.others[other.uid] = other.name
     for key, snooze in sorted(every_snooze, key=lambda each: each[1].until_ms):
         if key in units:
