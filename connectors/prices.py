@@ -31,9 +31,14 @@ def price_of(labels: dict[str, str], instance_type: str, cards: int, settings: S
         if rule.matches(labels) and (cards or rule.node_hour is not None):
             node_hour = (rule.gpu_hour or Decimal(0)) * cards if rule.node_hour is None else rule.node_hour
             return Price(
-                f"{node_hour.normalize():f}", settings.currency, "config", rule.committed or reserved
+                f"{node_hour.normalize():f}",
+                settings.currency,
+                "config",
+                "committed" if rule.committed or reserved else "on-demand",
             )
     listed = aws_instances().get(instance_type)
     if listed and listed.usd_per_hour and settings.currency == LIST_CURRENCY:
-        return Price(listed.usd_per_hour, LIST_CURRENCY, "list", reserved)
+        return Price(
+            listed.usd_per_hour, LIST_CURRENCY, "list", "committed" if reserved else "on-demand", True
+        )
     return None

@@ -15,7 +15,8 @@ from fallow.report.html import write_report
 from fallow.report.summary import Summary
 from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
-from schemas.events import Event, LedgerStatement
+from schemas.events import Event
+from schemas.ledger_events import LedgerEvent, LedgerStatement
 from schemas.settings import Settings
 from sinks.ledger.csv_file import LedgerCsv
 
@@ -62,9 +63,9 @@ async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary,
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger = LedgerCsv(file)
         async for value in _each_once(bus, topics.ledger):
-            statement = msgspec.json.decode(value, type=LedgerStatement).data
-            ledger.write(statement)
-            summary.totals.add(statement)
+            if isinstance(event := msgspec.json.decode(value, type=LedgerEvent), LedgerStatement):
+                ledger.write(event.data)
+                summary.totals.add(event.data)
     async for value in _each_once(bus, topics.dead_letters):
         letters.add(msgspec.json.decode(value, type=DeadLetter))
 

@@ -1,4 +1,4 @@
-"""The idle and ledger events, and the union of all that subscribers receive."""
+"""The idle events, and the union of all that subscribers receive."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from schemas.amounts import Amount
 from schemas.cloudevents import CloudEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.jobs import JobEvent
-from schemas.ledger import Statement
+from schemas.ledger_events import LedgerEvent
 from schemas.stranded import StrandedEvent
 from schemas.times import Timestamp
 
@@ -79,11 +79,5 @@ class IdleClosed(CloudEvent, tag="fallow.idle.closed"):
     data: ClosedFinding
 
 
-class LedgerStatement(CloudEvent, tag="fallow.ledger.statement"):
-    """A node's hour, or the part of it so far."""
-
-    data: Statement
-
-
 IdleEvent = IdleOpened | IdleUpdated | IdleClosed
-Event = IdleEvent | StrandedEvent | ConsolidationEvent | ActionEvent | JobEvent | LedgerStatement
+Event = IdleEvent | StrandedEvent | ConsolidationEvent | ActionEvent | JobEvent | LedgerEvent

@@ -32,6 +32,8 @@ class Tenant(Struct, frozen=True, array_like=True, order=True):
     pod: str = ""
     team: str = ""
     workload: str = ""
+    cost_centre: str = ""
+    attempt: int = 0
 
 
 class Account(Struct, frozen=True, array_like=True):
@@ -39,6 +41,14 @@ class Account(Struct, frozen=True, array_like=True):
     tenant: Tenant | None
     state: State
     estimated: bool
+
+
+class Term(Struct, array_like=True):
+    """A stretch of time in which the node had these terms."""
+
+    start_ms: Instant
+    end_ms: Instant
+    terms: Terms
 
 
 class Vacancy(Struct, array_like=True):
@@ -58,7 +68,7 @@ class Tally(Change, kw_only=True):
     provisional: bool
     start_ms: Instant
     end_ms: Instant
-    node_ms: list[tuple[Terms, int]]
+    terms: list[Term]
     part_ms: list[tuple[Account, int]]
     vacancies: list[Vacancy]
 

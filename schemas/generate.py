@@ -11,10 +11,11 @@ from schemas.batches import Batch
 from schemas.consolidation import ConsolidationEvent
 from schemas.control import ControlRecord
 from schemas.dead_letters import DeadLetter
-from schemas.events import IdleEvent, LedgerStatement
+from schemas.events import IdleEvent
 from schemas.fleet import FleetRecord, RelayRecord
 from schemas.jobs import JobEvent
 from schemas.karpenter import KarpenterLine
+from schemas.ledger_events import LedgerEvent
 from schemas.lifecycle import LifecycleRecord
 from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
@@ -35,7 +36,7 @@ MESSAGE_TYPES: dict[str, Any] = {
     "events.actions": ActionEvent,
     "control": ControlRecord,
     "jobs": JobEvent,
-    "ledger": LedgerStatement,
+    "ledger": LedgerEvent,
     "dead-letters": DeadLetter,
 }
 

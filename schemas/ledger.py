@@ -1,33 +1,46 @@
-"""What the ledger holds: one statement for each node and hour."""
+"""What the ledger holds: a statement for each node and hour, and what is added to them later."""
 
 from typing import Literal, get_args
 
 from msgspec import Struct
 
-from schemas.amounts import Amount
-from schemas.prices import PriceSource
+from schemas.amounts import Amount, SignedAmount
+from schemas.billing import Month
+from schemas.prices import Price, PriceSource, Purchase
 from schemas.times import Timestamp
 
 State = Literal["busy", "idle", "standby", "unmeasured", "free", "stranded", "unavailable"]
 STATES: tuple[State, ...] = get_args(State)
+HELD_STATES = STATES[:4]
+
+# Who bears the cost of what no pod held.
+Overhead = Literal["platform", "gpu-hours", "even"]
+AdjustmentKind = Literal["reprice", "reattribute", "reconcile"]
+# `retried` ends one attempt of a pod that goes on. `unknown` is a pod that went while nobody watched.
+PodOutcome = Literal["succeeded", "failed", "failed_start", "preempted", "retried", "stopped", "unknown"]
 
 
-class Entry(Struct):
+class Entry(Struct, kw_only=True, gc=False):
     """The time that one pod, or nobody, spent in one state at one price."""
 
     id: str
     namespace: str
     pod: str
     team: str
+    cost_centre: str = ""
     state: State
     gpu_seconds: Amount
     cost: Amount | None
     currency: str | None
     node_hour_price: Amount | None
     price_source: PriceSource | None
+    price_name: str | None = None
+    purchase: Purchase | None = None
+    list_price: bool = False  # the cost is an estimate
     estimated: bool  # the pod or node went while nobody watched
     workload: str
     pod_uid: str
+    attempt: int = 0  # how often the pod's GPU containers had started over
     node_uid: str
     provider_id: str
     capacity_type: str
@@ -37,8 +50,18 @@ class Entry(Struct):
     gpu_model: str
 
 
-class Statement(Struct):
-    """A node's hour. Its entries add up to its totals exactly."""
+class Capacity(Struct, gc=False):
+    """A stretch of time in which one machine had so many cards, at one price."""
+
+    start: Timestamp
+    end: Timestamp
+    node_uid: str
+    cards: int
+    price: Price | None
+
+
+class Statement(Struct, kw_only=True):
+    """A node's hour. Its entries add up to its capacity's cards x time and price x time, exactly."""
 
     summary: str
     id: str  # shared by the provisional statements of the hour and its final one
@@ -48,5 +71,116 @@ class Statement(Struct):
     period_end: Timestamp
     provisional: bool
     gpu_seconds: Amount
-    cost: Amount | None
+    cost: Amount | None  # null if unpriced, or if the currency changed within the hour
+    capacity: list[Capacity] = []
     entries: list[Entry]
+
+
+class Hour(Struct):
+    """A cluster was watched for this part of a clock hour, and all of its final statements are sent."""
+
+    summary: str
+    cluster: str
+    period_start: Timestamp
+    period_end: Timestamp
+    statements: int
+
+
+class NodeLabels(Struct):
+    """A GPU node's labels from now on, so that it can be priced again later."""
+
+    summary: str
+    cluster: str
+    node: str
+    node_uid: str
+    since: Timestamp
+    labels: dict[str, str]
+
+
+class Ending(Struct):
+    """How one attempt of a GPU pod ended."""
+
+    summary: str
+    cluster: str
+    namespace: str
+    pod: str
+    pod_uid: str
+    attempt: int
+    outcome: PodOutcome
+
+
+class Saving(Struct, kw_only=True):
+    """What one action brought on one node, within one clock hour. It is no part of any cost."""
+
+    summary: str
+    id: str
+    cluster: str
+    kind: Literal["released", "realised"]
+    spell: str  # of the action that caused it
+    namespace: str
+    workload: str
+    team: str
+    node: str
+    period_start: Timestamp
+    period_end: Timestamp
+    gpu_seconds: SignedAmount
+    amount: SignedAmount | None  # null if unpriced
+    currency: str | None
+    list_price: bool
+    ended: str | None = None  # why, in the last one
+
+
+class Adjustment(Struct, frozen=True):
+    """One run of a command that corrects the ledger."""
+
+    id: str
+    kind: AdjustmentKind
+    made: Timestamp
+    by: str
+    reason: str
+
+
+class Correction(Struct, kw_only=True):
+    """An adjustment's part in one statement. It books the same GPU time that it reverses."""
+
+    summary: str
+    id: str
+    adjustment: Adjustment
+    statement_id: str
+    cluster: str
+    node: str
+    period_start: Timestamp
+    period_end: Timestamp
+    billing_month: Month | None  # null for the month of its period
+    reverses: list[Entry]
+    books: list[Entry]
+
+
+class ClosedTotal(Struct, frozen=True):
+    cluster: str
+    currency: str | None
+    gpu_seconds: SignedAmount
+    cost: SignedAmount
+
+
+class Close(Struct, kw_only=True):
+    """A month is frozen."""
+
+    month: Month
+    time_zone: str
+    closed: Timestamp
+    by: str
+    overhead: Overhead
+    accepted: list[str]  # what was less than certain, in words
+    retired: list[str]  # clusters that were not waited for
+    totals: list[ClosedTotal]
+
+
+class ClosePart(Struct):
+    """Says which of a cluster's statements a closed month holds. Any other is late."""
+
+    summary: str
+    close: Close
+    cluster: str
+    part: int
+    covered: list[tuple[str, Timestamp, Timestamp]]  # node, start and end

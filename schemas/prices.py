@@ -7,18 +7,26 @@ from msgspec import Struct, field
 
 from schemas.amounts import Amount
 
-PriceSource = Literal["config", "list"]
+PriceSource = Literal["config", "card", "list", "bill"]
+Purchase = Literal["on-demand", "spot", "committed"]
 
 _MAX_PRICE = 10**9
 
 
 class Price(Struct, frozen=True):
-    """The whole node's price for an hour. One from the bundled list is an estimate."""
+    """The whole node's price for an hour."""
 
     node_hour: Amount
     currency: str
     source: PriceSource
-    committed: bool = False  # it is paid whether or not the node runs
+    purchase: Purchase = "on-demand"  # how the node is bought
+    list_price: bool = False  # an estimate: it is from the bundled list, or not meant for this purchase
+    name: str = ""  # which rule, row or list it is
+
+    @property
+    def committed(self) -> bool:
+        """It is paid whether or not the node runs."""
+        return self.purchase == "committed"
 
 
 class PriceRule(Struct, forbid_unknown_fields=True):

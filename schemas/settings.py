@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from schemas.chat_settings import ChatSettings
+from schemas.ledger_settings import Assignment, LedgerSettings
 from schemas.lifecycle import Rules
 from schemas.objects import FleetRules
 from schemas.owner_kinds import BUILT_IN, OwnerKind
@@ -14,7 +15,7 @@ from schemas.quantities import Quantities, to_resources
 from schemas.reaper_settings import ReaperSettings
 from schemas.scheduling import GPU, HOSTNAME, LEVEL_PRESETS, Needs, PodSet, Toleration, is_gpu, selector_of
 from schemas.sections import Name, Section, check_url
-from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, Duration
+from schemas.times import DAY_MS, MINUTE_MS, SECOND_MS, Duration
 from schemas.topics import Topics
 
 
@@ -99,14 +100,6 @@ class KafkaSettings(Section):
         self._check_range("session_timeout", "1s", "1m")
 
 
-class LedgerSettings(Section):
-    file: str | None = None
-    provisional_every: Duration = Duration(HOUR_MS // 4)
-
-    def __post_init__(self) -> None:
-        self._check_whole_minutes("provisional_every", "1h")
-
-
 class Shape(Section):
     """A job that nobody has submitted, but that the cluster should be able to start."""
 
@@ -150,6 +143,9 @@ class Settings(Section):
     window: Duration = Duration(10 * MINUTE_MS)
     max_sample_gap: Duration = Duration(2 * MINUTE_MS)
     team_labels: list[str] = field(default_factory=lambda: ["team"])
+    cost_centre_labels: list[str] = field(default_factory=lambda: ["cost-centre", "cost-center"])
+    workload_labels: list[str] = field(default_factory=lambda: ["fallow/workload"])
+    attribution: list[Assignment] = field(default_factory=list)
     currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")] = "USD"
     prices: list[PriceRule] = field(default_factory=list)
     policies: list[Policy] = field(default_factory=list)

@@ -12,9 +12,10 @@ import msgspec
 
 from schemas.batches import encode_timed, pack
 from schemas.bus import Bus, Message
-from schemas.events import Event, LedgerStatement
+from schemas.events import Event
 from schemas.fleet import FleetRecord, RelayRecord
 from schemas.karpenter import KarpenterLine
+from schemas.ledger_events import LedgerEvent, ledger_key
 from schemas.lifecycle import Change, LifecycleRecord
 from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
@@ -127,10 +128,7 @@ class Stage(ABC):
         return [Message(topic, 0, None, batch) for batch in batches]
 
     def _event(self, event: Event) -> Message:
-        key = event.subject
-        if isinstance(event, LedgerStatement):
-            # The topic is compacted. A late provisional statement must never displace a final one.
-            key = f"provisional/{event.subject}" if event.data.provisional else event.data.id
+        key = ledger_key(event) if isinstance(event, LedgerEvent) else event.subject
         return Message(self.topics.of_event(event.type_name()), 0, key.encode(), msgspec.json.encode(event))
 
     def _closed_ms(self) -> int:

@@ -16,7 +16,8 @@ from fallow.backtest.figures import Backtest, Column, column_of
 from fallow.backtest.trial import Trial
 from fallow.folding import Folded, Source, folded_here, ignored, refolded, unused_prices
 from schemas.errors import FallowError
-from schemas.events import Event, LedgerStatement
+from schemas.events import Event
+from schemas.ledger_events import LedgerStatement
 from schemas.settings import PrometheusSettings
 from schemas.times import format_time
 from sinks.ledger.totals import Totals

@@ -24,8 +24,8 @@ class LedgerCsv:
             self._writer.writerow([_cell(row[name]) for name in COLUMNS])
 
 
-def _cell(value: str | bool | None) -> str:
-    if isinstance(value, bool):
+def _cell(value: str | int | None) -> str:
+    if isinstance(value, int):
         return str(value).lower()
     # A leading quote makes a spreadsheet show the text and not run it. No amount is negative.
     return f"'{value}" if value and value.startswith(_FORMULA_STARTS) else value or ""

@@ -9,7 +9,7 @@ from connectors.bus.reader import read_topic
 from schemas.bus import Bus, Position, Stored
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
-from schemas.events import LedgerStatement
+from schemas.ledger_events import LedgerStatement
 from schemas.topics import Topics
 from sinks.ledger.store import Ledger, book, save_position
 

@@ -14,7 +14,7 @@ _HOUR_SECONDS = 3600
 class Total:
     gpu_seconds: Decimal = Decimal(0)
     cost: Decimal = Decimal(0)
-    list_price_cost: Decimal = Decimal(0)  # the part of the cost that comes from the bundled list
+    list_price_cost: Decimal = Decimal(0)  # the part of the cost that is an estimate
     unpriced_gpu_seconds: Decimal = Decimal(0)
 
     def add(self, entry: Entry) -> None:
@@ -24,7 +24,7 @@ class Total:
             self.unpriced_gpu_seconds += seconds
             return
         self.cost += Decimal(entry.cost)
-        if entry.price_source == "list":
+        if entry.list_price:
             self.list_price_cost += Decimal(entry.cost)
 
     @property

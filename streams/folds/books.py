@@ -4,7 +4,7 @@ from math import lcm
 
 from msgspec import Struct, field
 
-from schemas.fleet import Account, Tally, Tenant, Terms, Vacancy
+from schemas.fleet import Account, Tally, Tenant, Term, Terms, Vacancy
 from schemas.ledger import State
 from schemas.lifecycle import Node
 
@@ -30,12 +30,14 @@ class Books(Struct):
 
     start_ms: int
     end_ms: int = 0
-    node_ms: dict[Terms, int] = field(default_factory=dict)
+    terms: list[Term] = field(default_factory=list)
     part_ms: dict[Account, int] = field(default_factory=dict)
     vacancies: list[Vacancy] = field(default_factory=list)  # when the free time was, so it can be stranded
 
     def extend(self, terms: Terms, start_ms: int, end_ms: int) -> None:
-        self.node_ms[terms] = self.node_ms.get(terms, 0) + end_ms - start_ms
+        if self.terms and (self.end_ms, self.terms[-1].terms) == (start_ms, terms):
+            start_ms = self.terms.pop().start_ms
+        self.terms.append(Term(start_ms, end_ms, terms))
         self.end_ms = end_ms
 
     def add(self, terms: Terms, tenant: Tenant | None, state: State, estimated: bool, part_ms: int) -> None:
@@ -60,7 +62,7 @@ class Books(Struct):
             provisional=provisional,
             start_ms=self.start_ms,
             end_ms=self.end_ms,
-            node_ms=list(self.node_ms.items()),
+            terms=list(self.terms),
             part_ms=list(self.part_ms.items()),
             vacancies=list(self.vacancies),
         )

@@ -109,7 +109,7 @@ def _facts(pod: Pod, node: Node, sharers: Sharers, end_ms: int) -> _Facts:
         gpus=float(cards),
         cost_per_hour=to_money(Fraction(price.node_hour) * cards / node.cards) if price else None,
         currency=price.currency if price else None,
-        list_price=price is not None and price.source == "list",
+        list_price=price is not None and price.list_price,
     )
 
 

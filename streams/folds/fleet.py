@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from schemas.events import Event, LedgerStatement
+from schemas.events import Event
 from schemas.fleet import FleetRecord, Found, Ruled, Tally
+from schemas.ledger_events import LedgerStatement
 from schemas.lifecycle import Change, Stop
 from schemas.objects import Notice, ObjectRecord, Relayed, Resident, Workload, key_of
 from schemas.times import HOUR_MS, MINUTE_MS

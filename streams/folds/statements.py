@@ -8,12 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_amount
+from schemas.apportion import apportion
 from schemas.fleet import Account, Tally, Tenant
 from schemas.ids import derive_id
-from schemas.ledger import STATES, Entry, Statement
+from schemas.ledger import STATES, Capacity, Entry, Statement
 from schemas.prices import Price
 from schemas.times import HOUR_MS, SECOND_MS, format_time
-from streams.folds.apportion import apportion
 
 
 class Stranding(Struct, array_like=True):
@@ -31,7 +31,7 @@ def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     # Accounts that differ only in how the cards were counted make one entry.
     accounts: dict[str, Account] = {}
     seconds: dict[str, Fraction] = defaultdict(Fraction)
-    costs: dict[str, Fraction] = defaultdict(Fraction)
+    costs: dict[str, dict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))  # by currency
     for account in sorted(card_ms, key=lambda a: (STATES.index(a.state), a.tenant or Tenant())):
         terms = account.terms
         shown = replace(terms, cards=0, parts_per_card=0)
@@ -39,12 +39,15 @@ def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
         accounts[entry_id] = account
         seconds[entry_id] += card_ms[account] / SECOND_MS
         if terms.price:
-            costs[entry_id] += _cost(terms.price, card_ms[account] / terms.cards)
+            costs[terms.price.currency][entry_id] += _cost(terms.price, card_ms[account] / terms.cards)
 
-    whole_seconds = sum((Fraction(t.cards * ms, SECOND_MS) for t, ms in tally.node_ms), Fraction(0))
-    whole_cost = sum((_cost(t.price, ms) for t, ms in tally.node_ms if t.price), Fraction(0))
+    spans = [(term.terms, term.end_ms - term.start_ms) for term in tally.terms]
+    whole_seconds = sum((Fraction(terms.cards * ms, SECOND_MS) for terms, ms in spans), Fraction(0))
     microseconds = apportion(whole_seconds, seconds, SECOND_DIGITS)
-    nanos = apportion(whole_cost, costs, MONEY_DIGITS)
+    nanos: dict[str, int] = {}
+    for currency, shares in costs.items():
+        priced = (_cost(t.price, ms) for t, ms in spans if t.price and t.price.currency == currency)
+        nanos |= apportion(sum(priced, Fraction(0)), shares, MONEY_DIGITS)
 
     period_start, period_end = format_time(tally.start_ms), format_time(tally.end_ms)
     hours = float(whole_seconds) * SECOND_MS / HOUR_MS
@@ -58,7 +61,12 @@ def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
         period_end=period_end,
         provisional=tally.provisional,
         gpu_seconds=to_amount(sum(microseconds.values()), SECOND_DIGITS),
-        cost=to_amount(sum(nanos.values()), MONEY_DIGITS) if nanos else None,
+        cost=to_amount(sum(nanos.values()), MONEY_DIGITS) if len(costs) == 1 else None,
+        capacity=[
+            Capacity(format_time(each.start_ms), format_time(each.end_ms), t.node_uid, t.cards, t.price)
+            for each in tally.terms
+            for t in [each.terms]
+        ],
         entries=[
             _entry(key, account, microseconds[key], nanos.get(key)) for key, account in accounts.items()
         ],
@@ -92,15 +100,20 @@ def _entry(entry_id: str, account: Account, microseconds: int, nanos: int | None
         namespace=tenant.namespace,
         pod=tenant.pod,
         team=tenant.team,
+        cost_centre=tenant.cost_centre,
         state=account.state,
         gpu_seconds=to_amount(microseconds, SECOND_DIGITS),
         cost=None if nanos is None else to_amount(nanos, MONEY_DIGITS),
         currency=price.currency if price else None,
         node_hour_price=price.node_hour if price else None,
         price_source=price.source if price else None,
+        price_name=price.name if price else None,
+        purchase=price.purchase if price else None,
+        list_price=price is not None and price.list_price,
         estimated=account.estimated,
         workload=tenant.workload,
         pod_uid=tenant.uid,
+        attempt=tenant.attempt,
         node_uid=terms.node_uid,
         provider_id=terms.provider_id,
         capacity_type=terms.capacity_type,

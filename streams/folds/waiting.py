@@ -125,7 +125,7 @@ def _describe(
         cause=diagnosis.cause,
         cost_per_hour=to_money(cost) if known else None,
         currency=known[0][0].currency if known else None,
-        list_price=any(price.source == "list" for price, _ in known),
+        list_price=any(price.list_price for price, _ in known),
         quota_blocked=over_quota,
         unmodelled=list(job.unmodelled),
         unblock=remedy.unblock,

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, find, given, settings
 from hypothesis import strategies as st
 
+from schemas.apportion import apportion
 from schemas.events import IdleClosed, IdleOpened
 from schemas.lifecycle import Ended, Lost, Node, Relisted
 from schemas.times import HOUR_MS, MINUTE_MS, floor_to, parse_time
-from streams.folds.apportion import apportion
 from tests.folds.delivery import deliver
 from tests.folds.histories import END_MS, NODES, histories
 

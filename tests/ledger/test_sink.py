@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from connectors.bus.sqlite import SqliteBus
 from schemas.bus import Message
 from schemas.errors import FallowError
-from schemas.events import LedgerStatement
+from schemas.ledger_events import LedgerStatement
 from schemas.topics import Topics
 from sinks.ledger import sink, tables
 from sinks.ledger.store import Ledger

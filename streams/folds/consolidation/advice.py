@@ -95,7 +95,7 @@ class History(Struct):
             blockers=[],
             node_pool=name,
             currency=currency,
-            list_price=any(price.source == "list" for price in prices),
+            list_price=any(price.list_price for price in prices),
             since=format_time(min(wait.start_ms for wait in waits)),
             consolidate_after=setting_of(pool),
             suggested_consolidate_after=None if advised.after_ms is None else setting(advised.after_ms),

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from schemas.amounts import MONEY_DIGITS, to_amount, to_money
+from schemas.apportion import apportion
 from schemas.consolidation import Successor
 from schemas.times import MINUTE_MS
-from streams.folds.apportion import apportion
 from streams.folds.consolidation.attempts import CONSOLIDATING, UNKNOWN
 from streams.folds.consolidation.machines import Attempt, Claim, Known, Machine, Settlement
 from streams.folds.consolidation.roster import SKEW_MS, Roster
@@ -172,7 +172,7 @@ def _settlements(
         for machine, attempt in members
     ]
     priced = [known.price for known in (*(m for m, _ in members), *(each.parts[0] for _, each in found))]
-    is_listed = any(price and price.source == "list" for price in priced)
+    is_listed = any(price and price.list_price for price in priced)
     total = sum(filter(None, gross), Fraction(0))
     savings: list[str | None]
     if cost == 0 or not total:

@@ -172,7 +172,7 @@ def _about(machine: Machine, since_ms: int) -> dict[str, Any]:
         "gpus": machine.cards,
         "cost_per_hour": price.node_hour if price else None,
         "currency": price.currency if price else None,
-        "list_price": price is not None and price.source == "list",
+        "list_price": price is not None and price.list_price,
         "committed": price is not None and price.committed,
         "since": format_time(since_ms),
     }

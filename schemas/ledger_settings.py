@@ -1,0 +1,62 @@
+"""The config's `ledger` and `attribution` sections."""
+
+from fnmatch import fnmatchcase
+
+from msgspec import field
+
+from schemas.billing import Calendar
+from schemas.ledger import Overhead
+from schemas.sections import Section
+from schemas.times import DAY_MS, HOUR_MS, Duration
+
+
+class LedgerSettings(Section):
+    file: str | None = None
+    url: str | None = None
+    time_zone: str | None = None  # else the one that the ledger has, and UTC for a new ledger
+    overhead: Overhead = "platform"
+    provisional_every: Duration = Duration(HOUR_MS // 4)
+    savings_horizon: Duration = Duration(DAY_MS)
+
+    def __post_init__(self) -> None:
+        if self.file and self.url:
+            raise ValueError("give file or url, not both")
+        self.calendar()
+        self._check_whole_minutes("provisional_every", "1h")
+        self._check_whole_minutes("savings_horizon", "31d")
+
+    def calendar(self) -> Calendar:
+        return Calendar(self.time_zone or "UTC")
+
+
+class Whose(Section):
+    """Each may have wildcards."""
+
+    namespace: str = "*"
+    workload: str = "*"
+    team: str = "*"
+
+    def covers(self, namespace: str, workload: str, team: str) -> bool:
+        pairs = (namespace, self.namespace), (workload, self.workload), (team, self.team)
+        return all(fnmatchcase(name, pattern) for name, pattern in pairs)
+
+
+class Assignment(Section):
+    """An entry of `attribution`: what a pod is charged to where its labels do not say."""
+
+    match: Whose = field(default_factory=Whose)
+    team: str = ""
+    cost_centre: str = ""
+    workload: str = ""
+
+    def __post_init__(self) -> None:
+        if not (self.team or self.cost_centre or self.workload):
+            raise ValueError("give at least one of team, cost_centre and workload")
+        if max(map(len, (self.team, self.cost_centre, self.workload))) > 200:
+            raise ValueError("a name may have at most 200 characters")
+
+
+def assigned(mapping: list[Assignment], key: str, namespace: str, workload: str, team: str) -> str:
+    """The value of `key` in the first entry that matches and has one."""
+    values = (getattr(each, key) for each in mapping if each.match.covers(namespace, workload, team))
+    return next(filter(None, values), "")
