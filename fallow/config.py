@@ -69,6 +69,7 @@ def load_settings(path: Path | None, environment: Mapping[str, str], brokers: st
         reason = re.sub(
             r"text matching regex '\^\[A-Za-z0-9\].*", "text of letters, digits, dots and dashes", reason
         )
+        reason = re.sub(r"text matching regex '\^\[A-Z\]\{3\}.*", "a currency's code, such as EUR", reason)
         origin = next((name for keys, name in origins.items() if _overlap(key, keys)), path or "settings")
         raise FallowError(f"{origin}: {key + ': ' if key else ''}{reason.split(', got `')[0]}") from None
 
@@ -159,7 +160,11 @@ def _required(info: inspect.Type | None) -> inspect.Type | None:
 
 def _fields(info: inspect.Type | None) -> dict[str, inspect.Type]:
     info = _required(info)
-    return {field.name: field.type for field in info.fields} if isinstance(info, inspect.StructType) else {}
+    return (
+        {field.encode_name: field.type for field in info.fields}
+        if isinstance(info, inspect.StructType)
+        else {}
+    )
 
 
 def _duration(_kind: type, value: object) -> Duration:

@@ -158,7 +158,7 @@ def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
 
 
 def unused_prices(recording: Recording) -> list[str]:
-    names = [f"prices[{index}]" for index in recording.unused_prices()]
+    names = [printable(origin) for origin in recording.unused_prices()]
     return [f"Price rules that match no node: {_first_few(names)}."] if names else []
 
 

@@ -1,5 +1,6 @@
 """The config file, as types. docs/configuration.md describes each key."""
 
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
@@ -10,7 +11,7 @@ from schemas.lifecycle import Rules
 from schemas.objects import FleetRules
 from schemas.owner_kinds import BUILT_IN, OwnerKind
 from schemas.policies import Policy, Rule
-from schemas.prices import PriceRule
+from schemas.prices import Currency, PriceRule, check_amount
 from schemas.quantities import Quantities, to_resources
 from schemas.reaper_settings import ReaperSettings
 from schemas.scheduling import GPU, HOSTNAME, LEVEL_PRESETS, Needs, PodSet, Toleration, is_gpu, selector_of
@@ -146,8 +147,10 @@ class Settings(Section):
     cost_centre_labels: list[str] = field(default_factory=lambda: ["cost-centre", "cost-center"])
     workload_labels: list[str] = field(default_factory=lambda: ["fallow/workload"])
     attribution: list[Assignment] = field(default_factory=list)
-    currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")] = "USD"
+    currency: Currency = "USD"
+    exchange_rates: dict[Currency, Decimal] = field(default_factory=dict)
     prices: list[PriceRule] = field(default_factory=list)
+    rate_cards: list[str] = field(default_factory=list)
     policies: list[Policy] = field(default_factory=list)
     shared_pool: SharedPool | None = None
     system_namespaces: list[str] = field(
@@ -174,6 +177,12 @@ class Settings(Section):
             raise ValueError("each of shapes needs a name of its own")
         if len(set(self.levels())) < len(self.levels()) or HOSTNAME in self.levels()[:-1]:
             raise ValueError(f"topology must list each label once, widest first, and {HOSTNAME} only last")
+        for currency, rate in self.exchange_rates.items():
+            check_amount(f"exchange_rates.{currency}", rate)
+            if not rate or (currency == self.currency and rate != 1):
+                raise ValueError(
+                    f"exchange_rates.{currency} must be what 1 {currency} is worth in {self.currency}"
+                )
         for index, policy in enumerate(self.policies):
             if policy.share_after and not self.shared_pool:
                 raise ValueError(f"policies[{index}] has share_after, which needs shared_pool")
@@ -182,6 +191,15 @@ class Settings(Section):
                     f"policies[{index}].threshold_percent may not be above the cluster's, "
                     "or a pod that the ledger calls busy could be reclaimed"
                 )
+
+    def exchange_rate(self, currency: str) -> Decimal:
+        if currency not in (self.currency, *self.exchange_rates):
+            raise ValueError(
+                f"the price is in {currency}, but this cluster books in {self.currency}. "
+                f"Set `currency: {currency}`, or `exchange_rates: {{{currency}: RATE}}` "
+                f"with what 1 {currency} is worth in {self.currency}"
+            )
+        return self.exchange_rates.get(currency, Decimal(1))
 
     def reclaim_rules(self) -> list[Rule]:
         return [

@@ -30,7 +30,7 @@ def add_instances(line: KarpenterLine, pricing: Settings | None) -> KarpenterLin
         }
         labels = {key: value for key, value in implied.items() if value}
         cards = _cards(instance_type or "", line.gpus)
-        price = price_of(labels, instance_type, cards or 0, pricing) if pricing and instance_type else None
+        price = price_of(labels, cards or 0, line.time_ms, pricing) if pricing and instance_type else None
         line.instances.append(Instance(instance_type or "", capacity_type or "", cards, price))
     return line
 

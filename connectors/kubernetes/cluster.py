@@ -22,6 +22,8 @@ from connectors.kubernetes.owners import Owners
 from connectors.kubernetes.pods import binding_ms, ending_ms, pod_record
 from connectors.kubernetes.requests import gpu_requests
 from connectors.kubernetes.sighting import Sighting
+from connectors.prices import price_book
+from connectors.prices.timeline import Timeline
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Ended, Lost, Node, Pod
 from schemas.settings import Settings
@@ -40,11 +42,12 @@ class _Known:
     seen_ms: int | None = None
     bound_ms: int | None = None  # of a pod
     discovered: dict[str, str] = field(default_factory=dict)  # a node's last labels that counted its cards
+    prices: Timeline | None = None  # of a node
 
 
 class Cluster:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._prices = price_book(settings)
         self.owners = Owners(settings.team_labels)
         self.custodian = Custodian(settings, self.owners)
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
@@ -94,6 +97,11 @@ class Cluster:
         self._count_nodes(None)
         self._queue(record)
 
+    def reprice(self, time_ms: int) -> None:
+        """Sends each node again at the instants, up to this one, at which its price has changed."""
+        for known in self._named.get("", {}).values():
+            self._reprice(known, time_ms)
+
     def drain(self) -> list[Change]:
         records, self._records = self._records, []
         return records
@@ -142,14 +150,26 @@ class Cluster:
         known.discovered = discovery_labels(node) or known.discovered
         metadata = msgspec.structs.replace(node.metadata, labels=node.metadata.labels | known.discovered)
         offer = self._slices.offer(metadata.name)
-        record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, self._settings, offer)
-        if record and earlier:
-            self._send(known, record, seen_ms)
-        elif record:
-            for time_ms, version in history(
-                node, record, seen_ms, offer, gpus_are_new=gpus_are_new and not offer
-            ):
-                self._send(known, version, time_ms)
+        record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, offer)
+        if not record:
+            return
+        versions = (
+            [(seen_ms, record)]
+            if earlier
+            else history(node, record, seen_ms, offer, gpus_are_new=gpus_are_new and not offer)
+        )
+        since_ms = max(known.latest_ms, versions[0][0])
+        self._reprice(known, since_ms)
+        known.prices = self._prices.timeline(metadata.labels, record.cards, since_ms)
+        for time_ms, version in versions:
+            self._reprice(known, time_ms)
+            self._send(known, msgspec.structs.replace(version, price=known.prices.price), time_ms)
+        self._reprice(known, seen_ms)
+
+    def _reprice(self, known: _Known, time_ms: int) -> None:
+        if known.prices and known.record:
+            for change_ms in known.prices.pass_to(time_ms):
+                self._send(known, msgspec.structs.replace(known.record, price=known.prices.price), change_ms)
 
     def _see_slice(self, obj: Slice, sighting: Sighting) -> None:
         if (time_ms := self._slices.update(obj, sighting)) is None:

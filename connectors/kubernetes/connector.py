@@ -51,7 +51,8 @@ class KubernetesConnector:
                 await self._relay_control()
                 self._join()
                 self._read_fabric()
-                (lifecycle, objects), watermark_ms = self._records.drain(), now_ms()
+                self._records.pass_to(watermark_ms := now_ms())
+                lifecycle, objects = self._records.drain()
                 await self._lifecycle.write(lifecycle, watermark_ms)
                 await self._objects.write(objects, watermark_ms)
                 for writer in self._no_log:

@@ -4,14 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from connectors.kubernetes import objects
-from connectors.kubernetes.inventory import first_label
 from connectors.kubernetes.objects import NodeObject, Object, true_condition
-from connectors.prices import INSTANCE_TYPE_LABELS, price_of
 from schemas.lifecycle import Node
 from schemas.objects import Host
 from schemas.quantities import to_resources
 from schemas.scheduling import CORDON_TAINTS, UNREADY_TAINTS, Taint
-from schemas.settings import Settings
 
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 _USUAL_POD_SLOTS = 110  # for an object that was written by hand; a kubelet always says
@@ -34,7 +31,7 @@ def hard_taints(taints: Iterable[objects.Taint]) -> tuple[Taint, ...]:
     )
 
 
-def host_record(node: NodeObject, gpus: Node | None, settings: Settings) -> Host:
+def host_record(node: NodeObject, gpus: Node | None) -> Host:
     """`gpus` may be from earlier in the node's life, and then says whether it could be used at that time."""
     labels, taints = node.metadata.labels, hard_taints(node.spec.taints)
     keys = {taint.key for taint in taints}
@@ -68,6 +65,4 @@ def host_record(node: NodeObject, gpus: Node | None, settings: Settings) -> Host
             gpus.price,
         )
         host.allocatable |= {resource: pool.allocatable for resource, pool in gpus.pools.items()}
-    else:
-        host.price = price_of(labels, first_label(labels, INSTANCE_TYPE_LABELS), 0, settings)
     return host

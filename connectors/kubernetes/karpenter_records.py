@@ -1,7 +1,6 @@
 """Karpenter's objects, and the budgets and Events that explain it, as records."""
 
 from connectors.kubernetes.hosts import DO_NOT_DISRUPT, hard_taints, identity
-from connectors.kubernetes.inventory import first_label
 from connectors.kubernetes.karpenter_objects import (
     EventObject,
     NodeClaimObject,
@@ -11,11 +10,11 @@ from connectors.kubernetes.karpenter_objects import (
 )
 from connectors.kubernetes.needs import selector_from
 from connectors.kubernetes.objects import instant, true_condition
-from connectors.prices import INSTANCE_TYPE_LABELS, aws_instances, price_of
+from connectors.prices import aws_instances
+from connectors.prices.labels import instance_type
 from schemas.objects import DisruptionBudget, NodeBudget, NodeClaim, NodePool, Notice
 from schemas.quantities import to_resources
 from schemas.scheduling import GPU, selector_of
-from schemas.settings import Settings
 from schemas.times import LATEST_MS
 
 _NOTICE_PREFIXES = ("Disruption", "Consolidation")
@@ -50,7 +49,8 @@ def node_pool_record(obj: NodePoolObject) -> NodePool:
     )
 
 
-def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
+def node_claim_record(obj: NodeClaimObject) -> NodeClaim:
+    """With no price set."""
     status, created_ms = obj.status, obj.created_ms or 0
     settled = {
         each.key: each.values[0]
@@ -58,9 +58,8 @@ def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
         if each.operator == "In" and len(each.values) == 1
     }
     labels = settled | obj.metadata.labels
-    instance_type = first_label(labels, INSTANCE_TYPE_LABELS)
     room = to_resources(obj.room)
-    if instance := aws_instances().get(instance_type):
+    if instance := aws_instances().get(instance_type(labels)):
         room[GPU] = max(room.get(GPU, 0), instance.cards)
     disruption = true_condition(status.conditions, "DisruptionReason")
     lifetime_ms = duration_ms(obj.spec.expire_after)
@@ -72,7 +71,6 @@ def node_claim_record(obj: NodeClaimObject, settings: Settings) -> NodeClaim:
         provider_id=status.provider_id,
         room=room,
         taints=hard_taints(obj.spec.taints),
-        price=price_of(labels, instance_type, room.get(GPU, 0), settings) if instance_type else None,
         conditions={
             c.type: instant(c.last_transition_time) or created_ms for c in status.conditions if c.holds
         },

@@ -7,30 +7,13 @@ import msgspec
 from connectors.kubernetes.dra_slices import Offer
 from connectors.kubernetes.inventory import first_label, inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
-from connectors.prices import INSTANCE_TYPE_LABELS, price_of
+from connectors.prices.labels import NODE_POOL_LABELS, REGION_LABELS, capacity_type, instance_type
 from schemas.lifecycle import Node
 from schemas.scheduling import CORDON_TAINTS, DRA_PREFIX
-from schemas.settings import Settings
-
-_REGION_LABELS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
-_CAPACITY_TYPE_LABELS = (
-    "karpenter.sh/capacity-type",
-    "eks.amazonaws.com/capacityType",
-    "kubernetes.azure.com/scalesetpriority",
-)
-_GKE_SPOT_LABELS = ("cloud.google.com/gke-spot", "cloud.google.com/gke-preemptible")
-_NODE_POOL_LABELS = (
-    "karpenter.sh/nodepool",
-    "eks.amazonaws.com/nodegroup",
-    "cloud.google.com/gke-nodepool",
-    "kubernetes.azure.com/agentpool",
-)
 
 
-def node_record(
-    node: NodeObject, earlier: Node | None, settings: Settings, offer: Offer | None = None
-) -> Node | None:
-    """The node as it is now, with no time set. None if it has no GPUs."""
+def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = None) -> Node | None:
+    """The node as it is now, with no time or price set. None if it has no GPUs."""
     labels = node.metadata.labels
     cards, card_slices, pools, model = inventory(node, earlier, offer)
     if not cards:
@@ -40,8 +23,6 @@ def node_record(
             name: msgspec.structs.replace(pool, allocatable=0) for name, pool in earlier.pools.items()
         } | pools
     ready = _readiness(node)
-    instance_type = first_label(labels, INSTANCE_TYPE_LABELS)
-    capacity_type = first_label(labels, _CAPACITY_TYPE_LABELS).lower().replace("_", "-")
     return Node(
         time_ms=0,
         node=node.metadata.name,
@@ -50,13 +31,13 @@ def node_record(
         card_slices=card_slices,
         pools=pools,
         schedulable=bool(ready and ready.holds) and not _is_cordoned(node),
-        price=price_of(labels, instance_type, cards, settings),
+        price=None,
         gpu_model=model,
         provider_id=node.spec.provider_id,
-        instance_type=instance_type,
-        capacity_type="spot" if first_label(labels, _GKE_SPOT_LABELS) == "true" else capacity_type,
-        region=first_label(labels, _REGION_LABELS),
-        node_pool=first_label(labels, _NODE_POOL_LABELS),
+        instance_type=instance_type(labels),
+        capacity_type=capacity_type(labels),
+        region=first_label(labels, REGION_LABELS),
+        node_pool=first_label(labels, NODE_POOL_LABELS),
     )
 
 

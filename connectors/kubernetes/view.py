@@ -21,9 +21,13 @@ from connectors.kubernetes.kueue_objects import FlavorObject, QueueObject, Topol
 from connectors.kubernetes.objects import NodeObject, Object, PodObject, instant
 from connectors.kubernetes.pods import binding_ms, ending_ms
 from connectors.kubernetes.sighting import Sighting
+from connectors.prices import price_book
+from connectors.prices.labels import instance_type
+from connectors.prices.timeline import Timeline
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Node, Pod
 from schemas.objects import Host, Named, NodeClaim, Outcome, PendingPod, Removed, Resident, Workload
+from schemas.scheduling import GPU
 from schemas.settings import Settings
 
 _WORKLOAD = "kueue.x-k8s.io/workload"
@@ -55,9 +59,10 @@ class _Known:
 
 class View:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
-        self._settings = settings
+        self._prices = price_book(settings)
         self._cluster = cluster
         self._named: dict[_Name, _Known] = {}
+        self._priced: dict[_Name, Timeline] = {}  # NodeClaims, and nodes that have no lifecycle record
         self._workloads: dict[_Name, str] = {}  # by their owner
         self._claiming: dict[_Name, _Known] = {}  # those that wait, and ask for devices through DRA
         self._over = RecentIds()  # ended UIDs and sent notices, so that a late event revives nothing
@@ -94,6 +99,11 @@ class View:
         """Numbers a record and queues it behind the others."""
         self._records.append(replace(record, sequence=next(self._sequence)))
 
+    def reprice(self, time_ms: int) -> None:
+        """Sends each machine again at the instants, up to this one, at which its price has changed."""
+        for name in self._priced:
+            self._reprice(name, time_ms)
+
     def drain(self) -> list[Change]:
         records, self._records = self._records, []
         return records
@@ -124,6 +134,7 @@ class View:
         if not (known.record and (ended_ms or finish)) or isinstance(known.record, PendingPod):
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
+        self._reprice(_name(obj), seen_ms)
         known.seen_ms = seen_ms
         if finish:
             self._end(known, min(finish[1] or seen_ms, seen_ms), finish[0])
@@ -133,7 +144,7 @@ class View:
     def _record(self, known: _Known, seen_ms: int) -> Named | None:
         match obj := known.object:
             case NodeObject():
-                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, self._settings)
+                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None)
             case PodObject():
                 return self._pod_record(obj, known, seen_ms)
             case WorkloadObject():
@@ -147,7 +158,7 @@ class View:
             case NodePoolObject():
                 return karpenter_records.node_pool_record(obj)
             case NodeClaimObject():
-                return karpenter_records.node_claim_record(obj, self._settings)
+                return karpenter_records.node_claim_record(obj)
             case PodBudgetObject():
                 return karpenter_records.disruption_budget_record(obj)
         return None
@@ -207,7 +218,26 @@ class View:
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
 
+    def _with_price(self, known: _Known, record: Host | NodeClaim, time_ms: int) -> Named:
+        name = _name(known.object)
+        if record.cards if isinstance(record, Host) else not instance_type(record.labels):
+            self._priced.pop(name, None)  # the lifecycle records price the first, and nothing the second
+            return record
+        cards = record.room.get(GPU, 0) if isinstance(record, NodeClaim) else 0
+        self._priced[name] = self._prices.timeline(record.labels, cards, max(known.latest_ms, time_ms))
+        return replace(record, price=self._priced[name].price)
+
+    def _reprice(self, name: _Name, time_ms: int) -> None:
+        if prices := self._priced.get(name):
+            known = self._named[name]
+            for change_ms in prices.pass_to(time_ms):
+                assert known.record
+                known.record, known.latest_ms = replace(known.record, price=prices.price), change_ms
+                self.add(replace(known.record, time_ms=known.latest_ms))
+
     def _send(self, known: _Known, record: Named | None, time_ms: int) -> None:
+        if isinstance(record, Host | NodeClaim):
+            record = self._with_price(known, record, time_ms)
         if record == known.record:
             return
         if type(record) is not type(known.record):
@@ -245,6 +275,7 @@ class View:
                 del self._workloads[owner]
         self._over.add(obj.metadata.uid)
         self._claiming.pop(_name(obj), None)
+        self._priced.pop(_name(obj), None)
         del self._named[_name(obj)]
 
 

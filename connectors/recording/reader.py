@@ -17,6 +17,7 @@ from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.objects import Object
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
+from connectors.prices import price_book
 from connectors.recording.documents import json_documents, jsonl_documents, yaml_documents
 from connectors.recording.files import TextFile, format_of
 from connectors.recording.period import Period, choose_period, last_period
@@ -49,6 +50,7 @@ class Recording:
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
         self._settings = settings
+        self._prices = price_book(settings)  # a broken rate card is found before a long read
         self._topics = topics
         self._spool = spool
         self._reject = reject
@@ -63,11 +65,13 @@ class Recording:
     def is_empty(self) -> bool:
         return not (self.sightings.found or self.karpenter or self._untimed or self._sample_times_ms)
 
-    def unused_prices(self) -> list[int]:
-        """The indexes of the config's price rules that match no Node here, perhaps by a typo."""
-        nodes = [each.object.metadata.labels for each in self.sightings.found if each.object.kind == "Node"]
-        rules = enumerate(self._settings.prices)
-        return [index for index, rule in rules if not any(rule.matches(labels) for labels in nodes)]
+    def unused_prices(self) -> list[str]:
+        """The price rules, and whole rate cards, that match no Node here, perhaps by a typo."""
+        nodes = (each.object.metadata.labels for each in self.sightings.found if each.object.kind == "Node")
+        distinct = {frozenset(labels.items()) for labels in nodes}
+        used = {rate.origin for labels in distinct for rate in self._prices.rates_for(dict(labels))}
+        origins = dict.fromkeys(rate.origin for rate in (*self._prices.rules, *self._prices.rows))
+        return [origin for origin in origins if origin not in used]
 
     def read(self, folder: Path, paths: list[Path], advance: Callable[[int], None]) -> None:
         """`advance` is told of each number of bytes read."""
@@ -124,6 +128,7 @@ class Recording:
         for sighting in self._in_order:
             joined.see(sighting)
         joined.add_to_lifecycle(Stop(time_ms=period.end_ms))
+        joined.pass_to(period.end_ms)
         joined.view.add(Stop(time_ms=period.end_ms))
         changes, objects = (
             [change for change in records if change.time_ms < period.end_ms or isinstance(change, Stop)]

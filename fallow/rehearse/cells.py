@@ -6,7 +6,7 @@ from contextlib import suppress
 from fractions import Fraction
 from math import ceil
 
-from fallow.rehearse.sheet import Row
+from connectors.sheet import Row
 from schemas.quantities import count_of
 from schemas.scheduling import MAX_AMOUNT, Resources
 from schemas.times import DAY_MS, HOUR_MS, LATEST_MS, MINUTE_MS, SECOND_MS, Duration

@@ -9,8 +9,8 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
+from connectors.sheet import Row, Sheet, column_name
 from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, number, resources, span_ms, whole
-from fallow.rehearse.sheet import Row, Sheet, column_name
 from schemas.errors import FallowError
 from schemas.objects import Host
 from schemas.scheduling import GPU, HOSTNAME, MAX_AMOUNT, Needs, PodSet, Requirement

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from connectors.sheet import Row, Sheet
 from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, resources, whole
-from fallow.rehearse.sheet import Row, Sheet
 from schemas.errors import FallowError
 from schemas.objects import Host
 from schemas.scheduling import GPU, HOSTNAME, MAX_AMOUNT

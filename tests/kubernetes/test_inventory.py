@@ -1,5 +1,3 @@
-from decimal import Decimal
-
 import pytest
 
 from connectors.kubernetes.inventory import inventory
@@ -7,8 +5,6 @@ from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.nodes import node_record
 from connectors.kubernetes.requests import gpu_requests
 from schemas.lifecycle import Pool
-from schemas.prices import Price, PriceRule
-from schemas.settings import Settings
 from tests.support.objects import GPU, container, node, pod
 
 SHARED, MIG_1G, MIG_3G = f"{GPU}.shared", "nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb"
@@ -136,31 +132,8 @@ def test_a_bad_amount_names_its_resource(amount):
         parse_object(pod("ml/train", "n1", {GPU: amount}))
 
 
-def record(labels, spec=None, **settings):
-    return node_record(parse_object(node("n1", 4, labels=labels, spec=spec)), None, Settings(**settings))
-
-
-RULES = [
-    PriceRule({"pool": "a", "zone": "x"}, node_hour=Decimal("10.50")),
-    PriceRule({"pool": "a"}, gpu_hour=Decimal("0.1")),
-    PriceRule({"pool": "owned"}, node_hour=Decimal(0)),
-]
-
-
-@pytest.mark.parametrize(
-    ("labels", "currency", "price"),
-    [
-        ({"pool": "a", "zone": "x", TYPE: "g4dn.12xlarge"}, "USD", Price("10.5", "USD", "config")),
-        ({"pool": "a"}, "EUR", Price("0.4", "EUR", "config")),
-        ({"pool": "owned", TYPE: "g4dn.12xlarge"}, "USD", Price("0", "USD", "config")),
-        ({TYPE: "g4dn.12xlarge"}, "USD", Price("3.912", "USD", "list")),
-        ({TYPE: "g4dn.12xlarge"}, "EUR", None),
-        ({TYPE: "p5e.48xlarge"}, "USD", None),
-        ({"zone": "x"}, "USD", None),
-    ],
-)
-def test_prices(labels, currency, price):
-    assert record(labels, prices=RULES, currency=currency).price == price
+def record(labels, spec=None):
+    return node_record(parse_object(node("n1", 4, labels=labels, spec=spec)), None)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,20 @@
+"""The bundled list: AWS's GPU instance types, with their on-demand prices."""
+
+import csv
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+LIST_CURRENCY = "USD"
+LIST_NAME = "AWS on-demand list, us-east-1, 2026-07-20"
+
+
+class Instance(NamedTuple):
+    cards: int
+    usd_per_hour: str  # empty where AWS lists none
+
+
+@cache
+def aws_instances() -> dict[str, Instance]:
+    rows = csv.DictReader(files("connectors").joinpath("aws_instances.csv").read_text("utf-8").splitlines())
+    return {row["instance_type"]: Instance(int(row["cards"]), row["usd_per_hour"]) for row in rows}
