@@ -6,6 +6,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from unittest.mock import patch
 from uuid import uuid4
 
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 from connectors.bus.reader import read_topic
 from connectors.bus.sqlite import SqliteBus
 from connectors.clock import now_ms
-from connectors.kubernetes.client import connect
+from connectors.kubernetes.client import ApiError, connect
 from fallow import cli
 from fallow.config import load_settings
 from fallow.storage import topic_specs, topics_file
@@ -95,6 +96,7 @@ class Bench:
         self.bus = SqliteBus(topics_file(self.settings), topic_specs(self.settings), durable=False)
         stack.enter_context(closing(self.bus))
         self._told = 0
+        self._raced = False
         self._binding = self.allow("fallow-reaper-act", "", "events", "create")
 
     def clock(self):
@@ -234,27 +236,29 @@ class Bench:
     async def turn(self, minutes=0, *, lag_ms=MINUTE_MS, feed=True, up_ms=2 * MINUTE_MS):
         """Moves the clock on, and gives the reaper a turn. Returns its new answers.
 
-        A new reaper is taken to have started `up_ms` ago.
+        A new reaper is taken to have started `up_ms` ago. If a real controller changed an object just as it
+        was being checked, the reaper rightly backs off, and gets the further turns that it would take.
         """
         self.ahead_ms += round(minutes * MINUTE_MS)
         if feed:
             await self.feed(lag_ms)
         if self._reaper is None:
             api = await self._stack.enter_async_context(connect(self.settings.kubernetes))
+            api.patch = partial(self._patch, api)
             self.ahead_ms -= up_ms
             self._reaper = Reaper(self.settings, self.bus, api, self.clock)
             self.ahead_ms += up_ms
             await self._reaper.start()
+        self._raced = False
         await self._reaper.turn()
-        return await self.news()
+        return await (self.turn(0.1, lag_ms=lag_ms, feed=feed) if self._raced else self.news())
 
-    async def act(self):
-        """A turn, and more if a controller changed the object just as it was being checked."""
-        for _ in range(5):
-            if answers := await self.turn():
-                break
-            self.ahead_ms += 6000
-        return answers
+    async def _patch(self, api, path, merge_patch):
+        try:
+            return await type(api).patch(api, path, merge_patch)
+        except ApiError as error:
+            self._raced |= error.status == 409 and path.startswith(("/apis/apps/", "/apis/batch/"))
+            raise
 
     async def news(self):
         """Each as "refused: budget". The last one's data is kept in `last`."""

@@ -215,3 +215,11 @@ async def test_a_pod_that_is_only_tied_to_a_config_map_is_bare_as_it_is_for_the_
     bench.plane.patch(pod, {"metadata": {"ownerReferences": [reference]}})
     await bench.plan(pod)
     assert await bench.turn() == ["applied: evicted"]
+
+
+async def test_a_change_while_it_is_checked_only_puts_the_action_off(bench, monkeypatch):
+    web = bench.scaled()
+    await bench.plan(web)
+    meanwhile(monkeypatch, lambda: bench.annotate(web, {"note": "unrelated"}))
+    assert await bench.turn() == ["applied: stopped"]
+    assert bench.ahead_ms, "the first turn must have backed off"

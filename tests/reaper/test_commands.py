@@ -99,6 +99,6 @@ async def test_a_restore_needs_no_rights_beyond_the_workload(bench):
         command("restore", target, **own)
 
     await bench.plan(web)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert command("restore", target, **own).startswith("Restored Deployment web")
     assert bench.plane.get(web)["spec"]["replicas"] == 1

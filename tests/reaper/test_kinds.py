@@ -16,7 +16,7 @@ async def press_restore(bench, obj, **more):
     bench.ahead_ms += 10_000
     fields = {"id": f"press-{bench.clock()}", "sent_ms": bench.clock(), "by": "U123"} | more
     await bench.control(Restore(**fields, namespace=bench.namespace, owner=owner_of(obj)))
-    return await bench.act()
+    return await bench.turn()
 
 
 def annotations(bench, obj):
@@ -28,7 +28,7 @@ def annotations(bench, obj):
 async def test_scaled_kinds(bench, kind):
     obj = bench.scaled(replicas=2, kind=kind)
     await bench.plan(obj)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert bench.last["summary"] == f"Fallow scaled {kind} web to 0 in {bench.namespace}."
     bench.running(0)
 
@@ -46,7 +46,7 @@ async def test_a_job_also_under_a_cron_job(bench):
     job = bench.create("batch/v1", "Job", "train", spec=spec, owner=cron)
     bench.running(1)
     await bench.plan(job)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     bench.running(0)
     assert await press_restore(bench, job) == ["restored: requested"]
     bench.running(1)
@@ -73,7 +73,7 @@ async def test_custom_kinds_with_a_field(bench, kind, before, after):
     between = bench.create(API["RayCluster"], "RayCluster", "its", owner=obj) if kind == "RayJob" else obj
     bench.pod(owner=between)
     await bench.plan(obj)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert bench.plane.get(obj)["spec"] == after
     assert await press_restore(bench, obj) == ["restored: requested"]
     assert bench.plane.get(obj)["spec"] == before
@@ -94,7 +94,7 @@ async def test_a_notebook_is_stopped_above_its_stateful_set(bench):
     notebook = bench.create(API["Notebook"], "Notebook", "nb", annotations=stale)
     below = bench.scaled("nb", kind="StatefulSet", owner=notebook)
     await bench.plan(notebook)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert annotations(bench, notebook)["kubeflow-resource-stopped"].endswith("Z")
     assert bench.plane.get(below)["spec"]["replicas"] == 1
     assert await press_restore(bench, notebook) == ["restored: requested"]
@@ -105,7 +105,7 @@ async def test_an_inference_service_is_stopped_above_its_deployment(bench):
     service = bench.create(API["InferenceService"], "InferenceService", "llm")
     bench.scaled("llm-predictor", owner=service)
     await bench.plan(service)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert annotations(bench, service) == {"serving.kserve.io/stop": "true"}
     assert await press_restore(bench, service) == ["restored: requested"]
     assert annotations(bench, service) == {}
@@ -126,7 +126,7 @@ async def test_a_kind_from_the_config(bench):
     kind = {"kind": "Workspace", "api_version": api, "plural": "workspaces", "suspend_field": "spec.paused"}
     bench.configure(owner_kinds=[kind])
     await bench.plan(workspace)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert bench.plane.get(workspace)["spec"] == {"paused": True}
 
 
@@ -157,7 +157,7 @@ async def test_under_keda_the_scaled_object_is_paused(bench):
     web = bench.scaled()
     scaler = bench.create(KEDA, "ScaledObject", "by-queue", spec={"scaleTargetRef": {"name": "web"}})
     await bench.plan(web)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     assert annotations(bench, scaler) == {"autoscaling.keda.sh/paused-replicas": "0"}
     assert bench.plane.get(web)["spec"]["replicas"] == 1
     assert await press_restore(bench, web) == ["restored: requested"]
@@ -189,7 +189,7 @@ async def test_share_moves_a_deployment_to_the_pool_and_back(bench):
     own = [{"key": "nvidia.com/gpu", "operator": "Exists"}]
     web = bench.scaled(pod={"tolerations": own})
     await bench.plan(web, action="share")
-    assert await bench.act() == ["applied: shared"]
+    assert await bench.turn() == ["applied: shared"]
     (moved,) = bench.running(1, node="shared-1")
     assert moved["spec"]["nodeSelector"] == POOL["node_selector"]
 
@@ -231,7 +231,7 @@ async def test_a_bare_pod_cannot_be_restored(bench):
 async def test_who_scales_it_up_again_is_not_fought(bench):
     web = bench.scaled()
     await bench.plan(web)
-    assert await bench.act() == ["applied: stopped"]
+    assert await bench.turn() == ["applied: stopped"]
     bench.running(0)
     bench.plane.patch(web, {"spec": {"replicas": 1}})
     bench.running(1)
