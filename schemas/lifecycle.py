@@ -94,7 +94,10 @@ class Pod(Change, kw_only=True):
     bound_ms: Instant
     requests: dict[str, Positive]
     team: str = ""
+    cost_centre: str = ""
     workload: str = ""  # its top owner, as Kind/name
+    booked_as: str = ""  # the workload that a label or the config names, for the ledger alone
+    attempt: Count = 0  # how often its GPU containers have started over
     standby: Standby | None = None
     custody: Custody | None = None
     rule: Rule | None = None  # of today's config. The fold knows whether it applies to this pod.

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from schemas.control import Declined, ReclaimNow, Snoozed
 from schemas.custody import Custody, Owner
+from schemas.ledger import PodOutcome
 from schemas.lifecycle import Change, Count, Pool, Positive, Stop, pool_of
 from schemas.prices import Price
 from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration, is_gpu
@@ -78,6 +79,7 @@ class Resident(Named, kw_only=True):
     placed_by_kueue: bool = False  # it has a topology annotation, whether or not its Workload is known
     devices: tuple[str, ...] = ()  # those that it holds through DRA, and may share
     custody: Custody | None = None  # of a pod that holds GPUs
+    attempt: Count = 0  # how often its GPU containers have started over
 
     @property
     def is_daemon(self) -> bool:
@@ -223,6 +225,7 @@ class Removed(Named, kw_only=True):
     ended_ms: Instant = 0  # `time_ms`, unless a watermark had already passed that
     outcome: Outcome = "stopped"
     restarted_ms: Instant = 0  # when a pod's containers last started over
+    ending: PodOutcome | None = None  # what the ledger says of a pod, where that is not `outcome`
 
 
 class Swept(Change, kw_only=True):

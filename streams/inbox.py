@@ -9,7 +9,7 @@ import msgspec
 from schemas.batches import VERSION, Batch
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
-from schemas.times import MINUTE_MS, floor_to
+from schemas.times import LATEST_MS, MINUTE_MS, floor_to
 
 
 class Cursor(msgspec.Struct):
@@ -84,8 +84,8 @@ class Inbox:
             "retention or the topic was deleted: see 'Lost input' in docs/operations.md."
         )
 
-    def first_minute_ms(self) -> int | None:
-        return min(self._minutes, default=None)
+    def first_minute_ms(self) -> int:
+        return min(self._minutes, default=LATEST_MS)
 
     def take(self, start_ms: int) -> list[Any]:
         return self._minutes.pop(start_ms, [])

@@ -34,8 +34,8 @@ F = TypeVar("F")
 
 
 class Fold(Protocol):
-    def needs_every_minute(self) -> bool:
-        """False lets the stage skip minutes that have no records."""
+    def next_minute_ms(self, from_ms: int) -> int:
+        """The first minute from then on that must be folded even if it has no records, or LATEST_MS."""
 
     def step(self, start_ms: int, records: Sequence[Any]) -> list[Any]: ...
 
@@ -103,7 +103,7 @@ class Stage(ABC):
         """Folds the next few closed minutes. Returns what must be sent before the next checkpoint."""
         closed_ms, outputs = self._closed_ms(), []
         for _ in range(MINUTES_AT_ONCE):
-            start_ms = self._next_minute_ms(closed_ms)
+            start_ms = self._next_minute_ms()
             if start_ms >= closed_ms:
                 self.folded_until_ms = closed_ms
                 break
@@ -134,11 +134,9 @@ class Stage(ABC):
     def _closed_ms(self) -> int:
         return floor_to(self.slowest().watermark_ms, MINUTE_MS)
 
-    def _next_minute_ms(self, otherwise_ms: int) -> int:
-        if self.fold.needs_every_minute():
-            return self.folded_until_ms
-        firsts_ms = [inbox.first_minute_ms() for inbox in self.inboxes.values()]
-        return min((first_ms for first_ms in firsts_ms if first_ms is not None), default=otherwise_ms)
+    def _next_minute_ms(self) -> int:
+        needed_ms = max(self.folded_until_ms, self.fold.next_minute_ms(self.folded_until_ms))
+        return min(needed_ms, *(inbox.first_minute_ms() for inbox in self.inboxes.values()))
 
 
 class NodeStage(Stage):

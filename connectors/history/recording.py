@@ -43,7 +43,8 @@ async def write_history(
         *(key for policy in settings.policies for key in policy.match.labels),
         *(key for price in settings.prices for key in price.match),
     ]
-    keys = Keys([*matched, *settings.team_labels, *settings.levels()])
+    payers = [*settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
+    keys = Keys([*matched, *payers, *settings.levels()])
     minutes = Period(floor_to(period.start_ms, MINUTE_MS), ceil_to(period.end_ms, MINUTE_MS))
     async with connect(settings.dcgm, prometheus) as client:
         state = State(client, prometheus.match, minutes)

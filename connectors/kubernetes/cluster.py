@@ -10,6 +10,7 @@ from itertools import count
 
 import msgspec
 
+from connectors.kubernetes.attempts import attempt_of
 from connectors.kubernetes.custody import Custodian
 from connectors.kubernetes.dra_demand import Demand
 from connectors.kubernetes.dra_holdings import Holdings, may_claim
@@ -19,6 +20,7 @@ from connectors.kubernetes.inventory import discovery_labels
 from connectors.kubernetes.nodes import history, node_record
 from connectors.kubernetes.objects import NodeObject, Object, PodObject, PodSpec, PodStatus, Scalable
 from connectors.kubernetes.owners import Owners
+from connectors.kubernetes.payers import Payers
 from connectors.kubernetes.pods import binding_ms, ending_ms, pod_record
 from connectors.kubernetes.requests import gpu_requests
 from connectors.kubernetes.sighting import Sighting
@@ -49,6 +51,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self._prices = price_book(settings)
         self.owners = Owners(settings.team_labels)
+        self.payers = Payers(settings, self.owners)
         self.custodian = Custodian(settings, self.owners)
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
@@ -201,7 +204,9 @@ class Cluster:
         if known.bound_ms is None and pod.spec.node_name:
             known.bound_ms = binding_ms(pod, seen_ms, known.seen_ms)
         # The last word on a pod that has ended changes nothing that it was billed under.
-        if not (known.record and pod.has_finished):
+        if known.record and pod.has_finished:
+            self._retry(known, pod, seen_ms)
+        else:
             self._rejoin(known, seen_ms)
 
     def _rejoin(self, known: _Known, time_ms: int) -> None:
@@ -211,12 +216,23 @@ class Cluster:
         node = earlier.node if earlier else pod.spec.node_name
         held = self._holdings.held_by(pod, node, known.bound_ms)
         if held.requests:
-            record = msgspec.structs.replace(
-                pod_record(pod, known.bound_ms, held, self.owners, self.custodian), node=node
-            )
+            payer = self.payers.of(pod)
+            record = pod_record(pod, known.bound_ms, held, payer, self.owners, self.custodian)
+            # A pod that is first seen after a restart has been on an earlier attempt until then.
+            record.node, record.attempt = node, earlier.attempt if earlier else max(0, attempt_of(pod)[0] - 1)
             # What is learned late about a pod's devices has been so since it was bound.
             is_learned = earlier is None or _certainty(record) > _certainty(earlier)
             self._send(known, record, known.bound_ms if is_learned else time_ms)
+            self._retry(known, pod, time_ms)
+
+    def _retry(self, known: _Known, pod: PodObject, seen_ms: int) -> None:
+        """The count never falls, though a kubelet may forget it."""
+        attempt, started_ms = attempt_of(pod)
+        # A kubelet that evicts a pod may count a restart that never began.
+        has_begun = started_ms or not pod.has_finished
+        if isinstance(known.record, Pod) and attempt > known.record.attempt and has_begun:
+            time_ms = min(started_ms or seen_ms, seen_ms)
+            self._send(known, msgspec.structs.replace(known.record, attempt=attempt), time_ms)
 
     def _rejoin_claimants(self, node: str, time_ms: int) -> None:
         for pod in self._holdings.pods_on(node):

@@ -75,6 +75,7 @@ class Object(Part):
 class Resources(Part):
     requests: Quantities = {}
     limits: Quantities = {}
+    claims: list[Part] = []  # those of the pod's DRA claims that the container uses
 
 
 class Port(Part):
@@ -170,6 +171,7 @@ class PodSpec(Part):
 class Run(Part):
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    reason: str = ""
 
 
 class ContainerState(Part):
@@ -182,6 +184,7 @@ class ContainerStatus(Part):
     resources: Resources | None = None  # what it has, which differs from the spec during a resize
     restart_count: int = 0
     state: ContainerState = msgspec.field(default_factory=ContainerState)
+    last_state: ContainerState = msgspec.field(default_factory=ContainerState)
 
 
 class RequestMapping(Part):

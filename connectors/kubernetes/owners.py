@@ -45,9 +45,18 @@ class Owners:
         return None if obj == earlier else namespace
 
     def team(self, pod: Object) -> str:
+        return self.label(pod, self._team_labels)
+
+    def label(self, pod: Object, keys: list[str]) -> str:
+        """The first of these that the pod has, or else that its namespace has."""
         holders = [pod, *self._known(pod, [("Namespace", pod.metadata.namespace)])]
-        found = (holder.metadata.labels.get(label) for holder in holders for label in self._team_labels)
+        found = (holder.metadata.labels.get(key) for holder in holders for key in keys)
         return next(filter(None, found), "")
+
+    def top_name(self, pod: Object) -> str:
+        """The last of the pod's chain, as Kind/name. Empty for a bare pod."""
+        chain = self.chain(pod)
+        return "/".join(chain[-1]) if chain else ""
 
     def chain(self, pod: Object) -> list[Key]:
         """The pod's owners, nearest first, as far as they are known."""

@@ -4,12 +4,14 @@ from connectors.kubernetes.custody import Custodian
 from connectors.kubernetes.dra_holdings import Held
 from connectors.kubernetes.objects import PodObject, instant
 from connectors.kubernetes.owners import Owners
+from connectors.kubernetes.payers import Payer
 from schemas.lifecycle import Pod
 
 
-def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners, custodian: Custodian) -> Pod:
-    """The pod as it is now, with no time set."""
-    chain = owners.chain(pod)
+def pod_record(
+    pod: PodObject, bound_ms: int, held: Held, payer: Payer, owners: Owners, custodian: Custodian
+) -> Pod:
+    """The pod as it is now, with no time or attempt set."""
     return Pod(
         time_ms=0,
         node=pod.spec.node_name,
@@ -19,9 +21,11 @@ def pod_record(pod: PodObject, bound_ms: int, held: Held, owners: Owners, custod
         bound_ms=bound_ms,
         requests=held.requests,
         devices=held.devices,
-        team=owners.team(pod),
-        workload="/".join(chain[-1]) if chain else "",
-        standby=owners.standby(pod, chain),
+        team=payer.team,
+        cost_centre=payer.cost_centre,
+        workload=owners.top_name(pod),
+        booked_as=payer.workload,
+        standby=owners.standby(pod, owners.chain(pod)),
         custody=custodian.custody(pod),
         rule=custodian.rule(pod),
     )

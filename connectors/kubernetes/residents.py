@@ -8,6 +8,7 @@ from connectors.kubernetes.hosts import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.needs import Claimed, needs_of
 from connectors.kubernetes.objects import PodObject, instant, true_condition
 from connectors.kubernetes.requests import spec_as_held
+from schemas.ledger import PodOutcome
 from schemas.lifecycle import Pod
 from schemas.objects import Outcome, PendingPod, Resident
 from schemas.scheduling import Needs, is_gpu
@@ -40,6 +41,7 @@ def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: s
         ),
         devices=tuple(device.name for device in gpus.devices) if gpus else (),
         custody=gpus.custody if gpus else None,
+        attempt=gpus.attempt if gpus else 0,
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
         terminating=metadata.deletion_timestamp is not None,
         ready=not any(each.type == "Ready" and not each.holds for each in pod.status.conditions),
@@ -85,6 +87,14 @@ def outcome_of(pod: PodObject) -> Outcome:
     ):
         return "preempted"
     return "failed" if pod.status.phase == "Failed" and not deleted else "stopped"
+
+
+def ending_of(pod: PodObject, *, has_run: bool, went_unseen: bool) -> PodOutcome | None:
+    """What the ledger says in place of `outcome_of`, if anything."""
+    is_going = pod.has_finished or pod.metadata.deletion_timestamp or outcome_of(pod) == "preempted"
+    if went_unseen and not is_going:
+        return "unknown"
+    return None if has_run or pod.status.phase == "Succeeded" else "failed_start"
 
 
 def restarted_ms(pod: PodObject, ended_ms: int) -> int:

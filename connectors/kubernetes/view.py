@@ -9,6 +9,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from connectors.kubernetes import karpenter_records, kueue_records, residents
+from connectors.kubernetes.attempts import has_run
 from connectors.kubernetes.cluster import Cluster
 from connectors.kubernetes.hosts import host_record
 from connectors.kubernetes.karpenter_objects import (
@@ -25,6 +26,7 @@ from connectors.prices import price_book
 from connectors.prices.labels import instance_type
 from connectors.prices.timeline import Timeline
 from connectors.recent import RecentIds
+from schemas.ledger import PodOutcome
 from schemas.lifecycle import Change, Node, Pod
 from schemas.objects import Host, Named, NodeClaim, Outcome, PendingPod, Removed, Resident, Workload
 from schemas.scheduling import GPU
@@ -55,6 +57,7 @@ class _Known:
     record: Named | None = None  # the last one sent, with no time set
     latest_ms: int = 0  # nothing more about this name may be dated earlier
     seen_ms: int | None = None
+    has_run: bool = False  # of a pod's GPU containers, which its last status may no longer show
 
 
 class View:
@@ -116,7 +119,7 @@ class View:
         if known and known.object.metadata.uid != obj.metadata.uid:
             if (obj.created_ms or seen_ms) < (known.object.created_ms or 0):
                 return None  # late news of the name's last owner
-            self._end(known, min(obj.created_ms or seen_ms, seen_ms))
+            self._end(known, min(obj.created_ms or seen_ms, seen_ms), went_unseen=True)
             known = _Known(obj, latest_ms=known.latest_ms)
         known = self._named[_name(obj)] = known or _Known(obj)
         known.object = obj
@@ -136,10 +139,12 @@ class View:
             self._send(known, record, self._time_of(record, known, seen_ms))
         self._reprice(_name(obj), seen_ms)
         known.seen_ms = seen_ms
+        known.has_run = known.has_run or (isinstance(obj, PodObject) and has_run(obj))
         if finish:
             self._end(known, min(finish[1] or seen_ms, seen_ms), finish[0])
         elif ended_ms is not None or sighting.deleted:
-            self._end(known, seen_ms if ended_ms is None else ended_ms)
+            went_unseen = sighting.missed_since_ms is not None
+            self._end(known, seen_ms if ended_ms is None else ended_ms, went_unseen=went_unseen)
 
     def _record(self, known: _Known, seen_ms: int) -> Named | None:
         match obj := known.object:
@@ -165,9 +170,8 @@ class View:
 
     def _workload_record(self, obj: WorkloadObject) -> Workload:
         cluster, namespace = self._cluster, obj.metadata.namespace
-        record = kueue_records.workload_record(
-            obj, cluster.owners.team(obj), lambda spec: cluster.claimed(namespace, spec, None)
-        )
+        team = cluster.payers.of(obj).team
+        record = kueue_records.workload_record(obj, team, lambda spec: cluster.claimed(namespace, spec, None))
         labels = {
             key: text for each in obj.spec.pod_sets for key, text in each.template.metadata.labels.items()
         }
@@ -182,7 +186,8 @@ class View:
             workload = workload or self._workloads.get((kind, namespace, name), "")
         if not pod.spec.node_name:
             claimed = self._cluster.claimed(namespace, pod.spec, pod.status)
-            if pending := residents.pending_record(pod, claimed, owners.team(pod), workload):
+            team = self._cluster.payers.of(pod).team
+            if pending := residents.pending_record(pod, claimed, team, workload):
                 pending.owner, pending.standing = (
                     owners.top(pod),
                     self._cluster.custodian.standing(pod, pending.priority),
@@ -247,7 +252,12 @@ class View:
             self.add(replace(record, time_ms=known.latest_ms))
 
     def _remove(
-        self, known: _Known, time_ms: int, outcome: Outcome = "stopped", restarted_ms: int = 0
+        self,
+        known: _Known,
+        time_ms: int,
+        outcome: Outcome = "stopped",
+        restarted_ms: int = 0,
+        ending: PodOutcome | None = None,
     ) -> None:
         if record := known.record:
             known.latest_ms = max(known.latest_ms, time_ms)
@@ -261,13 +271,18 @@ class View:
                     ended_ms=time_ms,
                     outcome=outcome,
                     restarted_ms=restarted_ms,
+                    ending=ending,
                 )
             )
 
-    def _end(self, known: _Known, time_ms: int, outcome: Outcome = "stopped") -> None:
+    def _end(
+        self, known: _Known, time_ms: int, outcome: Outcome = "stopped", *, went_unseen: bool = False
+    ) -> None:
         obj = known.object
         if isinstance(obj, PodObject):
-            self._remove(known, time_ms, residents.outcome_of(obj), residents.restarted_ms(obj, time_ms))
+            ending = residents.ending_of(obj, has_run=known.has_run, went_unseen=went_unseen)
+            restarted_ms = residents.restarted_ms(obj, time_ms)
+            self._remove(known, time_ms, residents.outcome_of(obj), restarted_ms, ending)
         else:
             self._remove(known, time_ms, outcome)
         for owner in _owners(obj) if isinstance(obj, WorkloadObject) else ():

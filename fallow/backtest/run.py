@@ -39,8 +39,8 @@ async def over_recording(source: Source, candidates: Sequence[Candidate], progre
         _check(done)
         columns, totals = [await _column(first.name, done)], Totals()
         async for event in _events(done, done.settings.topics().ledger):
-            assert isinstance(event, LedgerStatement)
-            totals.add(event.data)
+            if isinstance(event, LedgerStatement):
+                totals.add(event.data)
         for candidate in others:
             async with refolded(done, candidate.settings, progress) as again:
                 columns.append(await _column(candidate.name, again))

@@ -9,7 +9,7 @@ from schemas.ledger import Entry, Statement
 
 _HEAD = ("period_start", "period_end", "cluster", "node")
 COLUMNS = (*_HEAD, *(name for name in Entry.__struct_fields__ if name != "id"), "provisional", "id")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class LedgerCsv:
@@ -28,4 +28,4 @@ def _cell(value: str | int | None) -> str:
     if isinstance(value, int):
         return str(value).lower()
     # A leading quote makes a spreadsheet show the text and not run it. No amount is negative.
-    return f"'{value}" if value and value.startswith(_FORMULA_STARTS) else value or ""
+    return f"'{value}" if value and value.startswith(FORMULA_STARTS) else value or ""

@@ -10,15 +10,14 @@ from msgspec import Struct, field
 
 from schemas.events import Event
 from schemas.fleet import FleetRecord, Found, Ruled, Tally
-from schemas.ledger_events import LedgerStatement
 from schemas.lifecycle import Change, Stop
-from schemas.objects import Notice, ObjectRecord, Relayed, Resident, Workload, key_of
-from schemas.times import HOUR_MS, MINUTE_MS
-from streams.folds.cluster import Cluster, in_order
-from streams.folds.envelope import envelope
+from schemas.objects import FleetRules, Notice, ObjectRecord, Relayed, Resident, Workload, key_of
+from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
+from streams.folds.annals import Annals
+from streams.folds.cluster import Cluster, Transition, in_order
+from streams.folds.hours import Hours
 from streams.folds.jobs import Jobs
 from streams.folds.reclaim.fold import Reclaim
-from streams.folds.statements import settle
 from streams.folds.stranded import StrandedJobs, StrandedTime
 from streams.folds.waiting import assess
 
@@ -27,6 +26,8 @@ NOMINATION_MS = 10 * MINUTE_MS  # an autoscaler repeats one that still holds
 
 class FleetFold(Struct):
     cluster: Cluster = field(default_factory=Cluster)
+    annals: Annals = field(default_factory=Annals)
+    hours: Hours = field(default_factory=Hours)
     jobs: Jobs = field(default_factory=Jobs)
     stranded: StrandedJobs = field(default_factory=StrandedJobs)
     stranded_time: StrandedTime = field(default_factory=StrandedTime)
@@ -36,34 +37,39 @@ class FleetFold(Struct):
     is_stopped: bool = False
     passing: bool = False  # the last assessment may change with time alone
 
-    def needs_every_minute(self) -> bool:
-        return not self.is_stopped and (
-            self.passing or bool(self.stranded_time.claims) or self.reclaim.is_busy()
-        )
+    def next_minute_ms(self, from_ms: int) -> int:
+        if self.is_stopped:
+            return LATEST_MS
+        if self.passing or self.stranded_time.claims or self.reclaim.is_busy():
+            return from_ms
+        return self.hours.last_minute_ms()
 
     def step(self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]) -> list[Event | Change]:
         """Returns the events, and then the records to relay to the consolidation fold."""
         changes = in_order(record for record in records if not isinstance(record, Tally))
         stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
         end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
-        decided = self._decide(changes, start_ms, end_ms) if changes or self.passing else []
+        transitions: list[Transition] = []
+        decided = self._decide(changes, transitions, start_ms, end_ms) if changes or self.passing else []
         self.stranded_time.extend(start_ms, end_ms)
 
         events: list[Event] = [change.event for change in changes if isinstance(change, Found)]
         # A minute that a replay cuts short is booked, but decides nothing.
         if stop_ms is None:
             events += [*decided, *self.reclaim.step(changes, self.cluster, self.launching, end_ms)]
-        for node, tally in sorted({each.node: each for each in records if isinstance(each, Tally)}.items()):
-            statement = settle(tally, self.stranded_time.hour.get(node, ()))
-            head = envelope(LedgerStatement, statement.id, node, start_ms + MINUTE_MS, tally.cluster)
-            events.append(LedgerStatement(**head, data=statement))
+        events += self.annals.follow(transitions, self.cluster, start_ms + MINUTE_MS)
+        tallies = (record for record in records if isinstance(record, Tally))
+        events += self.hours.step(tallies, self.stranded_time.hour, start_ms, stop_ms)
         if end_ms % HOUR_MS == 0:
             self.stranded_time.hour = {}
         self.is_stopped = stop_ms is not None
         relayed = [change for change in changes if not isinstance(change, Ruled | Relayed)]
         return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
-    def _decide(self, changes: list[Change], start_ms: int, end_ms: int) -> list[Event]:
+    def _decide(
+        self, changes: list[Change], transitions: list[Transition], start_ms: int, end_ms: int
+    ) -> list[Event]:
+        """Applies the changes, and adds what they did to `transitions`."""
         cluster, placed = self.cluster, set()
         events: list[Event] = []
         for change in changes:
@@ -71,7 +77,10 @@ class FleetFold(Struct):
                 self.nominated_until_ms[key_of(change.namespace, change.name)] = (
                     change.happened_ms + NOMINATION_MS
                 )
+            elif isinstance(change, FleetRules):
+                self.hours.watch(change.cluster, change.time_ms)
             for transition in cluster.apply(change):
+                transitions.append(transition)
                 events += self.jobs.follow(transition, cluster, start_ms)
                 if isinstance(thing := transition.after, Resident) or (
                     isinstance(thing, Workload) and thing.state in ("reserved", "admitted")

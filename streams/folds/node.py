@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from schemas.fleet import FleetRecord, Found, Ruled
 from schemas.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.samples import Scrape
-from schemas.times import HOUR_MS, MINUTE_MS
+from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
@@ -36,8 +36,8 @@ class NodeFold(Struct):
     nodes: dict[str, NodeState] = field(default_factory=dict)
     is_stopped: bool = False
 
-    def needs_every_minute(self) -> bool:
-        return bool(self.nodes) and not self.is_stopped
+    def next_minute_ms(self, from_ms: int) -> int:
+        return from_ms if self.nodes and not self.is_stopped else LATEST_MS
 
     def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[FleetRecord]:
         scrapes: dict[str, list[Scrape]] = defaultdict(list)

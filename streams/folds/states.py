@@ -28,7 +28,15 @@ def book(books: Books, stretch: Stretch, tracks: dict[str, list[Track]], rules: 
         return stay.estimated, not measured, stay.pod.bound_ms, stay.pod.uid
 
     for pod, estimated in sorted(stretch.stays, key=precedence):
-        tenant = Tenant(pod.uid, pod.namespace, pod.name, pod.team, pod.workload)
+        tenant = Tenant(
+            pod.uid,
+            pod.namespace,
+            pod.name,
+            pod.team,
+            pod.booked_as or pod.workload,
+            pod.cost_centre,
+            pod.attempt,
+        )
         quiet: State = "standby" if standby_reason(pod, stretch.start_ms) else "idle"
         estimated = estimated or stretch.estimated
         for track in tracks[pod.uid]:

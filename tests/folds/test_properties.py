@@ -10,12 +10,19 @@ from hypothesis import strategies as st
 
 from schemas.apportion import apportion
 from schemas.events import IdleClosed, IdleOpened
+from schemas.ledger_events import LedgerStatement
 from schemas.lifecycle import Ended, Lost, Node, Relisted
 from schemas.times import HOUR_MS, MINUTE_MS, floor_to, parse_time
 from tests.folds.delivery import deliver
 from tests.folds.histories import END_MS, NODES, histories
 
 thorough = settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+
+
+def finals_of(ledger):
+    return [
+        event.data for event in ledger if isinstance(event, LedgerStatement) and not event.data.provisional
+    ]
 
 
 def node_at(changes, name, time_ms):
@@ -49,7 +56,7 @@ def test_every_node_hour_adds_up_to_cards_and_price_times_time(history):
             seconds[key] += Fraction(node.cards * (end_ms - start_ms), 1000)
             cost[key] += Fraction(node.price.node_hour if node.price else 0) * (end_ms - start_ms) / HOUR_MS
 
-    finals = [event.data for event in deliver(history)[1] if not event.data.provisional]
+    finals = finals_of(deliver(history)[1])
     booked = {(each.node, floor_to(parse_time(each.period_start), HOUR_MS)): each.entries for each in finals}
     assert len(booked) == len(finals)
     assert booked.keys() == seconds.keys()
@@ -102,7 +109,7 @@ def test_the_histories_are_rich_enough_to_open_and_close_findings():
 def test_stranding_moves_only_free_time(history):
     def seconds(statements):
         sums = Counter()
-        for statement in (event.data for event in statements if not event.data.provisional):
+        for statement in finals_of(statements):
             for entry in statement.entries:
                 state = entry.state.replace("stranded", "free")
                 sums[statement.id, entry.pod_uid, state] += Fraction(entry.gpu_seconds)
@@ -117,7 +124,9 @@ def test_stranding_moves_only_free_time(history):
 @pytest.mark.filterwarnings("ignore:Generating overly large repr")
 def test_the_histories_are_rich_enough_to_strand_cards():
     def is_rich(history):
-        return any(entry.state == "stranded" for event in deliver(history)[1] for entry in event.data.entries)
+        return any(
+            entry.state == "stranded" for each in finals_of(deliver(history)[1]) for entry in each.entries
+        )
 
     assert find(histories(), is_rich, settings=settings(thorough, phases=["generate"], derandomize=True))
 

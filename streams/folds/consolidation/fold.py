@@ -14,7 +14,7 @@ from schemas.fleet import RelayRecord
 from schemas.karpenter import KarpenterLine
 from schemas.lifecycle import Change, Stop
 from schemas.objects import Notice
-from schemas.times import MINUTE_MS
+from schemas.times import LATEST_MS, MINUTE_MS, ceil_to
 from streams.folds.cluster import Cluster, in_order
 from streams.folds.consolidation.attempts import Evidence
 from streams.folds.consolidation.machines import Remark
@@ -26,6 +26,7 @@ from streams.folds.consolidation.verdicts import Judge, Site, sites_of
 from streams.folds.consolidation.waits import Waits
 
 _FORGET_EVERY_MS = 10 * MINUTE_MS
+_CHORES_EVERY_MS = 5 * MINUTE_MS  # forgetting and the rounds of advice both fall on these
 
 
 class ConsolidationFold(Struct):
@@ -35,9 +36,18 @@ class ConsolidationFold(Struct):
     unplaced: list[Sign] = []  # of machines that are not known yet
     judged_until_ms: int = 0  # the verdicts hold until then, unless a record comes
 
-    def needs_every_minute(self) -> bool:
-        remembers = self.roster.lives or self.roster.claims or self.unplaced or self.waits.pools
-        return self.cluster.rules is not None and bool(remembers)
+    def next_minute_ms(self, from_ms: int) -> int:
+        if self.cluster.rules is None:
+            return LATEST_MS
+        ends_ms = [self.judged_until_ms, *(each.due_ms for each in self.waits.pools.values() if each.due_ms)]
+        has_chores = bool(self.roster.claims or self.unplaced or self.waits.pools)
+        for machine in self.roster.machines():
+            if machine.attempts:
+                return from_ms
+            has_chores = has_chores or bool(machine.gone_ms or machine.empty_ms or not machine.uid)
+        if has_chores:
+            ends_ms.append(ceil_to(from_ms + 1, _CHORES_EVERY_MS))
+        return ceil_to(min(ends_ms), MINUTE_MS) - MINUTE_MS
 
     def step(self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]) -> list[ConsolidationEvent]:
         changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
