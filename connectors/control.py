@@ -6,14 +6,15 @@ import msgspec
 
 from connectors.bus.reader import read_topic
 from schemas.bus import Bus
-from schemas.control import ControlRecord, Declined, ReclaimNow, Snoozed
+from schemas.control import Acted, ControlRecord, Declined, ReclaimNow, Snoozed, Undone
 from schemas.dead_letters import DeadLetter, Reject
-from schemas.objects import Relayed
+from schemas.objects import Relayed, Reported
 from schemas.times import HOUR_MS, MINUTE_MS
 from schemas.topics import Topics
 
 REQUEST_LASTS_MS = 10 * MINUTE_MS  # after that, whoever pressed the button may be at work again
 _DECLINE_LASTS_MS = HOUR_MS
+_DEED_LASTS_MS = HOUR_MS  # by then the savings fold has either met it or given its pods up
 
 
 class ControlReader:
@@ -37,7 +38,7 @@ class ControlReader:
                     yield record
 
 
-def relayed(record: ControlRecord, now_ms: int) -> Relayed | None:
+def relayed(record: ControlRecord, now_ms: int) -> Relayed | Reported | None:
     """None if the fold has no use for the record, or no longer has."""
     match record:
         case Snoozed():
@@ -46,6 +47,10 @@ def relayed(record: ControlRecord, now_ms: int) -> Relayed | None:
             until_ms = min(record.sent_ms, now_ms) + REQUEST_LASTS_MS
         case Declined():
             until_ms = min(record.sent_ms, now_ms) + _DECLINE_LASTS_MS
+        case Acted() if now_ms < record.sent_ms + _DEED_LASTS_MS:
+            return Reported(time_ms=now_ms, control=record)
+        case Undone():  # however old, since the saving that it ends may still be running
+            return Reported(time_ms=now_ms, control=record)
         case _:
             return None
     return Relayed(time_ms=now_ms, until_ms=until_ms, control=record) if now_ms < until_ms else None

@@ -55,6 +55,23 @@ class Declined(Control, kw_only=True):
     spell: str
 
 
+class Acted(AboutWorkload, kw_only=True):
+    """The reaper carried out an action at `sent_ms`. Savings count from nothing else."""
+
+    spell: str
+    action: Literal["share", "reclaim"]
+    did: str  # in words, after "Fallow"
+    pod_uids: list[str]
+    team: str = ""
+
+
+class Undone(Control, kw_only=True):
+    """An action stopped being in force at `sent_ms`."""
+
+    spell: str
+    how: Literal["restored", "reverted", "deleted"]
+
+
 class Paused(Control, kw_only=True):
     """The reaper's pause switch. Switching it off also resets the breaker."""
 
@@ -62,4 +79,4 @@ class Paused(Control, kw_only=True):
     reason: str = ""
 
 
-ControlRecord = Snoozed | ReclaimNow | Restore | Delivered | Declined | Paused
+ControlRecord = Snoozed | ReclaimNow | Restore | Delivered | Declined | Acted | Undone | Paused

@@ -8,13 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from schemas.control import Declined, ReclaimNow, Snoozed
+from schemas.control import Acted, Declined, ReclaimNow, Snoozed, Undone
 from schemas.custody import Custody, Owner
 from schemas.ledger import PodOutcome
 from schemas.lifecycle import Change, Count, Pool, Positive, Stop, pool_of
 from schemas.prices import Price
 from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration, is_gpu
-from schemas.times import Instant
+from schemas.times import DAY_MS, Instant
 
 # How a pod, or one admission of a Kueue Workload, came to its end.
 Outcome = Literal["succeeded", "failed", "preempted", "retried", "stopped"]
@@ -242,6 +242,7 @@ class FleetRules(Change, kw_only=True):
     levels: tuple[str, ...] = ()
     shapes: tuple[PodSet, ...] = ()
     acting_in: tuple[str, ...] = ()  # the namespaces, with wildcards, where the reaper is switched on
+    savings_horizon_ms: Count = DAY_MS
 
 
 class Fabric(Change, kw_only=True):
@@ -255,6 +256,12 @@ class Relayed(Change, kw_only=True):
 
     until_ms: Instant
     control: Snoozed | ReclaimNow | Declined
+
+
+class Reported(Change, kw_only=True):
+    """What the reaper has done, for the savings. It too is relayed again at each start."""
+
+    control: Acted | Undone
 
 
 Thing = (
@@ -271,4 +278,4 @@ Thing = (
     | NodeClaim
     | DisruptionBudget
 )
-ObjectRecord = Thing | Notice | Removed | Swept | FleetRules | Fabric | Relayed | Stop
+ObjectRecord = Thing | Notice | Removed | Swept | FleetRules | Fabric | Relayed | Reported | Stop

@@ -248,4 +248,5 @@ class Settings(Section):
             levels=self.levels(),
             shapes=shapes,
             acting_in=tuple(self.reaper.namespaces),
+            savings_horizon_ms=self.ledger.savings_horizon.ms,
         )

@@ -53,13 +53,14 @@ class Aftercare:
 
     async def _follow_up(self, action: Action, namespace: Namespace, now_ms: int) -> None:
         if (top := await namespace.owner(action.owner)) is None:
+            await self._teller.undone(action, "deleted", now_ms)
             del self._memory.standing[action.spell]
             return
         levers = [each for each in await pulled_levers(top, namespace) if each.receipt.spell == action.spell]
-        if levers and levers[0].receipt.restored_ms:
-            await self._teller.restored(action, levers[0].receipt.restored_by)
+        if levers and (receipt := levers[0].receipt).restored_ms:
+            await self._teller.undone(action, "restored", receipt.restored_ms, receipt.restored_by)
         elif not in_force(levers):
-            await self._teller.reverted(action, now_ms + self._settings.reaper.back_off.ms)
+            await self._teller.undone(action, "reverted", now_ms)
 
     async def _restore(self, request: Restore, now_ms: int) -> None:
         if request.owner.kind == "Pod":
@@ -77,7 +78,7 @@ class Aftercare:
         lever, by = in_force(levers)[-1], request.by or "somebody"
         await undo(lever, top, namespace, by, max(now_ms, request.sent_ms))
         if spell := self._memory.standing.get(lever.receipt.spell):
-            await self._teller.restored(spell.action, by)
+            await self._teller.undone(spell.action, "restored", now_ms, by)
 
     async def _not_restored(self, request: Restore, why: str) -> None:
         log.warning("%s/%s is not restored: %s", request.namespace, request.owner.name, why)

@@ -9,7 +9,7 @@ from schemas.actions import Action
 from sinks.reaper.budgets import check_budgets
 from sinks.reaper.checks import check_custody, check_still_waiting, find_workload
 from sinks.reaper.cpu import check_cpu
-from sinks.reaper.eviction import evict, was_evicted
+from sinks.reaper.eviction import evict, evicted_ms
 from sinks.reaper.kube_events import post_event
 from sinks.reaper.levers import Lever, choose_lever
 from sinks.reaper.live import Found, Namespace
@@ -66,15 +66,16 @@ async def prepare(action: Action, namespace: Namespace, stopping: Collection[str
     return Deed(action, namespace, workload.top, lever)
 
 
-async def already_done(action: Action, namespace: Namespace, now_ms: int) -> str | None:
-    """What was done, in words, if the cluster shows that the action has been carried out."""
+async def already_done(action: Action, namespace: Namespace, now_ms: int) -> tuple[str, int] | None:
+    """What was done, in words, and when, if the cluster shows that the action has been carried out."""
     if action.owner.kind == "Pod":
-        return _evicted(action) if await was_evicted(action, namespace) else None
+        time_ms = await evicted_ms(action, namespace)
+        return None if time_ms is None else (_evicted(action), time_ms)
     if top := await namespace.owner(action.owner):
         for lever in await pulled_levers(top, namespace):
             if lever.receipt.spell == action.spell:
                 await Deed(action, namespace, top, lever).post_event(now_ms)
-                return lever.receipt.did
+                return lever.receipt.did, lever.receipt.time_ms
     return None
 
 

@@ -5,6 +5,7 @@ midway knows by it that the pod went by its hand.
 """
 
 from connectors.kubernetes.client import ApiError
+from connectors.kubernetes.objects import instant
 from schemas.actions import Action
 from schemas.custody import Owner
 from sinks.reaper.kube_events import event_name, post_event
@@ -20,11 +21,14 @@ async def evict(action: Action, pod: Owner, namespace: Namespace, message: str, 
     await _request(pod, namespace, dry_run=False)
 
 
-async def was_evicted(action: Action, namespace: Namespace) -> bool:
-    if await namespace.get(EVENTS, event_name(action.spell, _REASON)) is None:
-        return False
+async def evicted_ms(action: Action, namespace: Namespace) -> int | None:
+    """When the pod was evicted, if it was."""
+    if (event := await namespace.get(EVENTS, event_name(action.spell, _REASON))) is None:
+        return None
     pod = await namespace.owner(action.owner)
-    return pod is None or pod.at("metadata", "deletionTimestamp") is not None
+    if pod and pod.at("metadata", "deletionTimestamp") is None:
+        return None
+    return instant(event.at("firstTimestamp")) or 0
 
 
 async def _request(pod: Owner, namespace: Namespace, *, dry_run: bool) -> None:

@@ -21,7 +21,7 @@ from schemas.actions import (
     ActionWithheld,
 )
 from schemas.bus import Bus
-from schemas.control import ControlRecord, Declined, Delivered, Paused, Restore, Snoozed
+from schemas.control import Acted, ControlRecord, Declined, Delivered, Paused, Restore, Snoozed, Undone
 from schemas.custody import workload_key
 from schemas.dead_letters import DeadLetter
 from schemas.times import DAY_MS, HOUR_MS, parse_time
@@ -64,6 +64,8 @@ class Memory:
         self.reverted_ms: dict[str, int] = {}  # by workload, as snoozes are
         self.delivered_ms: dict[str, int] = {}
         self.declined_ms: dict[str, int] = {}
+        self.acted: dict[str, Acted] = {}  # by spell, like the next
+        self.undone: dict[str, Undone] = {}
         self.snoozes: dict[str, Snoozed] = {}
         self.restores: dict[str, Restore] = {}
         self.surges: list[Action] = []  # not yet shown to the breaker
@@ -101,6 +103,8 @@ class Memory:
         self.spells = {k: each for k, each in self.spells.items() if k in held or each.latest_ms > oldest_ms}
         self.delivered_ms = {k: ms for k, ms in self.delivered_ms.items() if k in held or ms > oldest_ms}
         self.declined_ms = {k: ms for k, ms in self.declined_ms.items() if k in held or ms > oldest_ms}
+        self.acted = {k: each for k, each in self.acted.items() if k in self.spells}
+        self.undone = {k: each for k, each in self.undone.items() if k in self.spells}
         self.reverted_ms = {k: ms for k, ms in self.reverted_ms.items() if ms > oldest_ms}
         self.snoozes = {k: each for k, each in self.snoozes.items() if each.until_ms > now_ms}
         self.applied = [each for each in self.applied if each[0] > now_ms - HOUR_MS]
@@ -161,6 +165,10 @@ class Memory:
                 note_delivery(self.delivered_ms, record)
             case Declined():
                 self.declined_ms[record.spell] = record.sent_ms
+            case Acted():
+                self.acted[record.spell] = record
+            case Undone():
+                self.undone[record.spell] = record
             case Restore():
                 self.restores[record.id] = record
             case Snoozed():

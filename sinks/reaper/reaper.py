@@ -59,6 +59,7 @@ class Reaper:
 
     async def start(self) -> None:
         await self._memory.catch_up()
+        await self._teller.finish()
         self._doubts_ms = {
             key: 0
             for key, spell in self._memory.spells.items()
@@ -113,9 +114,9 @@ class Reaper:
         if self._clock() < self._due_ms.get("doubts", 0):
             return False
         for key, until_ms in list(self._doubts_ms.items()):
-            action, did = self._memory.spells[key].action, None
+            action, done = self._memory.spells[key].action, None
             try:
-                did = await already_done(action, self._look(action.namespace), self._clock())
+                done = await already_done(action, self._look(action.namespace), self._clock())
             except CLUSTER_ERRORS as error:
                 log.warning(
                     "cannot tell if %s/%s was acted on: %s", action.namespace, action.owner.name, error
@@ -123,9 +124,9 @@ class Reaper:
                 if _may_pass(error):
                     self._due_ms["doubts"] = self._clock() + _LATER_MS // 2
                     return False
-            if did:
-                await self._teller.applied(action, did)
-            if did or until_ms <= self._clock():
+            if done:
+                await self._teller.applied(action, *done)
+            if done or until_ms <= self._clock():
                 del self._doubts_ms[key]
         return True
 
@@ -182,14 +183,15 @@ class Reaper:
         if not self._awaits_answer(spell) or self._is_settling_in():
             return
         self._check_gates(spell)
+        acted_ms = self._clock()
         try:
-            await deed.carry_out(self._clock())
+            await deed.carry_out(acted_ms)
         except CLUSTER_ERRORS as error:
             if _may_pass(error):  # the write may have landed, or may yet
                 self._doubts_ms[action.spell] = self._clock() + _LATER_MS
             raise
         self._doubts_ms.pop(action.spell, None)
-        await self._teller.applied(action, deed.did)
+        await self._teller.applied(action, deed.did, acted_ms)
 
     async def _rehearse(self, spell: Spell, attempts: _Attempts) -> None:
         """Answers once. It goes on past a closed gate, which might else hide the rest for good."""

@@ -1,15 +1,19 @@
-"""Writes the reaper's events and control records."""
+"""Writes the reaper's events and control records.
+
+The record of an action, or of its undoing, goes before its event. A reaper that dies before the record
+finds the deed in the cluster, and one that dies after it finds the record.
+"""
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from schemas.actions import Action, ActionApplied, ActionEvent, ActionRefused, ActionRestored, ActionReverted
 from schemas.bus import Bus, Message
-from schemas.control import ControlRecord
+from schemas.control import Acted, ControlRecord, Undone
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, floor_to, format_time
@@ -24,6 +28,7 @@ class Teller:
     def __init__(self, settings: Settings, bus: Bus, memory: Memory, clock: Callable[[], int]) -> None:
         self._cluster = settings.cluster
         self._topics = settings.topics()
+        self._back_off_ms = settings.reaper.back_off.ms
         self._bus = bus
         self._memory = memory
         self._clock = clock
@@ -32,11 +37,39 @@ class Teller:
         await self._bus.send([record.message(self._topics)])
         await self._memory.catch_up()
 
-    async def applied(self, action: Action, did: str) -> None:
-        reason = (
-            "shared" if action.action == "share" else "evicted" if action.owner.kind == "Pod" else "stopped"
+    async def finish(self) -> None:
+        """Sends the events that the last reaper still owed for its records."""
+        memory = self._memory
+        for key, spell in list(memory.spells.items()):
+            if key in memory.acted and spell.applied_ms is None:
+                await self._tell_applied(spell.action, memory.acted[key])
+            if key in memory.undone and not spell.undone:
+                await self._tell_undone(spell.action, memory.undone[key])
+
+    async def applied(self, action: Action, did: str, acted_ms: int) -> None:
+        record = Acted(
+            id=derive_id("acted", action.spell),
+            sent_ms=self._not_ahead(acted_ms),
+            by="the reaper",
+            namespace=action.namespace,
+            owner=action.owner,
+            spell=action.spell,
+            action="share" if action.action == "share" else "reclaim",
+            did=did,
+            pod_uids=[pod.uid for pod in action.pods],
+            team=action.team or "",
         )
-        await self._event(ActionApplied, action, reason, f"Fallow {did} in {action.namespace}.")
+        await self.record(record)
+        await self._tell_applied(action, record)
+
+    async def undone(
+        self, action: Action, how: Literal["restored", "reverted", "deleted"], undone_ms: int, by: str = ""
+    ) -> None:
+        record_id = derive_id("undone", action.spell)
+        record = Undone(id=record_id, sent_ms=self._not_ahead(undone_ms), by=by, spell=action.spell, how=how)
+        if action.spell not in self._memory.undone:
+            await self.record(record)
+        await self._tell_undone(action, record)
 
     async def refused(self, action: Action, reason: str, why: str, *, will_retry: bool) -> None:
         done = "moved to the shared pool" if action.action == "share" else "reclaimed"
@@ -47,16 +80,28 @@ class Teller:
         summary = f"{_name(action)} could not be restored: {why}."
         await self._event(ActionRefused, action, "not_restored", summary, by=by or None)
 
-    async def restored(self, action: Action, by: str) -> None:
-        summary = f"{_name(action)} has been restored for {by}."
-        await self._event(ActionRestored, action, "requested", summary, by=by)
+    def _not_ahead(self, time_ms: int) -> int:
+        """The time may be from an annotation, which another clock or an editor has written."""
+        return max(0, min(time_ms, self._clock()))
 
-    async def reverted(self, action: Action, until_ms: int) -> None:
-        summary = (
-            f"Somebody has undone the {action.action} of {_name(action)}. "
-            f"Fallow leaves it alone until {format_time(floor_to(until_ms, SECOND_MS))}."
+    async def _tell_applied(self, action: Action, record: Acted) -> None:
+        reason = (
+            "shared" if action.action == "share" else "evicted" if action.owner.kind == "Pod" else "stopped"
         )
-        await self._event(ActionReverted, action, "undone", summary, by=None)
+        await self._event(ActionApplied, action, reason, f"Fallow {record.did} in {action.namespace}.")
+
+    async def _tell_undone(self, action: Action, record: Undone) -> None:
+        """A deleted owner is no news to anybody."""
+        if record.how == "restored":
+            summary = f"{_name(action)} has been restored for {record.by}."
+            await self._event(ActionRestored, action, "requested", summary, by=record.by)
+        elif record.how == "reverted":
+            until_ms = floor_to(self._clock() + self._back_off_ms, SECOND_MS)
+            summary = (
+                f"Somebody has undone the {action.action} of {_name(action)}. "
+                f"Fallow leaves it alone until {format_time(until_ms)}."
+            )
+            await self._event(ActionReverted, action, "undone", summary, by=None)
 
     async def _event(
         self, kind: type[ActionEvent], action: Action, reason: str, summary: str, **more: Any
