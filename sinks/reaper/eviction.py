@@ -5,9 +5,9 @@ midway knows by it that the pod went by its hand.
 """
 
 from connectors.kubernetes.client import ApiError
-from connectors.kubernetes.objects import instant
 from schemas.actions import Action
 from schemas.custody import Owner
+from schemas.times import parse_time
 from sinks.reaper.kube_events import event_name, post_event
 from sinks.reaper.live import EVENTS, PODS, Namespace
 from sinks.reaper.refusal import Refusal
@@ -28,7 +28,7 @@ async def evicted_ms(action: Action, namespace: Namespace) -> int | None:
     pod = await namespace.owner(action.owner)
     if pod and pod.at("metadata", "deletionTimestamp") is None:
         return None
-    return instant(event.at("firstTimestamp")) or 0
+    return parse_time(event.at("firstTimestamp"))
 
 
 async def _request(pod: Owner, namespace: Namespace, *, dry_run: bool) -> None:

@@ -1,7 +1,8 @@
 """The consolidation fold: the cluster, its findings and Karpenter's log in, and events about nodes out.
 
 It is called once for each minute, with all of that minute's records, in any order and with any
-repeats. Nodes are judged as the minute leaves them.
+repeats. Nodes are judged as the minute leaves them. The savings fold runs within it, since only here is
+it known why a node went, and what replaced it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,18 +13,21 @@ from msgspec.structs import replace
 from schemas.consolidation import ConsolidationEvent
 from schemas.fleet import RelayRecord
 from schemas.karpenter import KarpenterLine
+from schemas.ledger_events import LedgerSaving
 from schemas.lifecycle import Change, Stop
-from schemas.objects import Notice
+from schemas.objects import Notice, Reported
 from schemas.times import LATEST_MS, MINUTE_MS, ceil_to
 from streams.folds.cluster import Cluster, in_order
 from streams.folds.consolidation.attempts import Evidence
 from streams.folds.consolidation.machines import Remark
 from streams.folds.consolidation.roster import LINGER_MS, Roster
-from streams.folds.consolidation.savings import Savings
+from streams.folds.consolidation.settlements import Settler
 from streams.folds.consolidation.signs import Sign, sign_of_notice, signs_of_change, subject_of
 from streams.folds.consolidation.teller import Teller
 from streams.folds.consolidation.verdicts import Judge, Site, sites_of
 from streams.folds.consolidation.waits import Waits
+from streams.folds.savings.facts import Fact, facts_of_change, facts_of_removal, facts_of_verdict
+from streams.folds.savings.fold import SavingsFold
 
 _FORGET_EVERY_MS = 10 * MINUTE_MS
 _CHORES_EVERY_MS = 5 * MINUTE_MS  # forgetting and the rounds of advice both fall on these
@@ -33,6 +37,7 @@ class ConsolidationFold(Struct):
     cluster: Cluster = field(default_factory=Cluster)
     roster: Roster = field(default_factory=Roster)
     waits: Waits = field(default_factory=Waits)
+    savings: SavingsFold = field(default_factory=SavingsFold)
     unplaced: list[Sign] = []  # of machines that are not known yet
     judged_until_ms: int = 0  # the verdicts hold until then, unless a record comes
 
@@ -47,19 +52,23 @@ class ConsolidationFold(Struct):
             has_chores = has_chores or bool(machine.gone_ms or machine.empty_ms or not machine.uid)
         if has_chores:
             ends_ms.append(ceil_to(from_ms + 1, _CHORES_EVERY_MS))
-        return ceil_to(min(ends_ms), MINUTE_MS) - MINUTE_MS
+        return min(ceil_to(min(ends_ms), MINUTE_MS) - MINUTE_MS, self.savings.next_minute_ms())
 
-    def step(self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]) -> list[ConsolidationEvent]:
+    def step(
+        self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]
+    ) -> list[ConsolidationEvent | LedgerSaving]:
         changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
         lines = {record.id: _not_ahead(record) for record in records if isinstance(record, KarpenterLine)}
         if any(isinstance(change, Stop) for change in changes):
             # A minute that a replay cuts short decides nothing.
             self.cluster, self.roster, self.waits, self.unplaced = Cluster(), Roster(), Waits(), []
+            self.savings = SavingsFold()
             return []
         end_ms = start_ms + MINUTE_MS
         evidence = Evidence(self.roster, end_ms)
+        facts: list[Fact] = []
         if records:
-            self._take_in(changes, [line for _, line in sorted(lines.items())], evidence)
+            facts += self._take_in(changes, [line for _, line in sorted(lines.items())], evidence)
         if self.cluster.rules is None:  # the log goes back to before the Kubernetes connector first ran
             return []
 
@@ -67,25 +76,30 @@ class ConsolidationFold(Struct):
         is_stale = records or end_ms >= self.judged_until_ms
         sites = sites_of(self.cluster, self.roster) if is_stale else None
         self.waits.follow(sites or [], start_ms)
-        progress, any_failed = self._progress(evidence, teller, end_ms)
+        progress, any_failed = self._progress(evidence, teller, facts, end_ms)
         cleared: list[ConsolidationEvent] = []
         outlooks: list[ConsolidationEvent] = []
         if sites is not None or any_failed:
             cleared, outlooks = self._judge(sites or sites_of(self.cluster, self.roster), teller, end_ms)
         self.waits.note_launches(self.roster)
         advice = [teller.advice(each) for each in self.waits.advice(self.cluster, self.roster, end_ms)]
+        facts += [fact for event in (*cleared, *outlooks) for fact in facts_of_verdict(event, end_ms)]
+        reports = [change for change in changes if isinstance(change, Reported)]
+        saved = self.savings.step(start_ms, facts, reports, self.cluster.rules, self.roster)
         if end_ms % _FORGET_EVERY_MS == 0:
             self.roster.forget(self.cluster, end_ms)
             self.unplaced = [sign for sign in self.unplaced if end_ms < sign.at_ms + LINGER_MS]
-        return [*cleared, *progress, *outlooks, *advice]
+        return [*cleared, *progress, *outlooks, *advice, *saved]
 
-    def _take_in(self, changes: list[Change], lines: list[KarpenterLine], evidence: Evidence) -> None:
+    def _take_in(self, changes: list[Change], lines: list[KarpenterLine], evidence: Evidence) -> list[Fact]:
         """Objects go first, as they say best which machine the rest is about."""
+        facts: list[Fact] = []
         signs: list[Sign] = []
         for change in changes:
             for transition in self.cluster.apply(change):
                 self.roster.follow(transition)
                 signs += signs_of_change(transition)
+                facts += facts_of_change(transition)
         self.roster.link_claims(self.cluster)
         for notice in (change for change in changes if isinstance(change, Notice)):
             signs += self._note(notice)
@@ -99,6 +113,7 @@ class ConsolidationFold(Struct):
                 self.unplaced.append(each)
         self.roster.link_claims(self.cluster)
         self.unplaced = [sign for sign in self.unplaced if not evidence.take_sign(sign)]
+        return facts
 
     def _note(self, notice: Notice) -> Iterator[Sign]:
         node, claim = subject_of(notice)
@@ -112,23 +127,23 @@ class ConsolidationFold(Struct):
             yield sign
 
     def _progress(
-        self, evidence: Evidence, teller: Teller, end_ms: int
+        self, evidence: Evidence, teller: Teller, facts: list[Fact], end_ms: int
     ) -> tuple[list[ConsolidationEvent], bool]:
-        """Returns the events of attempts, and whether a node is back to be judged."""
+        """Returns the events of attempts, and whether a node is back to be judged. Adds to `facts`."""
         going = [each for each in self.roster.machines() if each.attempts or each.is_going]
         for machine in going:
             evidence.conclude(machine)
         members = [
             (each, attempt) for each in sorted(going, key=lambda m: m.name) for attempt in each.attempts
         ]
-        savings, events, any_failed = Savings(self.roster, members, end_ms), [], False
+        settler, events, any_failed = Settler(self.roster, members, end_ms), [], False
         for machine, attempt in members:
             if attempt.outcome_told:
                 continue
             claim = self.cluster.node_claims.get(machine.claim)
             drifted = "Drifted" in claim.conditions if claim else None
             start_told = attempt.start_told
-            told = [*teller.progress(machine, attempt, savings, drifted)]
+            told = [*teller.progress(machine, attempt, settler, drifted)]
             # A node with no GPUs is followed only because it may share a replacement with one that has.
             if machine.cards == 0:
                 attempt.start_told = start_told  # its GPUs may yet show
@@ -137,6 +152,7 @@ class ConsolidationFold(Struct):
             any_failed |= bool(attempt.failed_ms)
             if attempt.outcome_told and not attempt.failed_ms:
                 self.waits.note_end(machine)
+                facts += facts_of_removal(machine, settler.settle(machine, attempt))
         return events, any_failed
 
     def _judge(

@@ -46,6 +46,7 @@ class Settlement(Struct):
     saving_per_hour: str | None
     list_price: bool
     replacements: list[Successor] = []
+    cards: str = "0"  # the node's, less its part of theirs, as a fraction
 
 
 class Attempt(Struct, kw_only=True, omit_defaults=True):

@@ -23,7 +23,7 @@ from schemas.times import LATEST_MS, MINUTE_MS, format_time
 from streams.folds.consolidation import wording
 from streams.folds.consolidation.attempts import UNKNOWN
 from streams.folds.consolidation.machines import Attempt, Machine, Settlement, Told
-from streams.folds.consolidation.savings import Savings
+from streams.folds.consolidation.settlements import Settler
 from streams.folds.consolidation.verdicts import Judgement
 from streams.folds.envelope import envelope
 
@@ -80,7 +80,7 @@ class Teller:
         return ConsolidationCleared(**self._head(ConsolidationCleared, machine.uid, machine.name), data=data)
 
     def progress(
-        self, machine: Machine, attempt: Attempt, savings: Savings, drifted: bool | None
+        self, machine: Machine, attempt: Attempt, settler: Settler, drifted: bool | None
     ) -> Iterator[ConsolidationEvent]:
         """What is new of one attempt. `drifted` is what the node's claim says, if it has one."""
         is_over = attempt.failed_ms or machine.gone_ms
@@ -89,7 +89,7 @@ class Teller:
                 return  # a taint gives no reason, but an Event or a line may follow in a moment
             attempt.reason = _likely_reason(machine, attempt, drifted)
         if not attempt.start_told:
-            attempt.start_told, settlement = True, savings.settle(machine, attempt)
+            attempt.start_told, settlement = True, settler.settle(machine, attempt)
             summary = wording.started(machine, attempt, settlement)
             yield self._disruption(ConsolidationStarted, machine, attempt, settlement, summary)
         if attempt.failed_ms:
@@ -98,7 +98,7 @@ class Teller:
                 ConsolidationFailed, machine, attempt, nothing, wording.failed(machine, attempt)
             )
         elif machine.gone_ms:
-            settlement = savings.settle(machine, attempt)
+            settlement = settler.settle(machine, attempt)
             awaits_price = (
                 settlement.saving_per_hour is None and machine.price and attempt.decision == "replace"
             )

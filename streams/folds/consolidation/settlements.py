@@ -35,7 +35,7 @@ class _Launch(NamedTuple):
         return self.parts[-1].created_ms
 
 
-class Savings:
+class Settler:
     """Serves one minute."""
 
     def __init__(self, roster: Roster, members: Sequence[Member], end_ms: int) -> None:
@@ -56,17 +56,21 @@ class Savings:
             if its is attempt or not its.failed_ms
         ]
         if attempt.decision == "delete" or (attempt.reason == "empty" and attempt.decision is None):
-            return _settlements([(machine, attempt)], [], Fraction(0))[0]
+            return _settlements([(machine, attempt)], [], Fraction(0), 0)[0]
 
         found = self._replacements(members, attempt)
         prices = [launch.parts[0].price for _, launch in found]
         wanted = (attempt.wanted and attempt.wanted.count) or (1 if attempt.decision == "replace" else 0)
         # With no decision to go by, it takes the node's deletion to show that nothing replaces it.
         is_sure = found or attempt.decision or machine.leaving_ms or machine.gone_ms
-        cost = None
-        if is_sure and len(found) >= wanted and all(prices):
-            cost = sum((Fraction(price.node_hour) for price in prices if price), Fraction(0))
-        settlements = _settlements(members, found, cost)
+        cost = cards = None
+        if is_sure and len(found) >= wanted:
+            currencies = {price.currency for price in (*prices, *(m.price for m, _ in members)) if price}
+            if all(prices) and (len(currencies) == 1 or not found):
+                cost = sum((Fraction(price.node_hour) for price in prices if price), Fraction(0))
+            counts = [launch.parts[0].cards for _, launch in found]
+            cards = None if None in counts else sum(filter(None, counts))
+        settlements = _settlements(members, found, cost, cards)
         if machine.gone_ms and not attempt.failed_ms:
             for part in (part for _, launch in found for part in launch.parts):
                 part.replaces = attempt.command
@@ -163,9 +167,12 @@ def _may_pay(known: Known, attempt: Attempt, old: list[Machine]) -> bool:
 
 
 def _settlements(
-    members: list[Member], found: list[tuple[int, _Launch]], cost: Fraction | None
+    members: list[Member], found: list[tuple[int, _Launch]], cost: Fraction | None, cards: int | None
 ) -> list[Settlement]:
-    """The replacements' cost is borne by the nodes that save anything, in proportion to their prices."""
+    """The replacements' cost is borne by the nodes that save anything, in proportion to their prices.
+
+    So are their `cards`, in proportion to the nodes' own.
+    """
     successors = [_successor(tier, launch) for tier, launch in found]
     gross = [
         machine.avoidable_per_hour if attempt.reason in CONSOLIDATING else Fraction(0)
@@ -183,7 +190,12 @@ def _settlements(
         shares = {str(index): (each or 0) * (1 - cost / total) for index, each in enumerate(gross)}
         units = apportion(total - cost, shares, MONEY_DIGITS)
         savings = [to_amount(units[index], MONEY_DIGITS) for index in shares]
-    return [Settlement(saving, is_listed, successors) for saving in savings]
+    own = [0 if each == 0 else machine.cards or 0 for (machine, _), each in zip(members, gross, strict=True)]
+    net = 1 - Fraction(cards, sum(own)) if cards is not None and any(own) else 0
+    return [
+        Settlement(saving, is_listed, successors, str(its * net))
+        for saving, its in zip(savings, own, strict=True)
+    ]
 
 
 def _successor(tier: int, launch: _Launch) -> Successor:

@@ -1,0 +1,1 @@
+"""What the reaper's actions have saved. docs/savings.md gives the rules."""

@@ -1,0 +1,199 @@
+"""Follows the facts in the order in which they happened, and sets what each action is saving."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from schemas.control import Acted
+from schemas.custody import workload_key
+from schemas.objects import Host, NodePool
+from schemas.times import DAY_MS
+from streams.folds.consolidation.roster import Roster
+from streams.folds.savings import facts
+from streams.folds.savings.departures import Departure, Launch
+from streams.folds.savings.meters import Kind, Meters, Rate
+from streams.folds.savings.sites import Site
+
+_LONGEST_DRAIN_MS = DAY_MS  # a launch may come while the node that it makes up for is still going
+
+
+class Case(Struct):
+    """An action that counts."""
+
+    action: Acted
+    nodes: list[str]  # where its pods were
+    moved: list[str] = []  # the UIDs of the pods that a move has started
+
+    @property
+    def workload(self) -> str:
+        return workload_key(self.action.namespace, self.action.owner)
+
+
+class Credits(Struct):
+    pools: dict[str, NodePool] = {}
+    sites: dict[str, Site] = {}
+    pods: dict[str, facts.PodSeen] = {}  # by UID, each dated when it came
+    cases: dict[str, Case] = {}  # by spell
+    departures: list[Departure] = []  # oldest first
+    launches: list[Launch] = []
+    meters: Meters = field(default_factory=Meters)
+
+    def begin(self, action: Acted) -> None:
+        nodes = set()
+        for uid in action.pod_uids:
+            pod = self.pods.get(uid)
+            if pod and not pod.terminating and (site := self.sites.get(pod.node)) and uid not in site.vacated:
+                site.vacate(pod, action.spell, action.sent_ms, self.pools.get(site.pool))
+                nodes.add(pod.node)
+        if nodes:
+            self.cases[action.spell] = Case(action, sorted(nodes))
+
+    def follow(self, fact: facts.Fact, roster: Roster) -> None:
+        now_ms = fact.time_ms
+        match fact:
+            case facts.Ended() if case := self.cases.get(fact.spell):
+                self._end(case, now_ms, fact.why)
+            case facts.Forgotten():
+                for each in self.sites.values():
+                    each.vacated = {uid: it for uid, it in each.vacated.items() if it.spell != fact.spell}
+            case facts.PoolSeen():
+                self.pools[fact.pool.name] = fact.pool
+            case facts.NodeSeen():
+                self._see_node(fact.host, roster, now_ms)
+            case facts.NodeJudged() if site := self.sites.get(fact.node):
+                site.is_spare = fact.is_spare
+            case facts.Stirred() if site := self.sites.get(fact.node):
+                site.stirred_ms = now_ms
+            case facts.NodeRemoved() if (site := self.sites.get(fact.node)) and site.host.uid == fact.uid:
+                site.removal = fact
+            case facts.NodeGone() if site := self.sites.pop(fact.node, None):
+                self._lose_node(site, roster, now_ms)
+            case facts.PodSeen():
+                self._see_pod(fact)
+            case facts.PodGone() if pod := self.pods.pop(fact.uid, None):
+                self._lose_pod(pod, now_ms)
+
+    def _see_node(self, host: Host, roster: Roster, now_ms: int) -> None:
+        machine = roster.with_uid(host.name, host.uid)
+        pool = machine.pool if machine else ""
+        if site := self.sites.get(host.name):
+            site.pool = pool or site.pool
+            site.see(host, now_ms)
+            self._update(self._cases_on(host.name), now_ms)
+            return
+        self.sites[host.name] = Site(host=host, pool=pool, stirred_ms=now_ms)
+        self.launches = [each for each in self.launches if each.launched_ms > now_ms - _LONGEST_DRAIN_MS]
+        if self.cases:
+            self._launch(
+                Launch(host.name, host.uid, pool, host.created_ms or now_ms, str(host.cards)), roster, now_ms
+            )
+
+    def _launch(self, launch: Launch, roster: Roster, now_ms: int) -> None:
+        self.launches.append(launch)
+        # The latest departure has the longest still to run, so ending it first credits least.
+        for departure in reversed(self.departures):
+            cases = [self.cases[spell] for spell in departure.shares]
+            departure.take_back(launch, roster)
+            self._update(cases, now_ms, "capacity_back")
+
+    def _lose_node(self, site: Site, roster: Roster, now_ms: int) -> None:
+        host, removal = site.host, site.scale_down()
+        # With neither its cards nor its price to net off, nothing is known to be saved.
+        if removal and (removal.per_hour is not None or Fraction(removal.cards)):
+            shares = site.shares(removal.decided_ms)
+            running = {spell: str(share) for spell, share in shares.items() if spell in self.cases}
+            currency = host.price.currency if host.price and removal.per_hour is not None else None
+            departure = Departure(removal, site.pool, host.cards, currency, running)
+            self.departures = [each for each in (*self.departures, departure) if each.shares]
+            for launch in self.launches:
+                departure.take_back(launch, roster)
+        self._update(self._cases_on(host.name), now_ms, "node_left")
+
+    def _see_pod(self, pod: facts.PodSeen) -> None:
+        now_ms, before, site = pod.time_ms, self.pods.get(pod.uid), self.sites.get(pod.node)
+        self.pods[pod.uid] = replace(pod, time_ms=before.time_ms) if before else pod
+        if site and pod.terminating and not (before and before.terminating):
+            site.note_stop(pod.uid, now_ms)
+        if site and not before:
+            site.disturb(now_ms)
+        for case in [each for each in self.cases.values() if each.workload == pod.workload]:
+            if before:
+                self._update([case], now_ms)
+            elif case.action.action == "share":
+                case.moved.append(pod.uid)
+                self._update([case], now_ms)
+            else:
+                self._end(case, now_ms, "workload_back")
+
+    def _lose_pod(self, pod: facts.PodSeen, now_ms: int) -> None:
+        site = self.sites.get(pod.node)
+        if site and not pod.terminating:
+            site.note_stop(pod.uid, now_ms)
+        if site and (place := site.vacated.get(pod.uid)):
+            others = (each for each in self.pods.values() if each.node == pod.node)
+            is_shared = pod.devices and any(set(pod.devices) & set(each.devices) for each in others)
+            site.free(place, Fraction(0) if is_shared else site.host.cards_of(pod.gpus), pod.time_ms, now_ms)
+            self._update(self._cases_on(pod.node), now_ms, "released_again")
+        for case in [each for each in self.cases.values() if pod.uid in each.moved]:
+            had_moved = self._has_moved(case)
+            case.moved.remove(pod.uid)
+            if had_moved and not self._has_moved(case):
+                self._end(case, now_ms, "workload_gone")
+            else:
+                self._update([case], now_ms, "workload_gone")
+
+    def _end(self, case: Case, now_ms: int, why: str) -> None:
+        spell = case.action.spell
+        for site in filter(None, map(self.sites.get, case.nodes)):
+            for place in site.vacated.values():
+                place.ended_ms = now_ms if place.spell == spell else place.ended_ms
+        for departure in self.departures:
+            departure.shares.pop(spell, None)
+        self.departures = [each for each in self.departures if each.shares]
+        del self.cases[spell]
+        self.meters.set(case.action, [], now_ms, why)
+
+    def _cases_on(self, node: str) -> list[Case]:
+        def is_there(case: Case) -> bool:
+            return node in case.nodes or any(
+                self.pods[uid].node == node for uid in case.moved if uid in self.pods
+            )
+
+        return [case for case in self.cases.values() if is_there(case)]
+
+    def _update(self, cases: Iterable[Case], now_ms: int, why: str | None = None) -> None:
+        for case in cases:
+            self.meters.set(case.action, self._rates(case), now_ms, why)
+
+    def _rates(self, case: Case) -> list[Rate]:
+        spell = case.action.spell
+        rates = [
+            site.rate("released", Fraction(place.cards))
+            for site in filter(None, map(self.sites.get, case.nodes))
+            for place in site.vacated.values()
+            if place.spell == spell and place.freed_ms and Fraction(place.cards)
+        ]
+        rates += [each.rate(spell) for each in self.departures if spell in each.shares]
+        if case.action.action == "reclaim":
+            return rates
+        if not self._has_moved(case):
+            return []
+        kinds = dict.fromkeys(rate.kind for rate in rates)
+        return rates + [rate for kind in kinds for rate in self._costs_of_move(case, kind)]
+
+    def _has_moved(self, case: Case) -> bool:
+        return len(case.moved) >= len(case.action.pod_uids)
+
+    def _costs_of_move(self, case: Case, kind: Kind) -> list[Rate]:
+        cards: dict[str, Fraction] = {}
+        for pod in filter(None, map(self.pods.get, case.moved)):
+            if site := self.sites.get(pod.node):
+                host = site.host
+                # A node that came after the move may have come for it, and is then its replacement.
+                if kind == "realised" and host.created_ms >= case.action.sent_ms:
+                    cards[pod.node] = Fraction(host.cards)
+                else:
+                    cards[pod.node] = cards.get(pod.node, Fraction(0)) + host.cards_of(pod.gpus)
+        return [self.sites[node].rate(kind, -held) for node, held in cards.items()]
