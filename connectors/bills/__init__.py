@@ -1,0 +1,1 @@
+"""The cloud's bill, from a FOCUS export or an AWS Cost and Usage Report."""

@@ -1,0 +1,120 @@
+"""AWS's Cost and Usage Report, at the amortised cost of AWS's own queries, net of discounts.
+
+The legacy report has the same columns in another spelling, so it reads as CUR 2.0 does.
+"""
+
+import re
+from decimal import Decimal
+
+from connectors.bills.instances import aws_instance, gpu_type
+from connectors.bills.lines import Kind, Line, is_by_time, running_ms
+from connectors.bills.rows import Format, Row
+from schemas.prices import Purchase
+
+_TYPE = "line_item_line_item_type"
+_START, _END = "line_item_usage_start_date", "line_item_usage_end_date"
+_RESOURCE = "line_item_resource_id"
+
+# Each amount has a twin that is filled only while the account has a discount.
+_UNBLENDED = "line_item_net_unblended_cost", "line_item_unblended_cost"
+_PLAN = "savings_plan_net_savings_plan_effective_cost", "savings_plan_savings_plan_effective_cost"
+_RESERVED = "reservation_net_effective_cost", "reservation_effective_cost"
+_UNUSED_RECURRING = "reservation_net_unused_recurring_fee", "reservation_unused_recurring_fee"
+_UNUSED_UPFRONT = (
+    "reservation_net_unused_amortized_upfront_fee_for_billing_period",
+    "reservation_unused_amortized_upfront_fee_for_billing_period",
+)
+_PLAN_RECURRING = (
+    "savings_plan_net_recurring_commitment_for_billing_period",
+    "savings_plan_recurring_commitment_for_billing_period",
+)
+_PLAN_UPFRONT = (
+    "savings_plan_net_amortized_upfront_commitment_for_billing_period",
+    "savings_plan_amortized_upfront_commitment_for_billing_period",
+)
+_PLAN_TOTAL, _PLAN_USED = "savings_plan_total_commitment_to_date", "savings_plan_used_commitment"
+
+_USAGE = {"usage": _UNBLENDED, "savingsplancoveredusage": _PLAN, "discountedusage": _RESERVED}
+_KINDS = {
+    "savingsplanrecurringfee": Kind.UNUSED,
+    "rifee": Kind.UNUSED,
+    "fee": Kind.FEE,
+    "savingsplanupfrontfee": Kind.FEE,
+    "savingsplannegation": Kind.CREDIT,
+    "credit": Kind.CREDIT,
+    "refund": Kind.CREDIT,
+    "tax": Kind.TAX,
+}
+_INSTANCE_USAGE = re.compile(r"(box|spot|dedicated)usage|ebsoptimized|^$", re.IGNORECASE)
+_UNUSED_CAPACITY = re.compile(r"unused(box|ded)", re.IGNORECASE)
+
+
+def _line(row: Row) -> Line | None:
+    # Split cost allocation repeats an instance's cost on its pods, and keeps the instance's own lines.
+    if row.text("split_line_item_parent_resource_id"):
+        return None
+    start_ms, end_ms = row.period_ms(_START, _END)
+    line_type = row.required(_TYPE).lower()
+    usage_type, resource = row.text("line_item_usage_type"), row.text(_RESOURCE)
+    instance, quantity = aws_instance(resource), row.number("line_item_usage_amount")
+    unit = row.text("pricing_unit") or ("Hrs" if _INSTANCE_USAGE.search(usage_type) else "")
+    purchase: Purchase = "spot" if "spotusage" in usage_type.lower() else "on-demand"
+    return Line(
+        kind=_kind(line_type, usage_type, instance, unit),
+        cost=_amortised_cost(row, line_type),
+        currency=row.currency("line_item_currency_code"),
+        start_ms=start_ms,
+        end_ms=end_ms,
+        resource=resource,
+        instance=instance,
+        meter=usage_type,
+        quantity=quantity,
+        used_ms=running_ms(quantity, unit),
+        purchase=purchase if line_type == "usage" else "committed",
+        gpu_type=gpu_type(row.text("product_instance_type"), usage_type),
+    )
+
+
+def _kind(line_type: str, usage_type: str, instance: str, unit: str) -> Kind:
+    if line_type not in _USAGE:
+        return Kind.CREDIT if line_type.endswith("discount") else _KINDS.get(line_type, Kind.UNKNOWN)
+    if instance:
+        return Kind.RUNNING if is_by_time(unit) else Kind.TRAFFIC
+    return Kind.UNUSED if _UNUSED_CAPACITY.search(usage_type) else Kind.OTHER
+
+
+def _amortised_cost(row: Row, line_type: str) -> Decimal:
+    match line_type:
+        case "savingsplannegation" | "savingsplanupfrontfee":
+            return Decimal(0)
+        case "fee" if row.text("reservation_reservation_a_r_n"):
+            return Decimal(0)
+        case "rifee":
+            return row.amount(*_UNUSED_UPFRONT) + row.amount(*_UNUSED_RECURRING)
+        case "savingsplanrecurringfee":
+            return (row.amount(_PLAN_TOTAL) - row.amount(_PLAN_USED)) * _net_share_of_plan(row)
+    return row.amount(*_USAGE.get(line_type, _UNBLENDED))
+
+
+def _net_share_of_plan(row: Row) -> Decimal:
+    """The unused commitment has no net column, so it gets the discount of the plan's fees."""
+    net, gross = (
+        sum(filter(None, map(row.number, columns)), Decimal(0))
+        for columns in zip(_PLAN_RECURRING, _PLAN_UPFRONT, strict=True)
+    )
+    return net / gross if net and gross else Decimal(1)
+
+
+CUR = Format(
+    name="AWS CUR",
+    required=(_TYPE, _START, _END, _UNBLENDED[1], "line_item_currency_code", _RESOURCE),
+    optional=(
+        *("line_item_usage_type", "line_item_usage_amount", "pricing_unit", "product_instance_type"),
+        *("reservation_reservation_a_r_n", "split_line_item_parent_resource_id"),
+        *(_UNBLENDED[0], *_RESERVED, *_UNUSED_RECURRING, *_UNUSED_UPFRONT),
+        *(*_PLAN, *_PLAN_RECURRING, *_PLAN_UPFRONT, _PLAN_TOTAL, _PLAN_USED),
+    ),
+    resource_column=_RESOURCE,
+    to_get_resources='Switch on "Include resource IDs" in the export.',
+    line=_line,
+)
