@@ -24,6 +24,8 @@ from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.settings import Settings
+from streams.local_runner import run_local
+from streams.stage import ABRIDGED_STAGES
 
 DEAD_LETTERS = "dead-letters.jsonl"
 _FEW = 5
@@ -77,7 +79,10 @@ class Folded(NamedTuple):
 
 
 @asynccontextmanager
-async def folded(source: Source, settings: Settings, progress: Progress) -> AsyncIterator[Folded]:
+async def folded(
+    source: Source, settings: Settings, progress: Progress, *, abridged: bool = False
+) -> AsyncIterator[Folded]:
+    """The ledger topic is as a live one, unless `abridged` lets a `Repeat` stand for a quiet node's hours."""
     paths = find_files(source.folder, [*source.leave_out, Path(settings.fabric_path())])
     with tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder:
         scratch = Path(folder)
@@ -90,7 +95,7 @@ async def folded(source: Source, settings: Settings, progress: Progress) -> Asyn
             recording = Recording(settings, settings.topics(), spool, letters.add)
             async with _throw_away_bus(settings) as bus:
                 period = _read(source, paths, recording, letters, progress)
-                await _fold(recording, period, settings, bus, progress)
+                await _fold(recording, period, settings, bus, progress, abridged=abridged)
                 yield Folded(bus, settings, recording, period, paths, letters, scratch)
 
 
@@ -140,7 +145,13 @@ def _read(
 
 
 async def _fold(
-    recording: Recording, period: Period, settings: Settings, bus: Bus, progress: Progress
+    recording: Recording,
+    period: Period,
+    settings: Settings,
+    bus: Bus,
+    progress: Progress,
+    *,
+    abridged: bool = False,
 ) -> None:
     task = progress.add_task("Folding", total=period.closed_ms - period.start_ms)
     for message in recording.messages(period, settings):
@@ -149,7 +160,12 @@ async def _fold(
     def show(folded_ms: int) -> None:
         progress.update(task, completed=max(0, folded_ms - period.start_ms))
 
-    await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
+    if abridged and isinstance(bus, SqliteBus):
+        await run_local(
+            bus, settings.topics(), kinds=ABRIDGED_STAGES, until_ms=period.closed_ms, progress=show
+        )
+    else:
+        await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
 
 
 def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:

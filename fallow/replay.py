@@ -11,14 +11,15 @@ from rich.progress import Progress
 from connectors.bus.reader import read_topic
 from connectors.recording.reader import Recording
 from fallow.folding import DEAD_LETTERS, Letters, Source, folded, ignored, unused_prices
+from fallow.replay_ledger import ReplayLedger
 from fallow.report.html import write_report
 from fallow.report.summary import Summary
 from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
 from schemas.events import Event
-from schemas.ledger_events import LedgerEvent, LedgerStatement
+from schemas.fleet import Repeat
+from schemas.ledger_events import LedgerEvent
 from schemas.settings import Settings
-from sinks.ledger.csv_file import LedgerCsv
 
 EVENTS, JOBS, LEDGER, REPORT = "events.jsonl", "jobs.jsonl", "ledger.csv", "report.html"
 OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, DEAD_LETTERS
@@ -39,7 +40,8 @@ async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary
     leave_out = [*(job.out / name for name in OUTPUTS), *filter(None, [job.config])]
     if job.folder.is_dir():  # so that a folder that cannot be made is found out before the work
         job.out.mkdir(parents=True, exist_ok=True)
-    async with folded(Source(job.folder, job.start_ms, job.end_ms, leave_out), settings, progress) as done:
+    source = Source(job.folder, job.start_ms, job.end_ms, leave_out)
+    async with folded(source, settings, progress, abridged=True) as done:
         summary = Summary(settings.cluster, str(done.period), simulated=job.simulated)
         await _collect(done.bus, done.settings, done.scratch, summary, done.letters)
         done.letters.close()
@@ -61,26 +63,32 @@ async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary,
                 events.write(value + b"\n")
                 summary.add_event(msgspec.json.decode(value, type=Event))
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
-        ledger = LedgerCsv(file)
+        ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
         async for value in _each_once(bus, topics.ledger):
-            if isinstance(event := msgspec.json.decode(value, type=LedgerEvent), LedgerStatement):
-                ledger.write(event.data)
-                summary.totals.add(event.data)
+            ledger.take(decode(value))
+        ledger.finish()
     async for value in _each_once(bus, topics.dead_letters):
         letters.add(msgspec.json.decode(value, type=DeadLetter))
 
 
 class _Identified(msgspec.Struct):
-    id: str
+    id: str = ""  # a `Repeat` has none, and comes only on a bus that delivers once
+    type: str = ""
     time: str = ""
 
 
 async def _each_once(bus: Bus, topic: str) -> AsyncIterator[bytes]:
-    seen = set()
+    """Events of one type come in time order, so only the ids of their newest minute are kept."""
+    newest: dict[str, tuple[str, set[str]]] = {}
+    decode = msgspec.json.Decoder(_Identified).decode
     async for messages in read_topic(bus, topic):
         for message in messages:
-            if (message_id := msgspec.json.decode(message.value, type=_Identified).id) not in seen:
-                seen.add(message_id)
+            head = decode(message.value)
+            if head.type not in newest or head.time > newest[head.type][0]:
+                newest[head.type] = head.time, set()
+            time, seen = newest[head.type]
+            if not head.id or (head.time == time and head.id not in seen):
+                seen.add(head.id)
                 yield message.value
 
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from schemas.events import IdleEvent
-from schemas.ledger import State
+from schemas.ledger import State, Statement
 from schemas.lifecycle import Change
 from schemas.objects import ObjectRecord
 from schemas.policies import Rule
@@ -71,6 +71,20 @@ class Tally(Change, kw_only=True):
     terms: list[Term]
     part_ms: list[tuple[Account, int]]
     vacancies: list[Vacancy]
+    repeats: bool = False  # each later hour is like this one, and has no tally, until the node is `Stirred`
+
+
+class Stirred(Change, kw_only=True):
+    """The node's last tally no longer repeats. It sends its own again, beginning with the open hour's."""
+
+    node: str
+
+
+class Repeat(Struct, tag_field="type", tag="repeat"):
+    """On an abridged ledger topic it stands for a node's statements, from the open hour until the next."""
+
+    node: str
+    draft: Statement | None  # of the hour before, with keys in place of its entries' ids; None for no more
 
 
 class Found(Change, kw_only=True):
@@ -87,5 +101,5 @@ class Ruled(Change, kw_only=True):
     newer: str = ""  # the name of today's rule, if the pod started before it and is spared some or all of it
 
 
-FleetRecord = Found | Ruled | Tally
+FleetRecord = Found | Ruled | Tally | Stirred
 RelayRecord = Found | ObjectRecord

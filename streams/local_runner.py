@@ -4,7 +4,8 @@ Outputs and their checkpoint go in one transaction, so here a crash repeats noth
 """
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 from schemas.bus import LocalBus
 from schemas.topics import Topics
@@ -13,18 +14,20 @@ from streams.stage import STAGES, Stage
 from streams.waiting import WaitNotices
 
 POLL_SECONDS = 0.25
+TURN_SECONDS = 0.25  # a stage that is catching up folds for this long, so that checkpoints are few
 
 
 async def run_local(
     bus: LocalBus,
     topics: Topics,
     *,
+    kinds: Sequence[type[Stage]] = STAGES,
     until_ms: int | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> None:
     """Runs until cancelled, or until everything before `until_ms` is published."""
     tables: dict[Stage, dict[bytes, bytes]] = {}
-    for kind in STAGES:
+    for kind in kinds:
         wiring = kind.wiring(topics)
         table = await checkpoints.read_table(bus, wiring.checkpoint_topic, range(wiring.partitions))
         tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
@@ -50,7 +53,9 @@ async def _turn(bus: LocalBus, stage: Stage, table: dict[bytes, bytes]) -> bool:
     if not stage.can_advance():
         return fetched
 
-    outputs = stage.advance()
+    outputs, began = stage.advance(), time.monotonic()
+    while stage.can_advance() and time.monotonic() - began < TURN_SECONDS:
+        outputs += stage.advance()
     writes = stage.checkpoint(table)
     await bus.send(outputs + writes)
     for write in writes:

@@ -13,7 +13,7 @@ import msgspec
 from schemas.batches import encode_timed, pack
 from schemas.bus import Bus, Message
 from schemas.events import Event
-from schemas.fleet import FleetRecord, RelayRecord
+from schemas.fleet import FleetRecord, RelayRecord, Repeat
 from schemas.karpenter import KarpenterLine
 from schemas.ledger_events import LedgerEvent, ledger_key
 from schemas.lifecycle import Change, LifecycleRecord
@@ -23,12 +23,14 @@ from schemas.times import MINUTE_MS, floor_to
 from schemas.topics import Topics
 from streams import checkpoints
 from streams.folds.consolidation.fold import ConsolidationFold
-from streams.folds.fleet import FleetFold
+from streams.folds.fleet import AbridgedFleetFold, FleetFold
 from streams.folds.node import NodeFold
 from streams.inbox import Cursor, Inbox
 
 AHEAD_LIMIT_BYTES = 1024 * 1024
-MINUTES_AT_ONCE = 30  # so that catching up never keeps a runner from its other duties for long
+# So that catching up never keeps a runner from its other duties for long, or fills its memory.
+MINUTES_AT_ONCE = 30
+OUTPUTS_AT_ONCE = 5000
 
 F = TypeVar("F")
 
@@ -110,6 +112,8 @@ class Stage(ABC):
             records = [record for inbox in self.inboxes.values() for record in inbox.take(start_ms)]
             outputs += self.fold.step(start_ms, records)
             self.folded_until_ms = start_ms + MINUTE_MS
+            if len(outputs) >= OUTPUTS_AT_ONCE:
+                break
         for inbox in self.inboxes.values():
             inbox.release(self.folded_until_ms)
         return self._messages(outputs)
@@ -159,11 +163,21 @@ class FleetStage(Stage):
         inputs = [(topics.fleet, FleetRecord, topics.partitions), (topics.objects, ObjectRecord, 1)]
         return Wiring(inputs, topics.fleet_checkpoints)
 
-    def _messages(self, outputs: list[Event | Change]) -> list[Message]:
-        events = [self._event(each) for each in outputs if not isinstance(each, Change)]
+    def _messages(self, outputs: list[Event | Repeat | Change]) -> list[Message]:
+        events = [
+            Message(self.topics.ledger, 0, None, msgspec.json.encode(each))
+            if isinstance(each, Repeat)
+            else self._event(each)
+            for each in outputs
+            if not isinstance(each, Change)
+        ]
         return events + self._batches(
             self.topics.relay, [each for each in outputs if isinstance(each, Change)]
         )
+
+
+class AbridgedFleetStage(FleetStage):
+    fold_type = AbridgedFleetFold
 
 
 class ConsolidationStage(Stage):
@@ -181,3 +195,4 @@ class ConsolidationStage(Stage):
 
 
 STAGES: tuple[type[Stage], ...] = (NodeStage, FleetStage, ConsolidationStage)
+ABRIDGED_STAGES: tuple[type[Stage], ...] = (NodeStage, AbridgedFleetStage, ConsolidationStage)

@@ -1,27 +1,44 @@
 """The ledger as CSV: a row for each entry, at full precision."""
 
 import csv
-from typing import TextIO
-
-import msgspec
+import io
+from operator import attrgetter
+from typing import NamedTuple, TextIO
 
 from schemas.ledger import Entry, Statement
 
-_HEAD = ("period_start", "period_end", "cluster", "node")
-COLUMNS = (*_HEAD, *(name for name in Entry.__struct_fields__ if name != "id"), "provisional", "id")
+_OF_ENTRY = tuple(name for name in Entry.__struct_fields__ if name != "id")
+COLUMNS = ("period_start", "period_end", "cluster", "node", *_OF_ENTRY, "provisional", "id")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+_values_of = attrgetter(*_OF_ENTRY)
+
+
+class Row(NamedTuple):
+    middle: str  # all the cells between the period and the id, which a quiet node has the same each hour
+    id: str
 
 
 class LedgerCsv:
     def __init__(self, file: TextIO) -> None:
-        self._writer = csv.writer(file)
-        self._writer.writerow(COLUMNS)
+        self._file = file
+        csv.writer(file).writerow(COLUMNS)
 
     def write(self, statement: Statement) -> None:
-        shared = {name: getattr(statement, name) for name in (*_HEAD, "provisional")}
-        for entry in statement.entries:
-            row = shared | msgspec.structs.asdict(entry)
-            self._writer.writerow([_cell(row[name]) for name in COLUMNS])
+        for row in rows_of(statement):
+            self.write_row(statement.period_start, statement.period_end, *row)
+
+    def write_row(self, period_start: str, period_end: str, middle: str, entry_id: str) -> None:
+        self._file.write(f"{period_start},{period_end},{middle},{entry_id}\r\n")
+
+
+def rows_of(statement: Statement) -> list[Row]:
+    rows = []
+    for entry in statement.entries:
+        values = statement.cluster, statement.node, *_values_of(entry), statement.provisional
+        csv.writer(line := io.StringIO()).writerow(map(_cell, values))
+        rows.append(Row(line.getvalue().removesuffix("\r\n"), entry.id))
+    return rows
 
 
 def _cell(value: str | int | None) -> str:

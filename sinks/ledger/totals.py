@@ -3,9 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import pairwise
 
 from schemas.errors import FallowError
 from schemas.ledger import Entry, State, Statement
+from schemas.times import HOUR_MS, floor_to, format_time, parse_time
 
 _HOUR_SECONDS = 3600
 
@@ -17,15 +19,19 @@ class Total:
     list_price_cost: Decimal = Decimal(0)  # the part of the cost that is an estimate
     unpriced_gpu_seconds: Decimal = Decimal(0)
 
-    def add(self, entry: Entry) -> None:
-        seconds = Decimal(entry.gpu_seconds)
-        self.gpu_seconds += seconds
+    @classmethod
+    def of(cls, entry: Entry, times: int = 1) -> "Total":
+        seconds = Decimal(entry.gpu_seconds) * times
         if entry.cost is None:
-            self.unpriced_gpu_seconds += seconds
-            return
-        self.cost += Decimal(entry.cost)
-        if entry.list_price:
-            self.list_price_cost += Decimal(entry.cost)
+            return cls(seconds, unpriced_gpu_seconds=seconds)
+        cost = Decimal(entry.cost) * times
+        return cls(seconds, cost, cost if entry.list_price else Decimal(0))
+
+    def add(self, other: "Total") -> None:
+        self.gpu_seconds += other.gpu_seconds
+        self.cost += other.cost
+        self.list_price_cost += other.list_price_cost
+        self.unpriced_gpu_seconds += other.unpriced_gpu_seconds
 
     @property
     def gpu_hours(self) -> Decimal:
@@ -43,34 +49,63 @@ class Breakdown:
     total: Total = field(default_factory=Total)
     states: dict[State, Total] = field(default_factory=lambda: defaultdict(Total))
 
-    def add(self, entry: Entry) -> None:
-        self.total.add(entry)
-        self.states[entry.state].add(entry)
+    def add(self, state: State, part: Total) -> None:
+        self.total.add(part)
+        self.states[state].add(part)
 
 
 class Totals:
     def __init__(self) -> None:
         self.overall = Breakdown()
         self.teams: dict[str | None, Breakdown] = defaultdict(Breakdown)  # None: held by no pod
-        self.hours: dict[str, Breakdown] = defaultdict(Breakdown)  # by "2026-09-17T14"
         self.idle_pods: dict[tuple[str, str], Total] = defaultdict(Total)  # by namespace and pod
         self.provisional = Total()
         self.estimated = Total()
         self.currency: str | None = None
+        # By its start, how each hour differs from the one before, so that a run of hours is two changes.
+        self._changes: dict[int, Breakdown] = defaultdict(Breakdown)
+
+    @property
+    def hours(self) -> dict[str, Breakdown]:
+        """Those that have any GPU time, by "2026-09-17T14"."""
+        hours, level = {}, Breakdown()
+        for start_ms, end_ms in pairwise(sorted(self._changes)):
+            level = _sum(level, self._changes[start_ms])
+            for hour_ms in range(start_ms, end_ms, HOUR_MS) if level.total.gpu_seconds else ():
+                hours[format_time(hour_ms).partition(":")[0]] = level
+        return hours
 
     def add(self, statement: Statement) -> None:
+        self._add(statement, floor_to(parse_time(statement.period_start), HOUR_MS), 1)
+
+    def add_again(self, statement: Statement, hours: int) -> None:
+        """For so many hours after a whole one that has been added, each just like it."""
+        if hours:
+            self._add(statement, parse_time(statement.period_end), hours)
+
+    def _add(self, statement: Statement, start_ms: int, hours: int) -> None:
         for entry in statement.entries:
             if entry.currency and self.currency not in (None, entry.currency):
                 raise FallowError(
                     f"the period has costs in {self.currency} and in {entry.currency}. Narrow it."
                 )
             self.currency = entry.currency or self.currency
-            self.overall.add(entry)
-            self.teams[entry.team if entry.pod else None].add(entry)
-            self.hours[statement.period_start.partition(":")[0]].add(entry)
+            part = Total.of(entry, hours)
+            self.overall.add(entry.state, part)
+            self.teams[entry.team if entry.pod else None].add(entry.state, part)
+            self._changes[start_ms].add(entry.state, Total.of(entry))
+            self._changes[start_ms + hours * HOUR_MS].add(entry.state, Total.of(entry, -1))
             if entry.state == "idle":
-                self.idle_pods[entry.namespace, entry.pod].add(entry)
+                self.idle_pods[entry.namespace, entry.pod].add(part)
             if statement.provisional:
-                self.provisional.add(entry)
+                self.provisional.add(part)
             if entry.estimated:
-                self.estimated.add(entry)
+                self.estimated.add(part)
+
+
+def _sum(*parts: Breakdown) -> Breakdown:
+    whole = Breakdown()
+    for part in parts:
+        for state, total in part.states.items():
+            whole.add(state, total)
+    return whole

@@ -54,7 +54,9 @@ class Books(Struct):
         elif parts:
             self.vacancies.append(Vacancy(start_ms, end_ms, account, parts))
 
-    def tally(self, time_ms: int, cluster: str, node: str, *, provisional: bool) -> Tally:
+    def tally(
+        self, time_ms: int, cluster: str, node: str, *, provisional: bool, repeats: bool = False
+    ) -> Tally:
         return Tally(
             time_ms=time_ms,
             cluster=cluster,
@@ -65,4 +67,5 @@ class Books(Struct):
             terms=list(self.terms),
             part_ms=list(self.part_ms.items()),
             vacancies=list(self.vacancies),
+            repeats=repeats,
         )

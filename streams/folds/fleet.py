@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from schemas.events import Event
-from schemas.fleet import FleetRecord, Found, Ruled, Tally
+from schemas.fleet import FleetRecord, Found, Repeat, Ruled, Stirred, Tally
 from schemas.lifecycle import Change, Stop
 from schemas.objects import FleetRules, Notice, ObjectRecord, Relayed, Resident, Workload, key_of
 from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
@@ -42,23 +42,25 @@ class FleetFold(Struct):
             return LATEST_MS
         if self.passing or self.stranded_time.claims or self.reclaim.is_busy():
             return from_ms
-        return self.hours.last_minute_ms()
+        return self.hours.next_minute_ms(from_ms)
 
-    def step(self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]) -> list[Event | Change]:
+    def step(
+        self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]
+    ) -> list[Event | Repeat | Change]:
         """Returns the events, and then the records to relay to the consolidation fold."""
-        changes = in_order(record for record in records if not isinstance(record, Tally))
+        changes = in_order(record for record in records if not isinstance(record, Tally | Stirred))
         stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
         end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
         transitions: list[Transition] = []
         decided = self._decide(changes, transitions, start_ms, end_ms) if changes or self.passing else []
         self.stranded_time.extend(start_ms, end_ms)
 
-        events: list[Event] = [change.event for change in changes if isinstance(change, Found)]
+        events: list[Event | Repeat] = [change.event for change in changes if isinstance(change, Found)]
         # A minute that a replay cuts short is booked, but decides nothing.
         if stop_ms is None:
             events += [*decided, *self.reclaim.step(changes, self.cluster, self.launching, end_ms)]
         events += self.annals.follow(transitions, self.cluster, start_ms + MINUTE_MS)
-        tallies = (record for record in records if isinstance(record, Tally))
+        tallies = [record for record in records if isinstance(record, Tally | Stirred)]
         events += self.hours.step(tallies, self.stranded_time.hour, start_ms, stop_ms)
         if end_ms % HOUR_MS == 0:
             self.stranded_time.hour = {}
@@ -94,6 +96,12 @@ class FleetFold(Struct):
         self.launching = [uid for uid, verdict in assessment.verdicts.items() if verdict == "launching"]
         self.jobs.note_causes(assessment.causes, cluster, start_ms)
         return [*self.stranded.tell(assessment.verdicts, placed, cluster.rules.cluster, end_ms), *events]
+
+
+class AbridgedFleetFold(FleetFold):
+    """For a replay of many quiet node-hours, whose reader can write a `Repeat` out for itself."""
+
+    hours: Hours = field(default_factory=lambda: Hours(abridged=True))
 
 
 def _is_nomination(notice: Notice) -> bool:

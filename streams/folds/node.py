@@ -1,7 +1,7 @@
 """The node fold: one partition's samples and lifecycle records in, findings and tallies out.
 
-It is called once for each minute, with all of that minute's records, in any order and with any
-repeats. Nodes do not affect one another.
+It is called with all of one minute's records, in any order and with any repeats. Nodes do not affect
+one another. One that has no samples sleeps until its next record or tally, and books that time on waking.
 """
 
 from collections import defaultdict
@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from schemas.fleet import FleetRecord, Found, Ruled
+from schemas.fleet import FleetRecord, Found, Ruled, Stirred
 from schemas.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.samples import Scrape
-from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
+from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS, ceil_to, floor_to
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
@@ -25,6 +25,8 @@ class NodeState(Struct):
     occupancy: Occupancy = field(default_factory=Occupancy)
     devices: dict[str, Device] = field(default_factory=dict)
     books: Books | None = None
+    asleep_since_ms: int = 0
+    is_steady: bool = False  # its last tally repeats
 
     def is_empty(self) -> bool:
         return not (self.occupancy.machine or self.occupancy.holdings or self.devices or self.books)
@@ -34,10 +36,11 @@ class NodeFold(Struct):
     rules: Rules | None = None
     in_force_ms: dict[str, int] = field(default_factory=dict)  # since when, by the id of a reclaim rule
     nodes: dict[str, NodeState] = field(default_factory=dict)
+    due_ms: dict[str, int] = field(default_factory=dict)  # the next minute of each node that needs one
     is_stopped: bool = False
 
     def next_minute_ms(self, from_ms: int) -> int:
-        return from_ms if self.nodes and not self.is_stopped else LATEST_MS
+        return LATEST_MS if self.is_stopped else min(self.due_ms.values(), default=LATEST_MS)
 
     def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[FleetRecord]:
         scrapes: dict[str, list[Scrape]] = defaultdict(list)
@@ -65,15 +68,65 @@ class NodeFold(Struct):
         if self.rules is None:  # samples from before the Kubernetes connector first ran
             return []
 
-        out = []
-        for name in sorted(self.nodes.keys() | scrapes.keys() | changes.keys()):
-            state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState())
+        stirred = scrapes.keys() | changes.keys()
+        if any(isinstance(change, Rules | Stop) for change in ordered.values()):
+            stirred |= self.nodes.keys()
+        out: list[FleetRecord] = []
+        for name in sorted(stirred | {name for name, due_ms in self.due_ms.items() if due_ms <= start_ms}):
+            state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState(asleep_since_ms=start_ms))
+            out += [Stirred(time_ms=start_ms, node=name)] if state.is_steady else []
+            state.is_steady = name not in stirred and _sleeps_all_hour(state, start_ms)
+            _book_sleep(state, start_ms, self.rules)
             out += _minute(
                 name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules, self.in_force_ms
             )
+            state.asleep_since_ms = start_ms + MINUTE_MS
+            self.due_ms[name] = _due_ms(state, self.rules)
+            if self.due_ms[name] == LATEST_MS:
+                del self.due_ms[name]
             if state.is_empty():
                 del self.nodes[name]
         return out
+
+
+def _due_ms(state: NodeState, rules: Rules) -> int:
+    """With no device, no window fills and no finding opens. What is left is to end things, and to tally."""
+    from_ms = state.asleep_since_ms
+    if state.devices:
+        return from_ms
+    end_ms = state.occupancy.next_end_ms()
+    if not state.is_steady and (state.books or state.occupancy.machine):
+        into_ms = from_ms % HOUR_MS
+        tally_ms = min(ceil_to(into_ms + 1, rules.provisional_minutes * MINUTE_MS or HOUR_MS), HOUR_MS)
+        end_ms = min(end_ms, from_ms - into_ms + tally_ms - 1)
+    return end_ms if end_ms == LATEST_MS else floor_to(end_ms, MINUTE_MS)
+
+
+def _sleeps_all_hour(state: NodeState, start_ms: int) -> bool:
+    """Whether this minute, which has no record of the node, ends an hour in which nothing happened."""
+    end_ms, occupancy = start_ms + MINUTE_MS, state.occupancy
+    return (
+        end_ms % HOUR_MS == 0
+        and state.asleep_since_ms <= end_ms - HOUR_MS
+        and occupancy.machine is not None
+        and occupancy.next_end_ms() >= end_ms
+    )
+
+
+def _book_sleep(state: NodeState, until_ms: int, rules: Rules) -> None:
+    """Any hour before the open one was a repeat."""
+    if (since_ms := max(state.asleep_since_ms, floor_to(until_ms, HOUR_MS))) < until_ms:
+        _book(state, state.occupancy.walk([], since_ms, until_ms), Attribution({}, {}, rules), rules)
+
+
+def _book(
+    state: NodeState, stretches: list[Stretch], attribution: Attribution, rules: Rules
+) -> dict[str, list[Track]]:
+    tracks = _tracks(state.occupancy, stretches, attribution)
+    for stretch in stretches:
+        state.books = state.books or Books(stretch.start_ms)
+        states.book(state.books, stretch, tracks, rules)
+    return tracks
 
 
 def _minute(
@@ -89,17 +142,16 @@ def _minute(
     end_ms = start_ms + MINUTE_MS
     attribution = Attribution(state.devices, measure(state.devices, scrapes, start_ms, rules), rules)
     stretches = state.occupancy.walk(changes, start_ms, stop_ms or end_ms)
-    tracks = _tracks(state.occupancy, stretches, attribution)
-    for stretch in stretches:
-        state.books = state.books or Books(stretch.start_ms)
-        states.book(state.books, stretch, tracks, rules)
+    tracks = _book(state, stretches, attribution, rules)
 
     # A minute that a replay cuts short is booked, but decides nothing.
     out = [] if stop_ms else _findings(state.occupancy, tracks, start_ms, rules, in_force_ms)
     final = stop_ms is not None or end_ms % HOUR_MS == 0
     due = rules.provisional_minutes and end_ms % HOUR_MS // MINUTE_MS % rules.provisional_minutes == 0
     if state.books and (final or due):
-        out.append(state.books.tally(start_ms, rules.cluster, name, provisional=not final))
+        out.append(
+            state.books.tally(start_ms, rules.cluster, name, provisional=not final, repeats=state.is_steady)
+        )
     if final:
         state.books = None
     return out

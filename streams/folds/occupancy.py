@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from schemas.events import OpenFinding
 from schemas.fleet import Terms
 from schemas.lifecycle import Ended, Lost, Node, Pod, Relisted
-from schemas.times import HOUR_MS
+from schemas.times import HOUR_MS, LATEST_MS
 from streams.folds.attribution import Whereabouts
 from streams.folds.books import terms_of
 from streams.folds.claims import Sharers, sharers_of
@@ -77,6 +77,10 @@ class Occupancy(Struct):
             start_ms = change.time_ms
             self._apply(change)
         return stretches + self._stretches(start_ms, end_ms)
+
+    def next_end_ms(self) -> int:
+        """When a pod or the node will end with no further record, or LATEST_MS."""
+        return min((life.end_ms or LATEST_MS for life, _ in self._lives()), default=LATEST_MS)
 
     def depart(self, uid: str, time_ms: int) -> None:
         self.departed_ms = {

@@ -26,7 +26,18 @@ class Stranding(Struct, array_like=True):
 
 def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     """`strandings` must not overlap."""
-    statement_id = derive_id(tally.cluster, tally.node, tally.start_ms)
+    statement = draft(tally, strandings)
+    for entry in statement.entries:
+        entry.id = entry_id(tally.cluster, tally.node, tally.start_ms, entry.id)
+    return statement
+
+
+def entry_id(cluster: str, node: str, start_ms: int, key: str) -> str:
+    return derive_id(cluster, node, start_ms, key)
+
+
+def draft(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
+    """Its entries have keys for ids. Those say nothing of the time, so that like hours round alike."""
     card_ms = _card_ms(tally, strandings)
     # Accounts that differ only in how the cards were counted make one entry.
     accounts: dict[str, Account] = {}
@@ -35,11 +46,11 @@ def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     for account in sorted(card_ms, key=lambda a: (STATES.index(a.state), a.tenant or Tenant())):
         terms = account.terms
         shown = replace(terms, cards=0, parts_per_card=0)
-        entry_id = derive_id(statement_id, shown, account.tenant, account.state, account.estimated)
-        accounts[entry_id] = account
-        seconds[entry_id] += card_ms[account] / SECOND_MS
+        key = derive_id(shown, account.tenant, account.state, account.estimated)
+        accounts[key] = account
+        seconds[key] += card_ms[account] / SECOND_MS
         if terms.price:
-            costs[terms.price.currency][entry_id] += _cost(terms.price, card_ms[account] / terms.cards)
+            costs[terms.price.currency][key] += _cost(terms.price, card_ms[account] / terms.cards)
 
     spans = [(term.terms, term.end_ms - term.start_ms) for term in tally.terms]
     whole_seconds = sum((Fraction(terms.cards * ms, SECOND_MS) for terms, ms in spans), Fraction(0))
@@ -54,7 +65,7 @@ def settle(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     so_far = " so far" if tally.provisional else ""
     return Statement(
         summary=f"{tally.node} had {hours:.2f} GPU-hours{so_far} from {period_start} to {period_end}.",
-        id=statement_id,
+        id=derive_id(tally.cluster, tally.node, tally.start_ms),
         cluster=tally.cluster,
         node=tally.node,
         period_start=period_start,
@@ -93,10 +104,10 @@ def _cost(price: Price, node_ms: Fraction | int) -> Fraction:
     return Fraction(price.node_hour) * node_ms / HOUR_MS
 
 
-def _entry(entry_id: str, account: Account, microseconds: int, nanos: int | None) -> Entry:
+def _entry(key: str, account: Account, microseconds: int, nanos: int | None) -> Entry:
     terms, tenant, price = account.terms, account.tenant or Tenant(), account.terms.price
     return Entry(
-        id=entry_id,
+        id=key,
         namespace=tenant.namespace,
         pod=tenant.pod,
         team=tenant.team,

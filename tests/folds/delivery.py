@@ -8,37 +8,36 @@ import msgspec
 from connectors.writer import route
 from schemas.batches import VERSION, Batch
 from schemas.events import Event
+from schemas.fleet import Repeat
 from schemas.times import MINUTE_MS, floor_to
 from schemas.topics import Topics
 from streams import checkpoints
-from streams.stage import STAGES, ConsolidationStage, FleetStage, NodeStage
-from tests.folds.histories import END_MS
-
-_CLOSED_MS = floor_to(END_MS, MINUTE_MS) + MINUTE_MS
+from streams.stage import ConsolidationStage, FleetStage, NodeStage
 
 
-def deliver(history, seed=None):
+def deliver(history, seed=None, fleet=FleetStage):
     """Returns the idle, ledger, stranded, consolidation, job and action events, in order and less repeats.
 
     With a seed, everything that may vary does.
     """
     chaos = None if seed is None else random.Random(seed)
     topics = Topics("t", chaos.randint(1, 3) if chaos else 1)
+    closed_ms = floor_to(history[0][-1].time_ms, MINUTE_MS) + MINUTE_MS  # the last record is the Stop
     log = defaultdict(list)
     for topic, records in zip((topics.lifecycle, topics.samples), history, strict=False):
         for partition, share in route(records, topics, range(topics.partitions)).items():
-            log[topic, partition] = _batches(share, chaos)
-    log[topics.objects, 0] = _batches(history[2] if len(history) > 2 else [], chaos)
-    log[topics.karpenter, 0] = _batches([], chaos)
+            log[topic, partition] = _batches(share, closed_ms, chaos)
+    log[topics.objects, 0] = _batches(history[2] if len(history) > 2 else [], closed_ms, chaos)
+    log[topics.karpenter, 0] = _batches([], closed_ms, chaos)
 
-    tables = {kind: {} for kind in STAGES}
+    tables = defaultdict(dict)
     stages = [
         ConsolidationStage(topics, 0, {}),
-        FleetStage(topics, 0, {}),
+        fleet(topics, 0, {}),
         *(NodeStage(topics, partition, {}) for partition in range(topics.partitions)),
     ]
     turn = 0
-    while stages[0].folded_until_ms < _CLOSED_MS:
+    while stages[0].folded_until_ms < closed_ms:
         turn += 1
         assert turn < 1_000_000, "the stages are stuck"
         index = chaos.randrange(len(stages)) if chaos else turn % len(stages)
@@ -70,12 +69,12 @@ def deliver(history, seed=None):
     return [_once(log[topic, 0]) for topic in outputs]
 
 
-def _batches(records, chaos):
+def _batches(records, closed_ms, chaos):
     batches, start = [], 0
     while start < len(records):
         end = start + (chaos.choice([1, 3, 40]) if chaos else len(records))
         share = records[start:end]
-        next_ms = records[end].time_ms if end < len(records) else _CLOSED_MS
+        next_ms = records[end].time_ms if end < len(records) else closed_ms
         watermark_ms = next_ms
         if chaos:
             watermark_ms = chaos.randint(share[-1].time_ms, next_ms)
@@ -85,9 +84,11 @@ def _batches(records, chaos):
         if chaos and chaos.random() < 0.2:
             batches.append(chaos.choice(batches))
         start = end
-    return [*batches, msgspec.json.encode(Batch(VERSION, 0, _CLOSED_MS, []))]
+    return [*batches, msgspec.json.encode(Batch(VERSION, 0, closed_ms, []))]
 
 
 def _once(messages):
     """A repeat that differs from its first delivery is kept, so that a comparison shows it."""
-    return [msgspec.json.decode(message, type=Event) for message in dict.fromkeys(messages)]
+    decoded = [msgspec.json.decode(message, type=Event | Repeat) for message in messages]
+    firsts = {message: index for index, message in reversed(list(enumerate(messages)))}
+    return [each for n, each in enumerate(decoded) if isinstance(each, Repeat) or firsts[messages[n]] == n]
