@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from fallow.commands import fabric
+from fallow.commands import fabric, ledger
 from fallow.commands.backtest import backtest
 from fallow.commands.explain import explain
 from fallow.commands.fit import fit
 from fallow.commands.jobs import jobs
+from fallow.commands.prices import prices
 from fallow.commands.reaper import pause, restore, resume, snooze
 from fallow.commands.rehearse import rehearse
 from fallow.config import load_settings
@@ -29,8 +30,7 @@ if TYPE_CHECKING:
     from fallow.replay import Replay
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-ledger_app = typer.Typer(no_args_is_help=True, help="Read the ledger that `fallow run` keeps.")
-app.add_typer(ledger_app, name="ledger")
+app.add_typer(ledger.app, name="ledger")
 app.add_typer(fabric.app, name="fabric")
 
 
@@ -187,19 +187,11 @@ def topics(config: Config = None, kafka: Kafka = None) -> None:
         print(shlex.join(words))
 
 
-@ledger_app.command("report")
-def ledger_report(config: Config = None, start_ms: Start = None, end_ms: End = None) -> None:
-    """Print the totals by state and team, of the hours that start in the period."""
-    from fallow.report.ledger import summarise_ledger
-    from fallow.report.terminal import print_summary
-
-    print_summary(summarise_ledger(settings_of(config), start_ms, end_ms), Console())
-
-
 app.command()(explain)
 app.command()(backtest)
 app.command()(fit)
 app.command()(jobs)
+app.command()(prices)
 app.command()(rehearse)
 app.command()(snooze)
 app.command()(restore)

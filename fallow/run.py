@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 
 from connectors.bus.sqlite import SqliteBus
 from fallow.roles import SOURCE_ROLES, Role
-from fallow.storage import ledger_file, open_bus, sole_use_of_state, topic_specs, topics_file
+from fallow.storage import ledger_location, open_bus, sole_use_of_state, topic_specs, topics_file
 from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.settings import Settings
@@ -76,13 +76,12 @@ async def run_worker(
 
 
 async def _run_ledger(settings: Settings, bus: Bus) -> None:
-    from sinks.ledger.sink import run_ledger_sink
+    from sinks.ledger.sink import patiently, run_ledger_sink
     from sinks.ledger.store import Ledger
 
-    path = ledger_file(settings)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(Ledger(path)) as ledger:
-        await run_ledger_sink(bus, settings.topics(), ledger)
+    location, time_zone = ledger_location(settings), settings.ledger.time_zone
+    with closing(await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))) as ledger:
+        await run_ledger_sink(bus, settings.cluster, settings.topics(), ledger)
 
 
 async def _expire(settings: Settings, bus: SqliteBus) -> None:

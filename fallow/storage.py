@@ -20,8 +20,13 @@ def topics_file(settings: Settings) -> Path:
     return Path(settings.state_dir) / "topics.db"
 
 
-def ledger_file(settings: Settings) -> Path:
-    return Path(settings.ledger.file or Path(settings.state_dir) / "ledger.db")
+def ledger_location(settings: Settings) -> str | Path:
+    """A URL, or the path of a SQLite file."""
+    if (url := settings.ledger.url) and "://" not in url:
+        raise FallowError(
+            "ledger.url must be a URL such as postgresql://HOST/DATABASE. For SQLite, set ledger.file."
+        )
+    return url or Path(settings.ledger.file or Path(settings.state_dir) / "ledger.db")
 
 
 async def has_topics(settings: Settings) -> bool:

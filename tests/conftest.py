@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.kafka import run_kafka
 from tests.support.kubernetes import run_control_plane
+from tests.support.postgresql import run_postgresql
 from tests.support.prometheus import run_prometheus
 from tests.support.scene import Scene
 
@@ -22,6 +23,12 @@ def kafka(tmp_path_factory):
 def control_plane(tmp_path_factory):
     with run_control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
         yield plane
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with run_postgresql() as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,23 +1,125 @@
-"""Summarises a stored ledger."""
+"""Shows a report of the stored ledger, to a person or to a program."""
 
-from contextlib import closing
+from decimal import Decimal
+from typing import Any
 
-from fallow.report.summary import Summary
-from fallow.storage import ledger_file
-from schemas.errors import FallowError
-from schemas.settings import Settings
-from schemas.times import format_time, parse_time
-from sinks.ledger.store import Ledger
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from fallow.report.table import Table
+from fallow.report.terminal import print_table
+from fallow.text import printable
+from schemas.times import format_time
+from sinks.ledger.amounts import gpu_hours, money, money_text, seconds_text
+from sinks.ledger.report import Report, Row
 
 
-def summarise_ledger(settings: Settings, start_ms: int | None, end_ms: int | None) -> Summary:
-    if not (path := ledger_file(settings)).exists():
-        raise FallowError(f"there is no ledger at {path}. Give this command the config of `fallow run`.")
-    summary, first, last_ms = Summary(settings.cluster, "no statements in the period"), None, 0
-    with closing(Ledger(path)) as ledger:
-        for statement in ledger.statements(settings.cluster, start_ms, end_ms):
-            summary.totals.add(statement)
-            first, last_ms = first or statement.period_start, max(last_ms, parse_time(statement.period_end))
-    if first:
-        summary.period = f"{first} to {format_time(last_ms)}"
-    return summary
+def print_report(report: Report, console: Console) -> None:
+    if not report.rows:
+        console.print(Text(f"No GPU time was booked for {report.selection}."))
+        return
+    console.print(Text(_heading(report), "dim"), soft_wrap=True)
+    for total in report.totals:
+        print_table(_table(report, total), console)
+    console.print()
+    for note in _notes(report):
+        console.print(Text(note), soft_wrap=True)
+
+
+def report_document(report: Report) -> dict[str, Any]:
+    selection = report.selection
+
+    def described(row: Row) -> dict[str, Any]:
+        figures = row.figures
+        return {
+            **{dimension.field: name for dimension, name in zip(report.by, row.names, strict=False)},
+            "currency": row.currency or None,
+            "gpu_seconds": seconds_text(figures.microseconds),
+            "cost": None if row.is_unpriced else row.cost,
+            "exact_cost": None if row.is_unpriced else money_text(figures.nanos),
+            "cost_before": row.cost_before,
+            "change": None if row.is_unpriced else row.change,
+            "idle_cost": money_text(figures.idle_nanos),
+            "overhead_cost": money_text(figures.overhead_nanos),
+            "list_price_cost": money_text(figures.list_price_nanos),
+            "adjusted_cost": money_text(figures.adjusted_nanos),
+            "held_gpu_seconds": seconds_text(figures.held_microseconds),
+            "unpriced_gpu_seconds": seconds_text(figures.unpriced_microseconds),
+            "estimated_gpu_seconds": seconds_text(figures.estimated_microseconds),
+            "provisional_gpu_seconds": seconds_text(figures.provisional_microseconds),
+        }
+
+    return {
+        "month": selection.month,
+        "from": selection.start_ms and format_time(selection.start_ms),
+        "to": selection.end_ms and format_time(selection.end_ms),
+        "time_zone": report.time_zone,
+        "clusters": selection.clusters or None,
+        "close": report.close and msgspec.to_builtins(report.close),
+        "overhead": report.overhead,
+        "rows": [described(row) for row in report.rows],
+        "totals": [described(row) for row in report.totals],
+    }
+
+
+def _heading(report: Report) -> str:
+    selection, close = report.selection, report.close
+    if selection.month:
+        status = f"closed by {close.by} at {close.closed}" if close else "open"
+        period = f"{selection.month} in {report.time_zone}, {status}"
+    else:
+        period = f"Hours {selection}" if selection.start_ms or selection.end_ms else "The whole ledger"
+    return printable(period + (f", for {', '.join(selection.clusters)}" if selection.clusters else ""))
+
+
+def _table(report: Report, total: Row) -> Table:
+    is_spread = set(report.overhead) != {"platform"} and any(each.is_of_holder for each in report.by)
+    rows = [row for row in report.rows if row.currency == total.currency]
+    is_adjusted = any(row.figures.adjusted_nanos for row in rows)
+
+    def cells(row: Row) -> dict[str, str]:
+        figures = row.figures
+        shown = {
+            "GPU-hours": f"{gpu_hours(figures.microseconds):,.1f}",
+            "Cost": "unpriced" if row.is_unpriced else f"{row.cost:,.2f}",
+            "Of it idle": f"{money(figures.idle_nanos):,.2f}" if figures.idle_nanos else "",
+        }
+        if is_spread:
+            shown["Overhead"] = f"{money(figures.overhead_nanos):,.2f}"
+        if is_adjusted:
+            shown["Adjusted"] = f"{money(figures.adjusted_nanos):+,.2f}" if figures.adjusted_nanos else ""
+        if report.before:
+            shown["Before"] = f"{row.cost_before or 0:,.2f}"
+            shown["Change"] = "" if row.is_unpriced else f"{row.change or 0:+,.2f}"
+            shown["%"] = "" if row.is_unpriced else _percent(row.change, row.cost_before)
+        return shown
+
+    names = [each.replace("-", " ").capitalize().replace("Gpu", "GPU") for each in report.by]
+    lines = [[*(name or "(none)" for name in row.names), *cells(row).values()] for row in rows]
+    lines.append(["Total", *[""] * (len(names) - 1), *cells(total).values()])
+    title = f"Cost in {total.currency}" if total.currency else "Unpriced"
+    return Table(title, [*names, *cells(total)], lines, len(names))
+
+
+def _percent(change: Decimal | None, before: Decimal | None) -> str:
+    return f"{change / before:+.1%}" if change is not None and before and before > 0 else ""
+
+
+def _notes(report: Report) -> list[str]:
+    notes = report.overhead_in_words() if any(each.is_of_holder for each in report.by) else []
+    if report.before:
+        notes.append(f"Before is {'' if report.before.month else 'the hours '}{report.before}.")
+    notes += [
+        f"{money(nanos):,.2f} {total.currency} is at list prices, and so an estimate."
+        for total in report.totals
+        if (nanos := total.figures.list_price_nanos) > 0
+    ]
+    for part, words in {
+        "unpriced_microseconds": "have no price, and are in no cost",
+        "estimated_microseconds": "are of pods or nodes that went while nobody watched",
+        "provisional_microseconds": "are provisional: their hour is still open",
+    }.items():
+        if (microseconds := sum(getattr(total.figures, part) for total in report.totals)) > 0:
+            notes.append(f"{gpu_hours(microseconds):,.2f} GPU-hours {words}.")
+    return notes

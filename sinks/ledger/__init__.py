@@ -1,1 +1,1 @@
-"""The cost ledger: its database, its CSV and its totals."""
+"""The cost ledger: booking, correcting, closing, reporting and exporting it."""

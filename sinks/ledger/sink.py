@@ -1,39 +1,82 @@
-"""Books the statements of the ledger topic."""
+"""Keeps the database level with one cluster's ledger topic."""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
+import sqlalchemy as sql
 
 from connectors.bus.reader import read_topic
 from schemas.bus import Bus, Position, Stored
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
-from schemas.ledger_events import LedgerStatement
+from schemas.ledger_events import CLOSE_KEY_PREFIX, LedgerEvent
 from schemas.topics import Topics
-from sinks.ledger.store import Ledger, book, save_position
+from sinks.ledger.booking import book
+from sinks.ledger.outbox import publish
+from sinks.ledger.store import Ledger, LedgerUnavailable
+from sinks.ledger.tables import positions
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 5.0
+_PUBLISH_EVERY_SECONDS = 5
+_DECODER = msgspec.json.Decoder(LedgerEvent)
 
 
 class _Version(msgspec.Struct):
     schemaversion: int = 1
 
 
-async def run_ledger_sink(bus: Bus, topics: Topics, ledger: Ledger, *, follow: bool = True) -> None:
-    async for messages in read_topic(
-        bus, topics.ledger, await _resume(bus, topics.ledger, ledger), follow=follow
-    ):
+async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger) -> None:
+    """Runs until cancelled. While the database is away, the topic is the buffer."""
+
+    async def keep_publishing() -> None:
+        while True:
+            await patiently(lambda: publish(ledger, cluster, bus, topics))
+            await asyncio.sleep(_PUBLISH_EVERY_SECONDS)
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(keep_publishing())
+        await patiently(lambda: book_topic(bus, topics, ledger, follow=True))
+
+
+async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await work()
+        except LedgerUnavailable as error:
+            log.warning("%s. Trying again.", error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+async def book_topic(
+    bus: Bus, topics: Topics, ledger: Ledger, *, follow: bool = False, from_start: bool = False
+) -> int:
+    """Returns how many messages were refused."""
+    topic, refused = topics.ledger, 0
+    offset = 0 if from_start else await _resume(bus, topic, ledger)
+    # A late statement may lie before its month's close, and a repeat of a timely one after it.
+    async for messages in read_topic(bus, topic, offset):
+        if closes := [each for each in messages if (each.key or b"").startswith(CLOSE_KEY_PREFIX.encode())]:
+            await asyncio.to_thread(_book_all, ledger, topic, closes, None)
+    async for messages in read_topic(bus, topic, offset, follow=follow):
         # In a thread, so that a slow disk does not hold up the roles that share this process.
-        letters = await asyncio.to_thread(_book_all, ledger, topics.ledger, messages)
+        letters = await asyncio.to_thread(_book_all, ledger, topic, messages, Position.of(messages[-1]))
         for letter in letters:
             log.error("not booked: %s", letter)
         await bus.send([letter.message(topics) for letter in letters])
+        refused += len(letters)
+    return refused
 
 
 async def _resume(bus: Bus, topic: str, ledger: Ledger) -> int:
     """Booking again is harmless, so any doubt that this is still the same topic means starting over."""
-    last = ledger.position(topic)
+    last = await asyncio.to_thread(_position, ledger, topic)
     if last is None or last.offset >= await bus.end_offset(topic, 0):
         return 0
     messages = await bus.fetch(topic, 0, last.offset)
@@ -43,17 +86,44 @@ async def _resume(bus: Bus, topic: str, ledger: Ledger) -> int:
     return last.offset + 1
 
 
-def _book_all(ledger: Ledger, topic: str, messages: list[Stored]) -> list[DeadLetter]:
-    letters = []
-    with ledger.transaction() as connection:
-        for offset, _, value in messages:
-            try:
-                if msgspec.json.decode(value, type=_Version).schemaversion > 1:
-                    raise FallowError(
-                        f"{topic} holds statements from a newer Fallow. Upgrade the ledger role."
-                    )
-                book(connection, msgspec.json.decode(value, type=LedgerStatement).data)
-            except ValueError as error:
-                letters.append(DeadLetter.of(f"{topic}/0", offset, str(error), value))
-        save_position(connection, topic, Position.of(messages[-1]))
-    return letters
+def _position(ledger: Ledger, topic: str) -> Position | None:
+    query = sql.select(positions.c.last_offset, positions.c.last_digest).where(positions.c.topic == topic)
+    with ledger.reading() as connection:
+        row = connection.execute(query).first()
+    return Position(*row) if row else None
+
+
+def _book_all(
+    ledger: Ledger, topic: str, messages: list[Stored], position: Position | None
+) -> list[DeadLetter]:
+    refused: list[tuple[Stored, str]] = []
+    decoded, events = [], []
+    for message in messages:
+        try:
+            events.append(_decode(topic, message.value))
+            decoded.append(message)
+        except ValueError as error:
+            refused.append((message, str(error)))
+    with ledger.writing() as connection:
+        refused += [(decoded[index], why) for index, why in book(connection, ledger.calendar, events).items()]
+        if position:
+            _save_position(connection, topic, position)
+    refused.sort(key=lambda pair: pair[0].offset)
+    return [DeadLetter.of(f"{topic}/0", message.offset, why, message.value) for message, why in refused]
+
+
+def _decode(topic: str, value: bytes) -> LedgerEvent:
+    try:
+        event: LedgerEvent = _DECODER.decode(value)
+    except msgspec.ValidationError:
+        if msgspec.json.decode(value, type=_Version).schemaversion > 1:
+            raise FallowError(f"{topic} holds events from a newer Fallow. Upgrade the ledger role.") from None
+        raise
+    return event
+
+
+def _save_position(connection: sql.Connection, topic: str, position: Position) -> None:
+    connection.execute(positions.delete().where(positions.c.topic == topic))
+    connection.execute(
+        positions.insert(), {"topic": topic, "last_offset": position.offset, "last_digest": position.digest}
+    )

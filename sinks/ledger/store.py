@@ -1,151 +1,175 @@
-"""The ledger in SQLite. A statement is stored whole or not at all, and storing it again changes nothing."""
+"""Opens the ledger's database, SQLite or PostgreSQL. Writers take turns, and readers see one snapshot."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import sqlalchemy as sql
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
 
-from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_amount, to_units
-from schemas.bus import Position
+from schemas.billing import Calendar
 from schemas.errors import FallowError
-from schemas.ledger import Entry, Statement
-from schemas.times import format_time, parse_time, to_ms
-from sinks.ledger.tables import entries, positions, statements
+from sinks.ledger import tables
 
-_BUSY_SECONDS = 30
+REVISION = "2"
+_WAIT_SECONDS = 30  # for another writer
+_CONNECT_SECONDS = 10
+_WRITE_LOCK = int.from_bytes(b"fallow")
+
+
+class LedgerUnavailable(FallowError):
+    """The database is down, busy or full. What failed has changed nothing, and may be tried again."""
 
 
 class Ledger:
-    """Opening a ledger creates it, or brings it up to the current format."""
+    """Opening a ledger brings it up to the current format. A current one needs only the right to read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        url = sql.URL.create("sqlite", database=str(path))
-        self.engine = sql.create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
-        sql.event.listen(self.engine, "connect", _configure)
-        config = Config()
-        config.set_main_option("script_location", "sinks.ledger:migrations")
+    def __init__(self, location: str | Path, time_zone: str | None = None, *, create: bool = True) -> None:
+        self.location, url = location, _url(location)
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.name = str(url.database) if self.is_sqlite else str(url.set(drivername="postgresql", query={}))
+        if self.is_sqlite and not (path := Path(self.name)).exists():
+            if not create:
+                raise self._missing()
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self.engine = _sqlite(url) if self.is_sqlite else _postgresql(url)
         try:
-            with self.transaction() as config.attributes["connection"]:
-                command.upgrade(config, "head")
-        except CommandError as error:
-            raise FallowError(
-                f"{path} was written by a newer Fallow. Upgrade to open it. ({error})"
-            ) from error
+            self.calendar = self._open(time_zone, create=create)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self.engine.dispose()
 
     @contextmanager
-    def transaction(self) -> Iterator[sql.Connection]:
+    def reading(self) -> Iterator[sql.Connection]:
+        with self._transaction("read") as connection:
+            connection.exec_driver_sql(
+                "BEGIN" if self.is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+            )
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[sql.Connection]:
+        """No other writer runs meanwhile, so a month cannot close between a check and a booking."""
+        with self._transaction("write") as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'")
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+            yield connection
+
+    @contextmanager
+    def _transaction(self, verb: str) -> Iterator[sql.Connection]:
+        driver = self.engine.dialect.loaded_dbapi
         try:
             with self.engine.begin() as connection:
-                # Left to itself, sqlite3 begins only at the first write, and not for a migration.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield connection
-        except sql.exc.DatabaseError as error:
-            raise FallowError(f"cannot write the ledger {self._path}: {error.orig}") from error
+        except (sql.exc.DBAPIError, driver.Error) as error:
+            cause = getattr(error, "orig", error)
+            kind = LedgerUnavailable if isinstance(cause, driver.OperationalError) else FallowError
+            first_line = str(cause).partition("\n")[0]
+            raise kind(f"cannot {verb} the ledger {self.name}: {first_line}") from error
 
-    def position(self, topic: str) -> Position | None:
-        query = sql.select(positions.c.last_offset, positions.c.last_digest).where(positions.c.topic == topic)
-        with self.engine.connect() as connection:
-            row = connection.execute(query).first()
-        return Position(*row) if row else None
+    def _open(self, time_zone: str | None, *, create: bool) -> Calendar:
+        with self.reading() as connection:
+            names = sql.inspect(connection).get_table_names()
+            is_ledger = {"alembic_version", "positions"}.issubset(names)
+            revision = connection.scalar(sql.text("SELECT * FROM alembic_version")) if is_ledger else None
+        if not is_ledger and (self.is_sqlite or "alembic_version" in names) and names:
+            raise FallowError(
+                f"{self.name} holds something else than a ledger. Give Fallow a database of its own."
+            )
+        if not (is_ledger or create):
+            raise self._missing()
+        if revision != REVISION:
+            self._migrate(time_zone or "UTC")
+        with self.reading() as connection:
+            own_zone: str = connection.execute(sql.select(tables.calendar.c.time_zone)).scalar_one()
+        if time_zone not in (None, own_zone):
+            raise FallowError(
+                f"the ledger {self.name} bills in {own_zone}, but ledger.time_zone is {time_zone}. "
+                "To change the zone, rebuild the ledger in a new database."
+            )
+        return Calendar(own_zone)
 
-    def statements(
-        self, cluster: str, start_ms: int | None = None, end_ms: int | None = None
-    ) -> Iterator[Statement]:
-        """Those whose period starts in the range, oldest first."""
-        head = [column.label(f"head_{column.name}") for column in statements.c]
-        query = (
-            sql.select(*head, entries).join_from(statements, entries).where(statements.c.cluster == cluster)
+    def _migrate(self, time_zone: str) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        config = Config(attributes={"time_zone": time_zone})
+        config.set_main_option("script_location", "sinks.ledger:migrations")
+        try:
+            with self.writing() as config.attributes["connection"]:
+                command.upgrade(config, REVISION)
+        except CommandError as error:
+            raise FallowError(
+                f"{self.name} was written by a newer Fallow. Upgrade to open it. ({error})"
+            ) from error
+
+    def _missing(self) -> FallowError:
+        return FallowError(
+            f"there is no ledger at {self.name}. Give this command the config of `fallow run`, or --ledger."
         )
-        if start_ms is not None:
-            query = query.where(statements.c.period_start >= _moment(format_time(start_ms)))
-        if end_ms is not None:
-            query = query.where(statements.c.period_start < _moment(format_time(end_ms)))
-        query = query.order_by(statements.c.period_start, statements.c.node, statements.c.id, entries.c.id)
-        with self.engine.connect() as connection:
-            for _, group in groupby(connection.execute(query).mappings(), lambda row: row["head_id"]):
-                rows = list(group)
-                fields = {column.name: rows[0][f"head_{column.name}"] for column in statements.c}
-                fields |= {key: format_time(to_ms(fields[key])) for key in ("period_start", "period_end")}
-                lines = [msgspec.convert(_with_amounts(row), Entry) for row in rows]
-                yield msgspec.convert(_with_amounts(fields) | {"summary": "", "entries": lines}, Statement)
 
 
-def book(connection: sql.Connection, statement: Statement) -> None:
-    """Raises ValueError, having written nothing, for a statement that must not be booked."""
-    head = _with_units(statement) | {
-        key: _moment(getattr(statement, key)) for key in ("period_start", "period_end")
-    }
-    del head["summary"], head["entries"]
-    lines = [_with_units(entry) | {"statement_id": statement.id} for entry in statement.entries]
-    if not lines:
-        raise ValueError("the statement has no entries")
-    for column in ("gpu_microseconds", "cost_nanos"):
-        if sum(int(line[column] or 0) for line in lines) != (head[column] or 0):
-            raise ValueError(f"the entries' {column} do not add up to the statement's total")
+def insert_rows(connection: sql.Connection, table: sql.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """By the driver's own bulk path. Each row has all of the table's columns, in order."""
+    if not rows:
+        return
+    target = f"{table.name} ({', '.join(table.c.keys())})"
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(
+            f"INSERT INTO {target} VALUES ({', '.join('?' * len(table.c))})", list(rows)
+        )
+        return
+    with connection.connection.cursor().copy(f"COPY {target} FROM STDIN") as copy:
+        for row in rows:
+            copy.write_row(row)
 
-    own_entries = entries.c.statement_id == statement.id
-    if stored := connection.execute(statements.select().where(statements.c.id == statement.id)).first():
-        if not stored.provisional:
-            booked = connection.execute(entries.select().where(own_entries).order_by(entries.c.id)).mappings()
-            if not statement.provisional and list(map(dict, booked)) != sorted(
-                lines, key=lambda line: line["id"]
-            ):
-                raise ValueError("the statement differs from the final one already booked, which is kept")
-            return
-        if statement.provisional and head["period_end"] <= stored.period_end:
-            return
+
+def insert_into(connection: sql.Connection, table: sql.Table) -> Any:
+    """An INSERT that can say what to do on a conflict."""
+    from sqlalchemy.dialects import postgresql, sqlite
+
+    return (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
+
+
+def _url(location: str | Path) -> sql.URL:
+    if isinstance(location, Path) or "://" not in location:
+        return sql.URL.create("sqlite", database=str(location))
     try:
-        with connection.begin_nested():
-            connection.execute(entries.delete().where(own_entries))
-            connection.execute(statements.delete().where(statements.c.id == statement.id))
-            connection.execute(statements.insert(), head)
-            connection.execute(entries.insert(), lines)
-    except sql.exc.IntegrityError as error:
-        raise ValueError(f"the statement clashes with one already booked: {error.orig}") from None
+        url = sql.make_url(location)
+    except (sql.exc.ArgumentError, ValueError):
+        url = None  # whose message would show the password
+    if url and url.get_backend_name() in ("postgresql", "postgres"):
+        return url.set(drivername="postgresql+psycopg")
+    if url and url.drivername == "sqlite" and url.database:
+        return url
+    raise FallowError("the ledger's URL must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
 
 
-def save_position(connection: sql.Connection, topic: str, position: Position) -> None:
-    connection.execute(positions.delete().where(positions.c.topic == topic))
-    connection.execute(
-        positions.insert(), {"topic": topic, "last_offset": position.offset, "last_digest": position.digest}
+def _sqlite(url: sql.URL) -> sql.Engine:
+    def configure(connection: Any, _record: object) -> None:
+        for pragma in ("synchronous = FULL", "cache_size = -32768"):
+            connection.execute(f"PRAGMA {pragma}")
+        if not connection.execute("PRAGMA page_count").fetchone()[0]:  # so that others' files are left alone
+            connection.execute("PRAGMA journal_mode = WAL")
+
+    # Left to itself, sqlite3 begins a transaction only at the first write, and not for a migration.
+    engine = sql.create_engine(url, connect_args={"timeout": _WAIT_SECONDS, "isolation_level": None})
+    sql.event.listen(engine, "connect", configure)
+    return engine
+
+
+def _postgresql(url: sql.URL) -> sql.Engine:
+    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "application_name": "fallow"}
+    # A prepared plan is made while the tables are small, and is then kept.
+    return sql.create_engine(
+        url.set(query=defaults | dict(url.query)),
+        pool_pre_ping=True,
+        connect_args={"prepare_threshold": None},
     )
-
-
-def _configure(connection: Any, _record: object) -> None:
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-        connection.execute(f"PRAGMA {pragma}")
-
-
-def _moment(timestamp: str) -> datetime:
-    return datetime.fromisoformat(format_time(parse_time(timestamp))).replace(tzinfo=None)
-
-
-def _with_units(record: Statement | Entry) -> dict[str, Any]:
-    """SQLite has no decimals, so amounts are stored as whole microseconds and nanos."""
-    fields = msgspec.structs.asdict(record)
-    fields["gpu_microseconds"] = to_units(fields.pop("gpu_seconds"), SECOND_DIGITS)
-    cost = fields.pop("cost")
-    fields["cost_nanos"] = None if cost is None else to_units(cost, MONEY_DIGITS)
-    if max(fields["gpu_microseconds"], fields["cost_nanos"] or 0) >= 2**63:
-        raise ValueError("an amount is too large to store")
-    return fields
-
-
-def _with_amounts(row: Mapping[Any, Any]) -> dict[str, Any]:
-    cost = None if row["cost_nanos"] is None else to_amount(row["cost_nanos"], MONEY_DIGITS)
-    return {str(name): value for name, value in row.items()} | {
-        "gpu_seconds": to_amount(row["gpu_microseconds"], SECOND_DIGITS),
-        "cost": cost,
-    }

@@ -1,46 +1,182 @@
-"""The ledger's tables as they are today. A change here needs a migration in migrations/versions."""
+"""The ledger's tables as they are today. A change here needs a migration in migrations/versions.
 
-from sqlalchemy import BigInteger, Boolean, Column, DateTime, ForeignKey, LargeBinary, MetaData, Table, Text
+Neither database rounds anything: GPU time is whole microseconds, money is whole 10^-9 of the currency,
+and instants are milliseconds since 1970. What many entries share is stored once, and found by its digest.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, Table, Text
 
 metadata = MetaData()
 
-statements = Table(
-    "statements",
+
+def _key() -> Column[int]:
+    # SQLite counts by itself only in a column that is called INTEGER.
+    return Column("key", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _required(kind: Any, *names: str, primary_key: bool = False) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False, primary_key=primary_key) for name in names]
+
+
+def _shared(name: str, *columns: Column[Any]) -> Table:
+    return Table(name, metadata, _key(), Column("digest", Text, nullable=False, unique=True), *columns)
+
+
+machines = _shared(
+    "machines",
+    *_required(Text, "node_uid", "provider_id", "capacity_type", "instance_type", "region"),
+    *_required(Text, "node_pool", "gpu_model"),
+)
+
+# What no pod held has a tenant too, whose names are all empty.
+tenants = _shared(
+    "tenants",
+    *_required(Text, "namespace", "pod", "pod_uid", "team", "cost_centre", "workload"),
+    *_required(Integer, "attempt"),
+)
+
+# Likewise, unpriced time has a price that is all nulls.
+prices = _shared(
+    "prices",
+    *(
+        Column(name, Text)
+        for name in ("currency", "node_hour_price", "price_source", "price_name", "purchase")
+    ),
+    *_required(Boolean, "list_price"),
+)
+
+# A statement, or a correction of one. It is stored with all of its entries or not at all.
+postings = Table(
+    "postings",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("cluster", Text, nullable=False),
-    Column("node", Text, nullable=False),
-    Column("period_start", DateTime, nullable=False, index=True),  # UTC
-    Column("period_end", DateTime, nullable=False),
-    Column("provisional", Boolean, nullable=False),
-    Column("gpu_microseconds", BigInteger, nullable=False),
-    Column("cost_nanos", BigInteger),
+    _key(),
+    Column("id", Text, nullable=False, unique=True),
+    *_required(Text, "kind"),  # `usage` for a statement, else the kind of its adjustment
+    *_required(Text, "statement_id", "cluster", "node"),
+    Column("adjustment_id", Text),
+    *_required(BigInteger, "start_ms", "end_ms"),
+    *_required(Text, "usage_day", "usage_month", "billing_month"),  # in the billing time zone
+    *_required(Boolean, "provisional"),
+    Column("capacity", Text),  # a statement's, as JSON
+    Column("digest", Text),
+    Index("postings_by_start", "start_ms"),
+    Index("postings_by_month", "billing_month", "start_ms"),
+    Index("postings_by_node", "cluster", "node", "start_ms"),
 )
 
-_DESCRIPTIONS = (
-    *("namespace", "pod", "team", "state", "workload", "pod_uid", "node_uid"),
-    *("provider_id", "capacity_type", "instance_type", "region", "node_pool", "gpu_model"),
-)
-
+# The amounts of a correction's reversing entries are negative.
 entries = Table(
     "entries",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("statement_id", Text, ForeignKey("statements.id"), nullable=False, index=True),
-    *(Column(name, Text, nullable=False) for name in _DESCRIPTIONS),
-    Column("gpu_microseconds", BigInteger, nullable=False),
+    *_required(BigInteger, "posting", primary_key=True),
+    *_required(Integer, "line", primary_key=True),
+    *_required(Text, "id"),
+    *_required(BigInteger, "machine", "tenant", "price"),
+    *_required(Text, "state"),
+    *_required(Boolean, "estimated"),
+    *_required(BigInteger, "gpu_microseconds"),
     Column("cost_nanos", BigInteger),
-    Column("currency", Text),
-    Column("node_hour_price", Text),
-    Column("price_source", Text),
-    Column("estimated", Boolean, nullable=False),
+    sqlite_with_rowid=False,
 )
 
-# The last message booked from each topic, written in the same transaction as its statement.
+# The entries' sums by day, kept in the same transactions. `currency` is empty for unpriced time.
+rollups = Table(
+    "rollups",
+    metadata,
+    *_required(Text, "billing_month", "usage_day", "cluster", "kind", "state", primary_key=True),
+    *_required(Text, "team", "cost_centre", "namespace", "node_pool", "gpu_model", primary_key=True),
+    *_required(Text, "currency", primary_key=True),
+    *_required(Boolean, "list_price", "estimated", "provisional", primary_key=True),
+    # Cost is whole units plus nanos, since a month in won or rupiah does not fit 64 bits of nanos.
+    *_required(BigInteger, "gpu_microseconds", "cost_units", "cost_nanos"),
+    Index("rollups_by_day", "usage_day"),
+    sqlite_with_rowid=False,
+)
+
+adjustments = Table(
+    "adjustments",
+    metadata,
+    *_required(Text, "id", primary_key=True),
+    *_required(Text, "kind", "made_by", "reason"),
+    *_required(BigInteger, "made_ms"),
+)
+
+closes = Table(
+    "closes",
+    metadata,
+    *_required(Text, "month", primary_key=True),
+    *_required(Text, "closed_by", "overhead"),
+    *_required(BigInteger, "closed_ms"),
+    *_required(Text, "record"),  # the whole close, as JSON
+)
+
+# The statements that a closed month holds, as stretches of each node's time.
+covered = Table(
+    "covered",
+    metadata,
+    *_required(Text, "cluster", "node", primary_key=True),
+    *_required(BigInteger, "start_ms", primary_key=True),
+    *_required(BigInteger, "end_ms"),
+    *_required(Text, "month"),
+)
+
+hours = Table(
+    "hours",
+    metadata,
+    *_required(Text, "cluster", primary_key=True),
+    *_required(BigInteger, "start_ms", "end_ms", primary_key=True),
+    *_required(Integer, "statements"),
+)
+
+node_labels = Table(
+    "node_labels",
+    metadata,
+    *_required(Text, "cluster", "node_uid", primary_key=True),
+    *_required(BigInteger, "since_ms", primary_key=True),
+    *_required(Text, "labels"),  # as JSON
+)
+
+endings = Table(
+    "endings",
+    metadata,
+    *_required(Text, "cluster", "pod_uid", primary_key=True),
+    *_required(Integer, "attempt", primary_key=True),
+    *_required(Text, "outcome", "month"),  # the month in which it became known
+)
+
+savings = Table(
+    "savings",
+    metadata,
+    *_required(Text, "id", primary_key=True),
+    *_required(Text, "cluster", "kind", "spell", "namespace", "workload", "team", "node"),
+    *_required(BigInteger, "start_ms", "end_ms", "gpu_microseconds"),
+    Column("amount_nanos", BigInteger),
+    Column("currency", Text),
+    *_required(Boolean, "list_price"),
+    Column("ended", Text),
+    Index("savings_by_start", "start_ms"),
+)
+
+# What a command has booked, until it is on its cluster's topic too.
+outbox = Table(
+    "outbox",
+    metadata,
+    _key(),
+    *_required(Text, "cluster", "message_key"),
+    *_required(LargeBinary, "message"),
+    Index("outbox_by_cluster", "cluster", "key"),
+)
+
+# The last message booked from each topic, written in the same transaction.
 positions = Table(
     "positions",
     metadata,
-    Column("topic", Text, primary_key=True),
-    Column("last_offset", BigInteger, nullable=False),
-    Column("last_digest", LargeBinary, nullable=False),
+    *_required(Text, "topic", primary_key=True),
+    *_required(BigInteger, "last_offset"),
+    *_required(LargeBinary, "last_digest"),
 )
+
+# One row.
+calendar = Table("calendar", metadata, *_required(Text, "time_zone", primary_key=True))

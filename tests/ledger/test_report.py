@@ -1,40 +1,133 @@
-"""Reading the stored ledger: the command, and the query in the manual."""
+"""Reports: their periods, their groupings, and who bears the overhead."""
 
-import re
-import sqlite3
-from contextlib import closing
-from pathlib import Path
+from decimal import Decimal
 
 import pytest
 
-from sinks.ledger.store import Ledger, book
-from tests.ledger.statements import statement
-from tests.support.command import fallow, write_config
-from tests.support.scene import at
+from schemas.prices import Price
+from tests.ledger.statements import booked, closed, costs, ending, report_of, statement, tenant, watched
+
+RED, BLUE, NOBODY = (
+    tenant("a", "red", cost_centre="41"),
+    tenant("b", "blue", "prod"),
+    tenant("c", "", workload=""),
+)
 
 
-@pytest.fixture
-def config(tmp_path):
-    """A final hour of one node, and a provisional, unpriced half hour of another."""
-    with closing(Ledger(tmp_path / "books.db")) as ledger, ledger.transaction() as connection:
-        book(connection, statement(price="3"))
-        book(connection, statement(30, node="n2", price=None))
-    return write_config(tmp_path, cluster="lab", ledger={"file": tmp_path / "books.db"})
+def test_what_has_no_team_is_unattributed_and_what_no_pod_held_is_the_platforms(ledger):
+    booked(
+        ledger,
+        statement(cards=8, price="8", held=[(RED, "busy", 3), (BLUE, "idle", 2), (NOBODY, "standby", 1)]),
+    )
+    assert costs(ledger, "team") == {
+        "red": "3.00",
+        "blue": "2.00",
+        "(platform)": "2.00",
+        "(unattributed)": "1.00",
+    }
+    assert costs(ledger, "cost center") == {"41": "3.00", "(unattributed)": "3.00", "(platform)": "2.00"}
+    assert costs(ledger, "workload").keys() >= {"lab/Job/a", "prod/Job/b", "lab/(unattributed)"}
+    assert costs(ledger, "GPU_model,state")["A10G/free"] == "2.00"
 
 
-def test_the_report_says_what_is_unpriced_and_provisional(config):
-    printed = fallow("ledger", "report", "-c", config).stdout
-    assert f"Cluster lab, {at(0)} to {at(60)}\n4.5 GPU-hours cost 3.00 USD." in printed
-    assert "1.50 GPU-hours have no price" in printed
-    assert "1.50 GPU-hours are provisional" in printed
+def test_the_cents_add_up_to_the_total(ledger):
+    booked(ledger, statement(price="1", held=[(each, "busy", 1) for each in (RED, BLUE, NOBODY)]))
+    report = report_of(ledger, "team")
+    assert sorted(str(row.cost) for row in report.rows) == ["0.33", "0.33", "0.34"]
+    assert report.totals[0].cost == Decimal("1.00")
 
 
-@pytest.mark.parametrize("period", [["--from", at(1)], ["--to", at(0)]])
-def test_the_report_leaves_out_hours_that_start_outside_its_period(config, period):
-    assert "No GPU time was booked" in fallow("ledger", "report", "-c", config, *period).stdout
+def test_unpriced_time_is_never_zero_and_currencies_are_never_added(ledger):
+    booked(ledger, statement(price="3"), statement(node="n2", price=None, team="blue"))
+    rows = {row.names[0]: row for row in report_of(ledger, "team").rows}
+    assert [rows[name].is_unpriced for name in ("red", "blue", "(platform)")] == [False, True, False]
+    booked(ledger, statement(cluster="eu", price=Price("6", "EUR", "config")))
+    totals = report_of(ledger, "team").totals
+    assert [(each.currency, each.cost, each.is_unpriced) for each in totals] == [
+        ("", 0, True),
+        ("EUR", 6, False),
+        ("USD", 3, False),
+    ]
 
 
-def test_the_manuals_query_runs(config):
-    page = (Path(__file__).parents[2] / "docs" / "ledger.md").read_text()
-    with closing(sqlite3.connect(config.with_name("books.db"))) as db:
-        assert db.execute(re.search(r"```sql\n(.*?)```", page, re.DOTALL)[1]).fetchall() == [("red", 1, 1)]
+def test_the_change_is_from_the_month_or_the_range_before(ledger):
+    booked(
+        ledger,
+        statement(start="2026-08-31T23:00:00Z", price="6", team="gone"),
+        statement(start="2026-09-01T01:00:00Z", price="3"),
+    )
+    for period in {"month": "2026-09"}, {"start": "2026-09-01T00:00", "end": "2026-09-01T02:00"}:
+        report = report_of(ledger, "team", **period)
+        assert {row.names[0]: (row.cost, row.change) for row in report.rows} == {
+            "red": (1, 1),
+            "gone": (0, -2),
+            "(platform)": (2, -2),
+        }
+        assert report.totals[0].change == -3
+    assert report_of(ledger, "team", month="2026-08").totals[0].change is None
+
+
+@pytest.mark.parametrize(
+    ("zone", "last_hour", "first_hour"),
+    [
+        ("America/New_York", "2026-10-01T03:00:00Z", "2026-10-01T04:00:00Z"),
+        ("Asia/Kolkata", "2026-09-30T18:00:00Z", "2026-09-30T19:00:00Z"),  # its midnight is at 18:30
+    ],
+)
+def test_a_month_ends_in_the_billing_time_zone(new_ledger, zone, last_hour, first_hour):
+    ledger = booked(
+        new_ledger(zone), statement(start=last_hour, price="1"), statement(start=first_hour, price="2")
+    )
+    assert costs(ledger, "month") == {"2026-09": "1.00", "2026-10": "2.00"}
+
+
+def test_overhead_goes_to_those_who_used_the_pool_or_else_the_cluster(ledger):
+    booked(
+        ledger,
+        statement(cards=8, price="8", held=[(RED, "busy", 3), (BLUE, "idle", 1)]),
+        statement(node="n2", cards=2, price="20", node_pool="dear", held=[(BLUE, "busy", 1)]),
+        statement(node="n3", cards=1, price="1", node_pool="unused", held=[]),
+        statement(node="n4", cards=1, price="7", cluster="empty", held=[]),
+    )
+    assert costs(ledger, "team") == {"red": "3.00", "blue": "11.00", "(platform)": "22.00"}
+    assert costs(ledger, "team", overhead="gpu-hours") == {
+        "red": "6.60",
+        "blue": "22.40",
+        "(platform)": "7.00",
+    }
+    assert costs(ledger, "team", overhead="even") == {"red": "5.50", "blue": "23.50", "(platform)": "7.00"}
+    assert costs(ledger, "team", "state", overhead="even")["red/free"] == "2.50"
+    assert costs(ledger, "pod", overhead="even")["lab/a"] == "5.50"
+
+
+def test_a_closed_month_keeps_its_overhead_rule(ledger):
+    booked(ledger, statement(price="3"), *watched("2026-09-30T23:00", "2026-10-01T00:00"))
+    closed(ledger, overhead="even")
+    assert costs(ledger, "team", month="2026-09", overhead="platform") == {"red": "3.00"}
+    assert costs(ledger, "team", month="2026-09", overhead="platform", override=True)["red"] == "1.00"
+
+
+def test_charges_split_by_how_the_pod_had_ended_by_the_months_end(ledger):
+    held = [
+        (RED, "busy", 1),
+        (tenant("a", attempt=1), "busy", 2),
+        (BLUE, "unmeasured", 3),
+        (NOBODY, "busy", 4),
+    ]
+    booked(
+        ledger,
+        statement(cards=10, price="10", held=held),
+        ending("a", "retried"),
+        ending("b", "failed_start"),
+    )
+    booked(
+        ledger,
+        ending("a", "succeeded", "2026-10-01T00:00:00Z", attempt=1),
+        ending("c", "preempted", "2026-10-01T00:01:00Z"),
+    )
+    assert costs(ledger, "outcome") == {
+        "retried": "1.00",
+        "succeeded": "2.00",
+        "failed_start": "3.00",
+        "running": "4.00",
+    }

@@ -1,32 +1,23 @@
 """The ledger holds each statement once, whatever is repeated or interrupted."""
 
+import asyncio
 import json
-import sqlite3
 from contextlib import closing
 
 import msgspec
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from msgspec.structs import replace
 
 from connectors.bus.sqlite import SqliteBus
 from schemas.bus import Message
 from schemas.errors import FallowError
-from schemas.ledger_events import LedgerStatement
+from schemas.prices import Price
 from schemas.topics import Topics
-from sinks.ledger import sink, tables
+from sinks.ledger import sink
 from sinks.ledger.store import Ledger
-from tests.ledger.statements import statement
-from tests.support.scene import at
+from tests.ledger.statements import adjusted, costs, event, lines_of, move, statement, verdict_of
 
 TOPICS = Topics("t")
-
-
-@pytest.fixture
-def ledger(tmp_path):
-    with closing(Ledger(tmp_path / "ledger.db")) as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -35,16 +26,21 @@ def bus(tmp_path):
         yield opened
 
 
+async def send(bus, *items):
+    values = (item if isinstance(item, bytes) else msgspec.json.encode(event(item)) for item in items)
+    await bus.send([Message(TOPICS.ledger, 0, None, value) for value in values])
+
+
 async def deliver(bus, ledger, *items):
     """Returns what the ledger then holds."""
-    for item in items:
-        if not isinstance(item, bytes):
-            item = msgspec.json.encode(
-                LedgerStatement(id="e", source="s", subject="n", time=at(60), data=item)
-            )
-        await bus.send([Message(TOPICS.ledger, 0, None, item)])
-    await sink.run_ledger_sink(bus, TOPICS, ledger, follow=False)
-    return list(ledger.statements("lab"))
+    await send(bus, *items)
+    await sink.book_topic(bus, TOPICS, ledger)
+    assert verdict_of(ledger).faults == []
+    return lines_of(ledger, "id", "gpu_microseconds")
+
+
+def held(*statements):
+    return sorted((each.id, int(each.gpu_seconds) * 10**6) for one in statements for each in one.entries)
 
 
 async def reasons(bus):
@@ -52,27 +48,65 @@ async def reasons(bus):
 
 
 @pytest.mark.parametrize("price", ["1.006", None])
-async def test_a_statement_comes_back_as_it_went_in_however_often_it_is_sent(bus, ledger, price):
-    assert await deliver(bus, ledger, *[statement(price=price)] * 3) == [statement(price=price)]
+async def test_a_statement_is_booked_once_however_often_it_is_sent(bus, ledger, price):
+    sent = statement(price=price)
+    assert await deliver(bus, ledger, sent, sent) == await deliver(bus, ledger, sent) == held(sent)
     assert await reasons(bus) == []
 
 
 async def test_the_open_hour_only_moves_forward(bus, ledger):
-    assert await deliver(bus, ledger, statement(15), statement(30), statement(15)) == [statement(30)]
-    assert await deliver(bus, ledger, statement(), statement(45)) == [statement()]
+    assert await deliver(bus, ledger, statement(15)) == held(statement(15))
+    assert await deliver(bus, ledger, statement(30), statement(45), statement(15)) == held(statement(45))
+    assert await deliver(bus, ledger, statement(team="blue"), statement(45)) == held(statement(team="blue"))
+    with ledger.reading() as connection:
+        assert set(connection.exec_driver_sql("SELECT team FROM ledger_daily").scalars()) == {"blue", ""}
 
 
-async def test_a_final_statement_is_never_replaced(bus, ledger):
-    assert await deliver(bus, ledger, statement(), statement(team="blue")) == [statement()]
-    assert await reasons(bus) == ["the statement differs from the final one already booked, which is kept"]
+@pytest.mark.parametrize("rival", [statement(team="blue"), statement(30, start="2026-09-17T14:30:00Z")])
+async def test_a_final_statement_is_never_replaced_nor_its_time_booked_twice(bus, ledger, rival):
+    assert await deliver(bus, ledger, statement(), rival) == held(statement())
+    assert await reasons(bus) == [
+        "the statement differs from the final one already booked for that time, which is kept"
+    ]
+
+
+async def test_clusters_share_a_ledger_and_may_share_names(bus, ledger):
+    await deliver(bus, ledger, statement(price="3"), statement(price="6", cluster="prod"))
+    assert costs(ledger, "cluster") == {"lab": "3.00", "prod": "6.00"}
+    assert costs(ledger, "team", clusters=("prod",)) == {"red": "2.00", "(platform)": "4.00"}
 
 
 async def test_a_bad_statement_costs_no_other(bus, ledger):
-    unbalanced = replace(statement(node="n2"), cost="9")
-    stolen_ids = replace(statement(), id="another")
-    assert await deliver(bus, ledger, b"junk", unbalanced, statement(), stolen_ids) == [statement()]
-    assert "do not add up" in (await reasons(bus))[1]
-    assert len(await reasons(bus)) == 3
+    other = statement(node="n2")
+    bad = {
+        "malformed": b"junk",
+        "statement's totals": replace(other, cost="9"),
+        "cards x time": replace(other, capacity=statement(node="n2", cards=4).capacity),
+        "id of another": replace(other, id=statement().id),
+        "one clock hour": replace(other, period_end="2026-09-17T16:00:00Z"),
+        "not a time": replace(other, period_start="noon"),
+        "NUL": statement(node="n2", team="a\0b"),
+        "longer than": statement(node="n2", team="x" * 3000),
+        "too large": statement(node="n2", price="99999999999"),
+    }
+    good = statement(), statement(node="n3", team="\\u0000")
+    assert await deliver(bus, ledger, good[0], *bad.values(), good[1]) == held(*good)
+    for words, reason in zip(bad, await reasons(bus), strict=True):
+        assert words in reason
+
+
+async def test_sums_hold_in_a_currency_of_small_units(bus, ledger):
+    """Together these are more nanos than 64 bits hold."""
+    price = Price("900000000.000000001", "IDR", "config")
+    await deliver(bus, ledger, *(statement(node=f"n{index}", price=price) for index in range(20)))
+    assert costs(ledger, "cluster") == {"lab": "18000000000.00"}
+    assert costs(ledger, "workload")["(platform)/(platform)"] == "12000000000.00"
+
+
+async def test_events_of_a_newer_version_stop_the_sink_and_are_not_skipped(bus, ledger):
+    with pytest.raises(FallowError, match="newer Fallow"):
+        await deliver(bus, ledger, b'{"schemaversion": 2, "type": "fallow.ledger.statement"}')
+    assert await reasons(bus) == []
 
 
 async def test_a_failure_while_booking_leaves_no_part_of_a_statement(bus, ledger, monkeypatch):
@@ -81,34 +115,48 @@ async def test_a_failure_while_booking_leaves_no_part_of_a_statement(bus, ledger
 
     await deliver(bus, ledger, statement(15))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
-        patch.setattr(sink, "save_position", fail)
+        patch.setattr(sink, "_save_position", fail)
         await deliver(bus, ledger, statement())
-    assert list(ledger.statements("lab")) == [statement(15)]
-    assert await deliver(bus, ledger) == [statement()]
+    assert lines_of(ledger, "id", "gpu_microseconds") == held(statement(15))
+    assert await deliver(bus, ledger) == held(statement())
 
 
 @pytest.mark.parametrize("count", [1, 3])
 async def test_a_topic_that_was_made_anew_is_read_from_its_start(bus, ledger, tmp_path, count):
     await deliver(bus, ledger, statement(node="a1"), statement(node="a2"))
     with closing(SqliteBus(tmp_path / "other.db")) as other:
-        booked = await deliver(other, ledger, *(statement(node=f"b{index}") for index in range(count)))
-    assert len(booked) == 2 + count
+        await deliver(other, ledger, *(statement(node=f"b{index}") for index in range(count)))
+    assert len(costs(ledger, "node")) == 2 + count
 
 
-def test_the_migrations_build_the_tables_that_the_code_expects(ledger):
-    with ledger.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
+async def until(look):
+    async with asyncio.timeout(120):
+        while not await look():
+            await asyncio.sleep(0.05)
 
 
-def test_a_ledger_from_a_newer_version_is_refused(ledger, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "ledger.db")) as db, db:
-        db.execute("UPDATE alembic_version SET version_num = '999'")
-    with pytest.raises(FallowError, match="newer Fallow"):
-        Ledger(tmp_path / "ledger.db")
+async def test_the_role_waits_out_a_crash_of_postgresql_and_sends_what_commands_booked(
+    bus, postgresql, monkeypatch, caplog
+):
+    async def has_complained():
+        return "Trying again" in caplog.text
 
+    async def has_all():
+        return len(lines_of(ledger)) == 6 and await bus.end_offset(TOPICS.ledger, 0) == 3
 
-def test_a_file_that_is_no_ledger_is_left_alone(tmp_path):
-    (tmp_path / "notes").write_text("my notes " * 100)
-    with pytest.raises(FallowError, match="not a database"):
-        Ledger(tmp_path / "notes")
-    assert (tmp_path / "notes").read_text() == "my notes " * 100
+    monkeypatch.setattr(sink, "RETRY_SECONDS", 0.1)
+    with closing(Ledger(postgresql.new_database())) as ledger:
+        await deliver(bus, ledger, statement())
+        adjusted(ledger, move("red", "blue"))
+        postgresql.server.stop()
+        try:
+            role = asyncio.create_task(sink.run_ledger_sink(bus, "lab", TOPICS, ledger))
+            await send(bus, statement(node="n2"))
+            await until(has_complained)
+        finally:
+            postgresql.server.start()
+        await until(has_all)
+        assert not role.done()
+        role.cancel()
+        await asyncio.wait([role])
+        assert verdict_of(ledger).faults == []

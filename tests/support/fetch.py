@@ -14,6 +14,7 @@ CACHE = Path(__file__).parents[2] / ".cache" / "servers"
 KAFKA_VERSION = "4.3.2"
 KUBERNETES_VERSION = "1.34.3"
 ETCD_VERSION = "3.4.16"
+POSTGRESQL_VERSION = "17.10"
 PROMETHEUS_VERSION = "2.34.0"
 
 _KAFKA_POM = f"""\
@@ -76,6 +77,11 @@ def etcd():
 
 def prometheus():
     return _conda_programs("prometheus", PROMETHEUS_VERSION) / "prometheus"
+
+
+def postgresql():
+    """The folder of its programs."""
+    return _conda_programs("postgresql", POSTGRESQL_VERSION)
 
 
 def _conda_programs(package, version):

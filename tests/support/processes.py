@@ -1,5 +1,6 @@
 """Runs servers as child processes, on loopback."""
 
+import signal
 import socket
 import subprocess
 import time
@@ -34,8 +35,10 @@ def run_to_end(*command):
 class Server:
     """A process that is up once `is_ready()` is true. That may raise OSError until then."""
 
-    def __init__(self, command, log_file, is_ready):
+    def __init__(self, command, log_file, is_ready, stop_signal=signal.SIGKILL, **options):
         self._command = command
+        self._stop_signal = stop_signal
+        self._options = options
         self._log_file = log_file
         self._is_ready = is_ready
         self._process = None
@@ -52,7 +55,9 @@ class Server:
         if self._process is not None:
             return
         with self._log_file.open("ab") as log:
-            self._process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._process = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
+            )
         try:
             self._wait_until_ready()
         except BaseException:
@@ -62,7 +67,7 @@ class Server:
     def stop(self):
         """Kills it: a graceful stop would wait for open connections, to save data that nobody wants."""
         if self._process is not None:
-            self._process.kill()
+            self._process.send_signal(self._stop_signal)
             self._process.wait()
             self._process = None
 

@@ -1,0 +1,20 @@
+"""`fallow ledger`. Its commands need only the database, and not a running Fallow."""
+
+import typer
+
+from fallow.commands.ledger.adjust import reattribute, reprice
+from fallow.commands.ledger.close import close, verify
+from fallow.commands.ledger.history import history
+from fallow.commands.ledger.rebuild import rebuild
+from fallow.commands.ledger.report import report
+from fallow.commands.ledger.savings import savings
+
+app = typer.Typer(no_args_is_help=True, help="Report, export, correct and close the cost ledger.")
+app.command()(report)
+app.command()(savings)
+app.command()(verify)
+app.command()(close)
+app.command()(reprice)
+app.command()(reattribute)
+app.command()(history)
+app.command()(rebuild)

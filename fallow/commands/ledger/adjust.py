@@ -1,0 +1,151 @@
+"""`fallow ledger reprice` and `reattribute`, and what all adjustments share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from connectors.clock import now_ms
+from fallow.commands.ledger.options import (
+    Clusters,
+    DryRun,
+    From,
+    Location,
+    MonthOption,
+    Reason,
+    To,
+    opened,
+    selection_of,
+    user_name,
+)
+from fallow.commands.ledger.publishing import publish_now
+from fallow.options import Config, Format, Output
+from schemas.errors import FallowError
+from schemas.ids import derive_id
+from schemas.ledger import Adjustment, AdjustmentKind
+from schemas.ledger_settings import Assignment, Whose
+from schemas.settings import Settings
+from schemas.times import format_time
+
+if TYPE_CHECKING:
+    from sinks.ledger.adjust import Restate
+    from sinks.ledger.selection import Selection
+    from sinks.ledger.store import Ledger
+
+_MOST_REASON_CHARS = 500
+_PATTERN = "Wildcards are allowed."
+
+
+def reprice(
+    month: MonthOption = None,
+    start: From = None,
+    end: To = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    location: Location = None,
+    config: Config = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Book the difference to the prices that the config now has for a period, for its cluster."""
+    from sinks.ledger.reprice import Repricer
+
+    adjustment = new_adjustment("reprice", reason)
+    with opened(config, location) as (settings, ledger):
+        selection = _own_cluster(_period(ledger, month, start, end, None), settings, ledger)
+        repricer = Repricer(ledger, settings)
+        _run(settings, ledger, selection, adjustment, repricer, repricer.left_alone, dry_run, output)
+
+
+def reattribute(
+    month: MonthOption = None,
+    start: From = None,
+    end: To = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help=f"Only this one. {_PATTERN}")
+    ] = None,
+    workload: Annotated[
+        str | None, typer.Option(help=f"Only this one, such as Job/train. {_PATTERN}")
+    ] = None,
+    team: Annotated[
+        str | None, typer.Option(help=f"Only this team's, or with '' nobody's. {_PATTERN}")
+    ] = None,
+    to_team: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this team.")] = "",
+    to_cost_centre: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this cost centre.")] = "",
+    clusters: Clusters = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    location: Location = None,
+    config: Config = None,
+    output: Output = Format.TEXT,
+) -> None:
+    """Move charges to another team or cost centre. With none named, apply the config's mapping."""
+    from sinks.ledger.dimensions import UNATTRIBUTED
+    from sinks.ledger.reattribute import by_mapping, by_order
+
+    adjustment = new_adjustment("reattribute", reason)
+    given = {"namespace": namespace, "workload": workload, "team": team}
+    match = {key: text.removeprefix(UNATTRIBUTED) for key, text in given.items() if text is not None}
+    to_team, to_cost_centre = to_team.strip(), to_cost_centre.strip()
+    if bool(match) != bool(to_team or to_cost_centre):
+        raise FallowError(
+            "say both what to move, with --namespace, --workload or --team, "
+            "and where to, with --to-team or --to-cost-centre."
+        )
+    with opened(config, location) as (settings, ledger):
+        selection = _period(ledger, month, start, end, clusters)
+        if match:
+            try:
+                restate = by_order(Assignment(match=Whose(**match), team=to_team, cost_centre=to_cost_centre))
+            except ValueError as error:
+                raise FallowError(f"{error}.") from None
+        elif settings.attribution:
+            selection = selection if clusters else _own_cluster(selection, settings, ledger)
+            restate = by_mapping(settings.attribution)
+        else:
+            raise FallowError("the config has no `attribution` to apply. Add one, or give --to-team.")
+        _run(settings, ledger, selection, adjustment, restate, {}, dry_run, output)
+
+
+def new_adjustment(kind: AdjustmentKind, reason: str) -> Adjustment:
+    if len(reason) > _MOST_REASON_CHARS:
+        raise FallowError(f"--reason may have at most {_MOST_REASON_CHARS} characters.")
+    made, by = format_time(now_ms()), user_name()
+    return Adjustment(derive_id(kind, made, by, reason), kind, made, by, reason)
+
+
+def _period(
+    ledger: "Ledger", month: str | None, start: str | None, end: str | None, clusters: list[str] | None
+) -> "Selection":
+    if not (month or start):
+        raise FallowError("say which hours to correct, with --month or --from.")
+    return selection_of(ledger, month, start, end, clusters)
+
+
+def _own_cluster(selection: "Selection", settings: Settings, ledger: "Ledger") -> "Selection":
+    """A config's prices and mapping are those of its own cluster."""
+    try:
+        return replace(
+            selection, clusters=selection_of(ledger, None, None, None, [settings.cluster]).clusters
+        )
+    except FallowError as error:
+        raise FallowError(f"{error} Give this command that cluster's config.") from None
+
+
+def _run(
+    settings: Settings,
+    ledger: "Ledger",
+    selection: "Selection",
+    adjustment: Adjustment,
+    restate: "Restate",
+    left_alone: Mapping[str, int],
+    dry_run: bool,
+    output: Format,
+) -> None:
+    from fallow.report.adjustment import show_change
+    from sinks.ledger.adjust import adjust
+
+    change = adjust(ledger, selection, adjustment, restate, dry_run=dry_run)
+    show_change(change, adjustment, left_alone, output, dry_run=dry_run)
+    if change.corrected and not dry_run:
+        publish_now(settings, ledger)

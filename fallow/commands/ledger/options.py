@@ -1,0 +1,102 @@
+"""What the ledger's commands share: which ledger, which period, and who is asking."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fallow.options import settings_of
+from schemas.billing import Calendar, parse_month
+from schemas.errors import FallowError
+from schemas.ledger import Overhead
+from schemas.settings import Settings
+from schemas.times import parse_time
+
+if TYPE_CHECKING:
+    from sinks.ledger.selection import Selection
+    from sinks.ledger.store import Ledger
+
+
+def month_option(text: str) -> str:
+    try:
+        return parse_month(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+Location = Annotated[
+    str | None, typer.Option("--ledger", metavar="FILE|URL", help="Use this ledger, and not the config's.")
+]
+MonthOption = Annotated[
+    str | None, typer.Option("--month", parser=month_option, metavar="YYYY-MM", help="A billing month.")
+]
+From = Annotated[
+    str | None,
+    typer.Option(
+        "--from", metavar="TIME", help="Start, such as 2026-09-17. In the billing time zone by default."
+    ),
+]
+To = Annotated[str | None, typer.Option("--to", metavar="TIME", help="End, which is not included.")]
+Clusters = Annotated[
+    list[str] | None, typer.Option("--cluster", metavar="NAME", help="Only this cluster. May be repeated.")
+]
+OverheadOption = Annotated[
+    Overhead | None,
+    typer.Option("--overhead", help="Who bears the cost of free, stranded and unavailable GPUs."),
+]
+Reason = Annotated[str, typer.Option(help="Why, for whoever reads the ledger later.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be booked, and book nothing.")]
+
+
+@contextmanager
+def opened(
+    config: Path | None, location: str | None, *, create: bool = False
+) -> Iterator[tuple[Settings, "Ledger"]]:
+    from fallow.storage import ledger_location
+    from sinks.ledger.store import Ledger
+
+    settings = settings_of(config)
+    with closing(
+        Ledger(location or ledger_location(settings), settings.ledger.time_zone, create=create)
+    ) as ledger:
+        yield settings, ledger
+
+
+def selection_of(
+    ledger: "Ledger", month: str | None, start: str | None, end: str | None, clusters: list[str] | None = None
+) -> "Selection":
+    from sinks.ledger.clusters import known_clusters
+    from sinks.ledger.selection import Selection
+
+    if month and (start or end):
+        raise FallowError("give a month, or --from and --to, but not both.")
+    start_ms, end_ms = (_instant_ms(text, ledger.calendar) if text else None for text in (start, end))
+    if start_ms is not None and end_ms is not None and end_ms <= start_ms:
+        raise FallowError("the period must end after it starts. Its end is not included.")
+    if clusters:
+        with ledger.reading() as connection:
+            known = known_clusters(connection)
+        if unknown := sorted(set(clusters) - set(known)):
+            raise FallowError(
+                f"the ledger has no cluster {unknown[0]}. It has: {', '.join(known) or 'none'}."
+            )
+    return Selection(month, start_ms, end_ms, tuple(clusters or ()))
+
+
+def _instant_ms(text: str, calendar: Calendar) -> int:
+    try:
+        parse_time(text)
+    except ValueError as error:
+        raise FallowError(f"{error}.") from None
+    return max(0, calendar.instant_ms(datetime.fromisoformat(text)))
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run as a user that has no name
+        return "unknown"

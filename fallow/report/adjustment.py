@@ -1,0 +1,63 @@
+"""Shows what an adjustment has booked."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fallow.options import Format, echo_json
+from schemas.ledger import Adjustment
+from sinks.ledger.adjust import Change
+from sinks.ledger.amounts import gpu_hours, money, money_text, seconds_text
+
+
+def show_change(
+    change: Change, adjustment: Adjustment, left_alone: Mapping[str, int], output: Format, *, dry_run: bool
+) -> None:
+    if output is Format.JSON:
+        return echo_json(change_document(change, adjustment, dry_run=dry_run) | {"left_alone": left_alone})
+    lines = [*change_lines(change, adjustment, dry_run=dry_run)]
+    return print(*lines, *(f"{count:,} node-hours {why}." for why, count in left_alone.items()), sep="\n")
+
+
+def change_lines(change: Change, adjustment: Adjustment, *, dry_run: bool) -> Iterator[str]:
+    if not change.corrected:
+        yield f"Nothing to correct in {change.looked_at:,} node-hours."
+        return
+    yield (
+        f"{'Would correct' if dry_run else 'Corrected'} {change.corrected:,} of {change.looked_at:,} "
+        f"node-hours, for {gpu_hours(change.microseconds):,.2f} GPU-hours."
+    )
+    for currency in _currencies(change):
+        old, new = money(change.reversed_nanos[currency]), money(change.booked_nanos[currency])
+        if adjustment.kind == "reattribute":
+            yield f"  Moved: {new:,.2f} {currency}"
+        else:
+            yield f"  Was {old:,.2f}, is {new:,.2f}: {new - old:+,.2f} {currency}"
+    for (usage_month, billing_month), count in sorted(change.landed.items()):
+        if usage_month != billing_month:
+            yield f"{usage_month} is closed, so {count:,} of the corrections land in {billing_month}."
+
+
+def change_document(change: Change, adjustment: Adjustment, *, dry_run: bool) -> dict[str, Any]:
+    return {
+        "adjustment": adjustment if change.corrected and not dry_run else None,
+        "dry_run": dry_run,
+        "node_hours": change.looked_at,
+        "corrected_node_hours": change.corrected,
+        "gpu_seconds": seconds_text(change.microseconds),
+        "costs": [
+            {
+                "currency": currency,
+                "reversed": money_text(change.reversed_nanos[currency]),
+                "booked": money_text(change.booked_nanos[currency]),
+            }
+            for currency in _currencies(change)
+        ],
+        "months": [
+            {"usage_month": usage_month, "billing_month": billing_month, "node_hours": count}
+            for (usage_month, billing_month), count in sorted(change.landed.items())
+        ],
+    }
+
+
+def _currencies(change: Change) -> list[str]:
+    return sorted(change.reversed_nanos.keys() | change.booked_nanos.keys())

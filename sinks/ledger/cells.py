@@ -1,0 +1,97 @@
+"""Exact sums of the ledger, from the rollups wherever they will do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import sqlalchemy as sql
+
+from schemas.billing import Calendar
+from sinks.ledger.amounts import NANOS
+from sinks.ledger.dimensions import LINES_WITH_ENDINGS, OF_ENTRIES, OF_ROLLUPS, Dimension
+from sinks.ledger.selection import LINES, Selection
+from sinks.ledger.tables import entries, postings, prices, rollups
+
+
+class Cell(NamedTuple):
+    """Two cells may have the same description."""
+
+    names: dict[Dimension, str]
+    currency: str  # empty if unpriced
+    list_price: bool
+    estimated: bool
+    provisional: bool
+    microseconds: int
+    nanos: int
+
+
+def read_cells(
+    connection: sql.Connection, calendar: Calendar, selection: Selection, by: Sequence[Dimension]
+) -> Iterator[Cell]:
+    if not OF_ROLLUPS.keys() >= set(by):
+        yield from sum_entries(connection, selection, by)
+        return
+    conditions: list[sql.ColumnElement[bool]] = []
+    if selection.clusters:
+        conditions.append(rollups.c.cluster.in_(selection.clusters))
+    if selection.month:
+        yield from _sum_rollups(connection, [*conditions, rollups.c.billing_month == selection.month], by)
+        return
+    # Whole days come from the rollups, and the odd hours at either end from the entries.
+    start_ms, end_ms = selection.hours_ms(calendar)
+    if start_ms is not None:
+        first_day = calendar.day_of(start_ms - 1) + timedelta(days=1)
+        conditions.append(rollups.c.usage_day >= first_day.isoformat())
+        days_start_ms = calendar.day_start_ms(first_day)
+        if end_ms is not None and end_ms <= days_start_ms:
+            yield from sum_entries(connection, selection, by)
+            return
+        yield from sum_entries(connection, replace(selection, end_ms=days_start_ms), by)
+    if end_ms is not None:
+        last_day = calendar.day_of(end_ms)
+        conditions.append(rollups.c.usage_day < last_day.isoformat())
+        yield from sum_entries(connection, replace(selection, start_ms=calendar.day_start_ms(last_day)), by)
+    yield from _sum_rollups(connection, conditions, by)
+
+
+def sum_entries(connection: sql.Connection, selection: Selection, by: Sequence[Dimension]) -> Iterator[Cell]:
+    cost = entries.c.cost_nanos
+    marks = prices.c.currency, prices.c.list_price, entries.c.estimated, postings.c.provisional
+    query = _grouped(
+        [*(OF_ENTRIES[each] for each in by), *marks],
+        [entries.c.gpu_microseconds, cost // NANOS, cost % NANOS],
+    )
+    source = LINES_WITH_ENDINGS if Dimension.OUTCOME in by else LINES
+    return _cells(connection, query.select_from(source).where(*selection.where()), by)
+
+
+def _sum_rollups(
+    connection: sql.Connection, conditions: Sequence[sql.ColumnElement[bool]], by: Sequence[Dimension]
+) -> Iterator[Cell]:
+    marks = rollups.c["currency", "list_price", "estimated", "provisional"]
+    amounts = rollups.c["gpu_microseconds", "cost_units", "cost_nanos"]
+    return _cells(
+        connection, _grouped([*(OF_ROLLUPS[each] for each in by), *marks], amounts).where(*conditions), by
+    )
+
+
+def _grouped(keys: Sequence[Any], amounts: Any) -> sql.Select[Any]:
+    # By position, since PostgreSQL cannot tell that two copies of an expression with parameters are one.
+    places = (sql.text(str(place)) for place in range(1, len(keys) + 1))
+    labelled = (key.label(f"key_{index}") for index, key in enumerate(keys))
+    return sql.select(*labelled, *map(sql.func.sum, amounts)).group_by(*places)
+
+
+def _cells(connection: sql.Connection, query: sql.Select[Any], by: Sequence[Dimension]) -> Iterator[Cell]:
+    for row in connection.execute(query):
+        *names, currency, list_price, estimated, provisional, microseconds, units, nanos = list(row)
+        yield Cell(
+            dict(zip(by, names, strict=True)),
+            currency or "",
+            list_price,
+            estimated,
+            provisional,
+            int(microseconds),
+            int(units or 0) * NANOS + int(nanos or 0),
+        )

@@ -1,0 +1,68 @@
+"""Finds time that should be in the ledger and is not."""
+
+from collections.abc import Iterable, Iterator
+
+import sqlalchemy as sql
+
+from schemas.billing import Calendar
+from schemas.times import HOUR_MS, floor_to, format_time
+from sinks.ledger.selection import Selection
+from sinks.ledger.tables import hours, postings
+
+Span = tuple[int, int]  # its start and end, in milliseconds
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    found: list[Span] = []
+    for start_ms, end_ms in sorted(spans):
+        if found and start_ms <= found[-1][1]:
+            found[-1] = found[-1][0], max(end_ms, found[-1][1])
+        else:
+            found.append((start_ms, end_ms))
+    return found
+
+
+def in_words(span: Span) -> str:
+    return f"from {format_time(span[0])} to {format_time(span[1])}"
+
+
+def cluster_gaps(
+    connection: sql.Connection, calendar: Calendar, selection: Selection, cluster: str, passed_ms: int
+) -> Iterator[tuple[Span, str]]:
+    """Time after the cluster's last whole hour is no gap. It has not been stated yet."""
+    start_ms, end_ms = selection.hours_ms(calendar)
+    end_ms = min(passed_ms, passed_ms if end_ms is None else end_ms)
+    first_ms = connection.scalar(sql.select(sql.func.min(hours.c.start_ms)).where(hours.c.cluster == cluster))
+    if first_ms is None or first_ms >= end_ms:
+        return
+    start_ms = first_ms if start_ms is None else start_ms
+    marks = connection.execute(
+        hours.select().where(hours.c.cluster == cluster, hours.c.end_ms > start_ms, hours.c.start_ms < end_ms)
+    ).all()
+    cursor_ms = start_ms
+    for from_ms, to_ms in [*merged((mark.start_ms, mark.end_ms) for mark in marks), (end_ms, end_ms)]:
+        if cursor_ms < from_ms:
+            yield (cursor_ms, from_ms), "was not watched"
+        cursor_ms = to_ms
+
+    number = (postings.c.start_ms // sql.literal_column(str(HOUR_MS), sql.Integer)).label("hour")
+    counts = sql.select(number, postings.c.provisional, sql.func.count()).group_by(
+        number, postings.c.provisional
+    )
+    within = Selection(None, floor_to(start_ms, HOUR_MS), end_ms, (cluster,)).where()
+    booked = {
+        (hour * HOUR_MS, provisional): count
+        for hour, provisional, count in connection.execute(counts.where(*within, postings.c.kind == "usage"))
+    }
+    short = [
+        (mark.start_ms, mark.end_ms)
+        for mark in marks
+        if booked.get((floor_to(mark.start_ms, HOUR_MS), False), 0) < mark.statements
+    ]
+    for span in merged(short):
+        yield span, "sent statements that are not booked (see its dead letters)"
+    unfinished = [
+        (ms, ms + HOUR_MS) for ms, provisional in booked if provisional and ms + HOUR_MS <= passed_ms
+    ]
+    for span in merged(unfinished):
+        yield span, "never made some provisional statements final"

@@ -1,0 +1,65 @@
+"""Puts what a command books on its cluster's topic too, so that the ledger can be rebuilt from the topics.
+
+The message is stored in the transaction that books it, and is deleted only once it has been sent.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+import sqlalchemy as sql
+
+from schemas.billing import Calendar
+from schemas.bus import Bus, Message
+from schemas.ledger_events import LedgerEvent, ledger_key
+from schemas.topics import Topics
+from sinks.ledger.booking import book
+from sinks.ledger.store import Ledger
+from sinks.ledger.tables import outbox
+
+_AT_ONCE = 200
+
+
+def book_and_post(
+    connection: sql.Connection, calendar: Calendar, events: Sequence[LedgerEvent]
+) -> dict[int, str]:
+    """As `book`. Those that are not refused wait in the outbox."""
+    refusals = book(connection, calendar, events)
+    rows = [
+        {
+            "cluster": event.data.cluster,
+            "message_key": ledger_key(event),
+            "message": msgspec.json.encode(event),
+        }
+        for index, event in enumerate(events)
+        if index not in refusals
+    ]
+    if rows:
+        connection.execute(outbox.insert(), rows)
+    return refusals
+
+
+def waiting(connection: sql.Connection) -> dict[str, int]:
+    """How many messages each cluster's topic still lacks."""
+    query = (
+        sql.select(outbox.c.cluster, sql.func.count()).group_by(outbox.c.cluster).order_by(outbox.c.cluster)
+    )
+    return dict(connection.execute(query).all())
+
+
+async def publish(ledger: Ledger, cluster: str, bus: Bus, topics: Topics) -> None:
+    def oldest() -> Sequence[sql.Row[int, str, bytes]]:
+        columns = outbox.c.key, outbox.c.message_key, outbox.c.message
+        query = sql.select(*columns).where(outbox.c.cluster == cluster).order_by(outbox.c.key).limit(_AT_ONCE)
+        with ledger.reading() as connection:
+            return connection.execute(query).all()
+
+    def forget(rows: Sequence[sql.Row[int, str, bytes]]) -> None:
+        # Another process may have sent these too, and SQLite may then have given their keys to others.
+        sent = sql.tuple_(outbox.c.key, outbox.c.message_key).in_([row[:2] for row in rows])
+        with ledger.writing() as connection:
+            connection.execute(outbox.delete().where(outbox.c.key.between(rows[0][0], rows[-1][0]), sent))
+
+    while rows := await asyncio.to_thread(oldest):
+        await bus.send([Message(topics.ledger, 0, key.encode(), message) for _, key, message in rows])
+        await asyncio.to_thread(forget, rows)

@@ -1,0 +1,51 @@
+"""Charges booked hours to another team or cost centre."""
+
+from collections.abc import Callable
+from functools import cache
+
+from msgspec.structs import replace
+
+from schemas.ledger import HELD_STATES, Entry
+from schemas.ledger_settings import Assignment, assigned
+from sinks.ledger.adjust import Restate, Stated
+
+_Names = tuple[str, str, str]  # workload, team and cost centre
+_Rename = Callable[[str, str, str, str], _Names]
+
+
+def by_mapping(mapping: list[Assignment]) -> Restate:
+    """Fills in only what is unattributed, since labels outrank the mapping."""
+
+    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> _Names:
+        workload = workload or assigned(mapping, "workload", namespace, workload, team)
+        team = team or assigned(mapping, "team", namespace, workload, team)
+        return workload, team, cost_centre or assigned(mapping, "cost_centre", namespace, workload, team)
+
+    return _restate(rename)
+
+
+def by_order(order: Assignment) -> Restate:
+    """Overrides whatever the matching entries have."""
+
+    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> _Names:
+        if not order.match.covers(namespace, workload, team):
+            return workload, team, cost_centre
+        return order.workload or workload, order.team or team, order.cost_centre or cost_centre
+
+    return _restate(rename)
+
+
+def _restate(rename: _Rename) -> Restate:
+    renamed = cache(rename)
+
+    def move(entry: Entry) -> Entry:
+        if entry.state not in HELD_STATES:
+            return entry
+        workload, team, cost_centre = renamed(entry.namespace, entry.workload, entry.team, entry.cost_centre)
+        return replace(entry, workload=workload, team=team, cost_centre=cost_centre)
+
+    def restate(hour: Stated) -> list[Entry] | None:
+        wanted = [move(entry) for entry in hour.entries]
+        return None if wanted == hour.entries else wanted
+
+    return restate

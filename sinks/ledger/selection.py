@@ -1,0 +1,62 @@
+"""Which part of the ledger a command is about."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import sqlalchemy as sql
+
+from schemas.billing import Calendar, Month, add_months
+from schemas.times import HOUR_MS, ceil_to, format_time
+from sinks.ledger.tables import entries, machines, postings, prices, tenants
+
+# Each entry, with all that describes it.
+LINES = (
+    postings.join(entries, entries.c.posting == postings.c.key)
+    .join(machines, machines.c.key == entries.c.machine)
+    .join(tenants, tenants.c.key == entries.c.tenant)
+    .join(prices, prices.c.key == entries.c.price)
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A month is what was billed in it, late items included. A range is the hours that start in it."""
+
+    month: Month | None = None
+    start_ms: int | None = None
+    end_ms: int | None = None
+    clusters: tuple[str, ...] = ()  # none means all
+
+    def where(self) -> list[sql.ColumnElement[bool]]:
+        """Conditions on `postings`."""
+        conditions = [postings.c.billing_month == self.month] if self.month else []
+        if self.start_ms is not None:
+            conditions.append(postings.c.start_ms >= ceil_to(self.start_ms, HOUR_MS))
+        if self.end_ms is not None:
+            conditions.append(postings.c.start_ms < ceil_to(self.end_ms, HOUR_MS))
+        return [*conditions, postings.c.cluster.in_(self.clusters)] if self.clusters else conditions
+
+    def hours_ms(self, calendar: Calendar) -> tuple[int | None, int | None]:
+        if self.month:
+            return calendar.month_start_ms(self.month), calendar.month_end_ms(self.month)
+        return (
+            None if self.start_ms is None else ceil_to(self.start_ms, HOUR_MS),
+            None if self.end_ms is None else ceil_to(self.end_ms, HOUR_MS),
+        )
+
+    def before(self) -> Self | None:
+        """The month before, or the range of the same length. An open-ended range has none."""
+        if self.month:
+            return replace(self, month=add_months(self.month, -1))
+        if self.start_ms is None or self.end_ms is None:
+            return None
+        start_ms, end_ms = ceil_to(self.start_ms, HOUR_MS), ceil_to(self.end_ms, HOUR_MS)
+        return replace(self, start_ms=max(0, 2 * start_ms - end_ms), end_ms=start_ms)
+
+    def __str__(self) -> str:
+        ends = [
+            f"{word} {format_time(ceil_to(time_ms, HOUR_MS))}"
+            for word, time_ms in (("from", self.start_ms), ("to", self.end_ms))
+            if time_ms is not None
+        ]
+        return self.month or " ".join(ends) or "all time"

@@ -1,0 +1,33 @@
+"""Every test of the ledger runs on SQLite and on PostgreSQL."""
+
+from contextlib import ExitStack, closing
+from itertools import count
+
+import pytest
+
+from sinks.ledger.store import Ledger
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_location(request, tmp_path):
+    """Gives a path or URL with no ledger at it yet."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgresql").new_database
+    numbers = count()
+    return lambda: str(tmp_path / f"ledger-{next(numbers)}.db")
+
+
+@pytest.fixture
+def new_ledger(new_location):
+    """Opens an empty ledger. Its `location` is what a command takes as --ledger."""
+    with ExitStack() as stack:
+
+        def new(time_zone=None):
+            return stack.enter_context(closing(Ledger(new_location(), time_zone)))
+
+        yield new
+
+
+@pytest.fixture
+def ledger(new_ledger):
+    return new_ledger()
