@@ -1,22 +1,28 @@
 """The live connectors, the folds and the reaper together, on a clock that the test moves minute by minute."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from connectors import clock
+from connectors.kubernetes.connector import WRITE_EVERY_MS
 from connectors.kubernetes.owners import LEADER_WORKER_SET
 from fallow.roles import Role
 from fallow.run import run_worker
 from fallow.sources import run_sources
 from schemas.control import Delivered
 from schemas.settings import KubernetesSettings
-from schemas.times import MINUTE_MS, ceil_to, parse_time
+from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to, parse_time
+from sinks.ledger.savings import savings_report
+from sinks.ledger.selection import Selection
+from sinks.ledger.sink import book_topic
+from sinks.ledger.store import Ledger
 from sinks.reaper.activity import folded_until_ms
 from streams import local_runner
+from streams.folds.savings.fold import BEHIND_MS
 from tests.reaper.bench import gpu_node, pod_spec, template, wait_for
 from tests.support.exporter import run_exporter
 from tests.support.kubernetes import Refused
@@ -30,13 +36,14 @@ class Pipeline:
         self.now_ms = ceil_to(clock.now_ms(), MINUTE_MS) + MINUTE_MS
         self.task = self.chat = None
 
-    def start(self, policy, chat=None):
+    def start(self, policy, chat=None, **more):
         """Without `chat`, a Kubernetes Event is the warning."""
         bench, self.chat = self.bench, chat
         (chat or bench).configure(
             reaper={"warn_by_event": True},
             policies=[{"match": {"namespace": bench.namespace}} | policy],
             dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": "1m"},
+            **more,
         )
         # The connectors have a role of their own. The reaper keeps to its two.
         settings = replace(
@@ -49,12 +56,12 @@ class Pipeline:
         """Returns the reaper's answers."""
         bench, answers = self.bench, []
         while not await bench.bus.end_offset(bench.topics.samples, 0):
-            await self._let_it_work()
+            await self.let_it_work()
         for _ in range(minutes):
             self.now_ms += MINUTE_MS
             async with asyncio.timeout(90):
                 while await folded_until_ms(bench.bus, bench.settings) < self.now_ms:
-                    await self._let_it_work()
+                    await self.let_it_work()
             answers += await bench.turn(feed=False)
             if self.chat:
                 await self.chat.run(1)
@@ -72,8 +79,19 @@ class Pipeline:
             for event in await self.bench.read(self.bench.topics.action_events)
         ]
 
-    async def _let_it_work(self):
-        await asyncio.sleep(0.002)
+    async def removal_ms(self, pod):
+        """Moves the clock slowly, so that even a watch that lags does not date the pod's end much later."""
+        async with asyncio.timeout(90):
+            while True:
+                self.now_ms += WRITE_EVERY_MS
+                await self.let_it_work(0.3)
+                for batch in await self.bench.read(self.bench.topics.objects):
+                    for record in batch["records"]:
+                        if (record["type"], record.get("uid")) == ("removed", pod["metadata"]["uid"]):
+                            return record["time_ms"]
+
+    async def let_it_work(self, seconds=0.002):
+        await asyncio.sleep(seconds)
         assert not self.task.done(), self.task.result()
 
 
@@ -189,3 +207,31 @@ async def test_a_leader_worker_set_goes_down_whole_once_every_pod_is_idle(bench,
     assert sorted(pod["name"] for pod in bench.last["pods"]) == sorted(pipeline.load)
     assert bench.plane.get(top)["spec"] == {"replicas": 0}
     assert bench.kube_events() == [("GpuIdle", "LeaderWorkerSet"), ("Reclaimed", "LeaderWorkerSet")]
+
+
+async def test_a_reclaim_ends_in_the_ledgers_savings(bench, pipeline):
+    pod = bench.pod("forgotten", spec={"nodeName": pipeline.node})
+    pipeline.load = {"forgotten": 0}
+    policy = {"window": "2m", "reclaim_after": "4m", "evict_bare_pods": True, "apply_to_running": True}
+    pipeline.start(policy, prices=[{"gpu_hour": 2}])
+    for _ in range(12):
+        if answers := await pipeline.run(1):
+            break
+    assert answers == ["applied: evicted"]
+    freed_ms = await pipeline.removal_ms(pod)
+
+    hour_end_ms = floor_to(freed_ms, HOUR_MS) + HOUR_MS
+    pipeline.now_ms = hour_end_ms + BEHIND_MS + MINUTE_MS
+    with closing(Ledger(bench.folder / "savings.db")) as ledger:
+        rows = []
+        async with asyncio.timeout(90):
+            while not rows:
+                await pipeline.let_it_work(0.05)
+                await book_topic(bench.bus, bench.topics, ledger)
+                with ledger.reading() as connection:
+                    rows = savings_report(connection, ledger.calendar, Selection(), "action").rows
+    (row,) = rows
+    released, length_ms = row.kinds["released"], hour_end_ms - freed_ms
+    assert row.names == (bench.namespace, "Pod/forgotten", bench.last["spell"])
+    assert (released.microseconds, released.nanos) == (length_ms * 1000, round(length_ms * 2e9 / HOUR_MS))
+    assert row.kinds["realised"].microseconds == 0
