@@ -13,6 +13,7 @@ from connectors.fabric.store import read_tests
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
 from connectors.kubernetes.watcher import Watcher
+from connectors.prices import price_book
 from connectors.writer import Writer
 from schemas.bus import Bus
 from schemas.errors import FallowError
@@ -38,6 +39,8 @@ class KubernetesConnector:
         self._no_log = [lifecycle.beside(topics.karpenter)] if settings.karpenter is None else []
         self._control = ControlReader(bus, topics, lifecycle.reject)
         self._records = Records(settings)
+        for note in price_book(settings).notes:
+            log.warning("%s", note)
         self._sightings: list[Sighting] = []
         self._fabric: tuple[FabricTest, ...] | str | None = None  # the last tests sent, or the last error
         watcher.listeners.append(lambda sighting, _: self._sightings.append(sighting))

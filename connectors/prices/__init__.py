@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from connectors.prices.aws import aws_instances
 from connectors.prices.book import PriceBook
+from connectors.prices.card import read_card
 from connectors.prices.labels import INSTANCE_TYPE_LABELS
 from schemas.prices import Price
 from schemas.settings import Settings
@@ -41,4 +42,6 @@ class _Identity:
 
 @lru_cache(maxsize=16)
 def _open(identity: _Identity) -> PriceBook:
-    return PriceBook(identity.settings, [])
+    return PriceBook(
+        identity.settings, [read_card(name, identity.settings) for name in identity.settings.rate_cards]
+    )

@@ -17,8 +17,8 @@ NODE_POOL_LABELS = (
 # What a rate card may call a column, and the labels that it then stands for.
 TRAITS = {
     "node": (HOSTNAME,),
-    "instance type": INSTANCE_TYPE_LABELS,
-    "node pool": NODE_POOL_LABELS,
+    "instance type": (*INSTANCE_TYPE_LABELS, "instance-type"),
+    "node pool": (*NODE_POOL_LABELS, "pool", "nodepool", "node-pool"),
     "region": REGION_LABELS,
     "zone": ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
     "gpu model": (
@@ -26,6 +26,9 @@ TRAITS = {
         "karpenter.k8s.aws/instance-gpu-name",
         "eks.amazonaws.com/instance-gpu-name",
         "cloud.google.com/gke-accelerator",
+        "gpu-model",
+        "gpu-type",
+        "accelerator",
     ),
 }
 _CAPACITY_TYPE_LABELS = (
@@ -61,7 +64,7 @@ def instance_type(labels: Mapping[str, str]) -> str:
 
 def loose_facts(labels: Mapping[str, str]) -> Facts:
     """Labels as a rate card compares them: in any letter case, and a GPU model word by word."""
-    facts = set()
+    facts: set[tuple[str, str]] = set()
     for key, value in labels.items():
         key, value = key.lower(), value.lower()
         if key == "gpu model":

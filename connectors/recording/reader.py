@@ -69,7 +69,7 @@ class Recording:
         """The price rules, and whole rate cards, that match no Node here, perhaps by a typo."""
         nodes = (each.object.metadata.labels for each in self.sightings.found if each.object.kind == "Node")
         distinct = {frozenset(labels.items()) for labels in nodes}
-        used = {rate.origin for labels in distinct for rate in self._prices.rates_for(dict(labels))}
+        used = {origin for labels in distinct for origin in self._prices.origins_for(dict(labels))}
         origins = dict.fromkeys(rate.origin for rate in (*self._prices.rules, *self._prices.rows))
         return [origin for origin in origins if origin not in used]
 

@@ -9,7 +9,7 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from connectors.sheet import Row, Sheet, column_name
+from connectors.sheet import Row, column_name, read_csv, with_column
 from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, number, resources, span_ms, whole
 from schemas.errors import FallowError
 from schemas.objects import Host
@@ -59,7 +59,7 @@ class _Arrival(NamedTuple):
 
 def read_jobs(path: Path, hosts: Sequence[Host], levels: Sequence[str]) -> JobList:
     """`levels` are the config's. A label that a job names outside them is a level on its own."""
-    sheet = Sheet(path, _ALIASES)
+    sheet = read_csv(path, with_column("gpus", _ALIASES))
     reader = _Reader({label for host in hosts for label in host.labels})
     entries = []
     for count, row in enumerate(sheet.rows(), 1):

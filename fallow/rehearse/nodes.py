@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from connectors.sheet import Row, Sheet
+from connectors.sheet import Row, read_csv, with_column
 from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, resources, whole
 from schemas.errors import FallowError
 from schemas.objects import Host
@@ -17,7 +17,7 @@ _UNLIMITED = {"cpu": MAX_AMOUNT, "memory": MAX_AMOUNT}
 
 def read_nodes(path: Path) -> list[Host]:
     hosts: dict[str, Host] = {}
-    for row in Sheet(path, _ALIASES).rows():
+    for row in read_csv(path, with_column("gpus", _ALIASES)).rows():
         for host in _hosts_of(row):
             if host.name in hosts:
                 raise row.error(f"there is already a node named {host.name}")

@@ -1,0 +1,68 @@
+"""`fallow prices`: the config's rules and rate cards, as Fallow understood them."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from fallow.options import Config, Format, Output, echo_json, settings_of
+from fallow.text import printable
+from schemas.times import LATEST_MS, format_time
+
+if TYPE_CHECKING:
+    from connectors.prices.rates import Rate
+
+
+def prices(config: Config = None, output: Output = Format.TEXT) -> None:
+    """List the price rules and the rate cards' rows, in the order in which they are tried."""
+    from rich.console import Console
+
+    from connectors.prices import price_book
+    from connectors.prices.aws import LIST_NAME
+    from fallow.report.table import Table
+    from fallow.report.terminal import print_table
+
+    settings = settings_of(config)
+    book = price_book(settings)
+    rates = [*book.rules, *book.rows]
+    if output is Format.JSON:
+        echo_json(
+            {
+                "currency": settings.currency,
+                "time_zone": settings.ledger.calendar().name,
+                "prices": [_described(rate) for rate in rates],
+                "bundled_list": LIST_NAME if book.uses_list else None,
+                "notes": book.notes,
+            }
+        )
+        return
+    if rates:
+        columns = ["Where", "Name", "In force (UTC)", "Per", f"{settings.currency} an hour"]
+        print_table(Table("Prices", columns, [_cells(rate) for rate in rates], 4), Console())
+    rest = f"the {LIST_NAME}, as an estimate" if book.uses_list else "no price"
+    typer.echo(f"\nA node that no rule or row matches has {rest}.")
+    for note in book.notes:
+        typer.echo(printable(note))
+
+
+def _described(rate: "Rate") -> dict[str, object]:
+    from connectors.prices.rates import plain
+
+    return {
+        "name": rate.name,
+        "source": rate.source,
+        "where": rate.place or rate.origin,
+        "match": rate.match,
+        "purchase": "spot" if rate.is_for_spot else rate.kind,
+        "per": rate.per,
+        "per_hour": rate.node_hour(cards=1),
+        "as_written": {"amount": plain(rate.amount), "currency": rate.currency},
+        "from": format_time(rate.from_ms) if rate.from_ms else None,
+        "until": format_time(rate.until_ms) if rate.until_ms < LATEST_MS else None,
+    }
+
+
+def _cells(rate: "Rate") -> list[str]:
+    span = [f"from {format_time(rate.from_ms)}"] if rate.from_ms else []
+    span += [f"before {format_time(rate.until_ms)}"] if rate.until_ms < LATEST_MS else []
+    per = "GPU" if rate.per == "gpu" else "node"
+    return [rate.place or rate.origin, rate.name, " ".join(span) or "always", per, rate.node_hour(cards=1)]
