@@ -1,10 +1,9 @@
 """Streams the lines of a bill's files: CSV, gzipped or not, and Parquet."""
 
-import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, count, islice
-from operator import itemgetter
+from functools import lru_cache
+from itertools import count
 from pathlib import Path
 
 import pyarrow
@@ -13,13 +12,13 @@ import pyarrow.parquet
 from connectors.bills.cur import CUR
 from connectors.bills.focus import FOCUS
 from connectors.bills.rows import DecimalMark, Format, Row
-from connectors.text_file import read_lines
+from connectors.sheet import Layout, Sheet, read_csv
 from schemas.errors import FallowError
 
-# Archives and workbooks cannot be read. Passing over one would leave out a part of the bill in silence.
-_SUFFIXES = (".csv", ".tsv", ".gz", ".parquet", ".zip", ".xlsx")
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 20
+_FORMATS = FOCUS, CUR
+_WANTED = "the columns of FOCUS or of an AWS Cost and Usage Report"
+_READABLE = ".csv", ".tsv", ".gz", ".parquet"
+_UNREADABLE = ".zip", ".xlsx"  # passing over one in a folder would leave out a part of the bill in silence
 _PARQUET_ROWS_AT_ONCE = 20_000
 
 
@@ -36,76 +35,60 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def open_table(path: Path) -> tuple[Format, Iterator[Row]]:
-    return _open_parquet(path) if path.suffix.lower() == ".parquet" else _open_csv(path)
+    if path.suffix.lower() in _UNREADABLE:
+        raise FallowError(f"{path} is an archive or a workbook. Give the CSV or Parquet files themselves.")
+    if path.suffix.lower() != ".parquet":
+        sheet = read_csv(path, Layout(_column, _score, _WANTED))
+        return _format_of(sheet.columns, path), _csv_rows(path, sheet)
+    with _parquet_errors(path):
+        file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
+    headings = {_column(heading): heading for heading in file.schema_arrow.names if _column(heading)}
+    return _format_of(headings, path), _parquet_rows(path, file, headings)
 
 
 def _could_be_a_bill(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+    return path.suffix.lower() in _READABLE + _UNREADABLE and path.name[0] != "." and not path.is_dir()
 
 
-def _recognise(header: Sequence[str], path: Path) -> tuple[Format, dict[str, int]] | None:
-    for bill_format in (FOCUS, CUR):
-        if positions := bill_format.positions(header, path):
-            return bill_format, positions
-    return None
+def _letters(name: str) -> str:
+    """The same for lineItem/ResourceId, line_item_resource_id and Line Item Resource ID."""
+    return "".join(filter(str.isalnum, name.lower()))
 
 
-def _no_bill(path: Path) -> FallowError:
-    return FallowError(
-        f"{path} is neither FOCUS nor an AWS Cost and Usage Report: it has no header with columns such as "
-        "EffectiveCost or line_item_unblended_cost"
-    )
+_COLUMNS = {_letters(column): column for each in _FORMATS for column in each.required + each.optional}
 
 
-def _open_csv(path: Path) -> tuple[Format, Iterator[Row]]:
-    if path.suffix.lower() in (".zip", ".xlsx"):
-        raise FallowError(f"{path} is an archive or a workbook. Give the CSV or Parquet files themselves.")
-    lines = read_lines(path)
-    for header_line, line in enumerate(islice(lines, _MOST_TITLE_LINES), 1):
-        delimiter = max(_DELIMITERS, key=line.count)
-        header = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter))
-        if known := _recognise(header, path):
-            return known[0], _csv_rows(path, chain([line], lines), header_line - 1, delimiter, known[1])
-    raise _no_bill(path)
+@lru_cache(4096)
+def _column(heading: str) -> str:
+    """Empty for one that is not read."""
+    return _COLUMNS.get(_letters(heading), "")
 
 
-def _csv_rows(
-    path: Path, lines: Iterator[str], titles: int, delimiter: str, positions: dict[str, int]
-) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    pick, mark = itemgetter(*positions.values()), DecimalMark("." if delimiter == "," else "")
-    try:
-        header = next(reader)
-        width, names = len(header), pick(header)
-        for record in reader:
-            cells = pick(record + [""] * (width - len(record)) if len(record) < width else record)
-            # The header comes again where files were joined, at times after a byte-order mark.
-            if not any(cells) or sum(map(str.__eq__, cells[:3], names)) > 1:
-                continue
-            row = Row(path, titles + reader.line_num, dict(zip(positions, cells, strict=True)), mark)
-            if any(record[width:]):
-                raise row.error(f"{len(record)} cells, but the header has {width}")
-            yield row
-    except csv.Error as error:
-        raise FallowError(f"{path}:{titles + reader.line_num}: not CSV: {error}") from None
+def _score(columns: Collection[str]) -> int:
+    return max(each.score(columns) for each in _FORMATS)
+
+
+def _format_of(columns: Collection[str], path: Path) -> Format:
+    if not _score(columns):
+        raise FallowError(f"{path} does not have {_WANTED}")
+    best = max(_FORMATS, key=lambda each: each.score(columns))
+    best.check(columns, path)
+    return best
+
+
+def _csv_rows(path: Path, sheet: Sheet) -> Iterator[Row]:
+    mark = DecimalMark("." if sheet.delimiter == "," else "")
+    for row in sheet.rows():
+        yield Row(path, row.line, row.cells, mark)
     mark.check()
 
 
-def _open_parquet(path: Path) -> tuple[Format, Iterator[Row]]:
-    with _parquet_errors(path):
-        file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
-    if not (known := _recognise(file.schema_arrow.names, path)):
-        raise _no_bill(path)
-    return known[0], _parquet_rows(path, file, known[1])
-
-
-def _parquet_rows(path: Path, file: pyarrow.parquet.ParquetFile, positions: dict[str, int]) -> Iterator[Row]:
-    names = [file.schema_arrow.names[index] for index in positions.values()]
+def _parquet_rows(path: Path, file: pyarrow.parquet.ParquetFile, headings: dict[str, str]) -> Iterator[Row]:
     mark, numbers = DecimalMark("."), count(1)
     with _parquet_errors(path), file:
-        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=names):
-            for cells in zip(*(_as_text(batch[name]) for name in names), strict=True):
-                yield Row(path, next(numbers), dict(zip(positions, cells, strict=True)), mark)
+        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=list(headings.values())):
+            for cells in zip(*(_as_text(batch[heading]) for heading in headings.values()), strict=True):
+                yield Row(path, next(numbers), dict(zip(headings, cells, strict=True)), mark)
     mark.check()
 
 

@@ -1,7 +1,7 @@
 """The cells of a bill's file as text, numbers and times."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
@@ -28,22 +28,15 @@ class Format:
     to_get_resources: str
     line: Callable[["Row"], Line | None]
 
-    def positions(self, header: Sequence[str], path: Path) -> dict[str, int] | None:
-        """Where each column that matters is. None if the header is not of this format."""
-        columns = {_letters(column): column for column in self.required + self.optional}
-        named = [
-            (columns[name], index) for index, name in enumerate(map(_letters, header)) if name in columns
-        ]
-        positions = dict(named)
-        missing = [column for column in self.required if column not in positions]
-        if len(missing) > len(self.required) // 2:
-            return None
-        if missing:
+    def score(self, columns: Collection[str]) -> int:
+        """0 unless a header with these columns is of this format, if perhaps an incomplete one."""
+        found = sum(column in columns for column in self.required)
+        return found if 2 * found >= len(self.required) else 0
+
+    def check(self, columns: Collection[str], path: Path) -> None:
+        if missing := [column for column in self.required if column not in columns]:
             remedy = self.to_get_resources if missing == [self.resource_column] else "Export all columns."
             raise FallowError(f"{path} is {self.name}, but has no column {', '.join(missing)}. {remedy}")
-        if twice := [column for column, index in named if positions[column] != index]:
-            raise FallowError(f"{path} has two columns for {twice[0]}")
-        return positions
 
 
 @dataclass
@@ -125,11 +118,6 @@ class Row:
             )
         else:
             self.mark.known = mark
-
-
-def _letters(name: str) -> str:
-    """The same for lineItem/ResourceId, line_item_resource_id and Line Item Resource ID."""
-    return "".join(filter(str.isalnum, name.lower()))
 
 
 @lru_cache(4096)

@@ -71,9 +71,9 @@ def test_a_saved_sheet_reads_as_the_export(clean, change):
             ":5: ChargePeriodStart is empty. Remove any row of totals",
         ),
         (lambda text: text.replace("Simulated", '"Simulated', 1), "not CSV"),
-        (lambda text: text.replace("BilledCost", "effective_cost"), "two columns for EffectiveCost"),
+        (lambda text: text.replace("BilledCost", "effective_cost"), "two columns give EffectiveCost"),
         (lambda text: text.splitlines()[0], "has a header, but no lines"),
-        (lambda text: "", "neither FOCUS nor"),
+        (lambda text: "", "no header with the columns of FOCUS"),
     ],
 )
 def test_a_spoiled_sheet_names_the_cause(clean, change, message):

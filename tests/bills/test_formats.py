@@ -248,7 +248,7 @@ def without(row, column):
         ([focus("1"), focus("1", 1, BillingCurrency="EUR")], ":3: this line is in EUR"),
         ([focus("1", BillingCurrency="$")], "is not a currency code"),
         ([focus("1"), focus("1")], "running for 2 hours between 2026-09-17T00:00:00Z and"),
-        ([{"Date": "2026-09-17", "Cost": "1"}], "neither FOCUS nor an AWS"),
+        ([{"Date": "2026-09-17", "Cost": "1"}], "no header with the columns of FOCUS"),
     ],
 )
 def test_what_cannot_be_reconciled_is_refused(read, rows, message):
