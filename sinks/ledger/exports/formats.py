@@ -1,0 +1,32 @@
+"""The formats of an export, and which one a file's name asks for."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from schemas.errors import FallowError
+
+
+class Format(StrEnum):
+    CSV = "csv"
+    PARQUET = "parquet"
+    XLSX = "xlsx"
+    FOCUS = "focus"
+
+
+_BY_ENDING = {".csv": Format.CSV, ".parquet": Format.PARQUET, ".xlsx": Format.XLSX}
+
+
+def ending_of(path: Path) -> Format | None:
+    return _BY_ENDING.get(path.suffix.lower())
+
+
+def format_for(path: Path, wanted: Format | None) -> Format:
+    """Refuses a name that would mislead the program that opens the file."""
+    ending = ending_of(path)
+    if (chosen := wanted or ending) is None:
+        raise FallowError(f"{path} does not end in .csv, .parquet or .xlsx. Rename it, or give --format.")
+    fitting = (Format.CSV, Format.PARQUET) if chosen is Format.FOCUS else (chosen,)
+    if ending and ending not in fitting:
+        endings = " or ".join(f".{each}" for each in fitting)
+        raise FallowError(f"a file in the format {chosen} should end in {endings}, and not in {path.suffix}.")
+    return chosen

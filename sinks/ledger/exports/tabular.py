@@ -1,0 +1,48 @@
+"""Batches of rows as one CSV or Parquet file."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import polars as pl
+import polars.selectors as cs
+
+from sinks.ledger.csv_file import FORMULA_STARTS
+
+
+def write_csv(batches: Iterator[pl.DataFrame], file: BinaryIO, *, trim_zeros: bool) -> int:
+    """Returns the count of rows. Empty text and null are both an empty field."""
+    rows = 0
+    for index, batch in enumerate(batches):
+        cells = batch.with_columns(_as_text(batch[name]) for name in cs.expand_selector(batch, cs.string()))
+        if trim_zeros:
+            digits = cs.decimal().cast(pl.String)
+            cells = cells.with_columns(digits.str.strip_chars_end("0").str.strip_suffix("."))
+        # Through Python, so that a full disk is an OSError with its cause.
+        text = cells.write_csv(
+            include_header=index == 0, datetime_format="%Y-%m-%dT%H:%M:%S%.fZ", line_terminator="\r\n"
+        )
+        file.write(text.encode())
+        rows += batch.height
+    return rows
+
+
+def _as_text(names: pl.Series) -> pl.Series:
+    """A leading quote makes a spreadsheet show a name and not run it."""
+    formulas = names.str.head(1).is_in(FORMULA_STARTS)
+    if formulas.any():
+        names = names.zip_with(~formulas, "'" + names)
+    return names.set(names == "", None)
+
+
+def write_parquet(batches: Iterator[pl.DataFrame], file: BinaryIO) -> int:
+    """Returns the count of rows."""
+    from pyarrow.parquet import ParquetWriter
+
+    first = next(batches).to_arrow()
+    rows: int = first.num_rows
+    with ParquetWriter(file, first.schema, compression="zstd") as writer:
+        writer.write_table(first)
+        for batch in batches:
+            writer.write_table(batch.to_arrow())
+            rows += batch.height
+    return rows
