@@ -21,6 +21,7 @@ from streams.folds.fleet import FleetFold
 from streams.stage import AbridgedFleetStage, Stage
 from tests.folds.delivery import deliver
 from tests.folds.histories import START_MS, histories
+from tests.support.scene import at
 
 some = settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
 _TIMES = ("time_ms", "noticed_ms", "bound_ms", "created_ms", "until_ms")
@@ -112,6 +113,15 @@ def test_the_histories_are_rich_enough_to_strand_a_node_whose_hours_repeat():
 
     rarely = settings(some, max_examples=500, phases=["generate"], derandomize=True)
     assert find(long_histories(), is_rich, settings=rarely)
+
+
+@pytest.mark.parametrize("noticed", [119.5, 120, 299.5, 300, 310])
+def test_a_sleeping_node_wakes_for_an_end_that_it_was_told_of_hours_before(scene, noticed):
+    scene.node("n1", end=noticed + 240)
+    scene.events[-1]["missedSince"] = at(5)
+    scene.pod("ml/a", "n1", end=noticed)
+    scene.events[-1]["missedSince"] = at(5)
+    assert scene.replay(end=800).minutes() == {"unmeasured": noticed, "free": 240}
 
 
 def test_a_quiet_month_takes_a_step_an_hour_in_the_fleet_fold_and_a_few_in_the_others(scene):
