@@ -22,6 +22,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.parse
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.openb
+	$(BIN)/python -m benchmarks.ledger
 
 # Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
 soak: .venv/.installed-dev

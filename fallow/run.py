@@ -79,7 +79,8 @@ async def _run_ledger(settings: Settings, bus: Bus) -> None:
     from sinks.ledger.sink import patiently, run_ledger_sink
     from sinks.ledger.store import Ledger
 
-    location, time_zone = ledger_location(settings), settings.ledger.time_zone
+    # The prices' dates are read in the config's zone, so it must be the ledger's even where it is not given.
+    location, time_zone = ledger_location(settings), settings.ledger.calendar().name
     with closing(await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))) as ledger:
         await run_ledger_sink(bus, settings.cluster, settings.topics(), ledger)
 

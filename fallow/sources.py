@@ -11,6 +11,7 @@ from connectors.kubernetes.client import Kubernetes, connect
 from connectors.kubernetes.connector import KubernetesConnector
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.watcher import PLACES, Watcher, everything
+from connectors.prices import price_book
 from connectors.recording.recorder import Recorder
 from connectors.writer import Writer
 from fallow.roles import Role
@@ -29,6 +30,8 @@ async def run_sources(
     topics = settings.topics()
     karpenter = settings.karpenter if Role.KARPENTER in roles else None
     watches = Role.KUBERNETES in roles or Role.DCGM in roles
+    if karpenter or Role.KUBERNETES in roles:
+        price_book(settings)  # so that a broken rate card shows now, and not at the first node
     async with AsyncExitStack() as stack:
         api = None
         if watches or (karpenter and not karpenter.file):

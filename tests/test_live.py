@@ -6,7 +6,6 @@ A finding needs a whole minute on the clock, so all ways of running share one cl
 import json
 import time
 from contextlib import ExitStack, closing
-from decimal import Decimal
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -97,13 +96,12 @@ def live(control_plane, kafka, tmp_path_factory):
         )
 
 
-def statements(config):
-    with closing(Ledger(config.parent / "fallow-state" / "ledger.db")) as ledger:
-        return list(ledger.statements("live"))
-
-
 def entries(config, **wanted):
-    every = (entry for statement in statements(config) for entry in statement.entries)
+    with (
+        closing(Ledger(config.parent / "fallow-state" / "ledger.db")) as ledger,
+        ledger.reading() as connection,
+    ):
+        every = connection.exec_driver_sql("SELECT * FROM ledger_entries").all()
     return [entry for entry in every if all(getattr(entry, key) == value for key, value in wanted.items())]
 
 
@@ -118,10 +116,9 @@ def fit(config):
 
 
 def assert_adds_up_without_a_gap(config):
-    booked = statements(config)
-    span_ms = parse_time(booked[-1].period_end) - parse_time(booked[0].period_start)
-    seconds = sum(Decimal(entry.gpu_seconds) for statement in booked for entry in statement.entries)
-    assert seconds == Decimal(4 * span_ms) / 1000
+    booked = entries(config)
+    span_ms = parse_time(max(e.period_end for e in booked)) - parse_time(min(e.period_start for e in booked))
+    assert sum(entry.gpu_microseconds for entry in booked) == 4 * span_ms * 1000
 
 
 def test_a_role_to_a_process_through_kafka(live, kafka):

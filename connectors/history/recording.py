@@ -13,6 +13,7 @@ from connectors.history.keys import Keys
 from connectors.history.lacks import lacks
 from connectors.history.objects import watch_events
 from connectors.history.state import QUERIED_METRICS, State
+from connectors.prices import price_book
 from connectors.recording.period import Period
 from schemas.errors import FallowError
 from schemas.samples import FROZEN_AFTER_MS
@@ -41,7 +42,7 @@ async def write_history(
     matched = [
         *labels,
         *(key for policy in settings.policies for key in policy.match.labels),
-        *(key for price in settings.prices for key in price.match),
+        *price_book(settings).label_keys(),
     ]
     payers = [*settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
     keys = Keys([*matched, *payers, *settings.levels()])

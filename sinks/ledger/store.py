@@ -91,7 +91,7 @@ class Ledger:
         if time_zone not in (None, own_zone):
             raise FallowError(
                 f"the ledger {self.name} bills in {own_zone}, but ledger.time_zone is {time_zone}. "
-                "To change the zone, rebuild the ledger in a new database."
+                f"Set it to {own_zone}, or rebuild the ledger in a new database."
             )
         return Calendar(own_zone)
 

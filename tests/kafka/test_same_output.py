@@ -1,7 +1,7 @@
 """The same records give the same events and ledger through Kafka as in process, whatever goes wrong."""
 
 import asyncio
-import io
+import csv
 import json
 import signal
 from contextlib import ExitStack, closing
@@ -19,7 +19,9 @@ from connectors.recording.spool import Spool
 from fallow.config import load_settings
 from fallow.storage import topic_specs
 from schemas import batches
-from sinks.ledger.csv_file import LedgerCsv
+from sinks.ledger.csv_file import COLUMNS
+from sinks.ledger.exports.export import export
+from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
 from tests.support.command import eventually, fallow, running
 from tests.support.kafka_client import once, read_json
@@ -66,12 +68,10 @@ def pipeline(day, kafka, tmp_path, monkeypatch):
         )
 
     def booked():
-        text = io.StringIO(newline="")
+        """The database's entries, in the columns of a replay's ledger.csv."""
         with closing(Ledger(tmp_path / "fallow-state" / "ledger.db")) as store:
-            writer = LedgerCsv(text)
-            for statement in store.statements("demo"):
-                writer.write(statement)
-        return sorted(text.getvalue().splitlines())
+            export(store, Selection(), tmp_path / "booked.csv")
+        return rows_of(tmp_path / "booked.csv")
 
     def check_events(topic):
         wanted = [event for event in day.events + day.jobs if topics.of_event(event["type"]) == topic]
@@ -80,7 +80,7 @@ def pipeline(day, kafka, tmp_path, monkeypatch):
         assert once(read_json(kafka.brokers, topic)) == wanted
 
     def check():
-        wanted = sorted((day.folder / "ledger.csv").read_text().splitlines())
+        wanted = rows_of(day.folder / "ledger.csv")
         eventually(lambda: len(booked()) >= len(wanted), "the whole ledger")
         assert booked() == wanted
         for topic in (*topics.events, topics.jobs):
@@ -97,6 +97,11 @@ def pipeline(day, kafka, tmp_path, monkeypatch):
             check=check,
             statements=lambda: len(once(read_json(kafka.brokers, topics.ledger))),
         )
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return sorted([row[name] for name in COLUMNS] for row in csv.DictReader(file))
 
 
 def in_time_order(messages):

@@ -12,7 +12,7 @@ from sinks.ledger.store import Ledger
 def new_location(request, tmp_path):
     """Gives a path or URL with no ledger at it yet."""
     if request.param == "postgresql":
-        return request.getfixturevalue("postgresql").new_database
+        return request.getfixturevalue("postgresql").new_schema
     numbers = count()
     return lambda: str(tmp_path / f"ledger-{next(numbers)}.db")
 

@@ -29,6 +29,12 @@ class Postgresql:
         with psycopg.connect(self.url(database), autocommit=True) as connection:
             connection.execute(statement)
 
+    def new_schema(self):
+        """Returns a URL that sees only it. It is much cheaper than a database."""
+        name = f"ledger_{next(self._numbers)}"
+        self.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url('postgres')}?options=-csearch_path%3D{name}"
+
     def new_database(self):
         """Returns its URL."""
         name = f"ledger_{next(self._numbers)}"

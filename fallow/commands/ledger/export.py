@@ -1,5 +1,6 @@
 """`fallow ledger export`."""
 
+import gc
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -44,6 +45,7 @@ def export(
             "--overhead is for an xlsx statement. The other formats hold the entries as booked."
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
+    gc.set_threshold(500_000)  # else half of the reading goes on searching each batch's rows for cycles
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
         rule = overhead or settings.ledger.overhead

@@ -63,6 +63,7 @@ def opened(
     with closing(
         Ledger(location or ledger_location(settings), settings.ledger.time_zone, create=create)
     ) as ledger:
+        settings.ledger.time_zone = ledger.calendar.name  # for the dates of prices
         yield settings, ledger
 
 

@@ -23,7 +23,7 @@ COLUMNS = (
     *("outcome", "kind", "usage_month", "billing_month", "statement_id"),
     *("adjustment_id", "adjustment_made", "adjustment_by", "adjustment_reason"),
 )
-BATCH_ROWS = 30_000  # a batch's keys become the parameters of one query, and SQLite takes 32,766
+BATCH_ROWS = 40_000
 
 _PRICE_DIGITS = 18
 _DTYPES = {int: pl.Int64, str: pl.String, bool: pl.Boolean}
@@ -82,8 +82,10 @@ def _frame(query: sql.Select[Any], rows: Sequence[Sequence[Any]]) -> pl.DataFram
 
 def _described(connection: sql.Connection, batch: pl.DataFrame) -> pl.DataFrame:
     for name, query in _SHARED.items():
-        wanted = query.selected_columns["key"].in_(batch[name].unique().to_list())
-        shared = _frame(query, connection.execute(query.where(wanted)).all())
+        # The keys are integers, and are written out since as many parameters are slow to compile.
+        keys = ", ".join(map(str, batch[name].unique().sort().to_list())) or "NULL"
+        wanted = query.where(query.selected_columns["key"].bool_op("IN")(sql.literal_column(f"({keys})")))
+        shared = _frame(query, connection.execute(wanted, execution_options={"compiled_cache": None}).all())
         batch = batch.join(shared, how="left", left_on=name, right_on="key", maintain_order="left")
     return batch.with_columns(
         period_start=_instant("start_ms"),

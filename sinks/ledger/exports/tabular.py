@@ -8,6 +8,8 @@ import polars.selectors as cs
 
 from sinks.ledger.csv_file import FORMULA_STARTS
 
+_RFC_3339 = "%Y-%m-%dT%H:%M:%S%.fZ"  # with milliseconds only where there are any
+
 
 def write_csv(batches: Iterator[pl.DataFrame], file: BinaryIO, *, trim_zeros: bool) -> int:
     """Returns the count of rows. Empty text and null are both an empty field."""
@@ -17,11 +19,7 @@ def write_csv(batches: Iterator[pl.DataFrame], file: BinaryIO, *, trim_zeros: bo
         if trim_zeros:
             digits = cs.decimal().cast(pl.String)
             cells = cells.with_columns(digits.str.strip_chars_end("0").str.strip_suffix("."))
-        # Through Python, so that a full disk is an OSError with its cause.
-        text = cells.write_csv(
-            include_header=index == 0, datetime_format="%Y-%m-%dT%H:%M:%S%.fZ", line_terminator="\r\n"
-        )
-        file.write(text.encode())
+        cells.write_csv(file, include_header=index == 0, datetime_format=_RFC_3339, line_terminator="\r\n")
         rows += batch.height
     return rows
 

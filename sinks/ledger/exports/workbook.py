@@ -118,11 +118,13 @@ class Sheet:
         """Until then it keeps a file open."""
         self._page.close()
 
-    def _append(self, cells: Sequence[Cell]) -> None:
+    def _append(self, cells: Sequence[Cell | None]) -> None:
         self._page.append(cells)
         self._rows += 1
 
-    def _cell(self, index: int, value: Value, look: str) -> Cell:
+    def _cell(self, index: int, value: Value, look: str) -> Cell | None:
+        if not value and look == "plain":
+            return None
         if isinstance(value, Link):
             cell = _filled(self._styled(index, "link", "General"), value.text)
             cell.hyperlink = Hyperlink(ref="", location=f"{quote_sheetname(value.sheet.name)}!A1")
