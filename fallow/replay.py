@@ -1,7 +1,7 @@
 """`fallow replay`: folds a recording, and writes out its events, its ledger and a report."""
 
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.recording.reader import Recording
-from fallow.folding import DEAD_LETTERS, Letters, Source, folded, ignored, unused_prices
+from fallow.folding import DEAD_LETTERS, Folded, Letters, Source, folded, ignored, unused_prices
 from fallow.replay_ledger import ReplayLedger
 from fallow.report.html import write_report
 from fallow.report.summary import Summary
@@ -42,13 +42,32 @@ async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary
         job.out.mkdir(parents=True, exist_ok=True)
     source = Source(job.folder, job.start_ms, job.end_ms, leave_out)
     async with folded(source, settings, progress, abridged=True) as done:
-        summary = Summary(settings.cluster, str(done.period), simulated=job.simulated)
-        await _collect(done.bus, done.settings, done.scratch, summary, done.letters)
-        done.letters.close()
-        summary.notes += _notes(job, done.paths, done.recording, done.letters)
-        write_report(summary, done.scratch / REPORT)
-        for name in OUTPUTS:
-            shutil.move(done.scratch / name, job.out / name)
+        notes, last_notes = _notes(done.recording), ignored(job.folder, done.paths)
+        return await write_outputs(
+            done, job.out, progress, notes=notes, last_notes=last_notes, simulated=job.simulated
+        )
+
+
+async def write_outputs(
+    done: Folded,
+    out: Path,
+    progress: Progress,
+    *,
+    notes: Sequence[str] = (),
+    last_notes: Sequence[str] = (),
+    simulated: bool = False,
+) -> Summary:
+    """Writes all of `OUTPUTS` into the folder `out`, or none. `done` may be abridged.
+
+    `notes` say what was read. They come before the notes on dead letters, and `last_notes` after those.
+    """
+    summary = Summary(done.settings.cluster, str(done.period), simulated=simulated)
+    await _collect(done.bus, done.settings, done.scratch, summary, done.letters)
+    done.letters.close()
+    summary.notes += [*notes, *_skipped(done.letters), *last_notes]
+    write_report(summary, done.scratch / REPORT)
+    for name in OUTPUTS:
+        shutil.move(done.scratch / name, out / name)
     return summary
 
 
@@ -92,7 +111,7 @@ async def _each_once(bus: Bus, topic: str) -> AsyncIterator[bytes]:
                 yield message.value
 
 
-def _notes(job: Replay, paths: list[Path], recording: Recording, letters: Letters) -> list[str]:
+def _notes(recording: Recording) -> list[str]:
     counts = recording.counts
     notes = [
         f"Read GPU samples: {counts.samples:,}. "
@@ -110,9 +129,10 @@ def _notes(job: Replay, paths: list[Path], recording: Recording, letters: Letter
         notes.append(f"Values dropped as out of range: {counts.dropped_values:,}.")
     if counts.unplaced:
         notes.append(f"GPU samples dropped for having no known node: {counts.unplaced:,}.")
-    if letters.count:
-        notes += [
-            f"Skipped as unusable: {letters.count:,}, listed in {DEAD_LETTERS}. The first:",
-            *letters.first,
-        ]
-    return notes + ignored(job.folder, paths)
+    return notes
+
+
+def _skipped(letters: Letters) -> list[str]:
+    if not letters.count:
+        return []
+    return [f"Skipped as unusable: {letters.count:,}, listed in {DEAD_LETTERS}. The first:", *letters.first]
