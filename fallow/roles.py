@@ -11,6 +11,7 @@ class Role(StrEnum):
     LEDGER = "ledger"
     REAPER = "reaper"
     CHAT = "chat"
+    DASHBOARD = "dashboard"
 
 
 SOURCE_ROLES = frozenset({Role.KUBERNETES, Role.DCGM, Role.KARPENTER})

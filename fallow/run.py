@@ -52,6 +52,10 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
                 from sinks.chat.sink import run_chat
 
                 tasks.create_task(run_chat(settings, bus))
+            if Role.DASHBOARD in roles:
+                from fallow.dashboard.app import run_dashboard
+
+                tasks.create_task(run_dashboard(settings, bus, is_asked_for=bool(chosen)))
             if isinstance(bus, SqliteBus):
                 tasks.create_task(_expire(settings, bus))
 
@@ -102,6 +106,7 @@ def _roles(settings: Settings, chosen: Collection[Role]) -> list[Role]:
         and "a karpenter section in the config, at least `karpenter: {}`",
         Role.REAPER: not settings.policies and "policies in the config",
         Role.CHAT: settings.chat is None and "a chat section in the config",
+        Role.DASHBOARD: not settings.dashboard.enabled and "dashboard.enabled to be true",
     }
     for role in chosen:
         if lacking.get(role):

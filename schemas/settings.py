@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from schemas.chat_settings import ChatSettings
+from schemas.dashboard_settings import DashboardSettings
 from schemas.ledger_settings import Assignment, LedgerSettings
 from schemas.lifecycle import Rules
 from schemas.objects import FleetRules
@@ -167,6 +168,7 @@ class Settings(Section):
     karpenter: KarpenterSettings | None = None
     reaper: ReaperSettings = field(default_factory=ReaperSettings)
     chat: ChatSettings | None = None
+    dashboard: DashboardSettings = field(default_factory=DashboardSettings)
     kafka: KafkaSettings = field(default_factory=KafkaSettings)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
 

@@ -1,0 +1,86 @@
+"""The dashboard as an aiohttp application. To serve it, also in a test:
+
+    async with listening(make_app(settings, bus)) as url: ...
+
+It listens on `settings.dashboard.listen`, where 127.0.0.1:0 is any free port.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from fallow.dashboard.access import ACCESS, Access, Session, session_of
+from fallow.dashboard.context import BUS, SETTINGS
+from fallow.dashboard.guard import SIGN_IN, SIGN_OUT, add_headers, errors_as_json, guard
+from fallow.dashboard.openapi import Json, describe
+from fallow.dashboard.routes import MAX_BODY_BYTES, Routes
+from fallow.dashboard.sign_in import sign_in, sign_out
+from schemas.bus import Bus
+from schemas.errors import FallowError
+from schemas.settings import Settings
+
+log = logging.getLogger(__name__)
+
+api = Routes()
+
+
+class CannotListen(FallowError):
+    pass
+
+
+@api.get("/session")
+async def session(request: web.Request) -> Session:
+    """Who you are, and what you may do"""
+    return session_of(request)
+
+
+@api.get("/openapi.json")
+async def openapi(request: web.Request) -> Json:
+    """This document"""
+    return describe(ROUTES, request.app[ACCESS].cookie_name)
+
+
+ROUTES = [*api]
+
+
+def make_app(settings: Settings, bus: Bus) -> web.Application:
+    app = web.Application(middlewares=[errors_as_json, guard], client_max_size=MAX_BODY_BYTES)
+    app[SETTINGS], app[BUS], app[ACCESS] = settings, bus, Access(settings)
+    app.on_response_prepare.append(add_headers)
+    app.router.add_post(SIGN_IN, sign_in)
+    app.router.add_post(SIGN_OUT, sign_out)
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, route.serve)
+    return app
+
+
+@asynccontextmanager
+async def listening(app: web.Application) -> AsyncIterator[str]:
+    """Yields the URL, with no slash at its end."""
+    host, port = app[SETTINGS].dashboard.address()
+    shown = f"[{host}]" if ":" in host else host
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise CannotListen(f"the dashboard cannot listen on {shown}:{port}: {error.strerror}") from None
+        yield f"http://{shown}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+async def run_dashboard(settings: Settings, bus: Bus, *, is_asked_for: bool) -> None:
+    """A dashboard that nobody asked for does not stop the pipeline over a port."""
+    try:
+        async with listening(make_app(settings, bus)) as url:
+            log.info("the dashboard is at %s", url)
+            await asyncio.Event().wait()
+    except CannotListen as error:
+        if is_asked_for or settings.dashboard.listen:
+            raise
+        log.warning("%s. Fallow runs without it; set dashboard.listen to another port.", error)

@@ -1,0 +1,65 @@
+"""The bodies and answers of the routes that change things.
+
+POST /api/v1/actions/snooze    SnoozeRequest -> Accepted
+POST /api/v1/actions/reclaim   WorkloadRequest -> Accepted
+POST /api/v1/actions/restore   WorkloadRequest -> Accepted
+GET  /api/v1/policies          -> Policies
+POST /api/v1/policies/edit     EditRequest -> Accepted
+POST /api/v1/policies/reset    ResetRequest -> Accepted
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from schemas.times import Timestamp
+
+_Name = Annotated[str, Meta(min_length=1, max_length=253)]
+
+
+class WorkloadRequest(Struct, forbid_unknown_fields=True):
+    """Names a top owner, or a bare pod with the kind Pod."""
+
+    namespace: _Name
+    kind: _Name
+    name: _Name
+
+
+class SnoozeRequest(WorkloadRequest):
+    seconds: Annotated[int, Meta(ge=60, le=7 * 86400)]
+    reason: Annotated[str, Meta(max_length=200)] = ""
+
+
+class ResetRequest(Struct, forbid_unknown_fields=True):
+    rule: _Name
+    revision: _Name  # as last read. If the rule has changed since, the answer is 409.
+
+
+class EditRequest(ResetRequest):
+    priority: Annotated[int, Meta(ge=8000, le=10000)]
+    idle_threshold_seconds: Annotated[int, Meta(ge=60, le=86400)]
+
+
+class Accepted(Struct):
+    """The request is on the control topic. What comes of it is in the log of actions."""
+
+    id: str
+    by: str
+    message: str
+
+
+class PolicyInForce(Struct):
+    rule: str
+    revision: str
+    frameworks: list[str]  # those that it can match
+    priority: int
+    idle_threshold_seconds: int
+    configured_priority: int
+    configured_idle_threshold_seconds: int
+    edited_by: str | None
+    edited_at: Timestamp | None
+
+
+class Policies(Struct):
+    editing_enabled: bool
+    rules: list[PolicyInForce]  # the first that matches a workload applies

@@ -1,0 +1,124 @@
+"""What every request must pass before its handler, and what every answer carries."""
+
+import logging
+from http import HTTPStatus
+from urllib.parse import urlencode
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from fallow.dashboard.access import ACCESS, CSRF_HEADER, SESSION, Session, is_same
+from fallow.dashboard.context import SETTINGS
+from fallow.dashboard.routes import MAX_BODY_BYTES, Problem, Refusal, json_response
+from schemas.dashboard_settings import DashboardSettings, is_loopback
+from schemas.errors import FallowError
+
+log = logging.getLogger(__name__)
+
+SIGN_IN, SIGN_OUT, STATIC = "/sign-in", "/sign-out", "/static/"
+
+_HEADERS = {
+    # plotly.js sets styles inline, and draws some images from data and blob URLs.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; "
+        "img-src 'self' data: blob:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Referrer-Policy": "same-origin",  # with no-referrer, a form would be sent with `Origin: null`
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Server": "Fallow",
+}
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault(
+        "Cache-Control", "no-cache" if request.path.startswith(STATIC) else "no-store"
+    )
+    if response.status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        if request.method == "POST":
+            who = request[SESSION].by if SESSION in request else request.remote
+            log.warning("refused POST %r by %s: %r", request.path, who, str(refusal))
+        return json_response(Problem(str(refusal)), refusal.status)
+    except FallowError as error:
+        return json_response(Problem(str(error)), HTTPStatus.BAD_REQUEST)
+    except web.HTTPRequestEntityTooLarge as error:
+        return json_response(Problem(f"the body is larger than {MAX_BODY_BYTES // 1024} KiB"), error.status)
+    except web.HTTPError as error:
+        if not _is_api(request):
+            raise
+        response = json_response(Problem(f"{error.reason}: {request.method} {request.path}"), error.status)
+        response.headers.extend(("Allow", each) for each in error.headers.getall("Allow", ()))
+        return response
+    except (web.HTTPException, ConnectionResetError):
+        raise
+    except Exception:
+        log.exception("%s %r failed", request.method, request.path)
+        return json_response(Problem("Fallow failed; its log says why"), HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """It goes by the method and not by the route, so that no route can be left unguarded."""
+    settings = request.app[SETTINGS].dashboard
+    _check_host(request, settings)
+    is_change = request.method not in ("GET", "HEAD")
+    if is_change:
+        _check_origin(request)
+    if request.path in (SIGN_IN, SIGN_OUT) or (request.path.startswith(STATIC) and not is_change):
+        return await handler(request)
+    if not (session := request.app[ACCESS].identify(request)):
+        if not settings.tokens:
+            raise Refusal(
+                HTTPStatus.UNAUTHORIZED, "no proxy of dashboard.proxy.addresses has said who you are"
+            )
+        if _is_api(request) or is_change:
+            raise Refusal(
+                HTTPStatus.UNAUTHORIZED, "sign in, or send a token as `Authorization: Bearer TOKEN`"
+            )
+        raise web.HTTPSeeOther(f"{SIGN_IN}?{urlencode({'next': request.path_qs})}")
+    request[SESSION] = session
+    if is_change:
+        _check_change(request, session)
+    return await handler(request)
+
+
+def _is_api(request: web.Request) -> bool:
+    return request.path.startswith("/api/")
+
+
+def _check_host(request: web.Request, settings: DashboardSettings) -> None:
+    """Any web site can point its own name at 127.0.0.1, and then read what it is sent from there."""
+    if not (settings.is_on_loopback() or settings.hosts):
+        return
+    name, colon, port = request.host.rpartition(":")
+    host = (name if colon and port.isdigit() else request.host).strip("[]").lower()
+    if not is_loopback(host) and host not in map(str.lower, settings.hosts):
+        raise Refusal(HTTPStatus.FORBIDDEN, f"the host {host!r} is not localhost or one of dashboard.hosts")
+
+
+def _check_origin(request: web.Request) -> None:
+    """A request with neither header is not a browser's."""
+    site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
+    ours = (None, f"http://{request.host}", f"https://{request.host}")
+    if not (site == "same-origin" if site else origin in ours):
+        raise Refusal(HTTPStatus.FORBIDDEN, "a change may not come from another site")
+
+
+def _check_change(request: web.Request, session: Session) -> None:
+    if session.role != "admin":
+        raise Refusal(HTTPStatus.FORBIDDEN, f"a change needs the admin role, and {session.user} is a viewer")
+    if request.content_type != "application/json":
+        raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "a change needs `Content-Type: application/json`")
+    # A browser never sends a Bearer token of its own accord.
+    if session.via != "token" and not is_same(request.headers.get(CSRF_HEADER, ""), session.csrf_token):
+        raise Refusal(HTTPStatus.FORBIDDEN, f"{CSRF_HEADER} is missing or out of date. Reload the page.")

@@ -1,0 +1,91 @@
+"""The `dashboard` section of the config. No error here repeats a token."""
+
+import re
+from ipaddress import ip_address, ip_network
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from schemas.sections import Name, Section
+
+AccessRole = Literal["viewer", "admin"]
+_HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
+
+DEFAULT_LISTEN = "127.0.0.1:8470"
+LEAST_TOKEN_CHARS = 24
+
+
+class Token(Section):
+    role: AccessRole = "viewer"
+    token: str | None = None
+    token_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.token) == bool(self.token_file):
+            raise ValueError("give exactly one of token and token_file")
+
+
+class Proxy(Section):
+    """One that authenticates people, and says in headers who they are."""
+
+    addresses: Annotated[list[str], Meta(min_length=1)]
+    user_header: _HeaderName = "X-Forwarded-User"
+    groups_header: _HeaderName = "X-Forwarded-Groups"
+    admin_users: list[str] = field(default_factory=list)
+    admin_groups: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for each in self.addresses:
+            try:
+                network = ip_network(each)
+            except ValueError:
+                raise ValueError(f"addresses: {each!r} is no address or range such as 10.0.4.0/24") from None
+            if not network.prefixlen:
+                raise ValueError(f"addresses: {each} would let anybody say who they are")
+
+    def is_at(self, address: str) -> bool:
+        return any(ip_address(address) in ip_network(each) for each in self.addresses)
+
+
+class DashboardSettings(Section):
+    enabled: bool = True
+    listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
+    hosts: list[str] = field(default_factory=list)
+    anonymous: Literal["none", "viewer", "admin"] | None = None
+    tokens: dict[Name, Token] = field(default_factory=dict)
+    proxy: Proxy | None = None
+    edit_policies: bool = False
+
+    def __post_init__(self) -> None:
+        is_guarded = bool(self.tokens or self.proxy)
+        if not self.is_on_loopback() and not is_guarded:
+            raise ValueError(f"to listen on {self.listen}, which is not loopback, it needs tokens or a proxy")
+        if self.anonymous in ("viewer", "admin") and not self.is_on_loopback():
+            raise ValueError(f"anonymous must be none on {self.listen}, which is not loopback")
+        if self.anonymous == "none" and not is_guarded:
+            raise ValueError("with anonymous: none, nobody can get in without tokens or a proxy")
+        if not all(re.fullmatch(r"[\w.-]+", each) for each in self.hosts):
+            raise ValueError("each of hosts must be a name such as fallow.example.com, with no port")
+
+    def address(self) -> tuple[str, int]:
+        """Port 0 is any free one."""
+        match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", self.listen or DEFAULT_LISTEN)
+        if not match or int(match[3]) > 65535:
+            raise ValueError(f"listen must be HOST:PORT, such as {DEFAULT_LISTEN}")
+        return match[1] or match[2], int(match[3])
+
+    def is_on_loopback(self) -> bool:
+        return is_loopback(self.address()[0])
+
+    def anonymous_role(self) -> AccessRole | None:
+        """Behind a proxy, a request that names nobody has gone around it."""
+        if self.anonymous is None:
+            return "viewer" if self.is_on_loopback() and not self.proxy else None
+        return None if self.anonymous == "none" else self.anonymous
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
