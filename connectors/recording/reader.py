@@ -28,7 +28,7 @@ from schemas.batches import Timed, encode_timed, pack
 from schemas.bus import Message
 from schemas.dead_letters import DeadLetter, Reject
 from schemas.karpenter import KarpenterLine
-from schemas.lifecycle import Node, Stop
+from schemas.lifecycle import Change, Node, Stop
 from schemas.objects import Fabric
 from schemas.samples import Scrape
 from schemas.settings import Settings
@@ -114,14 +114,8 @@ class Recording:
             self._spool.add_scrapes(samples.scrapes(self._directory.locate, period.start_ms))
         return period
 
-    def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
-        """May be called again with other settings, such as other policies. Nothing is read twice."""
-
-        def batches(topic: str, partition: int, encoded: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
-            return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))
-
-        topics, partitions = self._topics, range(self._topics.partitions)
-        settings = settings or self._settings
+    def changes(self, period: Period, settings: Settings) -> tuple[list[Change], list[Change]]:
+        """The records of the lifecycle topic and of the objects topic, not yet clamped to the period."""
         joined = Records(settings)
         joined.view.add(settings.fleet_rules(0))
         joined.view.add(self._fabric)
@@ -134,6 +128,21 @@ class Recording:
             [change for change in records if change.time_ms < period.end_ms or isinstance(change, Stop)]
             for records in joined.drain()
         )
+        return changes, objects
+
+    def scrapes_of(self, node: str, period: Period) -> Iterator[Scrape]:
+        """One node's samples, oldest first, with the same lead-in as the folds get."""
+        return self._spool.scrapes_of(node, period.start_ms - _LEAD_IN_MS, period.end_ms)
+
+    def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
+        """May be called again with other settings, such as other policies. Nothing is read twice."""
+
+        def batches(topic: str, partition: int, encoded: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
+            return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))
+
+        topics, partitions = self._topics, range(self._topics.partitions)
+        settings = settings or self._settings
+        changes, objects = self.changes(period, settings)
         self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
         rules: list[Timed] = [settings.rules(0)]
         for partition, share in route(changes, topics, partitions).items():

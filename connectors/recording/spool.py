@@ -19,8 +19,9 @@ class Spool:
             PRAGMA journal_mode = OFF;
             PRAGMA synchronous = OFF;
             CREATE TABLE answers (source TEXT, line INTEGER, body BLOB);
-            CREATE TABLE scrapes (part INTEGER, time_ms INTEGER, body BLOB);
+            CREATE TABLE scrapes (part INTEGER, time_ms INTEGER, node TEXT, body BLOB);
             CREATE INDEX in_order ON scrapes (part, time_ms);
+            CREATE INDEX by_node ON scrapes (node, time_ms);
         """)
 
     def close(self) -> None:
@@ -34,8 +35,10 @@ class Spool:
             yield source, line, msgspec.json.decode(body, type=Answer)
 
     def add_scrapes(self, scrapes: Iterable[Scrape]) -> None:
-        rows = ((self._topics.partition_of(s.node), s.time_ms, msgspec.json.encode(s)) for s in scrapes)
-        self._db.executemany("INSERT INTO scrapes VALUES (?, ?, ?)", rows)
+        rows = (
+            (self._topics.partition_of(s.node), s.time_ms, s.node, msgspec.json.encode(s)) for s in scrapes
+        )
+        self._db.executemany("INSERT INTO scrapes VALUES (?, ?, ?, ?)", rows)
 
     def scrapes(self, partition: int, start_ms: int, end_ms: int) -> Iterator[tuple[int, bytes]]:
         """Encoded, each with its time, oldest first."""
@@ -44,3 +47,11 @@ class Spool:
             " WHERE part = ? AND time_ms >= ? AND time_ms < ? ORDER BY time_ms",
             (partition, start_ms, end_ms),
         )
+
+    def scrapes_of(self, node: str, start_ms: int, end_ms: int) -> Iterator[Scrape]:
+        """Oldest first."""
+        rows = self._db.execute(
+            "SELECT body FROM scrapes WHERE node = ? AND time_ms >= ? AND time_ms < ? ORDER BY time_ms",
+            (node, start_ms, end_ms),
+        )
+        return (msgspec.json.decode(body, type=Scrape) for (body,) in rows)
