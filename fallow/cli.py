@@ -15,11 +15,12 @@ from fallow.commands.backtest import backtest
 from fallow.commands.explain import explain
 from fallow.commands.fit import fit
 from fallow.commands.jobs import jobs
+from fallow.commands.nodes import nodes
 from fallow.commands.prices import prices
 from fallow.commands.reaper import pause, restore, resume, snooze
 from fallow.commands.rehearse import rehearse
 from fallow.config import load_settings
-from fallow.options import Config, End, Kafka, Start, duration_option, settings_of
+from fallow.options import Config, End, Format, Kafka, Output, Start, duration_option, echo_json, settings_of
 from fallow.process import exit_on_error, run_until_signalled, start_logging
 from fallow.roles import Role
 from schemas.errors import FallowError
@@ -145,13 +146,14 @@ def tail(
         list[str] | None, typer.Option("--namespace", "-n", help="Only this namespace.")
     ] = None,
     team: Annotated[list[str] | None, typer.Option(help="Only this team.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each CloudEvent as a line of JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as -o json.")] = False,
     from_start: Annotated[bool, typer.Option("--from-start", help="Begin with the events so far.")] = False,
     follow: Annotated[bool, typer.Option(help="With --no-follow, print the events so far and stop.")] = True,
     config: Config = None,
     kafka: Kafka = None,
+    output: Output = Format.TEXT,
 ) -> None:
-    """Follow the events of a running Fallow. Each filter may be repeated."""
+    """Follow the events of a running Fallow. Each filter may be repeated. JSON is a CloudEvent a line."""
     from fallow.tail import Filter, expand_types, tail
 
     wanted = Filter(expand_types(types or []), namespace or [], team or [])
@@ -160,7 +162,7 @@ def tail(
             settings_of(config, kafka),
             wanted,
             typer.echo,
-            as_json=as_json,
+            as_json=as_json or output is Format.JSON,
             from_start=from_start,
             follow=follow,
         )
@@ -168,7 +170,7 @@ def tail(
 
 
 @app.command()
-def topics(config: Config = None, kafka: Kafka = None) -> None:
+def topics(config: Config = None, kafka: Kafka = None, output: Output = Format.TEXT) -> None:
     """Print the commands that create Fallow's topics, for a site that creates its own."""
     from connectors.bus.kafka_topics import DEFAULT_REPLICATION, topic_config
     from fallow.storage import topic_specs
@@ -176,6 +178,19 @@ def topics(config: Config = None, kafka: Kafka = None) -> None:
     settings = settings_of(config, kafka)
     brokers = settings.kafka.brokers = settings.kafka.brokers or "HOST:PORT"
     replication = settings.kafka.replication or DEFAULT_REPLICATION
+    if output is Format.JSON:
+        echo_json(
+            [
+                {
+                    "name": spec.name,
+                    "partitions": spec.partitions,
+                    "replication_factor": replication,
+                    "config": topic_config(spec, replication),
+                }
+                for spec in topic_specs(settings)
+            ]
+        )
+        return
     for spec in topic_specs(settings):
         words = ["kafka-topics.sh", "--bootstrap-server", brokers, "--create", "--topic", spec.name]
         words += ["--partitions", str(spec.partitions), "--replication-factor", str(replication)]
@@ -191,6 +206,7 @@ app.command()(explain)
 app.command()(backtest)
 app.command()(fit)
 app.command()(jobs)
+app.command()(nodes)
 app.command()(prices)
 app.command()(rehearse)
 app.command()(snooze)

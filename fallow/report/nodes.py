@@ -1,0 +1,116 @@
+"""The rows of `fallow nodes`."""
+
+from collections import Counter
+from math import ceil
+
+from msgspec import Struct
+
+from connectors import mig
+from fallow.census import GpuNode
+from fallow.report.table import Table
+from schemas.scheduling import CORDON_TAINTS, DRA_PREFIX, GPU, UNREADY_TAINTS
+
+_SHARING_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+
+
+class NodeRow(Struct):
+    name: str
+    status: str
+    gpus: int  # physical cards
+    product: str | None
+    mig_strategy: str | None
+    mig_instances: dict[str, int]  # by profile
+    sharing: list[str]
+    replicas: int
+    allocatable: dict[str, int]  # by resource, in its own units
+    pods: int
+    held_gpus: float
+    free_gpus: float
+    unavailable_gpus: float
+
+
+def row_of(node: GpuNode) -> NodeRow:
+    record, labels = node.record, node.host.labels
+    pools = {resource: pool for resource, pool in sorted(record.pools.items()) if pool.allocatable}
+    instances: Counter[str] = Counter()
+    for resource, pool in pools.items():
+        if pool.slices:
+            instances[_profile(resource, labels) or f"{pool.slices}g"] += ceil(
+                pool.allocatable / pool.replicas
+            )
+    # Compute instances are booked like replicas, but each has its own part of the card.
+    replicas = max((pool.replicas // mig.compute_instances(name) for name, pool in pools.items()), default=1)
+    is_mps = any(labels.get(key) == "mps" for key in _SHARING_LABELS)
+    sharing = ["mps" if is_mps else "time-slicing"] if replicas > 1 else []
+    sharing += ["dra"] if any(resource.startswith(DRA_PREFIX) for resource in pools) else []
+    return NodeRow(
+        name=record.node,
+        status=_status(node),
+        gpus=record.cards,
+        product=record.gpu_model or None,
+        mig_strategy=labels.get("nvidia.com/mig.strategy"),
+        mig_instances=dict(instances),
+        sharing=sharing,
+        replicas=replicas,
+        allocatable={resource: pool.allocatable for resource, pool in pools.items()},
+        pods=len(node.pods),
+        held_gpus=float(node.held),
+        free_gpus=float(node.free),
+        unavailable_gpus=float(node.unavailable),
+    )
+
+
+def table_of(rows: list[NodeRow], title: str) -> Table:
+    columns = ["Name", "Status", "Product", "MIG", "Sharing", "GPUs", "Held", "Free"]
+    cells = [
+        [
+            row.name,
+            row.status.replace(",", ", "),  # so that it can wrap
+            row.product or "unknown",
+            _mig_text(row),
+            ", ".join(_sharing_text(way, row.replicas) for way in row.sharing),
+            *map(_cards_text, (row.gpus, row.held_gpus, row.free_gpus)),
+        ]
+        for row in rows
+    ]
+    return Table(title, columns, cells, 5)
+
+
+def total_of(rows: list[NodeRow]) -> str:
+    parts = {
+        "held": sum(row.held_gpus for row in rows),
+        "free": sum(row.free_gpus for row in rows),
+        "unavailable": sum(row.unavailable_gpus for row in rows),
+    }
+    gpus = sum(row.gpus for row in rows)
+    split = ", ".join(f"{_cards_text(cards)} {state}" for state, cards in parts.items())
+    return f"{gpus:,} GPU{'s' * (gpus != 1)} on {len(rows):,} node{'s' * (len(rows) != 1)}: {split}."
+
+
+def _status(node: GpuNode) -> str:
+    """As kubectl words it."""
+    keys = {taint.key for taint in node.host.taints}
+    status = "Ready" if node.record.schedulable or keys.isdisjoint(UNREADY_TAINTS) else "NotReady"
+    return status if keys.isdisjoint(CORDON_TAINTS) else f"{status},SchedulingDisabled"
+
+
+def _profile(resource: str, labels: dict[str, str]) -> str:
+    """Under the single strategy, only a label names it."""
+    return (
+        resource.partition("/mig-")[2].removesuffix(".shared")
+        or labels.get(f"{GPU}.product", "").removesuffix("-SHARED").partition("-MIG-")[2]
+        or labels.get("cloud.google.com/gke-gpu-partition-size", "")
+    )
+
+
+def _mig_text(row: NodeRow) -> str:
+    instances = ", ".join(f"{count}x{profile}" for profile, count in row.mig_instances.items())
+    return ": ".join(filter(None, [row.mig_strategy, instances]))
+
+
+def _sharing_text(way: str, replicas: int) -> str:
+    return "DRA" if way == "dra" else f"{'MPS' if way == 'mps' else way} x{replicas}"
+
+
+def _cards_text(cards: float) -> str:
+    return f"{cards:,.2f}".rstrip("0").rstrip(".")
