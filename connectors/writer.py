@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from schemas import metrics
 from schemas.batches import Batch, Timed, encode_timed, pack
 from schemas.bus import Bus, Message
 from schemas.dead_letters import DeadLetter
@@ -73,6 +74,10 @@ class Writer:
             encoded = encode_timed(clamp(share, floor_ms, promised_ms))
             messages += [Message(self._topic, partition, None, batch) for batch in pack(encoded, promised_ms)]
         await self._bus.send(messages)
+        roles = {self._topics.samples: "dcgm", self._topics.karpenter: "karpenter"}
+        if letters:
+            metrics.DEAD_LETTERS.add(roles.get(self._topic, "kubernetes"), count=len(letters))
+        metrics.CONNECTOR_LAG.set(watermark_ms, self._topics.short_name(self._topic))
 
     async def _last_watermark_ms(self, partition: int) -> int | None:
         end = await self._bus.end_offset(self._topic, partition)

@@ -1,5 +1,6 @@
 """What the sections of the config have in common."""
 
+import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -25,3 +26,11 @@ def check_url(key: str, url: str) -> None:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError(f"{key} must be a URL that starts with http:// or https://")
+
+
+def split_address(listen: str, *, example: str) -> tuple[str, int]:
+    """Port 0 is any free one."""
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", listen)
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f"listen must be HOST:PORT, such as {example}")
+    return match[1] or match[2], int(match[3])

@@ -15,7 +15,7 @@ import asyncio
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -24,6 +24,7 @@ import faust
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
+from schemas import readiness
 from schemas.bus import Bus
 from schemas.settings import KafkaSettings
 from schemas.topics import Topics
@@ -104,6 +105,7 @@ class _Worker:
                         checkpoints.apply(table, write.key, write.value)
 
     async def _on_revoked(self, app: Any, *args: Any, **kwargs: Any) -> None:
+        readiness.fail("worker", "waiting for its partitions and their checkpoints")
         await self.checkpoint(now=True)
         self.stages = {}
 
@@ -116,6 +118,7 @@ class _Worker:
                 inbox, end = stage.inboxes[topic], await self._bus.end_offset(topic, partition)
                 if end < inbox.next_offset:
                     raise inbox.lost(f"ends at offset {end}, but was read up to {inbox.next_offset}")
+            readiness.confirm("worker")
         except Exception as error:  # recovery would swallow it
             self.error = self.error or error
 
@@ -179,6 +182,7 @@ async def run_faust(
     *,
     until_ms: int | None = None,
     progress: Callable[[int], None] | None = None,
+    watch: Callable[[Collection[Stage]], None] | None = None,
 ) -> None:
     """Runs one worker until cancelled, or until it has published everything before `until_ms`."""
     with tempfile.TemporaryDirectory(prefix="fallow-faust-") as datadir:
@@ -194,6 +198,8 @@ async def run_faust(
                     raise error
                 await worker.checkpoint()
                 notices.check(set(worker.stages.values()))
+                if watch:
+                    watch(set(worker.stages.values()))
                 if last := worker.stages.get(TP(topics.relay, 0)):
                     if progress:
                         progress(last.folded_until_ms)

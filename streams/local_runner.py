@@ -5,8 +5,9 @@ Outputs and their checkpoint go in one transaction, so here a crash repeats noth
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from schemas import readiness
 from schemas.bus import LocalBus
 from schemas.topics import Topics
 from streams import checkpoints
@@ -24,6 +25,7 @@ async def run_local(
     kinds: Sequence[type[Stage]] = STAGES,
     until_ms: int | None = None,
     progress: Callable[[int], None] | None = None,
+    watch: Callable[[Collection[Stage]], None] | None = None,
 ) -> None:
     """Runs until cancelled, or until everything before `until_ms` is published."""
     tables: dict[Stage, dict[bytes, bytes]] = {}
@@ -33,10 +35,13 @@ async def run_local(
         tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
     *_, last = tables
     notices = WaitNotices()
+    readiness.confirm("worker")
     while until_ms is None or last.folded_until_ms < until_ms:
         moved = [await _turn(bus, stage, table) for stage, table in tables.items()]
         if progress:
             progress(last.folded_until_ms)
+        if watch:
+            watch(tables.keys())
         notices.check(stage for stage in tables if stage.slowest().topic not in (topics.fleet, topics.relay))
         await asyncio.sleep(0 if any(moved) else POLL_SECONDS)
 

@@ -13,6 +13,7 @@ from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.samples import Samples
 from connectors.kubernetes.directory import Directory
 from connectors.writer import Writer
+from schemas import metrics, readiness
 from schemas.dead_letters import DeadLetter
 from schemas.samples import Scrape
 from schemas.settings import DcgmSettings
@@ -48,6 +49,7 @@ class Scraper:
         # after one round it is certain that nothing older than the next will follow.
         round_ms = ceil_to(max(now_ms(), self._writer.promised_ms), interval_ms)
         await self._writer.write([], round_ms)
+        readiness.confirm("dcgm")  # a dead exporter is not a dead connector
         timeout = aiohttp.ClientTimeout(
             total=min(_LONGEST_SCRAPE_SECONDS, 0.8 * self._settings.interval.seconds)
         )
@@ -74,13 +76,12 @@ class Scraper:
             key: why for key, why in self._troubles.items() if key in targets or "://" not in key
         }
         self._parsers = {url: self._parsers.get(url) or ExporterParser(self._fields) for url in targets}
-        scrapes = await asyncio.gather(
-            *(
-                self._scrape(session, url, node, time_ms)
-                for url, node in targets.items()
-                if node is None or self._writer.owns(node)
-            )
-        )
+        own = {url: node for url, node in targets.items() if node is None or self._writer.owns(node)}
+        scrapes = await asyncio.gather(*(self._scrape(session, url, own[url], time_ms) for url in own))
+        failing = len(own.keys() & self._troubles.keys())
+        metrics.SCRAPES.add("exporter", count=len(own))
+        metrics.SCRAPE_FAILURES.add("exporter", count=failing)
+        metrics.EXPORTERS.replace({("up",): len(own) - failing, ("failing",): failing})
         return [scrape for each in scrapes for scrape in each if self._writer.owns(scrape.node)]
 
     async def _scrape(

@@ -14,6 +14,7 @@ from connectors.dcgm.answers import parse_answer
 from connectors.dcgm.prometheus_api import PrometheusApi, RefusedError
 from connectors.dcgm.samples import Locate, Samples
 from connectors.writer import Writer
+from schemas import metrics, readiness
 from schemas.errors import FallowError
 from schemas.samples import Scrape
 from schemas.settings import DcgmSettings, PrometheusSettings
@@ -47,6 +48,8 @@ class PrometheusReader:
         # The writer takes up just after its last watermark, but a sample may lie exactly on it.
         start_ms = await self._writer.resume(self._settled_ms()) - 1
         backoff, page_ms, answered = Backoff(), PAGE_MS, False
+        metrics.SCRAPE_FAILURES.expect("prometheus")
+        readiness.fail("dcgm", f"no answer yet from {self._source}")
         async with self._api.session() as session:
             while True:
                 start_ms = self._skip_too_old(start_ms)
@@ -54,6 +57,7 @@ class PrometheusReader:
                     floor_to(start_ms, self._interval_ms) + self._interval_ms + self._settings.delay.ms
                 )
                 end_ms = min(start_ms + page_ms, self._settled_ms())
+                metrics.SCRAPES.add("prometheus")
                 try:
                     scrapes = await self._page(session, start_ms, end_ms)
                 except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -71,11 +75,14 @@ class PrometheusReader:
                         str(error) or "timed out",
                         format_time(start_ms),
                     )
+                    metrics.SCRAPE_FAILURES.add("prometheus")
+                    readiness.fail("dcgm", f"{self._source}: {str(error) or 'timed out'}")
                     await backoff.wait()
                     continue
                 await self._writer.write(scrapes, end_ms)
                 start_ms, page_ms, answered = end_ms, min(PAGE_MS, page_ms * 5 // 4), True
                 backoff.reset()
+                readiness.confirm("dcgm")
 
     def _settled_ms(self) -> int:
         """Samples older than this have had time to be stored."""

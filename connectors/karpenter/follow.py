@@ -11,12 +11,15 @@ from connectors.karpenter.instances import add_instances
 from connectors.karpenter.pods import follow_pods
 from connectors.kubernetes.client import Kubernetes
 from connectors.writer import Writer
+from schemas import readiness
 from schemas.settings import KarpenterSettings, Settings
 from schemas.times import SECOND_MS
 
 WRITE_EVERY_MS = 5 * SECOND_MS
 # For a line to get from Karpenter to where it can be read. The watermark stays this far behind.
 TRANSIT_MS = 2 * SECOND_MS
+_SILENCE_SECONDS = 60
+_UNREADABLE = "no log of Karpenter's can be read"
 
 
 async def follow_karpenter(
@@ -36,8 +39,10 @@ async def follow_karpenter(
         lines = [add_instances(line, pricing) for line in inbox.take_until(watermark_ms)]
         await writer.write(lines, watermark_ms)
 
+    readiness.fail("karpenter", _UNREADABLE)
     async with aclosing(_source(settings, api, inbox)) as progress:
         async for read_to_ms in progress:
+            readiness.confirm("karpenter", for_seconds=_SILENCE_SECONDS, then=_UNREADABLE)
             watermark_ms = read_to_ms - TRANSIT_MS
             if watermark_ms >= due_ms:
                 await write_until(watermark_ms)

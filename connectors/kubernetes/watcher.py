@@ -80,6 +80,10 @@ class Watcher:
     def is_healthy(self) -> bool:
         return all(watch.is_healthy() for watch in self._watches)
 
+    def trouble(self) -> str:
+        down = sorted({watch.resource.plural for watch in self._watches if not watch.is_healthy()})
+        return f"not yet level with the API server on {', '.join(down)}"
+
     def _tell(self, sighting: Sighting, document: dict[str, Any] | None) -> None:
         for listener in self.listeners:
             listener(sighting, document)

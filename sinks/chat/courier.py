@@ -7,6 +7,7 @@ from functools import partial
 import aiohttp
 from msgspec import Struct, field
 
+from schemas import metrics
 from schemas.chat_settings import ChatSettings
 from schemas.control import Delivered
 from schemas.ids import derive_id
@@ -156,6 +157,7 @@ class Courier:
         post_id = derive_id(notice.id, sorted(self._untold(notice)))
         webhook = self._chat.webhooks[name]
         await post_to_webhook(self._session, webhook, notice, post_id, self._cluster, self._clock.now_ms())
+        metrics.DELIVERIES.add(name)
         with self._store.transaction():
             self._record(notice, Post(name), notice.marks, self._clock.now_ms())
 
@@ -166,6 +168,7 @@ class Courier:
         except Failure as failure:
             self._on_record[channel] = failure.refused
             raise
+        metrics.DELIVERIES.add("slack")
         with self._store.transaction():
             self._record(notice, Post(channel, ts, notice.fingerprint), notice.marks, self._clock.now_ms())
             self._on_record[channel] = True

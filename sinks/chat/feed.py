@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from connectors.bus.reader import read_topic
+from schemas import metrics
 from schemas.actions import ActionEvent, ActionRefused
 from schemas.bus import Bus, Position, Stored
 from schemas.cloudevents import CloudEvent
@@ -65,9 +66,11 @@ class Feed:
             for topic in self._readers:
                 offset = self._positions[topic].offset + 1 if topic in self._positions else 0
                 # On Kafka, fetching nothing makes the other roles of this process wait.
-                if offset < await self._bus.end_offset(topic, 0):
+                if offset < (end := await self._bus.end_offset(topic, 0)):
                     async for messages in read_topic(self._bus, topic, offset):
                         await self._take_all(topic, messages)
+                        metrics.READ_OFFSETS["chat", topic] = messages[-1].offset + 1
+                metrics.READ_OFFSETS["chat", topic] = end
 
     def is_current(self) -> bool:
         """Not while old events keep coming: the worker is catching up, and will soon void most of them."""
@@ -102,6 +105,7 @@ class Feed:
                     letters.append(DeadLetter.of(f"{topic}/0", offset, str(error), value))
             self._positions[topic] = Position.of(messages[-1])
         self.batches += 1
+        metrics.DEAD_LETTERS.add("chat", count=len(letters))
         for letter in letters:
             log.error("not told: %s", letter)
         await self._bus.send([letter.message(self._topics) for letter in letters])

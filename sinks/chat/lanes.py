@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from schemas import metrics
 from schemas.times import HOUR_MS, MINUTE_MS, SECOND_MS
 from sinks.chat.clock import Clock
 
@@ -85,6 +86,7 @@ class Lanes:
             failure = error if isinstance(error, Failure) else Failure(describe(error), own_fault=True)
             wait = self._waits.setdefault(job.subject if failure.own_fault else job.lane, _Wait())
             wait.failures += 1
+            metrics.CHAT_FAILURES.add(job.service)
             wait_ms = max(failure.wait_ms, backoff_ms(wait.failures))
             wait.until_ms = self._clock.now_ms() + wait_ms
             log.warning("%s: %s. Trying again in %d s.", job.lane, failure, wait_ms // SECOND_MS)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
+from schemas import metrics, readiness
 from schemas.bus import Bus
 from schemas.chat_settings import ChatSettings
 from schemas.errors import FallowError
@@ -47,11 +48,13 @@ async def run_chat(settings: Settings, bus: Bus, clock: Clock | None = None) -> 
                 async with open_chat(settings, bus, store, clock) as chat:
                     while True:
                         await chat.tick()
+                        readiness.confirm("chat")
                         await clock.sleep(_TICK_SECONDS)
             except FallowError:
                 raise
             except Exception as error:  # the ledger may share this process
                 log.error("chat starts again in %d s, after %s", _RESTART_SECONDS, describe(error))
+                readiness.fail("chat", "starting again after an error, which is in the log")
                 await clock.sleep(_RESTART_SECONDS)
 
 
@@ -98,6 +101,9 @@ class Chat:
         self._notices: dict[str, Notice] = {}
         self._notices_as_of = (-1, -1)  # batches read, and the minute
         self._expire_at_ms = 0
+        for service in ("slack", *chat.webhooks) if chat.slack else chat.webhooks:
+            metrics.DELIVERIES.expect(service)
+            metrics.CHAT_FAILURES.expect(service)
 
     async def tick(self) -> None:
         await self.feed.read_to_end()

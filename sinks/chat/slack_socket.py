@@ -10,6 +10,7 @@ from slack_sdk.socket_mode.async_client import AsyncBaseSocketModeClient
 from slack_sdk.socket_mode.request import SocketModeRequest
 from slack_sdk.socket_mode.response import SocketModeResponse
 
+from schemas import metrics
 from schemas.times import SECOND_MS
 from sinks.chat.clock import Clock
 from sinks.chat.lanes import Failure, backoff_ms, describe
@@ -48,12 +49,14 @@ async def listen(
             client.wss_uri = await api.socket_url()
             await _connect(client)
             failures = 0
+            metrics.BUTTONS_UP.set(1)
             await clock.sleep(_CHECK_SECONDS)
             while not client.is_spent and await client.is_connected():
                 await clock.sleep(_CHECK_SECONDS)
         except Exception as error:
             failure = error if isinstance(error, Failure) else Failure(describe(error))
             failures += 1
+            metrics.BUTTONS_UP.set(0)
             wait_ms = max(failure.wait_ms, backoff_ms(failures))
             log.warning("Slack's buttons are down: %s. Trying again in %d s.", failure, wait_ms // SECOND_MS)
         finally:

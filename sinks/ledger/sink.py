@@ -9,15 +9,17 @@ import msgspec
 import sqlalchemy as sql
 
 from connectors.bus.reader import read_topic
+from schemas import metrics, readiness
 from schemas.bus import Bus, Position, Stored
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.ledger_events import CLOSE_KEY_PREFIX, LedgerEvent
+from schemas.times import SECOND_MS
 from schemas.topics import Topics
 from sinks.ledger.booking import book
-from sinks.ledger.outbox import publish
+from sinks.ledger.outbox import publish, waiting
 from sinks.ledger.store import Ledger, LedgerUnavailable
-from sinks.ledger.tables import positions
+from sinks.ledger.tables import hours, positions
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 5.0
 _PUBLISH_EVERY_SECONDS = 5
+_SILENCE_SECONDS = 60
 _DECODER = msgspec.json.Decoder(LedgerEvent)
 
 
@@ -37,6 +40,7 @@ async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger
 
     async def keep_publishing() -> None:
         while True:
+            await patiently(lambda: asyncio.to_thread(_measure, ledger, cluster))
             await patiently(lambda: publish(ledger, cluster, bus, topics))
             await asyncio.sleep(_PUBLISH_EVERY_SECONDS)
 
@@ -46,11 +50,14 @@ async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger
 
 
 async def patiently(work: Callable[[], Awaitable[T]]) -> T:
+    metrics.DATABASE_ERRORS.expect()
     while True:
         try:
             return await work()
         except LedgerUnavailable as error:
             log.warning("%s. Trying again.", error)
+            metrics.DATABASE_ERRORS.add()
+            readiness.fail("ledger", str(error))
             await asyncio.sleep(RETRY_SECONDS)
 
 
@@ -60,6 +67,7 @@ async def book_topic(
     """Returns how many messages were refused."""
     topic, refused = topics.ledger, 0
     offset = 0 if from_start else await _resume(bus, topic, ledger)
+    metrics.READ_OFFSETS["ledger", topic] = offset
     # A late statement may lie before its month's close, and a repeat of a timely one after it.
     async for messages in read_topic(bus, topic, offset):
         if closes := [each for each in messages if (each.key or b"").startswith(CLOSE_KEY_PREFIX.encode())]:
@@ -71,7 +79,18 @@ async def book_topic(
             log.error("not booked: %s", letter)
         await bus.send([letter.message(topics) for letter in letters])
         refused += len(letters)
+        metrics.DEAD_LETTERS.add("ledger", count=len(letters))
+        metrics.READ_OFFSETS["ledger", topic] = messages[-1].offset + 1
     return refused
+
+
+def _measure(ledger: Ledger, cluster: str) -> None:
+    last_hour = sql.select(hours.c.end_ms).where(hours.c.cluster == cluster).order_by(hours.c.start_ms.desc())
+    with ledger.reading() as connection:
+        metrics.OUTBOX.set(waiting(connection).get(cluster, 0))
+        if booked_until_ms := connection.scalar(last_hour.limit(1)):
+            metrics.BOOKED_UNTIL.set(booked_until_ms / SECOND_MS)
+    readiness.confirm("ledger", for_seconds=_SILENCE_SECONDS, then=f"no answer from {ledger.name}")
 
 
 async def _resume(bus: Bus, topic: str, ledger: Ledger) -> int:

@@ -8,6 +8,7 @@ import msgspec
 
 from connectors.bus.reader import read_topic
 from connectors.control import ControlReader
+from schemas import metrics
 from schemas.actions import (
     Action,
     ActionApplied,
@@ -80,7 +81,7 @@ class Memory:
     async def catch_up(self) -> None:
         """Reads both topics to their ends. It asks first, since a fetch that finds nothing is slow."""
         topic = self._topics.action_events
-        if self._actions_offset < await self._bus.end_offset(topic, 0):
+        if self._actions_offset < (actions_end := await self._bus.end_offset(topic, 0)):
             async for messages in read_topic(self._bus, topic, self._actions_offset):
                 for offset, _, value in messages:
                     self._read(offset, value)
@@ -89,8 +90,11 @@ class Memory:
             async for record in self._control.new_records():
                 self._hear(record)
             self._control_end = end
+        metrics.READ_OFFSETS["reaper", topic] = actions_end
+        metrics.READ_OFFSETS["reaper", self._topics.control] = end
         if self._letters:
             letters, self._letters = self._letters, []
+            metrics.DEAD_LETTERS.add("reaper", count=len(letters))
             await self._bus.send([letter.message(self._topics) for letter in letters])
 
     async def has_lost_control_records(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from connectors.clock import now_ms
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes
+from schemas import metrics
 from schemas.bus import Bus
 from schemas.control import Declined, Delivered
 from schemas.ids import derive_id
@@ -20,6 +21,7 @@ from sinks.reaper.kube_events import post_event
 from sinks.reaper.live import CLUSTER_ERRORS, Namespace
 from sinks.reaper.memory import Memory, Spell
 from sinks.reaper.refusal import BRIEF, FLEET_WIDE, Refusal
+from sinks.reaper.switch import is_trip
 from sinks.reaper.teller import Teller
 
 log = logging.getLogger(__name__)
@@ -108,6 +110,9 @@ class Reaper:
             if record := self._memory.switch.trip(action, self._settings.reaper, self._clock()):
                 log.error("the breaker has tripped: %s. `fallow resume` resets it.", record.reason)
                 await self._teller.record(record)
+        position = self._memory.switch.position
+        metrics.PAUSED.set(bool(position and position.paused))
+        metrics.BREAKER.set(bool(position and position.paused and is_trip(position)))
 
     async def _settle_doubts(self) -> bool:
         """False if the API server cannot say. Nothing else may be done until it can."""

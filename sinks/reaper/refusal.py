@@ -18,6 +18,13 @@ FLEET_WIDE = (
     "api_error",
     "not_needed",
 )
+REASONS = (
+    *FLEET_WIDE,
+    *("namespace_cap", "backing_off", "gone", "owner_changed", "other_pods", "snoozed", "standby", "system"),
+    *("no_consent", "unknown_owner", "not_shareable", "unsafe", "already_stopped", "ambiguous", "budget"),
+    *("cpu_busy", "no_cpu_metrics", "gpu_busy", "unmeasured", "forbidden", "rejected", "unreadable"),
+    *("conflict", "dry_run", "not_restored"),
+)
 
 
 class Refusal(Exception):

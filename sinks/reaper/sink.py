@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from connectors.kubernetes.client import connect
+from schemas import readiness
 from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.settings import Settings
@@ -30,9 +31,11 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
                 await reaper.start()
                 while True:
                     await reaper.turn()
+                    readiness.confirm("reaper")
                     await asyncio.sleep(_POLL_SECONDS)
             except FallowError:
                 raise
             except Exception:  # the ledger may share this process
                 log.exception("the reaper starts again in %d s", _RESTART_SECONDS)
+                readiness.fail("reaper", "starting again after an error, which is in the log")
                 await asyncio.sleep(_RESTART_SECONDS)

@@ -6,11 +6,13 @@ finds the deed in the cluster, and one that dies after it finds the record.
 
 import logging
 from collections.abc import Callable
+from itertools import product
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from schemas import metrics
 from schemas.actions import Action, ActionApplied, ActionEvent, ActionRefused, ActionRestored, ActionReverted
 from schemas.bus import Bus, Message
 from schemas.control import Acted, ControlRecord, Undone
@@ -18,6 +20,7 @@ from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, floor_to, format_time
 from sinks.reaper.memory import Memory
+from sinks.reaper.refusal import REASONS
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,10 @@ class Teller:
         self._bus = bus
         self._memory = memory
         self._clock = clock
+        for labels in product(("share", "reclaim"), ("applied", "reverted", "restored")):
+            metrics.ACTIONS.expect(*labels)
+        for reason in REASONS:
+            metrics.REFUSALS.expect(reason)
 
     async def record(self, record: ControlRecord) -> None:
         await self._bus.send([record.message(self._topics)])
@@ -116,6 +123,10 @@ class Teller:
         message = Message(self._topics.action_events, 0, event.subject.encode(), msgspec.json.encode(event))
         await self._bus.send([message])
         log.info("%s", summary)
+        if kind is ActionRefused:
+            metrics.REFUSALS.add(reason)
+        else:
+            metrics.ACTIONS.add(action.action, kind.type_name().rpartition(".")[2])
         await self._memory.catch_up()
 
 

@@ -1,0 +1,19 @@
+"""The `monitoring` section of the config."""
+
+from schemas.sections import Section, split_address
+from schemas.times import MINUTE_MS, Duration
+
+DEFAULT_LISTEN = "127.0.0.1:8471"
+
+
+class MonitoringSettings(Section):
+    enabled: bool = True
+    listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
+    max_stall: Duration = Duration(2 * MINUTE_MS)
+
+    def __post_init__(self) -> None:
+        self.address()
+        self._check_range("max_stall", "10s", "1h")
+
+    def address(self) -> tuple[str, int]:
+        return split_address(self.listen or DEFAULT_LISTEN, example=DEFAULT_LISTEN)
