@@ -23,6 +23,7 @@ from fallow.text import printable
 from schemas.bus import Bus
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
+from schemas.lifecycle import Change
 from schemas.settings import Settings
 from streams.local_runner import run_local
 from streams.stage import ABRIDGED_STAGES
@@ -43,6 +44,8 @@ class Source:
     end_ms: int | None = None
     leave_out: Sequence[Path] = ()  # files that lie in the folder, but are not part of the recording
     only_last_ms: int | None = None  # fold only this much, up to and including the end
+    usage: bool = False  # also write what the dashboard shows
+    relayed: Sequence[Change] = ()  # control records, as the Kubernetes connector would have relayed them
 
 
 class Letters:
@@ -93,6 +96,7 @@ async def folded(
             closing(Spool(scratch / "spool.db", settings.topics())) as spool,
         ):
             recording = Recording(settings, settings.topics(), spool, letters.add)
+            recording.usage, recording.relayed = source.usage, source.relayed
             async with _throw_away_bus(settings) as bus:
                 period = _read(source, paths, recording, letters, progress)
                 await _fold(recording, period, settings, bus, progress, abridged=abridged)
@@ -104,17 +108,6 @@ def folded_here(
 ) -> AbstractAsyncContextManager[Folded]:
     """In this process: a config shared with `fallow run` must not send a question to its broker."""
     return folded(source, replace(settings, kafka=replace(settings.kafka, brokers=None)), progress)
-
-
-@asynccontextmanager
-async def refolded(done: Folded, settings: Settings, progress: Progress) -> AsyncIterator[Folded]:
-    """Folds the same recording in this process under other policies, without reading it again."""
-    with tempfile.TemporaryDirectory(dir=done.scratch) as folder:
-        assert not done.settings.kafka.brokers, "its topics would be those of the first run"
-        settings = replace(settings, state_dir=folder, kafka=done.settings.kafka)
-        async with _throw_away_bus(settings) as bus:
-            await _fold(done.recording, done.period, settings, bus, progress)
-            yield done._replace(bus=bus, settings=settings)
 
 
 @asynccontextmanager

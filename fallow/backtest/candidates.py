@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import yaml
 
 from fallow.config import ENV_PREFIX, load_settings, read_small
 from schemas.errors import FallowError
+from schemas.policies import Policy
 from schemas.settings import Settings
+from schemas.times import Duration
 
 SUGGESTED = """\
 policies:
@@ -54,8 +57,15 @@ def candidates(settings: Settings, config: Path | None, files: Sequence[Path]) -
             )
             for path in files
         ),
-        _candidate("suggested", SUGGESTED.encode(), "suggested", config),
+        Candidate("suggested", with_suggested(settings)),
     ]
+
+
+def with_suggested(settings: Settings) -> Settings:
+    policies = msgspec.yaml.decode(
+        SUGGESTED, type=dict[str, list[Policy]], dec_hook=lambda _, text: Duration.parse(text)
+    )
+    return msgspec.structs.replace(settings, **policies)
 
 
 def _candidate(name: str, data: bytes, origin: Path | str, config: Path | None) -> Candidate:

@@ -1,7 +1,7 @@
 """A backtest's answer, as `-o json` prints it. docs/backtest.md describes each field."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -68,6 +68,7 @@ class Column(Struct):
     name: str
     total: Tally
     frameworks: dict[str, Tally]
+    rules: dict[str, Tally]  # by name; only those that warned or decided
     decisions: list[Case]
     withheld: list[Withheld]
 
@@ -90,17 +91,24 @@ class Backtest(Struct):
 
 def column_of(name: str, trial: Trial) -> Column:
     decisions = list(trial.decisions.values())
-    frameworks = {
-        framework: _tally(
-            trial,
-            [each for each in decisions if _framework(each.action) == framework],
-            [each for each in trial.warnings if _framework(each) == framework],
-        )
-        for framework in sorted(set(map(_framework, [*trial.warnings, *(d.action for d in decisions)])))
-    }
-    cases = [_case(trial, decision) for decision in decisions]
+
+    def tallies(key_of: Callable[[Action], str]) -> dict[str, Tally]:
+        return {
+            key: _tally(
+                trial,
+                [each for each in decisions if key_of(each.action) == key],
+                [each for each in trial.warnings if key_of(each) == key],
+            )
+            for key in sorted(set(map(key_of, [*trial.warnings, *(d.action for d in decisions)])))
+        }
+
     return Column(
-        name, _tally(trial, decisions, trial.warnings), frameworks, cases, _withheld(trial.withheld)
+        name=name,
+        total=_tally(trial, decisions, trial.warnings),
+        frameworks=tallies(_framework),
+        rules=tallies(lambda action: action.rule.name),
+        decisions=[_case(trial, decision) for decision in decisions],
+        withheld=_withheld(trial.withheld),
     )
 
 

@@ -1,4 +1,4 @@
-"""Sends one history through the folds, once for each set of policies."""
+"""Sends one history through the folds, and has each set of policies decide on it."""
 
 import tempfile
 from collections.abc import AsyncIterator, Sequence
@@ -13,8 +13,9 @@ from connectors.history.recording import write_history
 from connectors.recording.period import Period
 from fallow.backtest.candidates import SUGGESTED, Candidate
 from fallow.backtest.figures import Backtest, Column, column_of
+from fallow.backtest.rerun import Changes, rerun
 from fallow.backtest.trial import Trial
-from fallow.folding import Folded, Source, folded_here, ignored, refolded, unused_prices
+from fallow.folding import Folded, Source, folded_here, ignored, unused_prices
 from schemas.errors import FallowError
 from schemas.events import Event
 from schemas.ledger_events import LedgerStatement
@@ -41,9 +42,9 @@ async def over_recording(source: Source, candidates: Sequence[Candidate], progre
         async for event in _events(done, done.settings.topics().ledger):
             if isinstance(event, LedgerStatement):
                 totals.add(event.data)
-        for candidate in others:
-            async with refolded(done, candidate.settings, progress) as again:
-                columns.append(await _column(candidate.name, again))
+        for candidate in progress.track(others, description="Comparing"):
+            trial = await rerun(done, Changes.of(done, candidate.settings))
+            columns.append(column_of(candidate.name, trial))
     states = totals.overall.states
     held = sum(states[state].gpu_hours for state in ("busy", "idle", "standby", "unmeasured"))
     return Backtest(

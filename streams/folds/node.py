@@ -13,12 +13,16 @@ from schemas.fleet import FleetRecord, Found, Ruled, Stirred
 from schemas.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.samples import Scrape
 from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS, ceil_to, floor_to
+from schemas.usage import Census, NodeUsage
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
 from streams.folds.claims import sharers_of
 from streams.folds.devices import Device, measure
 from streams.folds.occupancy import NodeChange, Occupancy, Stretch
+from streams.folds.usage import Meter
+
+NodeOutput = FleetRecord | NodeUsage | Census
 
 
 class NodeState(Struct):
@@ -40,9 +44,14 @@ class NodeFold(Struct):
     is_stopped: bool = False
 
     def next_minute_ms(self, from_ms: int) -> int:
-        return LATEST_MS if self.is_stopped else min(self.due_ms.values(), default=LATEST_MS)
+        if self.is_stopped:
+            return LATEST_MS
+        return from_ms if self.is_metered() and self.nodes else min(self.due_ms.values(), default=LATEST_MS)
 
-    def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[FleetRecord]:
+    def is_metered(self) -> bool:
+        return self.rules is not None and self.rules.usage
+
+    def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[NodeOutput]:
         scrapes: dict[str, list[Scrape]] = defaultdict(list)
         changes: dict[str, list[NodeChange]] = defaultdict(list)
         ordered: dict[tuple[int, int], LifecycleRecord] = {}
@@ -71,14 +80,23 @@ class NodeFold(Struct):
         stirred = scrapes.keys() | changes.keys()
         if any(isinstance(change, Rules | Stop) for change in ordered.values()):
             stirred |= self.nodes.keys()
-        out: list[FleetRecord] = []
+        out: list[NodeOutput] = []
+        meter = Meter(start_ms) if self.rules.usage and stop_ms is None else None
         for name in sorted(stirred | {name for name, due_ms in self.due_ms.items() if due_ms <= start_ms}):
             state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState(asleep_since_ms=start_ms))
             out += [Stirred(time_ms=start_ms, node=name)] if state.is_steady else []
             state.is_steady = name not in stirred and _sleeps_all_hour(state, start_ms)
             _book_sleep(state, start_ms, self.rules)
             out += _minute(
-                name, state, scrapes[name], changes[name], start_ms, stop_ms, self.rules, self.in_force_ms
+                name,
+                state,
+                scrapes[name],
+                changes[name],
+                start_ms,
+                stop_ms,
+                self.rules,
+                self.in_force_ms,
+                meter,
             )
             state.asleep_since_ms = start_ms + MINUTE_MS
             self.due_ms[name] = _due_ms(state, self.rules)
@@ -86,7 +104,17 @@ class NodeFold(Struct):
                 del self.due_ms[name]
             if state.is_empty():
                 del self.nodes[name]
+        if meter:
+            for name in sorted(self.nodes.keys() - meter.nodes.keys()):
+                _meter_asleep(meter, self.nodes[name].occupancy, start_ms, self.rules)
+            out += meter.records()
         return out
+
+
+def _meter_asleep(meter: Meter, occupancy: Occupancy, start_ms: int, rules: Rules) -> None:
+    """The node sleeps on, and what its pods hold is unmeasured."""
+    if stretches := occupancy.walk([], start_ms, start_ms + MINUTE_MS):
+        meter.read(stretches[-1], _tracks(occupancy, stretches, Attribution({}, {}, rules)), {}, {}, rules)
 
 
 def _due_ms(state: NodeState, rules: Rules) -> int:
@@ -122,7 +150,7 @@ def _book_sleep(state: NodeState, until_ms: int, rules: Rules) -> None:
 def _book(
     state: NodeState, stretches: list[Stretch], attribution: Attribution, rules: Rules
 ) -> dict[str, list[Track]]:
-    tracks = _tracks(state.occupancy, stretches, attribution)
+    tracks = tracks_of(state.occupancy, stretches, attribution)
     for stretch in stretches:
         state.books = state.books or Books(stretch.start_ms)
         states.book(state.books, stretch, tracks, rules)
@@ -138,11 +166,15 @@ def _minute(
     stop_ms: int | None,
     rules: Rules,
     in_force_ms: dict[str, int],
+    meter: Meter | None,
 ) -> list[FleetRecord]:
     end_ms = start_ms + MINUTE_MS
-    attribution = Attribution(state.devices, measure(state.devices, scrapes, start_ms, rules), rules)
+    spans = measure(state.devices, scrapes, start_ms, rules)
+    attribution = Attribution(state.devices, spans, rules)
     stretches = state.occupancy.walk(changes, start_ms, stop_ms or end_ms)
     tracks = _book(state, stretches, attribution, rules)
+    if meter and stretches and stretches[-1].end_ms == end_ms:
+        meter.read(stretches[-1], tracks, state.devices, spans, rules)
 
     # A minute that a replay cuts short is booked, but decides nothing.
     out = [] if stop_ms else _findings(state.occupancy, tracks, start_ms, rules, in_force_ms)
@@ -157,9 +189,10 @@ def _minute(
     return out
 
 
-def _tracks(
+def tracks_of(
     occupancy: Occupancy, stretches: list[Stretch], attribution: Attribution
 ) -> dict[str, list[Track]]:
+    """By pod UID. The report's charts are drawn from these too."""
     first: dict[str, Stretch] = {}
     last: dict[str, Stretch] = {}
     for stretch in stretches:
