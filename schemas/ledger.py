@@ -172,7 +172,7 @@ class Close(Struct, kw_only=True):
     by: str
     overhead: Overhead
     accepted: list[str]  # what was less than certain, in words
-    retired: list[str]  # clusters that were not waited for
+    retired: dict[str, Timestamp]  # clusters that were not waited for, and how far each had got
     totals: list[ClosedTotal]
 
 

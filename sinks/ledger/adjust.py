@@ -7,6 +7,7 @@ is finished by running it again.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,6 +36,8 @@ _DESCRIPTION = [
     entries.c.state,
     entries.c.estimated,
 ]
+_FIELDS = [str(column.name) for column in _DESCRIPTION]
+_description_of = attrgetter(*_FIELDS)
 
 
 @dataclass
@@ -168,7 +171,7 @@ class _Net:
         """In an order that does not depend on the database."""
         found = []
         for description, (microseconds, nanos) in sorted(self._sums.items(), key=lambda item: repr(item[0])):
-            fields = {column.name: value for column, value in zip(_DESCRIPTION, description, strict=True)}
+            fields = dict(zip(_FIELDS, description, strict=True))
             cost = money_text(nanos) if fields["currency"] else None
             if microseconds or nanos:
                 found.append(Entry(id="", gpu_seconds=seconds_text(microseconds), cost=cost, **fields))
@@ -178,8 +181,7 @@ class _Net:
 def _merged(lines: Sequence[Entry]) -> list[Entry]:
     net = _Net()
     for entry in lines:
-        description = tuple(getattr(entry, column.name) for column in _DESCRIPTION)
-        net.add(description, microseconds_of(entry), nanos_of(entry))
+        net.add(_description_of(entry), microseconds_of(entry), nanos_of(entry))
     return net.entries()
 
 

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sql
 
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_units
-from schemas.billing import Calendar
+from schemas.billing import Calendar, add_months
 from schemas.errors import FallowError
 from schemas.ledger import ClosePart, Correction, Ending, Hour, NodeLabels, Saving, Statement
 from schemas.ledger_events import LedgerEvent, digest_of
@@ -72,7 +72,11 @@ class _Batch:
                 labels = msgspec.json.encode(record.labels, order="sorted").decode()
                 self._row(tables.node_labels, record, since_ms=instant_ms(record.since), labels=labels)
             case Ending():
-                self._row(tables.endings, record, month=self._calendar.month_of(instant_ms(event.time) - 1))
+                known_ms = instant_ms(event.time)
+                month = self._months.of_ending(
+                    record.cluster, known_ms, self._calendar.month_of(known_ms - 1)
+                )
+                self._row(tables.endings, record, month=month, known_ms=known_ms)
             case Saving():
                 start_ms, end_ms = _period_ms(record)
                 self._row(
@@ -216,6 +220,10 @@ def _book_close(connection: sql.Connection, calendar: Calendar, part: ClosePart)
     if spans:
         connection.execute(insert_into(connection, tables.covered).on_conflict_do_nothing(), spans)
     if part.part == 0:
+        for cluster, passed in close.retired.items():
+            ends = tables.endings.c
+            later = ends.cluster == cluster, ends.month == close.month, ends.known_ms > instant_ms(passed)
+            connection.execute(tables.endings.update().where(*later).values(month=add_months(close.month, 1)))
         unfinished = postings.c.provisional, postings.c.billing_month <= close.month
         withdraw(connection, connection.scalars(sql.select(postings.c.id).where(*unfinished)).all())
 

@@ -11,7 +11,7 @@ from schemas.errors import FallowError
 from schemas.ids import derive_id
 from schemas.ledger import Close, ClosePart, Overhead
 from schemas.ledger_events import LedgerClose
-from schemas.times import format_time
+from schemas.times import Timestamp, format_time
 from sinks.ledger.clusters import known_clusters
 from sinks.ledger.gaps import Span
 from sinks.ledger.months import closed_months
@@ -97,7 +97,7 @@ def _check_turn(
 
 def _check_passed(
     calendar: Calendar, request: Request, closes: dict[Month, Close], passed_ms: dict[str, int]
-) -> list[str]:
+) -> dict[str, Timestamp]:
     """Returns the clusters that are not waited for. One stays retired until it is heard from again."""
     if unknown := sorted(set(request.retired) - passed_ms.keys()):
         raise FallowError(f"the ledger has no cluster {unknown[0]}. It has: {', '.join(passed_ms)}.")
@@ -115,7 +115,7 @@ def _check_passed(
             f"waiting for {', '.join(awaited)} to pass the end of {request.month}, {format_time(end_ms)}"
             f"{f' ({places})' if places else ''}. For a cluster that is gone for good, add --retired NAME."
         )
-    return behind
+    return {name: format_time(passed_ms[name]) for name in behind}
 
 
 def _accepted(verdict: Verdict) -> Iterator[str]:

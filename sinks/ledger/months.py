@@ -7,6 +7,7 @@ import sqlalchemy as sql
 
 from schemas.billing import Month, add_months
 from schemas.ledger import Close
+from schemas.times import parse_time
 from sinks.ledger.tables import closes, covered
 
 
@@ -20,6 +21,10 @@ class Months:
 
     def __init__(self, connection: sql.Connection) -> None:
         self._connection = connection
+
+    @cached_property
+    def _closes(self) -> dict[Month, Close]:
+        return closed_months(self._connection)
 
     @cached_property
     def last_closed(self) -> Month:
@@ -40,3 +45,11 @@ class Months:
             .limit(1)
         ).first()
         return span.month if span and end_ms <= span.end_ms else self.open_from(usage_month)
+
+    def of_ending(self, cluster: str, known_ms: int, month: Month) -> Month:
+        """A retired cluster that comes back must not change how a closed month's pods ended."""
+        while month in self._closes and (passed := self._closes[month].retired.get(cluster)):
+            if known_ms <= parse_time(passed):
+                break
+            month = add_months(month, 1)
+        return month

@@ -4,6 +4,7 @@ The message is stored in the transaction that books it, and is deleted only once
 """
 
 import asyncio
+import zlib
 from collections.abc import Sequence
 
 import msgspec
@@ -29,7 +30,7 @@ def book_and_post(
         {
             "cluster": event.data.cluster,
             "message_key": ledger_key(event),
-            "message": msgspec.json.encode(event),
+            "message": zlib.compress(msgspec.json.encode(event), level=1),
         }
         for index, event in enumerate(events)
         if index not in refusals
@@ -61,5 +62,7 @@ async def publish(ledger: Ledger, cluster: str, bus: Bus, topics: Topics) -> Non
             connection.execute(outbox.delete().where(outbox.c.key.between(rows[0][0], rows[-1][0]), sent))
 
     while rows := await asyncio.to_thread(oldest):
-        await bus.send([Message(topics.ledger, 0, key.encode(), message) for _, key, message in rows])
+        await bus.send(
+            [Message(topics.ledger, 0, key.encode(), zlib.decompress(message)) for _, key, message in rows]
+        )
         await asyncio.to_thread(forget, rows)

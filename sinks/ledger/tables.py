@@ -143,7 +143,8 @@ endings = Table(
     metadata,
     *_required(Text, "cluster", "pod_uid", primary_key=True),
     *_required(Integer, "attempt", primary_key=True),
-    *_required(Text, "outcome", "month"),  # the month in which it became known
+    *_required(Text, "outcome", "month"),  # the first billing month that shows it
+    *_required(BigInteger, "known_ms"),
 )
 
 savings = Table(
@@ -165,7 +166,7 @@ outbox = Table(
     metadata,
     _key(),
     *_required(Text, "cluster", "message_key"),
-    *_required(LargeBinary, "message"),
+    *_required(LargeBinary, "message"),  # deflated, since a month's corrections may wait here
     Index("outbox_by_cluster", "cluster", "key"),
 )
 

@@ -11,10 +11,12 @@ from tests.ledger.statements import (
     booked,
     closed,
     costs,
+    ending,
     hour,
     lines_of,
     move,
     statement,
+    tenant,
     verdict_of,
     watched,
 )
@@ -112,12 +114,21 @@ def test_it_waits_for_every_cluster_that_is_not_retired(september):
         closed(september)
     with pytest.raises(FallowError, match="no cluster prd"):
         closed(september, retired=["prd"])
-    assert closed(september, retired=["prod"]).retired == ["prod"]
+    assert closed(september, retired=["prod"]).retired == {"prod": "2026-09-30T23:00:00Z"}
     booked(september, *watched("2026-10-31T23:00", "2026-12-01"))
-    assert closed(september, "2026-10").retired == ["prod"]
+    assert closed(september, "2026-10").retired.keys() == {"prod"}
     booked(september, hour("2026-11-05T00:00:00Z", 0, "prod"))
     with pytest.raises(FallowError, match="waiting for prod"):
         closed(september, "2026-11")
+
+
+def test_a_retired_cluster_that_comes_back_changes_no_outcome(ledger):
+    held = [(tenant(pod), "busy", 1) for pod in "abc"]
+    booked(ledger, statement(price="3", held=held), hour(), ending("a", "failed"))
+    booked(ledger, ending("b", "stopped", "2026-09-17T15:10:00Z"))
+    closed(ledger, retired=["lab"])
+    booked(ledger, ending("c", "stopped", "2026-09-20T00:00:00Z"))
+    assert costs(ledger, "outcome") == {"failed": "1.00", "running": "2.00"}
 
 
 def test_months_close_in_order_and_only_once_they_are_over(september):

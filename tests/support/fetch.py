@@ -56,7 +56,7 @@ def kafka_jars():
         pom.write_text(_KAFKA_POM)
         run_to_end("mvn", "-B", "-q", "-f", pom, "dependency:copy-dependencies", "-DoutputDirectory=libs")
 
-    return _fetch_once(f"kafka-{KAFKA_VERSION}", fetch) / "libs"
+    return fetch_once(f"kafka-{KAFKA_VERSION}", fetch) / "libs"
 
 
 def kube_apiserver():
@@ -91,10 +91,10 @@ def _conda_programs(package, version):
             "micromamba", "create", "-y", "-q", "-p", folder, "-c", "conda-forge", f"{package}={version}"
         )
 
-    return _fetch_once(f"{package}-{version}", fetch) / "bin"
+    return fetch_once(f"{package}-{version}", fetch) / "bin"
 
 
-def _fetch_once(name, fetch):
+def fetch_once(name, fetch):
     """The marker is written last, so what an interrupted fetch left behind is thrown away."""
     CACHE.mkdir(parents=True, exist_ok=True)
     folder = CACHE / name

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.fetch import _fetch_once, require
+from tests.support.fetch import fetch_once, require
 from tests.support.processes import run_to_end
 
 VERSION = "2.2.1"
@@ -66,4 +66,4 @@ def _environment():
         install = folder / "bin" / "python", "-I", "-m", "pip", "install", "-q", "--no-deps", "--no-compile"
         run_to_end(*install, f"focus-validator=={VERSION}", *_PINS.split())
 
-    return _fetch_once(f"focus-validator-{VERSION}", fetch)
+    return fetch_once(f"focus-validator-{VERSION}", fetch)

@@ -127,6 +127,7 @@ def _create_tables() -> None:
         *_required(Text, "cluster", "pod_uid"),
         *_required(Integer, "attempt"),
         *_required(Text, "outcome", "month"),
+        *_required(BigInteger, "known_ms"),
         _keyed_by("endings", "cluster", "pod_uid", "attempt"),
     )
     op.create_table(
