@@ -20,6 +20,7 @@ from schemas.lifecycle import LifecycleRecord
 from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
 from schemas.stranded import StrandedEvent
+from schemas.usage import Census, Consumption, NodeUsage
 
 FOLDER = Path(__file__).parent / "json"
 
@@ -30,6 +31,9 @@ MESSAGE_TYPES: dict[str, Any] = {
     "karpenter": Batch[KarpenterLine],
     "fleet": Batch[FleetRecord],
     "relay": Batch[RelayRecord],
+    "usage": Batch[NodeUsage],
+    "census": Batch[Census],
+    "resources": Batch[Consumption],
     "events.idle": IdleEvent,
     "events.stranded": StrandedEvent,
     "events.consolidation": ConsolidationEvent,

@@ -56,6 +56,7 @@ class Node(Change, kw_only=True):
     schedulable: bool  # ready, and not cordoned
     price: Price | None
     gpu_model: str = ""
+    card_memory_mib: Count = 0  # 0 if no label says
     provider_id: str = ""
     instance_type: str = ""
     capacity_type: str = ""
@@ -147,6 +148,7 @@ class Rules(Change, kw_only=True):
     provisional_minutes: Count  # between statements of the open hour; 0 for none
     policies: tuple[str, ...] = ()  # the ids of the reclaim rules
     policies_from_ms: Instant = 0  # when those that are new came into force
+    usage: bool = False  # whether to write the usage and census topics
 
 
 class Stop(Change, kw_only=True):

@@ -4,6 +4,7 @@ import zlib
 from dataclasses import dataclass
 
 from schemas.times import DAY_MS
+from schemas.usage import FLEET_HISTORY_MS, POD_HISTORY_MS, RESOURCES_HISTORY_MS
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Topics:
         self.karpenter = f"{prefix}.karpenter"
         self.fleet = f"{prefix}.fleet"
         self.relay = f"{prefix}.relay"
+        self.usage = f"{prefix}.usage"
+        self.census = f"{prefix}.census"
+        self.resources = f"{prefix}.resources"
         self.idle_events = f"{prefix}.events.idle"
         self.stranded_events = f"{prefix}.events.stranded"
         self.consolidation_events = f"{prefix}.events.consolidation"
@@ -43,6 +47,9 @@ class Topics:
             family
         ) or f"{self.prefix}.events.{family}"
 
+    def short_name(self, topic: str) -> str:
+        return topic.removeprefix(f"{self.prefix}.")
+
     def partition_of(self, node: str) -> int:
         return zlib.crc32(node.encode()) % self.partitions
 
@@ -55,6 +62,9 @@ class Topics:
             TopicSpec(self.fleet, 1, input_retention_ms),
             TopicSpec(self.relay, 1, input_retention_ms),
             *(TopicSpec(topic, 1, 30 * DAY_MS) for topic in (*self.events, self.jobs, self.control)),
+            TopicSpec(self.usage, 1, POD_HISTORY_MS),
+            TopicSpec(self.census, 1, FLEET_HISTORY_MS),
+            TopicSpec(self.resources, 1, RESOURCES_HISTORY_MS),
             TopicSpec(self.ledger, 1, None),
             TopicSpec(self.dead_letters, 1, 7 * DAY_MS),
             TopicSpec(self.node_checkpoints, self.partitions, None, checkpoints=True),

@@ -1,5 +1,6 @@
 """Works out a node's physical cards, and how its resources map onto them."""
 
+import re
 from fractions import Fraction
 from math import ceil
 from typing import NamedTuple
@@ -16,6 +17,11 @@ _COUNT_LABEL = f"{GPU}.count"
 # These count physical cards, whatever is done with them.
 _CARD_LABELS = ("karpenter.k8s.aws/instance-gpu-count", "eks.amazonaws.com/instance-gpu-count")
 _MAKER_LABELS = ("karpenter.k8s.aws/instance-gpu-manufacturer", "eks.amazonaws.com/instance-gpu-manufacturer")
+_MEMORY_LABELS = (
+    f"{GPU}.memory",
+    "karpenter.k8s.aws/instance-gpu-memory",
+    "eks.amazonaws.com/instance-gpu-memory",
+)
 _MODEL_LABELS = (
     "nvidia.com/gpu.product",
     "cloud.google.com/gke-accelerator",
@@ -76,6 +82,15 @@ def inventory(node: NodeObject, earlier: Node | None = None, offer: Offer | None
     if earlier and (offer or not labelled.cards):
         cards = max(cards, earlier.cards)
     return Inventory(cards, card_slices, pools, labelled.model)
+
+
+def card_memory_mib(labels: dict[str, str], model: str) -> int:
+    """Of one card, or 0. Under the "single" MIG strategy the label is of one instance, and will not do."""
+    is_of_instance = "-MIG-" in labels.get(f"{GPU}.product", "")
+    text = first_label(labels, _MEMORY_LABELS[is_of_instance:])
+    if re.fullmatch(r"[0-9]{1,7}", text):
+        return int(text)
+    return int(named[1]) * 1024 if (named := re.search(r"\b([0-9]{1,4})GB\b", model.upper())) else 0
 
 
 def _read_labels(labels: dict[str, str], fallback_model: str) -> _Labelled:

@@ -5,7 +5,7 @@ from datetime import datetime
 import msgspec
 
 from connectors.kubernetes.dra_slices import Offer
-from connectors.kubernetes.inventory import first_label, inventory
+from connectors.kubernetes.inventory import card_memory_mib, first_label, inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
 from connectors.prices.labels import NODE_POOL_LABELS, REGION_LABELS, capacity_type, instance_type
 from schemas.lifecycle import Node
@@ -33,6 +33,7 @@ def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = No
         schedulable=bool(ready and ready.holds) and not _is_cordoned(node),
         price=None,
         gpu_model=model,
+        card_memory_mib=card_memory_mib(labels, model),
         provider_id=node.spec.provider_id,
         instance_type=instance_type(labels),
         capacity_type=capacity_type(labels),

@@ -114,7 +114,7 @@ class NodeFold(Struct):
 def _meter_asleep(meter: Meter, occupancy: Occupancy, start_ms: int, rules: Rules) -> None:
     """The node sleeps on, and what its pods hold is unmeasured."""
     if stretches := occupancy.walk([], start_ms, start_ms + MINUTE_MS):
-        meter.read(stretches[-1], _tracks(occupancy, stretches, Attribution({}, {}, rules)), {}, {}, rules)
+        meter.read(stretches[-1], tracks_of(occupancy, stretches, Attribution({}, {}, rules)), {}, {}, rules)
 
 
 def _due_ms(state: NodeState, rules: Rules) -> int:
