@@ -10,8 +10,10 @@ from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.recording.reader import Recording
+from fallow.backtest.trial import Trial
 from fallow.folding import DEAD_LETTERS, Folded, Letters, Source, folded, ignored, unused_prices
 from fallow.replay_ledger import ReplayLedger
+from fallow.report.evidence import gather
 from fallow.report.html import write_report
 from fallow.report.summary import Summary
 from schemas.bus import Bus
@@ -61,17 +63,20 @@ async def write_outputs(
 
     `notes` say what was read. They come before the notes on dead letters, and `last_notes` after those.
     """
-    summary = Summary(done.settings.cluster, str(done.period), simulated=simulated)
-    await _collect(done.bus, done.settings, done.scratch, summary, done.letters)
+    summary = Summary(done.settings.cluster, done.period, simulated=simulated)
+    own = Trial(done.period.end_ms)
+    await _collect(done.bus, done.settings, done.scratch, summary, own, done.letters)
     done.letters.close()
     summary.notes += [*notes, *_skipped(done.letters), *last_notes]
-    write_report(summary, done.scratch / REPORT)
+    write_report(summary, await gather(done, summary, own, progress), done.scratch / REPORT)
     for name in OUTPUTS:
         shutil.move(done.scratch / name, out / name)
     return summary
 
 
-async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary, letters: Letters) -> None:
+async def _collect(
+    bus: Bus, settings: Settings, folder: Path, summary: Summary, own: Trial, letters: Letters
+) -> None:
     topics = settings.topics()
     for name, sources in ((EVENTS, topics.events), (JOBS, [topics.jobs])):
         values = [value for topic in sources async for value in _each_once(bus, topic)]
@@ -80,7 +85,9 @@ async def _collect(bus: Bus, settings: Settings, folder: Path, summary: Summary,
         with (folder / name).open("wb") as events:
             for value in values:
                 events.write(value + b"\n")
-                summary.add_event(msgspec.json.decode(value, type=Event))
+                summary.add_event(event := msgspec.json.decode(value, type=Event))
+                if settings.policies:
+                    own.add(event)
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
         async for value in _each_once(bus, topics.ledger):

@@ -52,6 +52,12 @@ class Consolidations:
         tables = [self._removals(), self._candidates(), self._blocked(), self._waits()]
         return [table for table in tables if table.rows]
 
+    def candidates(self) -> list[Outlook]:
+        return self._dearest_first(ConsolidationCandidate)
+
+    def blocked(self) -> list[Outlook]:
+        return self._dearest_first(ConsolidationBlocked)
+
     def notes(self) -> list[str]:
         notes = [
             advice.summary
@@ -78,17 +84,14 @@ class Consolidations:
         return Table("GPU nodes that Karpenter removed", columns, rows, 1)
 
     def _candidates(self) -> Table:
-        rows = [
-            [each.node, each.reason, _expected(each), _saving([each])]
-            for each in self._dearest_first(ConsolidationCandidate)
-        ]
+        rows = [[each.node, each.reason, _expected(each), _saving([each])] for each in self.candidates()]
         columns = ["Node", "Reason", "Karpenter acts (UTC)", "Saving an hour"]
         return Table("Nodes that could go, at the end", columns, rows, 3)
 
     def _blocked(self) -> Table:
         rows = [
             [each.node, each.reason.replace("_", " "), _kept_by(each.blockers), _saving([each])]
-            for each in self._dearest_first(ConsolidationBlocked)
+            for each in self.blocked()
         ]
         columns = ["Node", "Reason", "Kept by", "Saving an hour"]
         return Table("Nodes that stay with no GPU work, at the end", columns, rows, 3)

@@ -27,7 +27,7 @@ class Bar(NamedTuple):
     gpu_hours: dict[State, float]
 
 
-def write_report(summary: Summary, path: Path) -> None:
+def write_report(summary: Summary, evidence: object, path: Path) -> None:
     pages = Environment(
         loader=PackageLoader("fallow.report", "."), autoescape=True, undefined=StrictUndefined
     )

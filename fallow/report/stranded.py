@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import NamedTuple
 
 from fallow.report.shapes import format_wait
 from fallow.report.table import Table, format_minute
@@ -18,6 +19,14 @@ class _Spell:
     until: str | None = None
 
 
+class Wait(NamedTuple):
+    name: str
+    job: Stranded
+    length_ms: int
+    is_open: bool
+    idle_pods: int  # whose release would have let it start; 0 if none would
+
+
 @dataclass
 class StrandedSpells:
     _spells: dict[tuple[str, str], _Spell] = field(default_factory=dict)  # by UID and start
@@ -28,6 +37,20 @@ class StrandedSpells:
         spell.last = job
         spell.planned = job if job.unblock else spell.planned
         spell.until = event.time if isinstance(event, StrandedClosed) else None
+
+    def waits(self, end_ms: int) -> list[Wait]:
+        """The longest first."""
+        waits = [
+            Wait(
+                _name(each.last),
+                each.last,
+                (parse_time(each.until) if each.until else end_ms) - parse_time(each.last.since),
+                each.until is None,
+                len(each.planned.unblock) if each.planned else 0,
+            )
+            for each in self._spells.values()
+        ]
+        return sorted(waits, key=lambda wait: -wait.length_ms)
 
     def tables(self) -> list[Table]:
         """Those still open come first, and then the longest."""

@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 
+from connectors.recording.period import Period
 from fallow.report.actions import Decisions
 from fallow.report.consolidation import Consolidations
+from fallow.report.lines import Line, percents
 from fallow.report.shapes import Shapes
+from fallow.report.spend import Spend
 from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table, format_minute
 from schemas.actions import ActionEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.events import Event, IdleClosed, IdleEvent, OpenFinding
 from schemas.jobs import JobEvent
-from schemas.ledger import STATES
 from schemas.stranded import StrandedEvent
-from sinks.ledger.totals import Total, Totals
+from sinks.ledger.totals import Totals
 
 _TOTAL_COLUMNS = ["GPU-hours", "Cost", "of it at list price", "Unpriced GPU-hours"]
 
@@ -22,7 +25,7 @@ _TOTAL_COLUMNS = ["GPU-hours", "Cost", "of it at list price", "Unpriced GPU-hour
 @dataclass
 class Summary:
     cluster: str
-    period: str
+    period: Period
     simulated: bool = False
     totals: Totals = field(default_factory=Totals)
     findings: dict[str, OpenFinding] = field(default_factory=dict)  # those still open, by pod UID
@@ -46,9 +49,14 @@ class Summary:
         elif isinstance(event, ActionEvent):
             self.decisions.add(event)
 
+    @cached_property
+    def spend(self) -> Spend:
+        """To be asked for once the totals are complete."""
+        return Spend.of(self.totals)
+
     def headline(self) -> str:
-        whole, idle = self.totals.overall.total, self.totals.overall.states.get("idle", Total())
-        if not whole.gpu_seconds:
+        whole, idle = self.spend.whole, self.spend.states["idle"]
+        if not whole.exact.gpu_seconds:
             return "No GPU time was booked."
         if self.totals.currency is None:
             return f"{whole.gpu_hours:,.1f} unpriced GPU-hours. Pods held {idle.gpu_hours:,.1f} of them idle."
@@ -78,7 +86,7 @@ class Summary:
         return caveats
 
     def tables(self, most_rows: int) -> list[Table]:
-        tables = [self._states(), self._teams(), self._idle_pods(), self._open_findings()]
+        tables = [self._states(), self._teams(), self._idle_pods(), self.open_findings()]
         tables += [
             *self.decisions.tables(),
             *self.stranded.tables(),
@@ -88,34 +96,24 @@ class Summary:
         return [table.shortened(most_rows) for table in tables if table.rows]
 
     def _states(self) -> Table:
-        overall = self.totals.overall
-        parts = [(state, overall.states[state]) for state in STATES if state in overall.states]
-        rows = [
-            [name, f"{total.gpu_seconds / overall.total.gpu_seconds:.0%}", *_cells(total)]
-            for name, total in [*parts, ("total", overall.total)]
-            if overall.total.gpu_seconds
-        ]
+        lines = [line for line in self.spend.states.values() if line.exact.gpu_seconds]
+        shares = percents([line.exact.gpu_seconds for line in lines])
+        rows = [[line.name, f"{share}%", *_cells(line)] for line, share in zip(lines, shares, strict=True)]
+        rows += [["total", "100%", *_cells(self.spend.whole)]] if rows else []
         return Table("Where the GPU money went", ["State", "Time", *_TOTAL_COLUMNS], rows, 1)
 
     def _teams(self) -> Table:
         rows = [
-            [
-                "(held by no pod)" if team is None else team or "(no team)",
-                f"{each.states.get('idle', Total()).gpu_seconds / (each.total.gpu_seconds or 1):.0%}",
-                *_cells(each.total),
-            ]
-            for team, each in sorted(
-                self.totals.teams.items(), key=lambda item: _largest_first(item[1].total)
-            )
+            [whole.name, f"{idle.exact.gpu_seconds / (whole.exact.gpu_seconds or 1):.0%}", *_cells(whole)]
+            for whole, idle, _ in self.spend.teams
         ]
         return Table("By team", ["Team", "Idle", *_TOTAL_COLUMNS], rows, 1)
 
     def _idle_pods(self) -> Table:
-        pods = sorted(self.totals.idle_pods.items(), key=lambda item: _largest_first(item[1]))
-        rows = [[f"{namespace}/{pod}", *_cells(total)] for (namespace, pod), total in pods]
+        rows = [[line.name, *_cells(line)] for line in self.spend.idle_pods.values()]
         return Table("Idle time by pod", ["Pod", *_TOTAL_COLUMNS], rows, 1)
 
-    def _open_findings(self) -> Table:
+    def open_findings(self) -> Table:
         findings = sorted(
             self.findings.values(), key=lambda f: (f.standby, -Decimal(f.cost_per_hour or 0), f.pod)
         )
@@ -134,12 +132,15 @@ class Summary:
         )
 
 
-def _cells(total: Total) -> list[str]:
+def _cells(line: Line) -> list[str]:
+    exact = line.exact
+    listed = line.cost if exact.list_price_cost == exact.cost else min(line.cost, exact.list_price_cost)
+    unpriced = line.gpu_hours if line.is_unpriced else min(line.gpu_hours, exact.unpriced_gpu_hours)
     return [
-        f"{total.gpu_hours:,.1f}",
-        f"{total.cost:,.2f}" if total.unpriced_gpu_seconds < total.gpu_seconds else "unpriced",
-        f"{total.list_price_cost:,.2f}" if total.list_price_cost else "-",
-        f"{total.unpriced_gpu_hours:,.1f}" if total.unpriced_gpu_seconds else "-",
+        f"{line.gpu_hours:,.1f}",
+        "unpriced" if line.is_unpriced else f"{line.cost:,.2f}",
+        f"{listed:,.2f}" if exact.list_price_cost else "-",
+        f"{unpriced:,.1f}" if exact.unpriced_gpu_seconds else "-",
     ]
 
 
@@ -147,7 +148,3 @@ def _rate(finding: OpenFinding) -> str:
     if finding.cost_per_hour is None:
         return "unpriced"
     return f"{'list ' if finding.list_price else ''}{Decimal(finding.cost_per_hour):,.2f}"
-
-
-def _largest_first(total: Total) -> tuple[Decimal, Decimal]:
-    return -total.cost, -total.gpu_seconds

@@ -59,6 +59,8 @@ class Totals:
         self.overall = Breakdown()
         self.teams: dict[str | None, Breakdown] = defaultdict(Breakdown)  # None: held by no pod
         self.idle_pods: dict[tuple[str, str], Total] = defaultdict(Total)  # by namespace and pod
+        self.nodes: dict[str, Breakdown] = defaultdict(Breakdown)
+        self.node_until_ms: dict[str, int] = defaultdict(int)  # the end of its last booked time
         self.provisional = Total()
         self.estimated = Total()
         self.currency: str | None = None
@@ -77,11 +79,17 @@ class Totals:
 
     def add(self, statement: Statement) -> None:
         self._add(statement, floor_to(parse_time(statement.period_start), HOUR_MS), 1)
+        self._note_end(statement, statement.capacity[-1].end if statement.capacity else statement.period_end)
 
     def add_again(self, statement: Statement, hours: int) -> None:
         """For so many hours after a whole one that has been added, each just like it."""
         if hours:
             self._add(statement, parse_time(statement.period_end), hours)
+            self._note_end(statement, statement.period_end, hours)
+
+    def _note_end(self, statement: Statement, end: str, hours_later: int = 0) -> None:
+        end_ms = parse_time(end) + hours_later * HOUR_MS
+        self.node_until_ms[statement.node] = max(end_ms, self.node_until_ms[statement.node])
 
     def _add(self, statement: Statement, start_ms: int, hours: int) -> None:
         for entry in statement.entries:
@@ -93,6 +101,7 @@ class Totals:
             part = Total.of(entry, hours)
             self.overall.add(entry.state, part)
             self.teams[entry.team if entry.pod else None].add(entry.state, part)
+            self.nodes[statement.node].add(entry.state, part)
             self._changes[start_ms].add(entry.state, Total.of(entry))
             self._changes[start_ms + hours * HOUR_MS].add(entry.state, Total.of(entry, -1))
             if entry.state == "idle":

@@ -1,0 +1,134 @@
+"""What each policy of a set would have done, in the figures of `fallow backtest` and in plain words."""
+
+from collections import defaultdict
+from decimal import Decimal
+from typing import NamedTuple
+
+from fallow.backtest.figures import Outcomes, Release, Tally, column_of
+from fallow.backtest.trial import Trial
+from fallow.report.lines import Line
+from schemas.policies import Match, Policy
+from schemas.settings import Settings
+from schemas.times import HOUR_MS, MINUTE_MS, Duration
+from sinks.ledger.totals import Total
+
+_FRAMEWORKS = {"notebook": "notebooks", "serving": "model servers", "training": "training jobs"}
+_SPARED = {
+    "bare_pod": "Nothing would start them again",
+    "empty_dir": "They would lose data on a temporary disk",
+    "standby": "They are kept ready on purpose",
+    "exempt": "They are exempt",
+    "snoozed": "Their owners asked for more time",
+    "system": "They are part of the cluster itself",
+    "gitops": "A deployment tool would put them straight back",
+    "do_not_disrupt": "They are marked as not to be disturbed",
+    "replica_not_idle": "Another part of them was not known to be idle",
+}
+
+
+class Result(NamedTuple):
+    """Of one policy, or of all."""
+
+    does: str
+    warnings: int
+    steps: int
+    woke: int
+    judged: int  # the steps of which the hour after is known
+    released: Line
+
+
+class Spared(NamedTuple):
+    why: str
+    reason: str
+    workloads: list[str]
+    advice: str | None
+
+
+class PolicySet(NamedTuple):
+    policies: list[Result]
+    total: Result
+    spared: list[Spared]
+
+
+def policy_set(settings: Settings, trial: Trial) -> PolicySet:
+    column = column_of("", trial)
+    does: dict[str, list[str]] = defaultdict(list)  # two policies may have one name
+    for index, (policy, rule) in enumerate(zip(settings.policies, settings.reclaim_rules(), strict=True)):
+        does[rule.name].append(f"{_whom(policy.match, is_first=index == 0)}: {_what(policy)}.")
+    total = Line.of("Total", _total(column.total.released))
+    released = {
+        name: _total(column.rules[name].released) if name in column.rules else Total() for name in does
+    }
+    return PolicySet(
+        [
+            _result(" ".join(does[each.name]), column.rules.get(each.name), each)
+            for each in total.split(released.items())
+        ],
+        _result("", column.total, total),
+        [
+            Spared(_SPARED.get(each.reason, each.example), each.reason, each.workloads, each.advice)
+            for each in sorted(column.withheld, key=lambda each: -len(each.workloads))
+        ],
+    )
+
+
+def format_length(length_ms: int) -> str:
+    for unit, unit_ms in (("hour", HOUR_MS), ("minute", MINUTE_MS)):
+        if length_ms % unit_ms == 0:
+            return f"{length_ms // unit_ms:,} {unit}{'s' * (length_ms != unit_ms)}"
+    return str(Duration(length_ms))
+
+
+def _result(does: str, tally: Tally | None, released: Line) -> Result:
+    if tally is None:
+        return Result(does, 0, 0, 0, 0, released)
+    steps: list[Outcomes] = [tally.reclaim, tally.share]
+    return Result(
+        does,
+        warnings=tally.notices + tally.warnings,
+        steps=sum(each.decisions for each in steps),
+        woke=sum(each.woke for each in steps),
+        judged=sum(each.woke + each.stayed_idle + each.ended for each in steps),
+        released=released,
+    )
+
+
+def _total(release: Release) -> Total:
+    return Total(
+        gpu_seconds=Decimal(str(release.gpu_hours)) * 3600,
+        cost=Decimal(release.cost or 0),
+        list_price_cost=Decimal(release.list_price_cost),
+        unpriced_gpu_seconds=Decimal(str(release.unpriced_gpu_hours)) * 3600,
+    )
+
+
+def _whom(match: Match, *, is_first: bool) -> str:
+    def listed(wanted: str | list[str] | None) -> list[str]:
+        return [wanted] if isinstance(wanted, str) else wanted or []
+
+    if match == Match():
+        return "All workloads" if is_first else "All other workloads"
+    words = " and ".join(_FRAMEWORKS[each] for each in listed(match.framework)) or "workloads"  # type: ignore[arg-type]
+    for lead, names in (
+        ("of the kind", listed(match.owner_kind)),
+        ("in", listed(match.namespace)),
+        ("labelled", [f"{key}={value}" for key, value in match.labels.items()]),
+    ):
+        words += f" {lead} {', '.join(names)}" if names else ""
+    return words[0].upper() + words[1:]
+
+
+def _what(policy: Policy) -> str:
+    warning = "warn" if policy.share_after or policy.reclaim_after else "only tell"
+    steps = [
+        f"{step} after {format_length(after.ms)} idle"
+        for step, after in (
+            (f"{warning} the owner", policy.warn_after),
+            ("move to a shared GPU", policy.share_after),
+            ("stop", policy.reclaim_after),
+        )
+        if after
+    ]
+    if policy.on_demand:
+        steps.append("stop when idle if a more important job waits")
+    return ", ".join(steps) or "leave alone"
