@@ -9,6 +9,7 @@ import msgspec
 import typer
 
 from fallow.config import load_settings
+from schemas.monitoring_settings import MonitoringSettings
 from schemas.settings import Settings
 from schemas.times import Duration, parse_time
 
@@ -32,11 +33,23 @@ def duration_option(text: str) -> Duration:
         raise typer.BadParameter(str(error)) from None
 
 
+def monitoring_option(text: str) -> str:
+    try:
+        MonitoringSettings(listen=text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error).removeprefix("listen ")) from None
+    return text
+
+
 Config = Annotated[
     Path | None,
     typer.Option("--config", "-c", envvar="FALLOW_CONFIG", metavar="FILE", help="The YAML config."),
 ]
 Kafka = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use these Kafka brokers.")]
+Monitoring = Annotated[
+    str | None,
+    typer.Option(parser=monitoring_option, metavar="HOST:PORT", help="Serve metrics and health here."),
+]
 Start = Annotated[
     int | None,
     typer.Option(

@@ -1,4 +1,4 @@
-"""How the process logs, takes signals and ends."""
+"""How the process takes signals, and ends."""
 
 import asyncio
 import logging
@@ -6,30 +6,17 @@ import os
 import signal
 import sqlite3
 import sys
-import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from fallow.logs import is_logging_json
 from fallow.text import printable
 from schemas.errors import FallowError
 
 T = TypeVar("T")
 
-_OUR_PACKAGES = ("fallow", "connectors", "streams", "sinks")
-
-
-def start_logging(*, verbose: bool) -> None:
-    logging.Formatter.converter = time.gmtime
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(name)s: %(message)s",
-        datefmt="%Y-%m-%dT%H:%M:%SZ",
-        level=logging.INFO if verbose else logging.ERROR,
-    )
-    if not verbose:  # it reports as errors the retries that every new consumer group goes through
-        logging.getLogger("aiokafka.consumer.group_coordinator").setLevel(logging.CRITICAL)
-    for package in _OUR_PACKAGES:
-        logging.getLogger(package).setLevel(logging.INFO)
+log = logging.getLogger(__name__)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
@@ -63,12 +50,11 @@ def exit_on_error() -> Iterator[None]:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         from_kafka = type(error).__module__ == "aiokafka.errors"  # by name, since few commands load it
-        if from_kafka or isinstance(error, FallowError | OSError | sqlite3.OperationalError):
-            if not isinstance(error, BrokenPipeError):
-                print(
-                    "error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr, flush=True
-                )
-        else:
-            logging.getLogger(__name__).critical("stopped by an unexpected error", exc_info=error)
+        if not (from_kafka or isinstance(error, FallowError | OSError | sqlite3.OperationalError)):
+            log.critical("stopped by an unexpected error", exc_info=error)
+        elif is_logging_json():
+            log.critical("%s", error)
+        elif not isinstance(error, BrokenPipeError):
+            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr, flush=True)
         # A Kafka client's thread may outlive a failure, and would keep the process from ending.
         os._exit(1)

@@ -5,13 +5,19 @@ import logging
 import re
 from collections.abc import Callable, Collection
 from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING
 
 from connectors.bus.sqlite import SqliteBus
+from fallow.logs import name_process
+from fallow.monitoring.probes import probe_api_server, probe_topics
 from fallow.roles import SOURCE_ROLES, Role
 from fallow.storage import ledger_location, open_bus, sole_use_of_state, topic_specs, topics_file
 from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.settings import Settings
+
+if TYPE_CHECKING:
+    from streams.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +25,18 @@ _EXPIRE_EVERY_SECONDS = 3600
 
 
 async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -> None:
+    from fallow.monitoring.listener import monitored
+
     roles = _roles(settings, chosen)
     dcgm_partitions = _shard_partitions(shard, roles, settings.topics().partitions)
+    name_process(roles, settings.cluster)
+    with monitored(settings, roles):
+        await _run(settings, chosen, roles, dcgm_partitions)
+
+
+async def _run(
+    settings: Settings, chosen: Collection[Role], roles: list[Role], dcgm_partitions: range
+) -> None:
     for notice in settings.notices():
         log.warning(notice)
     brokers = settings.kafka.brokers
@@ -41,13 +57,18 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
 
                 tasks.create_task(run_sources(settings, bus, roles, dcgm_partitions))
             if Role.WORKER in roles:
-                tasks.create_task(run_worker(settings, bus))
+                from fallow.monitoring.worker import WorkerGauges
+
+                gauges = WorkerGauges(bus)
+                tasks.create_task(run_worker(settings, bus, watch=gauges.show))
+                tasks.create_task(gauges.run())
             if Role.LEDGER in roles:
                 tasks.create_task(_run_ledger(settings, bus))
             if Role.REAPER in roles:
                 from sinks.reaper.sink import run_reaper
 
                 tasks.create_task(run_reaper(settings, bus))
+                tasks.create_task(probe_api_server(settings))
             if Role.CHAT in roles:
                 from sinks.chat.sink import run_chat
 
@@ -56,6 +77,7 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
                 from fallow.dashboard.app import run_dashboard
 
                 tasks.create_task(run_dashboard(settings, bus, is_asked_for=bool(chosen)))
+            tasks.create_task(probe_topics(settings, bus))
             if isinstance(bus, SqliteBus):
                 tasks.create_task(_expire(settings, bus))
 
@@ -66,17 +88,20 @@ async def run_worker(
     *,
     until_ms: int | None = None,
     progress: Callable[[int], None] | None = None,
+    watch: "Callable[[Collection[Stage]], None] | None" = None,
 ) -> None:
     if isinstance(bus, SqliteBus):
         from streams.local_runner import run_local
 
-        await run_local(bus, settings.topics(), until_ms=until_ms, progress=progress)
+        await run_local(bus, settings.topics(), until_ms=until_ms, progress=progress, watch=watch)
     else:
         from connectors.bus.kafka_auth import client_options
         from streams.faust_runner import run_faust
 
         options = client_options(settings.kafka)
-        await run_faust(bus, settings.topics(), settings.kafka, options, until_ms=until_ms, progress=progress)
+        await run_faust(
+            bus, settings.topics(), settings.kafka, options, until_ms=until_ms, progress=progress, watch=watch
+        )
 
 
 async def _run_ledger(settings: Settings, bus: Bus) -> None:
@@ -93,7 +118,8 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
     """The worker frees its own inputs as it folds them. These topics have no such reader."""
     topics = settings.topics()
     while True:
-        for topic in (*topics.events, topics.jobs, topics.control, topics.dead_letters):
+        shown = topics.usage, topics.census, topics.resources
+        for topic in (*topics.events, *shown, topics.jobs, topics.control, topics.dead_letters):
             bus.expire(topic)
         await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
 

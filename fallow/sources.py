@@ -9,12 +9,14 @@ from connectors.dcgm.prometheus import PrometheusReader
 from connectors.karpenter.follow import follow_karpenter
 from connectors.kubernetes.client import Kubernetes, connect
 from connectors.kubernetes.connector import KubernetesConnector
+from connectors.kubernetes.consumption import ConsumptionReader
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.watcher import PLACES, Watcher, everything
 from connectors.prices import price_book
 from connectors.recording.recorder import Recorder
 from connectors.writer import Writer
 from fallow.roles import Role
+from schemas import readiness
 from schemas.bus import Bus
 from schemas.settings import Settings
 from schemas.times import HOUR_MS
@@ -65,11 +67,17 @@ async def _run_watching(
         watcher = Watcher(api, everything(settings), lifecycle.reject)
     else:
         watcher = Watcher(api, PLACES, samples.reject)
+    for role in {Role.KUBERNETES, Role.DCGM}.intersection(roles):
+        readiness.fail(role, f"waiting for {api.host} to list the cluster")
     if recorder:
         watcher.listeners.append(recorder.sighting)
     async with asyncio.TaskGroup() as tasks:
         if Role.KUBERNETES in roles:
             tasks.create_task(KubernetesConnector(settings, bus, watcher, lifecycle).run())
+            if not recorder:
+                consumption = ConsumptionReader(api, bus, topics)
+                watcher.listeners.append(lambda sighting, _: consumption.see(sighting))
+                tasks.create_task(consumption.run())
         if Role.DCGM in roles:
             directory = Directory(keep_deleted_ms=2 * HOUR_MS)
             watcher.listeners.append(lambda sighting, _: directory.see(sighting))

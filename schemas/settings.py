@@ -9,6 +9,7 @@ from schemas.chat_settings import ChatSettings
 from schemas.dashboard_settings import DashboardSettings
 from schemas.ledger_settings import Assignment, LedgerSettings
 from schemas.lifecycle import Rules
+from schemas.monitoring_settings import MonitoringSettings
 from schemas.objects import FleetRules
 from schemas.owner_kinds import BUILT_IN, OwnerKind
 from schemas.policies import Policy, Rule
@@ -169,6 +170,7 @@ class Settings(Section):
     reaper: ReaperSettings = field(default_factory=ReaperSettings)
     chat: ChatSettings | None = None
     dashboard: DashboardSettings = field(default_factory=DashboardSettings)
+    monitoring: MonitoringSettings = field(default_factory=MonitoringSettings)
     kafka: KafkaSettings = field(default_factory=KafkaSettings)
     ledger: LedgerSettings = field(default_factory=LedgerSettings)
 
@@ -229,7 +231,7 @@ class Settings(Section):
         partitions = self.kafka.partitions if self.kafka.brokers else 1
         return Topics(self.kafka.prefix or f"fallow.{self.cluster}", partitions)
 
-    def rules(self, time_ms: int, *, live_from_ms: int | None = None) -> Rules:
+    def rules(self, time_ms: int, *, live_from_ms: int | None = None, usage: bool = False) -> Rules:
         """In a replay there are no provisional statements, and the policies have always been in force."""
         return Rules(
             time_ms=time_ms,
@@ -240,6 +242,7 @@ class Settings(Section):
             provisional_minutes=self.ledger.provisional_every.ms // MINUTE_MS if live_from_ms else 0,
             policies=tuple(rule.id for rule in self.reclaim_rules()),
             policies_from_ms=live_from_ms or 0,
+            usage=usage,
         )
 
     def fleet_rules(self, time_ms: int) -> FleetRules:

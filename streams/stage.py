@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from schemas import metrics
 from schemas.batches import encode_timed, pack
 from schemas.bus import Bus, Message
 from schemas.events import Event
@@ -21,10 +22,11 @@ from schemas.objects import ObjectRecord
 from schemas.samples import Scrape
 from schemas.times import MINUTE_MS, floor_to
 from schemas.topics import Topics
+from schemas.usage import Census, NodeUsage
 from streams import checkpoints
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import AbridgedFleetFold, FleetFold
-from streams.folds.node import NodeFold
+from streams.folds.node import NodeFold, NodeOutput
 from streams.inbox import Cursor, Inbox
 
 AHEAD_LIMIT_BYTES = 1024 * 1024
@@ -88,6 +90,8 @@ class Stage(ABC):
     def offer(self, topic: str, offset: int, message: bytes) -> list[Message]:
         """Takes in a message. Returns dead letters to send."""
         letters = self.inboxes[topic].offer(offset, message, self.folded_until_ms)
+        if letters:
+            metrics.DEAD_LETTERS.add("worker", count=len(letters))
         return [letter.message(self.topics) for letter in letters]
 
     def slowest(self) -> Inbox:
@@ -151,8 +155,14 @@ class NodeStage(Stage):
         inputs = [(topics.samples, Scrape, 1), (topics.lifecycle, LifecycleRecord, 1)]
         return Wiring(inputs, topics.node_checkpoints, topics.partitions)
 
-    def _messages(self, outputs: list[FleetRecord]) -> list[Message]:
-        return self._batches(self.topics.fleet, outputs)
+    def _messages(self, outputs: list[NodeOutput]) -> list[Message]:
+        messages = []
+        # These go first, so that the dashboard has a minute's usage by the time the fleet fold has passed it.
+        if isinstance(self.fold, NodeFold) and self.fold.is_metered():
+            for topic, kind in (self.topics.usage, NodeUsage), (self.topics.census, Census):
+                messages += self._batches(topic, [each for each in outputs if isinstance(each, kind)])
+        for_fleet = [each for each in outputs if not isinstance(each, NodeUsage | Census)]
+        return messages + self._batches(self.topics.fleet, for_fleet)
 
 
 class FleetStage(Stage):

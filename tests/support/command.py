@@ -15,6 +15,7 @@ def environment(**more):
     """Never the developer's own cluster or config, or a default port."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith(("FALLOW_", "KUBE"))}
     kept["FALLOW_DASHBOARD__LISTEN"] = "127.0.0.1:0"
+    kept["FALLOW_MONITORING__LISTEN"] = "127.0.0.1:0"
     return kept | {"KUBECONFIG": os.devnull, "COLUMNS": "120"} | more
 
 

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -77,6 +78,23 @@ def etcd():
 
 def prometheus():
     return _conda_programs("prometheus", PROMETHEUS_VERSION) / "prometheus"
+
+
+def promtool():
+    """From Debian's package, unpacked and not installed: conda-forge's build of Prometheus lacks it."""
+
+    def fetch(folder):
+        require("apt-get")
+        with TemporaryDirectory() as scratch:
+            # With package lists of its own, apt needs no root and changes nothing on the machine.
+            apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
+            run_to_end(*apt, "update")
+            # Later releases have it in a package of its own.
+            run_to_end(*apt, "download", "?or(?exact-name(promtool),?exact-name(prometheus))", cwd=scratch)
+            for package in Path(scratch).glob("*.deb"):
+                run_to_end("dpkg", "-x", package, folder)
+
+    return fetch_once("promtool", fetch) / "usr" / "bin" / "promtool"
 
 
 def postgresql():

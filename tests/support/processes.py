@@ -26,8 +26,8 @@ def open_url(request, tls=None):
     return urllib.request.build_opener(*handlers).open(request, timeout=30)
 
 
-def run_to_end(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
+def run_to_end(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(f"{command} failed:\n{done.stdout}{done.stderr}", pytrace=False)
 

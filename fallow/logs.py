@@ -1,0 +1,59 @@
+"""How the process logs: text for a person, or a line of JSON for each record."""
+
+import json
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+_OUR_PACKAGES = ("fallow", "connectors", "streams", "sinks")
+
+# What this process is. Only `fallow run` knows.
+_identity: dict[str, str | None] = {"role": None, "cluster": None}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        instant = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        return json.dumps(
+            {
+                "time": instant.replace("+00:00", "Z"),
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                **_identity,
+                "message": record.getMessage(),
+                "exception": self.formatException(record.exc_info) if record.exc_info else None,
+            }
+        )
+
+
+def start_logging(*, verbose: bool, as_json: bool = False) -> None:
+    logging.Formatter.converter = time.gmtime
+    text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonFormatter() if as_json else text)
+    logging.basicConfig(handlers=[handler], level=logging.INFO if verbose else logging.ERROR)
+    if not verbose:  # it reports as errors the retries that every new consumer group goes through
+        logging.getLogger("aiokafka.consumer.group_coordinator").setLevel(logging.CRITICAL)
+    for name in (*_OUR_PACKAGES, "py.warnings"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    if as_json:  # Python would print these as text
+        logging.captureWarnings(True)
+        threading.excepthook = lambda crash: _log_stray("a thread has died", crash.exc_value)
+        sys.unraisablehook = lambda crash: _log_stray(
+            crash.err_msg or "an error was ignored", crash.exc_value
+        )
+
+
+def name_process(roles: Iterable[str], cluster: str) -> None:
+    _identity.update(role=",".join(roles), cluster=cluster)
+
+
+def is_logging_json() -> bool:
+    return any(isinstance(handler.formatter, JsonFormatter) for handler in logging.getLogger().handlers)
+
+
+def _log_stray(message: str, error: BaseException | None) -> None:
+    logging.getLogger(__name__).error("%s", message, exc_info=error)

@@ -1,0 +1,1 @@
+"""What a running Fallow says about itself: metrics, health and readiness."""

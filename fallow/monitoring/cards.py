@@ -1,0 +1,100 @@
+"""Counts cards and their cost by state. The fleet fold knows the nodes, and the usage topic their states."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+
+import msgspec
+
+from connectors.bus.reader import read_backwards
+from connectors.kubernetes.inventory import first_label
+from connectors.prices.labels import NODE_POOL_LABELS
+from fallow.monitoring.fleet import OTHER, Gauges, largest
+from schemas import metrics
+from schemas.batches import Batch
+from schemas.bus import Bus
+from schemas.ledger import STATES, State
+from schemas.metrics import Labels
+from schemas.objects import Host
+from schemas.topics import Topics
+from schemas.usage import NodeUsage
+from streams.folds.fleet import FleetFold
+
+MOST_GROUPS = 50  # pairs of GPU model and node pool
+_MOST_MESSAGES_A_PARTITION = 32
+_DIGITS = 6  # so that a sum of sevenths reads as a whole number
+_DECODER = msgspec.json.Decoder(Batch[NodeUsage])
+
+
+async def card_gauges(bus: Bus, topics: Topics, fold: FleetFold, minute_ms: int) -> Gauges:
+    """`minute_ms` starts the last minute that the fold has had."""
+    hosts = {name: host for name, host in fold.cluster.hosts.items() if host.cards}
+    stranded = {
+        node: sum(claim.cards[0] / claim.cards[1] for claim in claims)
+        for node, claims in fold.stranded_time.claims.items()
+    }
+    usages = await _latest_usage(bus, topics, hosts.keys(), minute_ms)
+    return count_cards(hosts, usages, stranded)
+
+
+def count_cards(
+    hosts: Mapping[str, Host], usages: Mapping[str, NodeUsage], stranded: Mapping[str, float]
+) -> Gauges:
+    groups: dict[str, Labels] = {
+        name: (usages[name].gpu_model if name in usages else "", first_label(host.labels, NODE_POOL_LABELS))
+        for name, host in hosts.items()
+    }
+    sizes: dict[Labels, float] = defaultdict(float)
+    for name, group in groups.items():
+        sizes[group] += hosts[name].cards
+    named = largest(sizes, MOST_GROUPS)
+
+    cards: dict[Labels, float] = defaultdict(float)
+    costs: dict[Labels, float] = defaultdict(float)
+    for name, host in hosts.items():
+        group = groups[name] if groups[name] in named else (OTHER, OTHER)
+        # Every state has its series, so that an empty one reads as 0.
+        for state, count in [*((state, 0) for state in STATES), *_states(host, usages.get(name), stranded)]:
+            cards[state, *group] += count
+            if price := host.price:
+                costs[state, *group, price.currency] += float(price.node_hour) * count / host.cards
+    return {
+        metrics.CARDS: {labels: round(count, _DIGITS) for labels, count in cards.items()},
+        metrics.COST: {labels: round(cost, _DIGITS) for labels, cost in costs.items()},
+        metrics.UNPRICED: {(): sum(host.cards for host in hosts.values() if host.price is None)},
+    }
+
+
+def _states(
+    host: Host, usage: NodeUsage | None, stranded: Mapping[str, float]
+) -> Iterator[tuple[State, float]]:
+    if usage is None:
+        yield "unmeasured", host.cards
+        return
+    for pod in usage.pods:
+        yield from pod.cards.items()
+    stranded_cards = min(usage.free, stranded.get(host.name, 0))
+    yield "stranded", stranded_cards
+    yield "free", usage.free - stranded_cards
+    yield "unavailable", usage.unavailable
+
+
+async def _latest_usage(
+    bus: Bus, topics: Topics, nodes: Collection[str], from_ms: int
+) -> dict[str, NodeUsage]:
+    """Read from the topic's end, so that a worker that takes the fleet over has its gauges at once."""
+    found: dict[str, NodeUsage] = {}
+    missing, messages_left = set(nodes), _MOST_MESSAGES_A_PARTITION * topics.partitions
+    async for message in read_backwards(bus, topics.usage, 0):
+        with suppress(ValueError, RecursionError):
+            batch = _DECODER.decode(message.value)
+            for usage in reversed(batch.records):
+                if usage.node in missing and usage.time_ms >= from_ms:
+                    found[usage.node] = usage
+                    missing.remove(usage.node)
+            if batch.watermark_ms < from_ms:  # and so is all that its partition wrote earlier
+                missing = {node for node in missing if topics.partition_of(node) != batch.writer}
+        messages_left -= 1
+        if not (missing and messages_left):
+            break
+    return found

@@ -1,0 +1,108 @@
+"""Serves /metrics, /healthz and /readyz, from a thread, so that they answer while the event loop is busy."""
+
+import logging
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http import HTTPStatus
+from importlib.metadata import version
+from socketserver import ThreadingTCPServer
+from threading import Thread
+
+from prometheus_client import CollectorRegistry, MetricsHandler
+
+from fallow.monitoring.collector import Collector
+from fallow.monitoring.health import Heartbeat, health_checks, readiness_checks
+from fallow.roles import Role
+from fallow.text import printable
+from schemas import metrics, readiness
+from schemas.errors import FallowError
+from schemas.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CHECKS = {"/healthz": health_checks, "/readyz": readiness_checks}
+_STOP_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def monitored(settings: Settings, roles: Collection[Role]) -> Iterator[str | None]:
+    """Enter it on the event loop that it is to watch. Yields the listener's URL, if there is one."""
+    metrics.BUILD.set(1, version("fallow"))
+    for check in ("topics", *roles):
+        readiness.fail(check, "starting")
+    for role in roles:
+        metrics.ROLES.set(1, role)
+        metrics.DEAD_LETTERS.expect(role)
+    with ExitStack() as stack:
+        heartbeat = stack.enter_context(closing(Heartbeat(settings.monitoring.max_stall.seconds)))
+        if server := _bind(settings, heartbeat):
+            stack.enter_context(server)
+            Thread(target=server.serve_forever, args=[_STOP_POLL_SECONDS], daemon=True).start()
+            stack.callback(server.shutdown)
+            log.info("metrics are at %s/metrics, beside /healthz and /readyz", server.url())
+        yield server.url() if server else None
+
+
+def _bind(settings: Settings, heartbeat: Heartbeat) -> "_Server | None":
+    if not settings.monitoring.enabled:
+        return None
+    host, port = settings.monitoring.address()
+    try:
+        return _Server(host, port, settings.cluster, heartbeat)
+    except OSError as error:
+        problem = f"cannot serve metrics and health on {_joined(host, port)}: {error.strerror}"
+        if settings.monitoring.listen:
+            raise FallowError(f"{problem}. Change --monitoring or monitoring.listen.") from error
+        log.warning("%s. Going on without. --monitoring HOST:PORT picks another address.", problem)
+        return None
+
+
+def _joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, host: str, port: int, cluster: str, heartbeat: Heartbeat) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.heartbeat = heartbeat
+        self.registry = CollectorRegistry()
+        self.registry.register(Collector(cluster, heartbeat))
+        super().__init__((host, port), _Handler)
+
+    def url(self) -> str:
+        return f"http://{_joined(*self.socket.getsockname()[:2])}"
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        log.exception("a request for metrics or health failed")
+
+
+class _Handler(MetricsHandler):
+    server: _Server
+    timeout = 10  # seconds, so that a client that says nothing does not keep its thread
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # a probe that has given up
+            super().handle()
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            self.registry = self.server.registry
+            super().do_GET()
+        elif path in _CHECKS:
+            troubles = _CHECKS[path](self.server.heartbeat)
+            status = HTTPStatus.SERVICE_UNAVAILABLE if any(troubles.values()) else HTTPStatus.OK
+            self._say(status, [f"{check}: {why or 'ok'}" for check, why in troubles.items()])
+        else:
+            self._say(HTTPStatus.NOT_FOUND, ["Here are /metrics, /healthz and /readyz."])
+
+    def _say(self, status: HTTPStatus, lines: list[str]) -> None:
+        body = "".join(f"{printable(line)}\n" for line in lines).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)

@@ -1,0 +1,80 @@
+"""Keeps a worker's gauges in step with the stages that it has."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+
+from connectors.clock import now_ms
+from fallow.monitoring.cards import card_gauges
+from fallow.monitoring.fleet import Gauges, consolidation_gauges, fleet_gauges
+from schemas import metrics
+from schemas.bus import Bus
+from schemas.times import MINUTE_MS
+from streams.folds.consolidation.fold import ConsolidationFold
+from streams.folds.fleet import FleetFold
+from streams.stage import Stage
+
+log = logging.getLogger(__name__)
+
+_LAGS_EVERY_SECONDS = 1
+_COUNT_EVERY_SECONDS = 5
+
+
+class WorkerGauges:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._stages: set[Stage] = set()
+        self._shown_at = 0.0
+        self._started_ms = now_ms()
+        self._counts: dict[Stage, tuple[int, Gauges]] = {}  # each with how far the stage had folded
+
+    def show(self, stages: Collection[Stage]) -> None:
+        """The runner calls this between its turns. A stage that has gone takes its series with it at once."""
+        if self._stages != set(stages) or time.monotonic() - self._shown_at >= _LAGS_EVERY_SECONDS:
+            self._stages, self._shown_at = set(stages), time.monotonic()
+            self._publish()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self.count()
+            except Exception:  # accounting matters more than its gauges
+                log.exception("the fleet could not be counted")
+            await asyncio.sleep(_COUNT_EVERY_SECONDS)
+
+    async def count(self) -> None:
+        """Only for stages that have moved, since it walks the whole fleet."""
+        for stage in list(self._stages):
+            folded_ms = stage.folded_until_ms
+            if stage not in self._counts or self._counts[stage][0] != folded_ms:
+                self._counts[stage] = folded_ms, await self._gauges(stage)
+        self._publish()
+
+    async def _gauges(self, stage: Stage) -> Gauges:
+        """A fold with no rules has been told nothing yet, which is not the same as nothing being there."""
+        fold, minute_ms = stage.fold, stage.folded_until_ms - MINUTE_MS
+        if isinstance(fold, FleetFold) and fold.cluster.rules:
+            return fleet_gauges(fold) | await card_gauges(self._bus, stage.topics, fold, minute_ms)
+        if isinstance(fold, ConsolidationFold) and fold.cluster.rules:
+            return consolidation_gauges(fold)
+        return {}
+
+    def _publish(self) -> None:
+        lags: dict[metrics.Labels, float] = {}
+        watermarks: dict[metrics.Labels, float] = {}
+        for stage in self._stages:
+            name, partition = stage.checkpoint_topic.rpartition(".")[2], str(stage.partition)
+            # A time of 0 means that nothing has come yet, which has been so at least since the start.
+            lags[name, partition] = stage.folded_until_ms or self._started_ms
+            for topic, inbox in stage.inboxes.items():
+                watermarks[name, stage.topics.short_name(topic), partition] = (
+                    inbox.watermark_ms or self._started_ms
+                )
+        metrics.STAGE_LAG.replace(lags)
+        metrics.WATERMARK_AGE.replace(watermarks)
+
+        self._counts = {stage: count for stage, count in self._counts.items() if stage in self._stages}
+        gauges = {metric: values for _, each in self._counts.values() for metric, values in each.items()}
+        for metric in metrics.FLEET:
+            metric.replace(gauges.get(metric, {}))
