@@ -4,13 +4,14 @@ Many processes write it, one record to a message. The Kubernetes connector relay
 needs into the objects topic, so that the fold meets each at a fixed minute.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from schemas.bus import Message
 from schemas.custody import Owner
+from schemas.policies import Tuning
 from schemas.times import Instant
 from schemas.topics import Topics
 
@@ -79,4 +80,29 @@ class Paused(Control, kw_only=True):
     reason: str = ""
 
 
-ControlRecord = Snoozed | ReclaimNow | Restore | Delivered | Declined | Acted | Undone | Paused
+class Edited(Control, kw_only=True):
+    """Lays a tuning over a rule of the config, or takes it off. Of two rivals, the first counts."""
+
+    rule: str  # its name at the time
+    rule_id: str  # as the config has it, so that the edit does not outlive a change there
+    revision: Annotated[int, Meta(ge=1)]  # one more than its sender had seen
+    tuning: Tuning | None
+    lapsed: str = ""  # why, if it is Fallow that takes the tuning off
+
+    def summary(self) -> str:
+        if self.tuning:
+            return f"{self.by} set rule {self.rule} to {self.tuning}."
+        if self.lapsed:
+            return f"The edit of rule {self.rule} lapsed, since {self.lapsed}."
+        return f"{self.by} put rule {self.rule} back to the config's."
+
+
+class Kept(Control, kw_only=True):
+    """The Kubernetes connector's daily copy of the edit that counts, since this topic forgets."""
+
+    edit: Edited
+
+
+ControlRecord = (
+    Snoozed | ReclaimNow | Restore | Delivered | Declined | Acted | Undone | Paused | Edited | Kept
+)

@@ -12,11 +12,24 @@ from schemas.times import MINUTE_MS, Duration, ceil_to
 
 Framework = Literal["notebook", "serving", "training"]
 Milliseconds = Annotated[int, Meta(ge=0)]
+Priority = Annotated[int, Meta(ge=8000, le=10000)]
 # What cannot be undone, or would be undone by somebody else, needs one of these in the rule.
 Consent = Literal[
     "evict_bare_pods", "discard_empty_dirs", "override_do_not_disrupt", "override_gitops", "skip_cpu_check"
 ]
 CONSENTS: tuple[Consent, ...] = get_args(Consent)
+
+
+class Tuning(Struct, frozen=True):
+    """All of a rule that can be changed outside the config."""
+
+    priority: Priority
+    window_minutes: Annotated[int, Meta(ge=1, le=24 * 60)]
+
+    def __str__(self) -> str:
+        return (
+            f"priority {self.priority} and an idle threshold of {Duration(self.window_minutes * MINUTE_MS)}"
+        )
 
 
 class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,6 +62,19 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
         left_ms = step_ms - ceil_to(max(self.warning_ms(step_ms), self.window_minutes * MINUTE_MS), MINUTE_MS)
         return max(MINUTE_MS, left_ms if self.lead_ms is None else self.lead_ms)
 
+    def tuning(self) -> Tuning:
+        return Tuning(self.priority, self.window_minutes)
+
+    def tuned(self, tuning: Tuning) -> "Rule":
+        """The config's `apply_to_running` speaks for the config's settings, and not for these."""
+        return replace(
+            self,
+            id=derive_id(self.id, tuning),
+            priority=tuning.priority,
+            window_minutes=tuning.window_minutes,
+            apply_to_running=False,
+        )
+
     def is_like(self, other: "Rule") -> bool:
         """Whether the two do the same, whatever they match and are called."""
         return replace(other, id=self.id, name=self.name, apply_to_running=self.apply_to_running) == self
@@ -73,8 +99,10 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             consents=tuple(consent for consent in other.consents if consent in self.consents),
         )
         step_ms = merged.reclaim_after_ms or merged.share_after_ms
-        if step_ms and self.lead_time_ms(step_ms) > merged.lead_time_ms(step_ms):
+        if step_ms and (lead_ms := self.lead_time_ms(step_ms)) > merged.lead_time_ms(step_ms):
             merged = replace(merged, warn_after_ms=self.warn_after_ms, lead_ms=self.lead_ms)
+            if lead_ms > merged.lead_time_ms(step_ms):  # a longer window has put off the warning
+                merged = replace(merged, lead_ms=lead_ms)
         return other if merged == other else replace(merged, id=derive_id(replace(merged, id="")))
 
 
@@ -131,7 +159,7 @@ class Policy(Section):
     lead_time: Duration | None = None
     share_after: Duration | None = None
     reclaim_after: Duration | None = None
-    priority: Annotated[int, Meta(ge=8000, le=10000)] = 8000
+    priority: Priority = 8000
     on_demand: OnDemand | bool = False
     apply_to_running: bool = False
     evict_bare_pods: bool = False

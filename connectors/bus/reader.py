@@ -19,3 +19,19 @@ async def read_topic(
         elif not follow:
             return
         await asyncio.sleep(0 if messages else POLL_SECONDS)
+
+
+async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncIterator[Stored]:
+    end, count = await bus.end_offset(topic, partition), 1
+    while end > 0:
+        offset = start = max(0, end - count)
+        found: list[Stored] = []
+        while offset < end and (messages := await bus.fetch(topic, partition, offset)):
+            offset = messages[-1].offset + 1
+            found += [message for message in messages if message.offset < end]
+        for message in reversed(found):
+            yield message
+        if not found or found[0].offset > start:
+            return  # the rest has been discarded
+        end, count = start, min(4 * count, 64)
+        await asyncio.sleep(0)

@@ -105,6 +105,11 @@ class Cluster:
         for known in self._named.get("", {}).values():
             self._reprice(known, time_ms)
 
+    def rejoin_pods(self, time_ms: int) -> None:
+        for named in self._named.values():
+            for known in named.values():
+                self._rejoin(known, time_ms)
+
     def drain(self) -> list[Change]:
         records, self._records = self._records, []
         return records

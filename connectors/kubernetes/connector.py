@@ -9,12 +9,14 @@ from pathlib import Path
 
 from connectors.clock import next_tick_ms, now_ms, sleep_until
 from connectors.control import ControlReader, relayed
+from connectors.edits import Keeper
 from connectors.fabric.store import read_tests
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
 from connectors.kubernetes.watcher import Watcher
 from connectors.prices import price_book
 from connectors.writer import Writer
+from schemas import readiness
 from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.lifecycle import Relisted
@@ -31,6 +33,7 @@ WRITE_EVERY_MS = 5 * SECOND_MS
 class KubernetesConnector:
     def __init__(self, settings: Settings, bus: Bus, watcher: Watcher, lifecycle: Writer) -> None:
         self._settings = settings
+        self._bus = bus
         self._watcher = watcher
         topics = settings.topics()
         self._lifecycle = lifecycle
@@ -38,6 +41,7 @@ class KubernetesConnector:
         # Where no log is followed, somebody must still say that no line will come.
         self._no_log = [lifecycle.beside(topics.karpenter)] if settings.karpenter is None else []
         self._control = ControlReader(bus, topics, lifecycle.reject)
+        self._keeper = Keeper(settings)
         self._records = Records(settings)
         for note in price_book(settings).notes:
             log.warning("%s", note)
@@ -53,6 +57,8 @@ class KubernetesConnector:
             if self._watcher.is_healthy():
                 await self._relay_control()
                 self._join()
+                if due := self._keeper.take_due(time_ms := now_ms()):
+                    self._records.enforce(due.rules, time_ms, due.from_ms)
                 self._read_fabric()
                 self._records.pass_to(watermark_ms := now_ms())
                 lifecycle, objects = self._records.drain()
@@ -60,6 +66,9 @@ class KubernetesConnector:
                 await self._objects.write(objects, watermark_ms)
                 for writer in self._no_log:
                     await writer.write([], watermark_ms)
+                readiness.confirm("kubernetes")
+            else:
+                readiness.fail("kubernetes", self._watcher.trouble())
             await sleep_until(next_tick_ms(WRITE_EVERY_MS))
 
     async def _start(self, listed_ms: int) -> None:
@@ -67,9 +76,10 @@ class KubernetesConnector:
         resumed_ms = await self._objects.resume(listed_ms)
         for writer in self._no_log:
             await writer.resume(listed_ms)
+        await self._relay_control()  # first, or every pod would meet the config's rule on its way to the edit
         records, view = self._records, self._records.view
         # A time of 0 is moved up by the writer to where each partition left off.
-        records.add_to_lifecycle(self._settings.rules(0, live_from_ms=listed_ms))
+        records.enforce(self._keeper.take_rules(), 0, listed_ms)
         view.add(self._settings.fleet_rules(0))
         self._join()
         records.add_to_lifecycle(Relisted(time_ms=0, noticed_ms=listed_ms))
@@ -84,8 +94,11 @@ class KubernetesConnector:
 
     async def _relay_control(self) -> None:
         async for record in self._control.new_records():
+            self._keeper.see(record, now_ms())
             if stamped := relayed(record, now_ms()):
                 self._records.view.add(stamped)
+        if upkeep := self._keeper.upkeep(now_ms()):
+            await self._bus.send([record.message(self._settings.topics()) for record in upkeep])
 
     def _read_fabric(self) -> None:
         earlier = self._fabric

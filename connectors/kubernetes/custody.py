@@ -24,7 +24,11 @@ class Custodian:
         self._settings = settings
         self._owners = owners
         self._kinds = settings.kinds()
-        self._rules = list(zip(settings.policies, settings.reclaim_rules(), strict=True))
+        self.use(settings.reclaim_rules())
+
+    def use(self, rules: list[Rule]) -> None:
+        """One for each of the config's policies."""
+        self._rules = list(zip(self._settings.policies, rules, strict=True))
 
     def custody(self, pod: PodObject) -> Custody:
         owner, lineage = self._top(pod), self._owners.lineage(pod)

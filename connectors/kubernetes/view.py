@@ -107,6 +107,11 @@ class View:
         for name in self._priced:
             self._reprice(name, time_ms)
 
+    def rejoin_jobs(self, time_ms: int) -> None:
+        for known in self._named.values():
+            if isinstance(known.record, PendingPod | Workload):
+                self._send(known, self._record(known, time_ms), time_ms)
+
     def drain(self) -> list[Change]:
         records, self._records = self._records, []
         return records

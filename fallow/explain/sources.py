@@ -8,6 +8,8 @@ import msgspec
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
+from connectors.control import ControlReader
+from connectors.edits import Edits
 from connectors.recent import RecentIds
 from fallow.folding import Source, folded_here
 from fallow.storage import open_bus, require_topics
@@ -29,6 +31,7 @@ class Known(NamedTuple):
     holding: Holding | None  # its node fold's record of it
     history: list[ActionEvent]  # of its workload
     is_live: bool
+    edits: Edits
 
 
 async def from_running(settings: Settings, namespace: str, name: str) -> Known:
@@ -70,4 +73,9 @@ async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Kn
                 )
                 if about.namespace == namespace and is_ours and seen.add(event.id):
                     history.append(event)
-    return Known(namespace, name, checkpoint.folded_until_ms, fleet, holding, history, is_live=True)
+    edits = Edits(settings)
+    async for record in ControlReader(bus, topics, lambda _: None).new_records():
+        edits.see(record)
+    return Known(
+        namespace, name, checkpoint.folded_until_ms, fleet, holding, history, is_live=True, edits=edits
+    )

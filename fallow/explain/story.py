@@ -70,13 +70,14 @@ def story_of(known: Known, settings: Settings) -> Story:
     ]
     if story.rule:
         story.policy.append(_rule_in_words(story.rule))
+    edits = [*_edits(known, (ruled and ruled.newer) or (story.rule.name if story.rule else ""))]
     if ruled and ruled.newer:
         spared = "keeps what was more lenient before" if story.rule else "is spared"
-        story.policy.append(
-            f"It is older than rule {ruled.newer}, and {spared}. apply_to_running would reach it."
-        )
+        advice = "" if edits else " apply_to_running would reach it."
+        story.policy.append(f"It is older than rule {ruled.newer}, and {spared}.{advice}")
     elif not story.rule:
         story.policy.append("No rule matches it.")
+    story.policy += edits
 
     rule = unit.rule if story.rule else None
     story.next = [*_next(unit, rule, known)] if rule else []
@@ -117,6 +118,12 @@ def _rule_in_words(rule: Rule) -> str:
     consents = f" It allows {', '.join(rule.consents)}." * bool(rule.consents)
     idle = f"under {rule.threshold * 100:g}% for {rule.window_minutes} min{grace}"
     return f"Rule {rule.name}: idle is {idle}; {', '.join(steps) or 'no steps'}.{consents}"
+
+
+def _edits(known: Known, name: str) -> Iterator[str]:
+    for rule in known.edits.configured:
+        if rule.name == name and (edit := known.edits.on(rule)):
+            yield f"At {format_time(edit.sent_ms)}, {edit.summary()} The config has {rule.tuning()}."
 
 
 def _next(unit: Unit, rule: Rule, known: Known) -> Iterator[str]:
