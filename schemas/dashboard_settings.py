@@ -64,6 +64,8 @@ class DashboardSettings(Section):
             raise ValueError(f"anonymous must be none on {self.listen}, which is not loopback")
         if self.anonymous == "none" and not is_guarded:
             raise ValueError("with anonymous: none, nobody can get in without tokens or a proxy")
+        if self.proxy and not (self.is_on_loopback() or self.hosts):
+            raise ValueError("off loopback, a proxy needs hosts: the names that it is reached by")
         if not all(re.fullmatch(r"[\w.-]+", each) for each in self.hosts):
             raise ValueError("each of hosts must be a name such as fallow.example.com, with no port")
 

@@ -39,7 +39,8 @@ class Session(Struct, frozen=True):
     @property
     def by(self) -> str:
         """How the logs name them."""
-        return f"{self.user} (dashboard{ {'anonymous': '', 'proxy': ' proxy'}.get(self.via, ' token') })"
+        door = {"anonymous": "dashboard", "proxy": "dashboard proxy"}.get(self.via, "dashboard token")
+        return f"{self.user} ({door})"
 
 
 SESSION = web.RequestKey("session", Session)

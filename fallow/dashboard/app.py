@@ -11,24 +11,41 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from fallow.dashboard import actions, policies
 from fallow.dashboard.access import ACCESS, Access, Session, session_of
-from fallow.dashboard.context import BUS, SETTINGS
+from fallow.dashboard.context import BUS, MODEL, SETTINGS
 from fallow.dashboard.guard import SIGN_IN, SIGN_OUT, add_headers, errors_as_json, guard
+from fallow.dashboard.model import Model
 from fallow.dashboard.openapi import Json, describe
+from fallow.dashboard.pages.app import add_pages
 from fallow.dashboard.routes import MAX_BODY_BYTES, Routes
 from fallow.dashboard.sign_in import sign_in, sign_out
+from schemas import readiness
 from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_RETRY_SECONDS = 10
+
 api = Routes()
 
 
 class CannotListen(FallowError):
     pass
+
+
+def _quote_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a line that it cannot parse. That may be a token, with a file's line ending."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.exc_info = f"{record.msg}: it is not valid HTTP", None
+    return True
+
+
+log.addFilter(_quote_no_request)
 
 
 @api.get("/session")
@@ -43,17 +60,19 @@ async def openapi(request: web.Request) -> Json:
     return describe(ROUTES, request.app[ACCESS].cookie_name)
 
 
-ROUTES = [*api]
+ROUTES = [*api, *actions.api, *policies.api]
 
 
-def make_app(settings: Settings, bus: Bus) -> web.Application:
+def make_app(settings: Settings, bus: Bus, model: Model | None = None) -> web.Application:
     app = web.Application(middlewares=[errors_as_json, guard], client_max_size=MAX_BODY_BYTES)
     app[SETTINGS], app[BUS], app[ACCESS] = settings, bus, Access(settings)
+    app[MODEL], app[policies.EDITOR] = model or Model(settings, bus), policies.Editor(settings, bus)
     app.on_response_prepare.append(add_headers)
     app.router.add_post(SIGN_IN, sign_in)
     app.router.add_post(SIGN_OUT, sign_out)
     for route in ROUTES:
         app.router.add_route(route.method, route.path, route.serve)
+    add_pages(app)
     return app
 
 
@@ -62,7 +81,7 @@ async def listening(app: web.Application) -> AsyncIterator[str]:
     """Yields the URL, with no slash at its end."""
     host, port = app[SETTINGS].dashboard.address()
     shown = f"[{host}]" if ":" in host else host
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, logger=log, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
@@ -75,12 +94,29 @@ async def listening(app: web.Application) -> AsyncIterator[str]:
 
 
 async def run_dashboard(settings: Settings, bus: Bus, *, is_asked_for: bool) -> None:
-    """A dashboard that nobody asked for does not stop the pipeline over a port."""
+    """The pipeline may share this process. So only a wrong config raises, and only at the start."""
     try:
-        async with listening(make_app(settings, bus)) as url:
+        async with listening(app := make_app(settings, bus)) as url:
             log.info("the dashboard is at %s", url)
-            await asyncio.Event().wait()
+            await _keep_reading(app[MODEL])
     except CannotListen as error:
         if is_asked_for or settings.dashboard.listen:
             raise
         log.warning("%s. Fallow runs without it; set dashboard.listen to another port.", error)
+    except Exception as error:
+        if is_asked_for or isinstance(error, FallowError):
+            raise
+        log.exception("the dashboard could not start. Fallow runs without it.")
+    readiness.confirm("dashboard")  # nothing is waiting for it
+
+
+async def _keep_reading(model: Model) -> None:
+    """Meanwhile the pages show what had been read, and how old that is."""
+    while True:
+        readiness.confirm("dashboard")
+        try:
+            await model.run()
+        except Exception:
+            log.exception("the dashboard could not read the topics. It tries again in %d s.", _RETRY_SECONDS)
+        readiness.fail("dashboard", "it could not read the topics; the log says why")
+        await asyncio.sleep(_RETRY_SECONDS)

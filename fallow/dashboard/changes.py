@@ -1,17 +1,10 @@
-"""The bodies and answers of the routes that change things.
-
-POST /api/v1/actions/snooze    SnoozeRequest -> Accepted
-POST /api/v1/actions/reclaim   WorkloadRequest -> Accepted
-POST /api/v1/actions/restore   WorkloadRequest -> Accepted
-GET  /api/v1/policies          -> Policies
-POST /api/v1/policies/edit     EditRequest -> Accepted
-POST /api/v1/policies/reset    ResetRequest -> Accepted
-"""
+"""The bodies and answers of the routes in actions.py and policies.py."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from schemas.policies import Priority
 from schemas.times import Timestamp
 
 _Name = Annotated[str, Meta(min_length=1, max_length=253)]
@@ -36,7 +29,7 @@ class ResetRequest(Struct, forbid_unknown_fields=True):
 
 
 class EditRequest(ResetRequest):
-    priority: Annotated[int, Meta(ge=8000, le=10000)]
+    priority: Priority
     idle_threshold_seconds: Annotated[int, Meta(ge=60, le=86400)]
 
 

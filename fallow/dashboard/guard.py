@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 
 from fallow.dashboard.access import ACCESS, CSRF_HEADER, SESSION, Session, is_same
 from fallow.dashboard.context import SETTINGS
+from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.routes import MAX_BODY_BYTES, Problem, Refusal, json_response
 from schemas.dashboard_settings import DashboardSettings, is_loopback
 from schemas.errors import FallowError
@@ -45,14 +46,13 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except Refusal as refusal:
-        if request.method == "POST":
-            who = request[SESSION].by if SESSION in request else request.remote
-            log.warning("refused POST %r by %s: %r", request.path, who, str(refusal))
-        return json_response(Problem(str(refusal)), refusal.status)
+        return _refuse(request, refusal.status, str(refusal))
+    except NotFoundError as error:
+        return _refuse(request, HTTPStatus.NOT_FOUND, str(error))
     except FallowError as error:
-        return json_response(Problem(str(error)), HTTPStatus.BAD_REQUEST)
+        return _refuse(request, HTTPStatus.BAD_REQUEST, str(error))
     except web.HTTPRequestEntityTooLarge as error:
-        return json_response(Problem(f"the body is larger than {MAX_BODY_BYTES // 1024} KiB"), error.status)
+        return _refuse(request, error.status, f"the body is larger than {MAX_BODY_BYTES // 1024} KiB")
     except web.HTTPError as error:
         if not _is_api(request):
             raise
@@ -74,6 +74,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     is_change = request.method not in ("GET", "HEAD")
     if is_change:
         _check_origin(request)
+    else:
+        _check_reader(request)
     if request.path in (SIGN_IN, SIGN_OUT) or (request.path.startswith(STATIC) and not is_change):
         return await handler(request)
     if not (session := request.app[ACCESS].identify(request)):
@@ -90,6 +92,13 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     if is_change:
         _check_change(request, session)
     return await handler(request)
+
+
+def _refuse(request: web.Request, status: int, cause: str) -> web.Response:
+    if request.method == "POST":
+        who = request[SESSION].by if SESSION in request else request.remote
+        log.warning("refused POST %r by %s: %r", request.path, who, cause)
+    return json_response(Problem(cause), status)
 
 
 def _is_api(request: web.Request) -> bool:
@@ -112,6 +121,13 @@ def _check_origin(request: web.Request) -> None:
     ours = (None, f"http://{request.host}", f"https://{request.host}")
     if not (site == "same-origin" if site else origin in ours):
         raise Refusal(HTTPStatus.FORBIDDEN, "a change may not come from another site")
+
+
+def _check_reader(request: web.Request) -> None:
+    """Another site may link here. It may not have a browser fetch things unseen, such as exports."""
+    is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+    if is_foreign and request.headers.get("Sec-Fetch-Dest") != "document":
+        raise Refusal(HTTPStatus.FORBIDDEN, "another site may only link to the dashboard")
 
 
 def _check_change(request: web.Request, session: Session) -> None:

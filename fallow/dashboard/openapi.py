@@ -38,7 +38,7 @@ def describe(routes: Sequence[Route], cookie_name: str) -> Json:
 
 def _operation(route: Route, schemas: dict[Any, Json], components: Json) -> Json:
     summary, _, more = (inspect.getdoc(route.handler) or "").partition("\n")
-    content = {each: {} for each in route.media_types} or _json(schemas[route.gives])
+    content: Json = {each: {} for each in route.media_types} or _json(schemas[route.gives])
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": summary,

@@ -1,0 +1,83 @@
+"""Snooze, reclaim and restore: the records that chat's buttons send.
+
+What is refused here spares somebody a wait. It is the fold and the reaper that keep a working pod safe.
+"""
+
+from http import HTTPStatus
+
+from aiohttp import web
+
+from fallow.dashboard.access import session_of
+from fallow.dashboard.answers.control import WorkloadQuery
+from fallow.dashboard.answers.overview import WorkloadRow
+from fallow.dashboard.changes import Accepted, SnoozeRequest, WorkloadRequest
+from fallow.dashboard.context import MODEL, SETTINGS
+from fallow.dashboard.routes import Refusal, Routes
+from fallow.dashboard.sending import accepted, send, signature
+from schemas.control import ReclaimNow, Restore, Snoozed
+from schemas.custody import Owner
+from schemas.times import SECOND_MS, format_time
+
+api = Routes()
+
+
+@api.post("/actions/snooze")
+async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
+    """Hold off every step against a workload
+    Of several snoozes, the one that ends last counts.
+    """
+    await _find(request, body)
+    signed = signature(request)
+    record = Snoozed(
+        **signed,
+        namespace=body.namespace,
+        owner=Owner(body.kind, body.name),
+        until_ms=signed["sent_ms"] + body.seconds * SECOND_MS,
+        reason=body.reason.strip() or f"asked by {signed['by']}",
+    )
+    what = f"{_title(body)} until {format_time(record.until_ms - record.until_ms % SECOND_MS)}"
+    await send(request, record, f"{record.by} snoozed {what}: {record.reason}")
+    return accepted(request, record, f"Asked to snooze {what}.", "A step that is under way may still finish.")
+
+
+@api.post("/actions/reclaim")
+async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
+    """Ask for an idle workload to be reclaimed now
+    It waives the wait and the warning. Every other check of its rule and of the reaper still applies.
+    """
+    workload = await _find(request, body)
+    if not workload.can_reclaim:
+        why = "no rule applies to it" if workload.rule is None else "not all of its pods have been found idle"
+        raise Refusal(HTTPStatus.CONFLICT, f"{_title(body)} cannot be reclaimed: {why}")
+    if workload.snoozed_until:
+        raise Refusal(HTTPStatus.CONFLICT, f"{_title(body)} is snoozed until {workload.snoozed_until}")
+    record = ReclaimNow(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
+    await send(request, record, f"{record.by} asked to reclaim {_title(body)}")
+    return accepted(request, record, f"Asked to reclaim {_title(body)}.", _outlook(request, body))
+
+
+@api.post("/actions/restore")
+async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
+    """Ask for the latest action on a workload to be undone"""
+    if not (await _find(request, body)).can_restore:
+        raise Refusal(HTTPStatus.CONFLICT, f"no action on {_title(body)} is known that could be undone")
+    record = Restore(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
+    await send(request, record, f"{record.by} asked to restore {_title(body)}")
+    return accepted(request, record, f"Asked to restore {_title(body)}.", _outlook(request, body))
+
+
+async def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
+    if not session_of(request).actions_enabled:
+        raise Refusal(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
+    query = WorkloadQuery(namespace=body.namespace, kind=body.kind, name=body.name, range="1h", page_size=1)
+    return (await request.app[MODEL].workload(query)).workload
+
+
+def _outlook(request: web.Request, body: WorkloadRequest) -> str:
+    if not request.app[SETTINGS].reaper.acts_in(body.namespace):
+        return f"The reaper is not switched on for {body.namespace}, so it will change nothing."
+    return "Fallow checks first, and may refuse. The log of actions will say what came of it."
+
+
+def _title(body: WorkloadRequest) -> str:
+    return f"{body.kind} {body.namespace}/{body.name}"
