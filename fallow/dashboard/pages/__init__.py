@@ -1,0 +1,1 @@
+"""What people see: the API's answers as HTML. Start reading at app.py."""

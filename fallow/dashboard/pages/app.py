@@ -1,0 +1,99 @@
+"""Each page's address, and the questions that it puts to the model."""
+
+from aiohttp import web
+
+from fallow.dashboard.answers.control import FrameworksQuery, PodQuery, PodsQuery, WorkloadQuery
+from fallow.dashboard.answers.costs import ActionsQuery, CostsQuery
+from fallow.dashboard.answers.overview import NodesQuery, OverviewQuery, WorkloadsQuery
+from fallow.dashboard.answers.topology import ShapesQuery, TopologyQuery, WaitingQuery
+from fallow.dashboard.context import MODEL, SETTINGS
+from fallow.dashboard.guard import SIGN_IN
+from fallow.dashboard.pages.assets import add_assets
+from fallow.dashboard.pages.errors import errors_as_pages
+from fallow.dashboard.pages.rendering import read, render
+from fallow.dashboard.policies import policies
+
+_JOBS_ON_A_PAGE = 10  # each comes with its plan
+
+_pages = web.RouteTableDef()
+
+
+def add_pages(app: web.Application) -> None:
+    # Just inside `errors_as_json`, so that it also sees what the guard refuses.
+    app.middlewares.insert(1, errors_as_pages)
+    app.add_routes(_pages)
+    add_assets(app)
+
+
+@_pages.get("/")
+async def overview(request: web.Request) -> web.Response:
+    model = request.app[MODEL]
+    nodes_query = read(request, NodesQuery, "nodes.")
+    workloads_query = read(request, WorkloadsQuery, "workloads.", holding=True)
+    return render(
+        request,
+        "overview",
+        answer=await model.overview(read(request, OverviewQuery)),
+        nodes=(await model.nodes(nodes_query)).nodes,
+        nodes_query=nodes_query,
+        workloads=(await model.workloads(workloads_query)).workloads,
+        workloads_query=workloads_query,
+    )
+
+
+@_pages.get("/control")
+async def control(request: web.Request) -> web.Response:
+    model, query = request.app[MODEL], read(request, WorkloadsQuery)
+    return render(
+        request,
+        "control",
+        answer=await model.frameworks(read(request, FrameworksQuery)),
+        policies=await policies(request),
+        workloads=(await model.workloads(query)).workloads,
+        query=query,
+    )
+
+
+@_pages.get("/workload")
+async def workload(request: web.Request) -> web.Response:
+    return render(request, "workload", answer=await request.app[MODEL].workload(read(request, WorkloadQuery)))
+
+
+@_pages.get("/pods")
+async def pods(request: web.Request) -> web.Response:
+    query = read(request, PodsQuery)
+    return render(request, "pods", answer=await request.app[MODEL].pods(query), query=query)
+
+
+@_pages.get("/pod")
+async def pod(request: web.Request) -> web.Response:
+    return render(request, "pod", answer=await request.app[MODEL].pod(read(request, PodQuery)))
+
+
+@_pages.get("/topology")
+async def topology(request: web.Request) -> web.Response:
+    model, query = request.app[MODEL], read(request, TopologyQuery)
+    return render(
+        request,
+        "topology",
+        answer=await model.topology(query),
+        query=query,
+        waiting=await model.waiting(read(request, WaitingQuery, "jobs.", page_size=_JOBS_ON_A_PAGE)),
+        shapes=await model.shapes(read(request, ShapesQuery)),
+    )
+
+
+@_pages.get("/costs")
+async def costs(request: web.Request) -> web.Response:
+    return render(request, "costs", answer=await request.app[MODEL].costs(read(request, CostsQuery)))
+
+
+@_pages.get("/actions")
+async def actions(request: web.Request) -> web.Response:
+    query = read(request, ActionsQuery)
+    return render(request, "actions", answer=await request.app[MODEL].actions(query), query=query)
+
+
+@_pages.get(SIGN_IN)
+async def sign_in(request: web.Request) -> web.Response:
+    return render(request, "sign_in", has_tokens=bool(request.app[SETTINGS].dashboard.tokens))

@@ -1,0 +1,87 @@
+"""What each chart shows. static/charts.js draws it."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from fallow.dashboard.answers.common import Line, UsageChart
+from fallow.dashboard.answers.control import FrameworkRow
+from fallow.dashboard.answers.costs import Costs
+from fallow.dashboard.answers.overview import FleetChart, FreeNodes
+from fallow.dashboard.pages.formats import counted
+
+_MOST_SERIES = 8  # there are no more colours that stay apart
+
+
+class Chart(Struct):
+    kind: Literal["lines", "bars"]  # bars are stacked
+    unit: str  # written after each value
+    times: list[str]
+    step_seconds: int
+    series: list[tuple[str, Line]]
+    zone: str = "UTC"
+
+    def is_empty(self) -> bool:
+        return all(value is None for _, values in self.series for value in values)
+
+
+def allocation(chart: FleetChart) -> Chart:
+    series = [("Allocated", chart.allocated_cards), ("All cards", chart.total_cards)]
+    return Chart("lines", " cards", chart.times, chart.step_seconds, series)
+
+
+def gpu_use(chart: FleetChart) -> Chart:
+    series = [
+        ("All cards", chart.gpu_percent),
+        ("Running tasks", chart.allocated_gpu_percent),
+        ("Allocation rate", chart.allocated_percent),
+    ]
+    return Chart("lines", "%", chart.times, chart.step_seconds, series)
+
+
+def gpu_memory(chart: FleetChart) -> Chart:
+    series = [("All cards", chart.gpu_memory_percent), ("Running tasks", chart.allocated_gpu_memory_percent)]
+    return Chart("lines", "%", chart.times, chart.step_seconds, series)
+
+
+def usage(chart: UsageChart) -> Chart:
+    series = [("GPU", chart.gpu_percent), ("GPU memory", chart.gpu_memory_percent)]
+    return Chart("lines", "%", chart.times, chart.step_seconds, series)
+
+
+def by_framework(frameworks: Sequence[FrameworkRow]) -> Chart:
+    series = [(each.framework, each.chart.gpu_percent) for each in frameworks]
+    axis = frameworks[0].chart
+    return Chart("lines", "%", axis.times, axis.step_seconds, series)
+
+
+def free_nodes(chart: FleetChart, groups: Sequence[FreeNodes]) -> Chart:
+    series = [(f"{counted(each.free_cards, 'card')} free", each.trend) for each in groups]
+    return Chart("bars", " nodes", chart.times, chart.step_seconds, _few(series, "More free"))
+
+
+def by_team(costs: Costs, currency: str, figure: Literal["cost", "released", "realised"]) -> Chart:
+    """A team keeps its place, and so its colour, in the charts of all three figures."""
+    series: list[tuple[str, Line]] = [
+        (
+            each.team,
+            [None if amount is None else float(amount) for amount in getattr(each, f"{figure}_over_time")],
+        )
+        for each in costs.teams
+        if each.currency == currency
+    ]
+    step_seconds = 3600 if costs.step == "hour" else 86400
+    return Chart(
+        "bars", f" {currency}", costs.periods, step_seconds, _few(series, "All others"), costs.time_zone
+    )
+
+
+def _few(series: list[tuple[str, Line]], rest_name: str) -> list[tuple[str, Line]]:
+    if len(series) <= _MOST_SERIES:
+        return series
+    first, rest = series[: _MOST_SERIES - 1], series[_MOST_SERIES - 1 :]
+    known = (
+        [each for each in step if each is not None] for step in zip(*(line for _, line in rest), strict=True)
+    )
+    return [*first, (rest_name, [sum(values) if values else None for values in known])]

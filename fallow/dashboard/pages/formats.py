@@ -1,0 +1,105 @@
+"""Figures as the pages write them. Each is a Jinja filter, and writes what is not known as a dash."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import groupby
+from typing import Any
+
+from fallow.dashboard.answers.common import Line
+from schemas.scheduling import HOSTNAME
+from schemas.times import SECOND_MS, Duration
+
+UNKNOWN = "\N{EN DASH}"
+
+
+def number(value: float | None, decimals: int = 2) -> str:
+    """With no more decimals than it needs."""
+    if value is None:
+        return UNKNOWN
+    whole, _, part = f"{value:,.{decimals}f}".partition(".")
+    return f"{whole}.{part}".rstrip("0").removesuffix(".")
+
+
+def fixed(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.1f}"
+
+
+def counted(value: float, noun: str) -> str:
+    return f"{number(value)} {noun}{'' if value == 1 else 's'}"
+
+
+def percent(value: float | None) -> str:
+    """A trace of work is not shown as none."""
+    if value is None:
+        return UNKNOWN
+    return "<1%" if 0 < value < 1 else f"{value:.0f}%"
+
+
+def size(count_bytes: float | None) -> str:
+    if count_bytes is None:
+        return UNKNOWN
+    unit, power = next(
+        (each for each in (("TiB", 40), ("GiB", 30)) if count_bytes >= 2 ** each[1]), ("MiB", 20)
+    )
+    return f"{number(count_bytes / 2**power, 1)} {unit}"
+
+
+def money(amount: str | None) -> str:
+    return UNKNOWN if amount is None else f"{Decimal(amount):,.2f}"
+
+
+def span(seconds: float | None) -> str:
+    """A length of time that has passed, in its two largest units."""
+    if seconds is None:
+        return UNKNOWN
+    minutes, hours, days = (int(seconds // unit) for unit in (60, 3600, 86400))
+    if days:
+        return f"{days}d {hours % 24}h"
+    if hours:
+        return f"{hours}h {minutes % 60}m"
+    return f"{minutes}m" if minutes else f"{seconds:.0f}s"
+
+
+def setting(seconds: int | None) -> str:
+    """A length of time as the config has it."""
+    return UNKNOWN if seconds is None else str(Duration(seconds * SECOND_MS))
+
+
+def moment(timestamp: str | None) -> str:
+    return UNKNOWN if timestamp is None else f"{timestamp[:10]} {timestamp[11:16]}"
+
+
+def share(part: float, whole: float) -> str:
+    return percent(100 * part / whole) if part and whole else UNKNOWN
+
+
+def level(label: str) -> str:
+    """A level of the topology, from its node label."""
+    return "node" if label == HOSTNAME else label.rpartition("/")[2]
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").replace("gpu", "GPU")
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+
+
+def trail(percents: Line) -> str:
+    """An SVG path, one unit wide for each value and 100 high. It breaks where nothing was measured."""
+    runs = groupby(enumerate(percents), key=lambda point: point[1] is not None)
+    return "".join(
+        "M" + " ".join(f"{at},{100 - value:.0f}" for at, value in run if value is not None) + "h1"
+        for is_measured, run in runs
+        if is_measured
+    )
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (
+        *(number, fixed, counted, percent, share, size, money),
+        *(span, setting, moment, level, words, sentence, trail),
+    )
+}

@@ -1,0 +1,79 @@
+"""Turns a template and some answers into a page, and an address into queries."""
+
+from functools import cache, partial
+from http import HTTPStatus
+from typing import TypeVar, get_args, get_type_hints
+from urllib.parse import urlencode
+
+import msgspec
+from aiohttp import web
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from msgspec import Struct
+
+from fallow.dashboard.access import SESSION
+from fallow.dashboard.pages import charts
+from fallow.dashboard.pages.assets import PLOTLY_URL
+from fallow.dashboard.pages.formats import FILTERS
+from fallow.dashboard.pages.rules import rules_of
+from fallow.dashboard.routes import Refusal
+
+Query = TypeVar("Query", bound=Struct)
+
+
+def read(request: web.Request, kind: type[Query], prefix: str = "", **fixed: object) -> Query:
+    """Where a page has several tables, the parameters of each have a prefix: `nodes.sort`."""
+    given = {name: value for name in kind.__struct_fields__ if (value := request.query.get(prefix + name))}
+    try:
+        return msgspec.convert(given | fixed, kind, strict=False)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`$.", f"`{prefix}").replace("`", '"')
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"this address is not valid: {cause}") from None
+
+
+def render(
+    request: web.Request, template: str, status: int = HTTPStatus.OK, **values: object
+) -> web.Response:
+    page = _environment().get_template(f"{template}.html.jinja")
+    text = page.render(
+        values, session=request.get(SESSION), parameters=request.query, here=partial(_here, request)
+    )
+    return web.Response(
+        body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"
+    )
+
+
+def _link(path: str, /, **parameters: object) -> str:
+    query = urlencode({name: value for name, value in parameters.items() if value}, errors="replace")
+    return f"{path}?{query}" if query else path
+
+
+def _here(request: web.Request, changes: dict[str, object]) -> str:
+    """This page's address with some parameters changed. None drops one."""
+    return _link(request.path, **{**request.query, **changes})
+
+
+def options(query: Struct, field: str) -> list[str]:
+    """The values that a field of a query may have, for a filter to offer."""
+    choices = get_args(get_type_hints(type(query))[field])
+    return [value for literal in choices for value in get_args(literal)]
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= FILTERS | {"json": lambda value: msgspec.json.encode(value).decode()}
+    environment.globals |= {
+        "charts": charts,
+        "link": _link,
+        "rules_of": rules_of,
+        "options": options,
+        "plotly_url": PLOTLY_URL,
+    }
+    return environment

@@ -1,0 +1,108 @@
+// Draws each element's `data-chart`, a Chart of charts.py, with plotly.js.
+
+// Okabe and Ito's colours. Series also differ by dash or pattern.
+const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8a939c"];
+const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
+const PATTERNS = ["", "/", ".", "\\", "-", "x", "|", "+"];
+const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
+
+const drawn = new Set();
+let loading;
+
+export async function drawCharts() {
+  const elements = document.querySelectorAll("[data-chart]");
+  if (elements.length) await (loading ??= loadPlotly());
+  // plotly listens on the window for each chart, which would keep a removed one in memory.
+  for (const element of drawn) if (!element.isConnected && drawn.delete(element)) Plotly.purge(element);
+  for (const element of elements) if (element.isConnected) draw(element);
+}
+
+function loadPlotly() {
+  const script = Object.assign(document.createElement("script"), { src: document.body.dataset.plotly });
+  document.head.append(script);
+  return new Promise((resolve, reject) => {
+    script.onload = resolve;
+    script.onerror = () => {
+      loading = null; // the next refresh tries again
+      reject(new Error("plotly.js did not load"));
+    };
+  });
+}
+
+function draw(element) {
+  const chart = JSON.parse(element.dataset.chart);
+  const style = getComputedStyle(element);
+  const traces = chart.series.map(([name, values], index) => ({
+    name: plain(name),
+    x: chart.times,
+    y: values,
+    visible: values.some((value) => value !== null),
+    hovertemplate: `%{y:,.${chart.unit === "%" ? 1 : 2}~f}${plain(chart.unit)}`,
+    ...(chart.kind === "bars" ? bars(chart, index, style) : line(values, index)),
+  }));
+  drawn.add(element);
+  Plotly.react(element, traces, layout(chart, style), CONFIG);
+}
+
+// plotly reads tags, entities and %{templates} in labels. It decodes numeric entities after all of those.
+const plain = (text) => text.replace(/[<>&%$]/g, (char) => `&#${char.codePointAt(0)};`);
+
+function bars(chart, index, style) {
+  const [color, fgcolor] = [COLOURS[index], style.backgroundColor];
+  const pattern = { shape: PATTERNS[index], bgcolor: color, fgcolor, fgopacity: 0.5, size: 6, solidity: 0.15 };
+  const width = chart.step_seconds * 1000 * (chart.times.length > 62 ? 1 : 0.8);
+  return { type: "bar", width, marker: { color, pattern, line: { width: 0 } } };
+}
+
+function line(values, index) {
+  // A value between two gaps has no line to lie on, so it gets a dot.
+  const size = values.map((_, at) => (values[at - 1] == null && values[at + 1] == null ? 5 : 0));
+  const hasDots = size.some((each, at) => each && values[at] !== null);
+  return {
+    mode: hasDots ? "lines+markers" : "lines",
+    marker: { size, opacity: 1, line: { width: 0 } },
+    line: { color: COLOURS[index], width: 1.75, dash: DASHES[index % DASHES.length] },
+    cliponaxis: false,
+  };
+}
+
+function layout(chart, style) {
+  const font = { family: style.fontFamily, size: 11, color: style.color };
+  const axis = { automargin: true, fixedrange: true, gridcolor: style.borderColor, zeroline: false };
+  const clock = chart.step_seconds < 86400 ? " %H:%M" : "";
+  return {
+    font,
+    paper_bgcolor: style.backgroundColor,
+    plot_bgcolor: style.backgroundColor,
+    margin: { l: 44, r: 14, t: 28, b: 38 },
+    barmode: "relative",
+    hovermode: "x unified",
+    hoverlabel: { font, namelength: -1, bgcolor: style.backgroundColor, bordercolor: style.borderColor },
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal", maxheight: 0.4 },
+    // A series that the reader hid stays hidden after a refresh, as long as the series are the same.
+    uirevision: JSON.stringify(chart.series.map(([name]) => name)),
+    xaxis: {
+      ...axis,
+      type: "date",
+      showgrid: false,
+      tickangle: 0,
+      hoverformat: `%Y-%m-%d${clock} ${chart.zone}`,
+      tickformatstops: [
+        { dtickrange: [null, 86399999], value: "%H:%M\n%b %-d" },
+        { dtickrange: [86400000, null], value: "%b %-d" },
+      ],
+      ...(chart.kind === "lines" && chart.times.length > 1 && { range: [chart.times[0], chart.times.at(-1)] }),
+      spikecolor: style.color,
+      spikethickness: -2,
+    },
+    yaxis: {
+      ...axis,
+      rangemode: "tozero",
+      ticklabelstandoff: 4,
+      tickformat: ",~f",
+      nticks: 6,
+      ...(chart.unit === "%" && { range: [-2, 102], dtick: 25, ticksuffix: "%" }),
+    },
+  };
+}

@@ -1,0 +1,16 @@
+import { offerChanges } from "./changes.js";
+import { drawCharts } from "./charts.js";
+import { keepFresh } from "./refresh.js";
+
+const theme = document.getElementById("theme");
+theme.value = document.documentElement.dataset.theme;
+theme.addEventListener("change", () => {
+  localStorage.setItem("fallow.theme", theme.value);
+  document.documentElement.dataset.theme = theme.value;
+  drawCharts();
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
+
+keepFresh();
+offerChanges();
+drawCharts();
