@@ -1,9 +1,25 @@
 """What the dashboard knows, and the questions that it answers."""
 
+import asyncio
+import time
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
-from fallow.dashboard.answers.common import Freshness
+from msgspec import convert
+from msgspec.structs import asdict
+
+from connectors.clock import now_ms
+from fallow.dashboard.answering.accountant import Accountant
+from fallow.dashboard.answering.checkpoint import Checkpoint
+from fallow.dashboard.answering.control import chart_of, framework_rows, pod_page, with_last_hour
+from fallow.dashboard.answering.freshness import SourceName, freshness_of
+from fallow.dashboard.answering.jobs import shape_rows
+from fallow.dashboard.answering.overview import overview
+from fallow.dashboard.answering.picture import Picture, draw
+from fallow.dashboard.answering.ranges import within_pod_history
+from fallow.dashboard.answering.tables import in_order, matching, page_of
+from fallow.dashboard.answering.topology import topology
+from fallow.dashboard.answers.common import Freshness, Page, Range
 from fallow.dashboard.answers.control import (
     Frameworks,
     FrameworksQuery,
@@ -14,7 +30,7 @@ from fallow.dashboard.answers.control import (
     WorkloadDetail,
     WorkloadQuery,
 )
-from fallow.dashboard.answers.costs import Actions, ActionsQuery, Costs, CostsQuery, ExportQuery
+from fallow.dashboard.answers.costs import ActionRow, Actions, ActionsQuery, Costs, CostsQuery, ExportQuery
 from fallow.dashboard.answers.overview import (
     Nodes,
     NodesQuery,
@@ -32,70 +48,197 @@ from fallow.dashboard.answers.topology import (
     WaitingQuery,
 )
 from schemas.bus import Bus
+from schemas.custody import Owner, workload_key
 from schemas.errors import FallowError
 from schemas.settings import Settings
+from schemas.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
+from sinks.view.view import View
+
+_POLL_SECONDS = 1.0
 
 
 class NotFoundError(FallowError):
-    """There is no such workload or pod, or no longer."""
+    """There is no such workload, pod or month, or no longer."""
 
 
 class Model:
     """It answers from the start, with empty tables until `run` or `catch_up` has read the topics."""
 
-    def __init__(self, settings: Settings, bus: Bus) -> None:
-        self.settings, self.bus = settings, bus
+    def __init__(self, settings: Settings, bus: Bus, *, simulated: bool = False) -> None:
+        """With `simulated` data, the clock stands at their end."""
+        self.settings, self.simulated = settings, simulated
+        self._checkpoint = Checkpoint(bus, settings.topics())
+        self._view = View(bus, settings.topics())
+        self._accountant = Accountant(settings)
+        self._picture = Picture()
+        self._is_drawn = True
+        self._reading = asyncio.Lock()  # the view must not change while a thread draws from it
 
     async def run(self) -> None:
-        """Follows the topics for ever."""
-        raise NotImplementedError
+        """Follows the topics and the ledger for ever. The present comes first, and the history meanwhile."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._accountant.run())
+            while True:
+                await self._read_newer()
+                next_poll = time.monotonic() + _POLL_SECONDS
+                while self._view.has_older and time.monotonic() < next_poll:
+                    await self._read_older()
+                await asyncio.sleep(next_poll - time.monotonic())
 
     async def catch_up(self) -> None:
-        """Reads what the topics hold now."""
-        raise NotImplementedError
+        """Reads what the topics and the ledger hold now."""
+        await self._read_newer()
+        while self._view.has_older:
+            await self._read_older()
+        await self._read_newer()
+        await self._accountant.catch_up()
 
     async def freshness(self) -> Freshness:
-        raise NotImplementedError
+        return self._freshness("usage", "objects")
 
     async def overview(self, query: OverviewQuery) -> Overview:
-        raise NotImplementedError
+        return overview(self._picture, self._view, query.range, await self.freshness())
 
     async def nodes(self, query: NodesQuery) -> Nodes:
-        raise NotImplementedError
+        rows = [site.row for site in self._picture.sites if query.status in (None, site.row.status)]
+        rows = in_order(matching(rows, query.search, "name", "gpu_model"), query.sort, query.order)
+        return Nodes(await self.freshness(), page_of(rows, query))
 
     async def workloads(self, query: WorkloadsQuery) -> Workloads:
         """For the overview with `holding`, and for the control panel without."""
-        raise NotImplementedError
+        rows = [
+            row
+            for row, *_ in self._picture.groups.values()
+            if query.namespace in ("", row.namespace)
+            and query.team in ("", row.team)
+            and query.framework in ("", row.framework)
+            and query.status in (None, row.status)
+            and (row.pods or not query.holding)
+        ]
+        found = matching(rows, query.search, "name", "kind", "namespace", "team")
+        return Workloads(await self.freshness(), page_of(in_order(found, query.sort, query.order), query))
 
     async def frameworks(self, query: FrameworksQuery) -> Frameworks:
-        raise NotImplementedError
+        rows = framework_rows(self._picture, self._view, query.range)
+        return Frameworks(await self.freshness(), query.range, rows)
 
     async def pods(self, query: PodsQuery) -> Pods:
-        raise NotImplementedError
+        holders = [
+            holder
+            for row, own, _ in self._picture.groups.values()
+            if query.framework in ("", row.framework)
+            and query.namespace in ("", row.namespace)
+            and query.kind in ("", row.kind)
+            and query.name in ("", row.name)
+            for holder in own
+            if query.node in ("", holder.row.node)
+        ]
+        return Pods(await self.freshness(), pod_page(holders, query, self._picture, self._view))
 
     async def workload(self, query: WorkloadQuery) -> WorkloadDetail:
         """Raises NotFoundError."""
-        raise NotImplementedError
+        picture, range_ = self._picture, within_pod_history(query.range)
+        if not (group := picture.groups.get(workload_key(query.namespace, Owner(query.kind, query.name)))):
+            raise NotFoundError(f"no {query.kind} {query.namespace}/{query.name} holds or waits for a GPU")
+        return WorkloadDetail(
+            freshness=await self.freshness(),
+            range=range_,
+            workload=group.row,
+            chart=chart_of(group.holders, range_, picture, self._view),
+            pods=pod_page(group.holders, query, picture, self._view),
+        )
 
     async def pod(self, query: PodQuery) -> PodDetail:
         """Raises NotFoundError."""
-        raise NotImplementedError
+        picture, range_ = self._picture, within_pod_history(query.range)
+        for holder in (holder for site in picture.sites for holder in site.holders):
+            if holder.row.name == query.name and holder.row.namespace == query.namespace:
+                row = with_last_hour(holder.row, picture, self._view)
+                chart = chart_of([holder], range_, picture, self._view)
+                return PodDetail(await self.freshness(), range_, row, chart)
+        raise NotFoundError(f"no pod {query.namespace}/{query.name} holds a GPU")
 
     async def topology(self, query: TopologyQuery) -> Topology:
-        raise NotImplementedError
+        return topology(self._picture, query, await self.freshness())
 
     async def waiting(self, query: WaitingQuery) -> Waiting:
-        raise NotImplementedError
+        jobs = self._picture.waiting
+        stranded = sum(job.stranded is not None for job in jobs)
+        return Waiting(self._freshness("objects"), stranded, page_of(jobs, query))
 
     async def shapes(self, query: ShapesQuery) -> JobShapes:
-        raise NotImplementedError
+        since_ms = floor_to(self._start_ms(query.range), HOUR_MS)
+        rows = shape_rows(self._view.jobs.since(since_ms))
+        return JobShapes(self._freshness("objects"), query.range, rows, format_time(since_ms))
 
     async def costs(self, query: CostsQuery) -> Costs:
-        raise NotImplementedError
+        accountant = self._accountant
+        months = accountant.contents.months
+        month = query.month or next(iter(months), None)
+        fields = await accountant.fields_of(month) if month else {}
+        if not fields and accountant.problem:
+            return Costs(freshness=self._freshness("ledger"), problem=accountant.problem)
+        return Costs(freshness=self._freshness("ledger"), months=months, **fields or {"month": month})
 
     async def actions(self, query: ActionsQuery) -> Actions:
-        raise NotImplementedError
+        log, start_ms = self._view.log, self._start_ms(query.range)
+        entries = [entry for entry in log.after(start_ms) if query.type in (None, entry.type)]
+        page = page_of(matching(entries, query.search, "namespace", "name", "team", "by", "summary"), query)
+        rows = [convert(asdict(each) | {"time": format_time(each.time_ms)}, ActionRow) for each in page.rows]
+        return Actions(
+            freshness=self._freshness("objects"),
+            range=query.range,
+            actions=Page(rows, page.total, page.page, page.pages, page.page_size),
+            cut_at=format_time(log.cut_at_ms) if log.cut_at_ms > start_ms else None,
+        )
 
     def export(self, query: ExportQuery) -> AbstractAsyncContextManager[Path]:
-        """A file that lasts until the context ends."""
-        raise NotImplementedError
+        """A file that lasts until the context ends. Raises NotFoundError."""
+        if query.month not in self._accountant.contents.months:
+            raise NotFoundError(self._accountant.problem or f"the ledger has nothing in {query.month}")
+        return self._accountant.exported(query.month, query.format)
+
+    async def _read_newer(self) -> None:
+        async with self._reading:
+            checkpoint, view = self._checkpoint, self._view
+            if await checkpoint.read_newer():
+                self._is_drawn = False
+                pods = checkpoint.fold.cluster.residents.values()
+                view.usage.show(checkpoint.until_ms - MINUTE_MS, {pod.uid for pod in pods if pod.custody})
+            if await view.read_newer(max(0, checkpoint.until_ms - MINUTE_MS)) or not self._is_drawn:
+                view.standing.forget_old(checkpoint.until_ms)
+                kinds = self.settings.kinds()
+                self._picture = await asyncio.to_thread(
+                    draw, checkpoint.fold, checkpoint.until_ms, view, kinds
+                )
+                self._is_drawn = True
+
+    async def _read_older(self) -> None:
+        async with self._reading:
+            await self._view.read_older()
+            self._is_drawn &= self._view.has_older  # old events say what a reclaimed workload was
+
+    def _now_ms(self) -> int:
+        return self._picture.until_ms if self.simulated else now_ms()
+
+    def _start_ms(self, range_: Range) -> int:
+        return max(0, (self._picture.until_ms or self._now_ms()) - Duration.parse(range_).ms)
+
+    def _freshness(self, *needed: SourceName) -> Freshness:
+        picture, view = self._picture, self._view
+        has_cards = any(site.row.cards for site in picture.sites)
+        as_of_ms: dict[SourceName, int] = {
+            "usage": min(picture.until_ms, view.trend.measured_until_ms) if has_cards else picture.until_ms,
+            "objects": picture.until_ms,
+            "resources": view.resources.newest_ms,
+            "ledger": self._accountant.booked_until_ms(),
+        }
+        return freshness_of(
+            as_of_ms,
+            needed,
+            self.settings,
+            self._now_ms(),
+            problems={"ledger": self._accountant.problem},
+            simulated=self.simulated,
+            is_reading_history=view.has_older,
+        )

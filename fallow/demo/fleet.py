@@ -49,6 +49,9 @@ class SimulatedPod:
     phase: str | None = None  # that it ends in, if it is not deleted
     gang: str = ""
 
+    def runs_in(self, minute: int) -> bool:
+        return self.start <= minute < (self.end or DAY_MINUTES)
+
 
 @dataclass
 class SimulatedGang:
@@ -132,6 +135,18 @@ GANGS = _ABLATION, _PROBE, _DISTIL, _ = [
 DISRUPTIONS = [Disruption("a10g-1", 3 * 60, "drifted"), Disruption("a10g-2", 16 * 60 + 10, "empty")]
 CONSOLIDATE_AFTER = "10m"
 FABRIC = FabricTest(("l40s-1", "l40s-2"), "all_reduce", 8, 21.4, 2**30, "simulated")
+
+CARD_MEMORY_MIB = {
+    "NVIDIA-H100-80GB-HBM3": 81559,
+    "NVIDIA-A100-SXM4-40GB": 40960,
+    "NVIDIA-A10G": 23028,
+    RACKED_PRODUCT: 46068,
+    "Tesla-T4-SHARED": 15360,
+}
+NODE_CORES, NODE_MEMORY_GIB = 32, 256
+POD_CORES, POD_MEMORY_GIB = 2, 16
+# The pods that end because the simulated reaper carries out what was planned for them.
+EVICTED = ("notebooks/jupyter-vision", "notebooks/jupyter-scratch")
 
 TEAMS = {"research": "research", "notebooks": "data-science", "serving": "inference", "search": "search"}
 # Each Deployment is at the minimum of the autoscaler named here, or has none.

@@ -4,7 +4,19 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from fallow.demo.fleet import DAY_MINUTES, DEPLOYMENTS, FLEET, TEAMS, SimulatedNode, SimulatedPod
+from fallow.demo.fleet import (
+    CARD_MEMORY_MIB,
+    DAY_MINUTES,
+    DEPLOYMENTS,
+    FLEET,
+    NODE_CORES,
+    NODE_MEMORY_GIB,
+    POD_CORES,
+    POD_MEMORY_GIB,
+    TEAMS,
+    SimulatedNode,
+    SimulatedPod,
+)
 from schemas.ids import derive_id
 from schemas.scheduling import GPU, HOSTNAME
 from schemas.times import MINUTE_MS, format_time, parse_time
@@ -88,12 +100,14 @@ def _node(node: SimulatedNode) -> Object:
         HOSTNAME: node.name,
         f"{GPU}.count": str(node.cards),
         f"{GPU}.product": node.product,
+        f"{GPU}.memory": str(CARD_MEMORY_MIB[node.product]),
         f"{GPU}.replicas": str(replicas),
     }
     units = Counter(f"nvidia.com/mig-{profile}" for profile in node.mig_profiles) or {
         GPU: node.cards * replicas
     }
-    resources = {resource: str(count) for resource, count in units.items()} | {"cpu": "32", "pods": "110"}
+    resources = {resource: str(count) for resource, count in units.items()}
+    resources |= {"cpu": str(NODE_CORES), "memory": f"{NODE_MEMORY_GIB}Gi", "pods": "110"}
     status = {
         "capacity": resources,
         "allocatable": resources,
@@ -104,7 +118,8 @@ def _node(node: SimulatedNode) -> Object:
 
 def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:
     resource = f"nvidia.com/mig-{node.mig_profiles[pod.devices[0]]}" if node.mig_profiles else GPU
-    container = {"name": "main", "resources": {"limits": {resource: str(len(pod.devices)), "cpu": "2"}}}
+    limits = {resource: str(len(pod.devices)), "cpu": str(POD_CORES), "memory": f"{POD_MEMORY_GIB}Gi"}
+    container = {"name": "main", "resources": {"limits": limits}}
     metadata = {
         "labels": {"component": "singleuser-server"} if "/jupyter-" in pod.name else {},
         "ownerReferences": _owned_by("ReplicaSet", f"{pod.deployment}-6d8f") if pod.deployment else [],

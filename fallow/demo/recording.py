@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from connectors.fabric.store import add_tests
-from fallow.demo.fleet import CONFIG, DAY_MINUTES, FABRIC, FLEET, Load, SimulatedNode
+from fallow.demo.fleet import CARD_MEMORY_MIB, CONFIG, DAY_MINUTES, FABRIC, FLEET, Load, SimulatedNode
 from fallow.demo.objects import START_MS, at, fleet_events
 from fallow.demo.scheduling import karpenter_log, scheduling_events
 from schemas.times import MINUTE_MS
@@ -38,12 +38,7 @@ def _scrape(node: SimulatedNode, minute: int) -> Iterator[str]:
     if minute in node.exporter_down or not node.start <= minute < (node.end or DAY_MINUTES):
         return
     # Of the pods that share a card, the exporter names only the last.
-    holders = {
-        device: pod
-        for pod in node.pods
-        if pod.start <= minute < (pod.end or DAY_MINUTES)
-        for device in pod.devices
-    }
+    holders = {device: pod for pod in node.pods if pod.runs_in(minute) for device in pod.devices}
     for device in range(len(node.mig_profiles) or node.cards):
         card = 0 if node.mig_profiles else device
         labels = f'gpu="{card}",UUID="GPU-{node.name}-{card}",device="nvidia{card}",Hostname="{node.name}"'
@@ -52,21 +47,30 @@ def _scrape(node: SimulatedNode, minute: int) -> Iterator[str]:
         if pod := holders.get(device):
             namespace, _, name = pod.name.partition("/")
             labels += f',container="main",namespace="{namespace}",pod="{name}"'
-        values = _fields(pod.behaviour(minute) if pod else Load(0), minute, held=pod is not None)
+        memory_mib = _memory_mib(node, device, pod.name) if pod else 0
+        values = _fields(pod.behaviour(minute) if pod else Load(0), minute, memory_mib)
         if node.mig_profiles:
             del values["DEV_GPU_UTIL"]
         for field, value in values.items():
             yield f"DCGM_FI_{field}{{{labels}}} {value} {START_MS + minute * MINUTE_MS}\n"
 
 
-def _fields(load: Load, minute: int, *, held: bool) -> dict[str, float]:
+def _memory_mib(node: SimulatedNode, device: int, pod: str) -> int:
+    """A model stays loaded, whether or not it works."""
+    share = {"research": 0.85, "serving": 0.7, "search": 0.45, "notebooks": 0.2}[pod.partition("/")[0]]
+    if node.mig_profiles:
+        return round(share * 1024 * int(node.mig_profiles[device].partition(".")[2].removesuffix("gb")))
+    return round(share * CARD_MEMORY_MIB[node.product])
+
+
+def _fields(load: Load, minute: int, memory_mib: int) -> dict[str, float]:
     work = 0 if load.hung else load.percent / 100
     return {
         "DEV_GPU_UTIL": load.percent,
         "PROF_GR_ENGINE_ACTIVE": load.percent / 100 or 0.00004,
         "PROF_PIPE_TENSOR_ACTIVE": round(0.4 * work, 6),
         "PROF_DRAM_ACTIVE": round(0.3 * work, 6),
-        "DEV_FB_USED": 4000 if held else 0,
+        "DEV_FB_USED": memory_mib,
         "DEV_POWER_USAGE": round(60 + 320 * work, 1),
         "DEV_TOTAL_ENERGY_CONSUMPTION": 46_000_000_000 + 6_000_000 * minute,
     }

@@ -37,6 +37,7 @@ class Freshness(Struct):
     as_of: Timestamp | None
     age_seconds: int | None
     sources: list[Source]
+    reading_history: bool = False  # just after a start: charts and logs are still filling, newest first
 
 
 class Page(Struct, Generic[Row]):

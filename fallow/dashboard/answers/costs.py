@@ -11,7 +11,7 @@ from schemas.times import Timestamp
 MonthText = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", max_length=7)]
 ExportFormat = Literal["csv", "parquet", "xlsx", "focus"]
 ActionType = Literal["warned", "planned", "withheld", "closed", "applied", "refused", "reverted", "restored"]
-RequestType = Literal["snoozed", "reclaim_requested", "restore_requested", "paused", "resumed"]
+RequestType = Literal["snoozed", "reclaim_requested", "restore_requested", "paused", "resumed", "edited"]
 
 
 class CostsQuery(Struct, frozen=True, kw_only=True):
@@ -102,3 +102,4 @@ class Actions(Struct):
     freshness: Freshness
     range: Range
     actions: Page[ActionRow]  # newest first
+    cut_at: Timestamp | None = None  # if the range has more than are kept, those up to then are left out

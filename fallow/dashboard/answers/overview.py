@@ -192,7 +192,7 @@ class Reclaimed(Struct):
 
 
 class WorkloadRow(Struct):
-    """A top owner, or a bare pod. `namespace`, `kind` and `name` are what snooze, reclaim and restore take."""
+    """A top owner, or a bare pod. Snooze, reclaim and restore take its `namespace`, `kind` and `name`."""
 
     namespace: str
     kind: str

@@ -103,3 +103,4 @@ class JobShapes(Struct):
     freshness: Freshness
     range: Range
     shapes: list[ShapeRow]  # those that waited longest first
+    since: Timestamp | None = None  # the range is widened to start on the hour

@@ -1,0 +1,116 @@
+"""Reads the ledger in threads, and keeps each month's figures, so that no request waits for the database."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fallow.dashboard.answering.costs import month_fields
+from fallow.dashboard.answers.costs import ExportFormat
+from fallow.storage import ledger_location
+from schemas.billing import Month
+from schemas.errors import FallowError
+from schemas.settings import Settings
+from sinks.ledger.exports.export import export
+from sinks.ledger.exports.formats import Format
+from sinks.ledger.selection import Selection
+from sinks.ledger.store import Ledger
+from sinks.view.books import Contents, read_contents, read_month
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 5
+_REST_FACTOR = 10  # it rests for this many times as long as it has read
+_MONTHS_AHEAD = 13  # read before anybody asks
+
+
+class _Month(NamedTuple):
+    contents: Contents  # of the ledger when it was read
+    fields: dict[str, Any]
+
+
+class Accountant:
+    def __init__(self, settings: Settings) -> None:
+        self.contents = Contents([], 0, ())
+        self.problem: str | None = None  # why the ledger could not be read the last time
+        self._settings = settings
+        self._months: dict[Month, _Month] = {}
+        self._reading, self._exporting = asyncio.Lock(), asyncio.Lock()
+
+    async def run(self) -> None:
+        while True:
+            began = time.monotonic()
+            await self.catch_up()
+            await asyncio.sleep(max(_POLL_SECONDS, min(60, _REST_FACTOR * (time.monotonic() - began))))
+
+    async def catch_up(self) -> None:
+        await self._read(None)
+        for month in sorted({*self.contents.months[:_MONTHS_AHEAD], *self._months}, reverse=True):
+            if self.problem is None and not self._is_current(month):
+                await self._read(month)
+
+    def booked_until_ms(self) -> int:
+        """Of the figures that are shown."""
+        shown = self._months.get(self.contents.months[0]) if self.contents.months else None
+        return (shown.contents if shown else self.contents).booked_until_ms
+
+    async def fields_of(self, month: Month) -> dict[str, Any]:
+        """Empty if the ledger has nothing in that month, or cannot be read."""
+        if month in self.contents.months and month not in self._months:
+            await self._read(month)
+        return self._months[month].fields if month in self._months else {}
+
+    @asynccontextmanager
+    async def exported(self, month: Month, wanted: ExportFormat) -> AsyncIterator[Path]:
+        """One is written at a time, since each can take minutes of a core."""
+        settings = self._settings
+        ending = "focus.csv" if wanted == "focus" else wanted
+
+        def write(path: Path) -> None:
+            with closing(self._open()) as ledger:
+                selection = Selection(month, clusters=(settings.cluster,))
+                export(ledger, selection, path, Format(wanted), settings.ledger.overhead)
+
+        with tempfile.TemporaryDirectory(prefix="fallow-export-") as folder:
+            path = Path(folder) / f"fallow-{settings.cluster}-{month}.{ending}"
+            async with self._exporting:
+                await asyncio.to_thread(write, path)
+            yield path
+
+    def _is_current(self, month: Month) -> bool:
+        """A closed month's costs stay as they are, and its savings settle within hours."""
+        known = self._months.get(month)
+        if known and known.fields["closed"] and month not in self.contents.months[:2]:
+            return True
+        return known is not None and known.contents.mark == self.contents.mark
+
+    async def _read(self, month: Month | None) -> None:
+        async with self._reading:
+            try:
+                self.contents, fields = await asyncio.to_thread(self._query, month)
+            except FallowError as error:
+                if str(error) != self.problem:
+                    log.info("the dashboard has no new costs: %s", error)
+                self.problem = str(error)
+                return
+            self.problem = None
+            if month:
+                self._months[month] = _Month(self.contents, fields)
+            self._months = {name: each for name, each in self._months.items() if name in self.contents.months}
+
+    def _query(self, month: Month | None) -> tuple[Contents, dict[str, Any]]:
+        cluster, overhead = self._settings.cluster, self._settings.ledger.overhead
+        with closing(self._open()) as ledger, ledger.reading() as connection:
+            contents = read_contents(connection, cluster)
+            if month is None:
+                return contents, {}
+            return contents, month_fields(
+                month, read_month(connection, ledger.calendar, cluster, month, overhead)
+            )
+
+    def _open(self) -> Ledger:
+        return Ledger(ledger_location(self._settings), self._settings.ledger.time_zone, create=False)

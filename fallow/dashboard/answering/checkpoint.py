@@ -1,0 +1,49 @@
+"""Follows the fleet fold's checkpoints.
+
+The objects topic tells only of changes, and forgets. A checkpoint has the whole cluster at one minute, with
+the findings, rules and plans that the fold has decided on, so the dashboard decides nothing a second time.
+"""
+
+import asyncio
+
+from schemas.bus import Bus
+from schemas.times import MINUTE_MS
+from schemas.topics import Topics
+from streams import checkpoints
+from streams.folds.fleet import FleetFold
+from streams.stage import Snapshot
+
+
+class Checkpoint:
+    def __init__(self, bus: Bus, topics: Topics) -> None:
+        self.fold = FleetFold()
+        self.until_ms = 0  # the end of the last minute that it has decided
+        self._bus, self._topic = bus, topics.fleet_checkpoints
+        self._offset = self._folded_until_ms = 0
+        self._table: dict[bytes, bytes] = {}  # what may become a newer checkpoint
+
+    async def read_newer(self) -> bool:
+        end = await self._bus.end_offset(self._topic, 0)
+        if end < self._offset:  # the topic was made anew
+            self._offset = self._folded_until_ms = 0
+        if end == self._offset:
+            return False
+        while self._offset < end and (messages := await self._bus.fetch(self._topic, 0, self._offset)):
+            for message in messages:
+                if message.key and _minute_ms(message.key) > self._folded_until_ms:
+                    checkpoints.apply(self._table, message.key, message.value)
+            self._offset = messages[-1].offset + 1
+        saved = await asyncio.to_thread(checkpoints.load, self._table, 0, Snapshot[FleetFold])
+        if saved is None:
+            return False
+        self.fold, self._folded_until_ms = saved.fold, saved.folded_until_ms
+        # The minute in which a replay stops decides nothing.
+        self.until_ms = saved.folded_until_ms - MINUTE_MS * self.fold.is_stopped
+        self._table = {
+            key: value for key, value in self._table.items() if _minute_ms(key) > self._folded_until_ms
+        }
+        return True
+
+
+def _minute_ms(key: bytes) -> int:
+    return int(key.split(b"/")[1])

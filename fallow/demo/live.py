@@ -1,0 +1,99 @@
+"""What only a live cluster has, simulated for the dashboard: the reaper's deeds, and CPU and memory use."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from connectors.bus.reader import read_topic
+from fallow.demo.fleet import (
+    DAY_MINUTES,
+    EVICTED,
+    FLEET,
+    POD_CORES,
+    POD_MEMORY_GIB,
+    TEAMS,
+    SimulatedPod,
+)
+from fallow.demo.objects import START_MS
+from schemas.actions import ActionApplied, ActionEvent, ActionPlanned
+from schemas.batches import encode_timed, pack
+from schemas.bus import Bus, Message
+from schemas.control import Acted
+from schemas.custody import Owner
+from schemas.ids import derive_id
+from schemas.objects import Reported
+from schemas.times import MINUTE_MS, SECOND_MS, format_time
+from schemas.topics import Topics
+from schemas.usage import Consumption
+
+_GIB = 2**30
+_END_MS = START_MS + DAY_MINUTES * MINUTE_MS
+
+
+def deeds() -> Iterator[Reported]:
+    """As the Kubernetes connector would relay them, for the savings."""
+    for pod in (pod for node in FLEET for pod in node.pods if pod.name in EVICTED and pod.end):
+        namespace, _, name = pod.name.partition("/")
+        acted_ms = START_MS + (pod.end or 0) * MINUTE_MS - SECOND_MS
+        deed = Acted(
+            id=derive_id("acted", pod.name),
+            sent_ms=acted_ms,
+            by="the reaper",
+            namespace=namespace,
+            owner=Owner("Pod", name),
+            spell=derive_id("spell", pod.name),
+            action="reclaim",
+            did=f"evicted pod {name}",
+            pod_uids=[derive_id("Pod", pod.name)],
+            team=TEAMS[namespace],
+        )
+        yield Reported(time_ms=acted_ms, sequence=-1, control=deed)
+
+
+async def write_live_topics(bus: Bus, topics: Topics) -> None:
+    """Once the day has been folded."""
+    messages = [
+        Message(topics.resources, 0, None, batch) for batch in pack(encode_timed(_consumptions()), _END_MS)
+    ]
+    planned = {
+        event.subject: event
+        async for stored in read_topic(bus, topics.action_events)
+        for event in (msgspec.json.decode(each.value, type=ActionEvent) for each in stored)
+        if isinstance(event, ActionPlanned)
+    }
+    for deed in (each.control for each in deeds() if isinstance(each.control, Acted)):
+        plan = planned[f"{deed.namespace}/{deed.owner.name}"]
+        applied = ActionApplied(
+            id=derive_id("applied", plan.id),
+            source=plan.source,
+            subject=plan.subject,
+            time=format_time(deed.sent_ms),
+            data=replace(plan.data, reason="evicted", summary=f"Fallow {deed.did} in {deed.namespace}."),
+        )
+        messages.append(Message(topics.action_events, 0, plan.subject.encode(), msgspec.json.encode(applied)))
+    await bus.send(messages)
+
+
+def _consumptions() -> Iterator[Consumption]:
+    for node in (node for node in FLEET if node.end is None):
+        pods = [_of_pod(pod) for pod in node.pods if pod.runs_in(DAY_MINUTES - 1)]
+        yield from pods
+        yield Consumption(
+            time_ms=_END_MS,
+            name=node.name,
+            cpu_millicores=400 + sum(pod.cpu_millicores for pod in pods),
+            memory_bytes=3 * _GIB + sum(pod.memory_bytes for pod in pods),
+        )
+
+
+def _of_pod(pod: SimulatedPod) -> Consumption:
+    namespace, _, name = pod.name.partition("/")
+    work = pod.behaviour(DAY_MINUTES - 1).percent / 100
+    return Consumption(
+        time_ms=_END_MS,
+        name=name,
+        namespace=namespace,
+        cpu_millicores=5 + round(950 * POD_CORES * work),
+        memory_bytes=round((0.25 + 0.6 * work) * POD_MEMORY_GIB * _GIB),
+    )

@@ -1,0 +1,67 @@
+"""Waits and outcomes by job shape, for each hour of the last 30 days, from the jobs topic."""
+
+from array import array
+from collections import defaultdict
+from hashlib import blake2b
+
+from schemas.jobs import JobEvent, JobStarted
+from schemas.times import HOUR_MS, floor_to, parse_time
+from schemas.usage import FLEET_HISTORY_MS
+
+CAUSES = ("shortage", "fragmentation", "quota", "other")
+
+
+class Tally:
+    """Of the jobs of one shape."""
+
+    __slots__ = ("gpu_hours", "wait_seconds", "waits_seconds")
+
+    def __init__(self) -> None:
+        self.waits_seconds = array("d")  # of each that started
+        self.wait_seconds: dict[str, float] = defaultdict(float)  # of them all, by cause
+        self.gpu_hours: dict[str, float] = defaultdict(float)  # by outcome
+
+    def add(self, other: "Tally") -> None:
+        self.waits_seconds += other.waits_seconds
+        for own, theirs in (self.wait_seconds, other.wait_seconds), (self.gpu_hours, other.gpu_hours):
+            for name, amount in theirs.items():
+                own[name] += amount
+
+
+class _Hour:
+    def __init__(self) -> None:
+        self.digests = bytearray()  # of the events' ids, in a tenth of the room that a set would take
+        self.shapes: dict[str, Tally] = defaultdict(Tally)
+
+
+class JobHistory:
+    def __init__(self) -> None:
+        self._hours: dict[int, _Hour] = {}
+
+    def take(self, event: JobEvent) -> None:
+        # An event's time is the end of its minute.
+        hour_ms = floor_to(parse_time(event.time) - 1, HOUR_MS)
+        if (hour := self._hours.get(hour_ms)) is None:
+            hour = self._hours[hour_ms] = _Hour()
+            oldest_ms = max(self._hours) - FLEET_HISTORY_MS
+            self._hours = {ms: each for ms, each in self._hours.items() if ms >= oldest_ms}
+        if (digest := blake2b(event.id.encode(), digest_size=8).digest()) in hour.digests:
+            return
+        hour.digests += digest
+        tally = hour.shapes[event.data.shape]
+        if isinstance(event, JobStarted):
+            tally.waits_seconds.append(event.data.wait_seconds.total)
+            for cause in CAUSES:
+                tally.wait_seconds[cause] += getattr(event.data.wait_seconds, cause)
+        else:
+            tally.gpu_hours[event.data.outcome] += event.data.gpu_hours - event.data.retried_gpu_hours
+            tally.gpu_hours["retried"] += event.data.retried_gpu_hours
+
+    def since(self, hour_ms: int) -> dict[str, Tally]:
+        """By shape."""
+        tallies: dict[str, Tally] = defaultdict(Tally)
+        for start_ms, hour in sorted(self._hours.items()):
+            if start_ms >= hour_ms:
+                for shape, tally in hour.shapes.items():
+                    tallies[shape].add(tally)
+        return tallies

@@ -1,0 +1,54 @@
+"""The snoozes and the reaper's actions that are still in force."""
+
+from schemas.actions import ActionApplied, ActionEvent
+from schemas.control import Acted, ControlRecord, Snoozed, Undone
+from schemas.custody import Snooze, workload_key
+from schemas.times import parse_time
+from schemas.usage import FLEET_HISTORY_MS
+
+
+class Standing:
+    """An evicted bare pod is left out, since it can neither be restored nor come back."""
+
+    def __init__(self) -> None:
+        self.snoozes: dict[str, Snooze] = {}  # by workload, the one that ends last
+        self._acted: dict[str, Acted] = {}  # by spell, like the next two
+        self._undone_ms: dict[str, int] = {}
+        self._frameworks: dict[str, tuple[int, str]] = {}
+
+    def take_record(self, record: ControlRecord) -> None:
+        if isinstance(record, Snoozed):
+            key, snooze = workload_key(record.namespace, record.owner), Snooze(record.until_ms, record.reason)
+            self.snoozes[key] = later(snooze, self.snoozes.get(key))
+        elif isinstance(record, Acted) and record.owner.kind != "Pod":
+            self._acted[record.spell] = record
+        elif isinstance(record, Undone):
+            self._undone_ms[record.spell] = record.sent_ms
+
+    def take_event(self, event: ActionEvent) -> None:
+        if isinstance(event, ActionApplied) and event.data.framework:
+            self._frameworks[event.data.spell] = parse_time(event.time), event.data.framework
+
+    def deeds(self) -> dict[str, Acted]:
+        """By workload, the latest."""
+        in_order = sorted(self._acted.values(), key=lambda each: (each.sent_ms, each.spell))
+        return {
+            workload_key(each.namespace, each.owner): each
+            for each in in_order
+            if each.spell not in self._undone_ms
+        }
+
+    def framework_of(self, deed: Acted) -> str:
+        return self._frameworks.get(deed.spell, (0, ""))[1]
+
+    def forget_old(self, time_ms: int) -> None:
+        """As the topics do, so that a restart changes nothing."""
+        oldest_ms = time_ms - FLEET_HISTORY_MS
+        self.snoozes = {key: each for key, each in self.snoozes.items() if each.until_ms > time_ms}
+        self._acted = {spell: each for spell, each in self._acted.items() if each.sent_ms > oldest_ms}
+        self._undone_ms = {spell: ms for spell, ms in self._undone_ms.items() if ms > oldest_ms}
+        self._frameworks = {spell: each for spell, each in self._frameworks.items() if each[0] > oldest_ms}
+
+
+def later(snooze: Snooze, other: Snooze | None) -> Snooze:
+    return max(snooze, other or snooze, key=lambda each: (each.until_ms, each.reason))

@@ -1,0 +1,64 @@
+"""Keeps every part of the view level with its topic."""
+
+from schemas.actions import ActionEvent
+from schemas.batches import Batch
+from schemas.bus import Bus
+from schemas.control import ControlRecord
+from schemas.jobs import JobEvent
+from schemas.topics import Topics
+from schemas.usage import Census, Consumption, NodeUsage
+from sinks.view.feed import Feed
+from sinks.view.jobs import JobHistory
+from sinks.view.log import Log
+from sinks.view.resources import Resources
+from sinks.view.standing import Standing
+from sinks.view.steps import Steps
+from sinks.view.trend import Stretch, Trend
+from sinks.view.usage import Usage
+
+
+class View:
+    def __init__(self, bus: Bus, topics: Topics) -> None:
+        self.usage, self.trend = Usage(topics.partitions), Trend(topics.partitions)
+        self.resources, self.jobs, self.log, self.standing = Resources(), JobHistory(), Log(), Standing()
+        self._usage = Feed(bus, topics.usage, Batch[NodeUsage], self.usage.take, step=32)
+        self._census = Feed(bus, topics.census, Batch[Census], self.trend.take, step=2000)
+        self._resources = Feed(bus, topics.resources, Batch[Consumption], self.resources.take, step=32)
+        self._control = Feed(bus, topics.control, ControlRecord, self._take_record, step=2000)
+        self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event, step=1000)
+        self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take, step=2000)
+        self._histories = self._census, self._usage, self._actions, self._jobs
+
+    @property
+    def has_older(self) -> bool:
+        return any(feed.has_older for feed in self._histories)
+
+    async def read_newer(self, minute_ms: int) -> bool:
+        """Reads all that a picture of that minute needs. Returns whether more than usage has changed."""
+        if await self._usage.read_newer():
+            self.usage.forget_what_has_gone()
+        while minute_ms and self._usage.has_older and self.usage.reach.from_ms > minute_ms:
+            await self._usage.read_older()
+        for feed in self._census, self._actions, self._jobs:
+            await feed.read_newer()
+        has_changed = await self._control.read_newer()
+        while self._control.has_older:
+            await self._control.read_older()
+        return await self._resources.read_newer() or has_changed
+
+    async def read_older(self) -> None:
+        """A little more of each history."""
+        for feed in self._histories:
+            if feed.has_older:
+                await feed.read_older()
+
+    def trend_over(self, steps: Steps) -> Stretch:
+        return self.trend.over(steps, is_whole=self._census.is_whole)
+
+    def _take_record(self, record: ControlRecord) -> None:
+        self.log.take_record(record)
+        self.standing.take_record(record)
+
+    def _take_event(self, event: ActionEvent) -> None:
+        self.log.take_event(event)
+        self.standing.take_event(event)
