@@ -48,6 +48,7 @@ class SimulatedPod:
     queued: int | None = None  # since when it waited for this kind of node
     phase: str | None = None  # that it ends in, if it is not deleted
     gang: str = ""
+    owner: str = ""  # as Kind/name
 
     def runs_in(self, minute: int) -> bool:
         return self.start <= minute < (self.end or DAY_MINUTES)
@@ -85,6 +86,7 @@ class SimulatedNode:
     start: int = -DAY_MINUTES
     end: int | None = None
     exporter_down: range = range(0)
+    cordoned: bool = False
 
 
 def _working(*hours: tuple[float, float], percent: float = 70) -> Behaviour:
@@ -115,6 +117,11 @@ def _racked(name: str, rack: str, pods: list[SimulatedPod]) -> SimulatedNode:
     return SimulatedNode(name, RACKED_PRODUCT, 4, {"fleet": "on-prem", RACK: rack}, pods)
 
 
+def _new_racked(name: str, pods: list[SimulatedPod], *, cordoned: bool = False) -> SimulatedNode:
+    labels = {"fleet": "on-prem", RACK: "r3"}
+    return SimulatedNode(name, "NVIDIA-L4", 4, labels, pods, start=12 * 60, cordoned=cordoned)
+
+
 def _ranks(gang: SimulatedGang, first: int = 0) -> list[SimulatedPod]:
     """Four of its pods."""
     work = _working((0, 24), percent=88)
@@ -141,12 +148,13 @@ CARD_MEMORY_MIB = {
     "NVIDIA-A100-SXM4-40GB": 40960,
     "NVIDIA-A10G": 23028,
     RACKED_PRODUCT: 46068,
+    "NVIDIA-L4": 23034,
     "Tesla-T4-SHARED": 15360,
 }
 NODE_CORES, NODE_MEMORY_GIB = 32, 256
 POD_CORES, POD_MEMORY_GIB = 2, 16
 # The pods that end because the simulated reaper carries out what was planned for them.
-EVICTED = ("notebooks/jupyter-vision", "notebooks/jupyter-scratch")
+RECLAIMED = ("notebooks/jupyter-vision", "notebooks/jupyter-scratch", "notebooks/drafts-0")
 
 TEAMS = {"research": "research", "notebooks": "data-science", "serving": "inference", "search": "search"}
 # Each Deployment is at the minimum of the autoscaler named here, or has none.
@@ -268,4 +276,37 @@ FLEET = [
         [SimulatedPod(f"search/dev-{index}", [0], _working((9, 24), percent=30)) for index in range(3)],
         replicas=4,
     ),
+]
+
+# The dashboard shows the day's last minute. So that it has a job with a plan, a workload to restore and a
+# cordoned node to show, it gets one more rack.
+NEW_RACK = [
+    _new_racked(
+        "l4-1",
+        [
+            *(
+                SimulatedPod(
+                    f"research/speech-worker-{card}",
+                    [card],
+                    _working((13, 24), percent=81),
+                    start=13 * 60,
+                    owner="PyTorchJob/speech",
+                )
+                for card in range(2)
+            ),
+            SimulatedPod(
+                "notebooks/drafts-0", [2], _working((12, 13)), 12 * 60, 21 * 60, owner="Notebook/drafts"
+            ),
+        ],
+    ),
+    _new_racked(
+        "l4-2",
+        [
+            SimulatedPod(
+                "notebooks/forecast-0", [0, 1], _working((15, 19)), 15 * 60, owner="Notebook/forecast"
+            ),
+            SimulatedPod("search/reindex", [0, 1, 2, 3], _working(), DAY_MINUTES, queued=23 * 60 + 20),
+        ],
+    ),
+    _new_racked("l4-3", [], cordoned=True),
 ]

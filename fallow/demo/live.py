@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from connectors.bus.reader import read_topic
 from fallow.demo.fleet import (
     DAY_MINUTES,
-    EVICTED,
     FLEET,
+    NEW_RACK,
     POD_CORES,
     POD_MEMORY_GIB,
+    RECLAIMED,
     TEAMS,
     SimulatedPod,
 )
@@ -23,32 +24,21 @@ from schemas.control import Acted
 from schemas.custody import Owner
 from schemas.ids import derive_id
 from schemas.objects import Reported
-from schemas.times import MINUTE_MS, SECOND_MS, format_time
+from schemas.times import MINUTE_MS, format_time
 from schemas.topics import Topics
 from schemas.usage import Consumption
 
+SERVED_FLEET = [*FLEET, *NEW_RACK]
 _GIB = 2**30
 _END_MS = START_MS + DAY_MINUTES * MINUTE_MS
 
 
-def deeds() -> Iterator[Reported]:
+def relayed_deeds() -> list[Reported]:
     """As the Kubernetes connector would relay them, for the savings."""
-    for pod in (pod for node in FLEET for pod in node.pods if pod.name in EVICTED and pod.end):
-        namespace, _, name = pod.name.partition("/")
-        acted_ms = START_MS + (pod.end or 0) * MINUTE_MS - SECOND_MS
-        deed = Acted(
-            id=derive_id("acted", pod.name),
-            sent_ms=acted_ms,
-            by="the reaper",
-            namespace=namespace,
-            owner=Owner("Pod", name),
-            spell=derive_id("spell", pod.name),
-            action="reclaim",
-            did=f"evicted pod {name}",
-            pod_uids=[derive_id("Pod", pod.name)],
-            team=TEAMS[namespace],
-        )
-        yield Reported(time_ms=acted_ms, sequence=-1, control=deed)
+    return [
+        Reported(time_ms=deed.sent_ms, sequence=-1 - index, control=deed)
+        for index, deed in enumerate(_deeds())
+    ]
 
 
 async def write_live_topics(bus: Bus, topics: Topics) -> None:
@@ -62,21 +52,41 @@ async def write_live_topics(bus: Bus, topics: Topics) -> None:
         for event in (msgspec.json.decode(each.value, type=ActionEvent) for each in stored)
         if isinstance(event, ActionPlanned)
     }
-    for deed in (each.control for each in deeds() if isinstance(each.control, Acted)):
+    for deed in _deeds():
         plan = planned[f"{deed.namespace}/{deed.owner.name}"]
+        reason = "evicted" if deed.owner.kind == "Pod" else "stopped"
         applied = ActionApplied(
             id=derive_id("applied", plan.id),
             source=plan.source,
             subject=plan.subject,
             time=format_time(deed.sent_ms),
-            data=replace(plan.data, reason="evicted", summary=f"Fallow {deed.did} in {deed.namespace}."),
+            data=replace(plan.data, reason=reason, summary=f"Fallow {deed.did} in {deed.namespace}."),
         )
+        messages.append(replace(deed, spell=plan.data.spell).message(topics))
         messages.append(Message(topics.action_events, 0, plan.subject.encode(), msgspec.json.encode(applied)))
     await bus.send(messages)
 
 
+def _deeds() -> Iterator[Acted]:
+    for pod in (pod for node in SERVED_FLEET for pod in node.pods if pod.name in RECLAIMED):
+        namespace, _, name = pod.name.partition("/")
+        owner = Owner(*pod.owner.split("/")) if pod.owner else Owner("Pod", name)
+        yield Acted(
+            id=derive_id("acted", pod.name),
+            sent_ms=START_MS + (pod.end or DAY_MINUTES) * MINUTE_MS,
+            by="the reaper",
+            namespace=namespace,
+            owner=owner,
+            spell=derive_id("spell", pod.name),
+            action="reclaim",
+            did=f"stopped {owner.kind} {owner.name}" if pod.owner else f"evicted pod {name}",
+            pod_uids=[derive_id("Pod", pod.name)],
+            team=TEAMS[namespace],
+        )
+
+
 def _consumptions() -> Iterator[Consumption]:
-    for node in (node for node in FLEET if node.end is None):
+    for node in (node for node in SERVED_FLEET if node.end is None):
         pods = [_of_pod(pod) for pod in node.pods if pod.runs_in(DAY_MINUTES - 1)]
         yield from pods
         yield Consumption(

@@ -1,14 +1,13 @@
 """The simulated fleet's nodes, pods and owners, as Kubernetes objects."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fallow.demo.fleet import (
     CARD_MEMORY_MIB,
     DAY_MINUTES,
     DEPLOYMENTS,
-    FLEET,
     NODE_CORES,
     NODE_MEMORY_GIB,
     POD_CORES,
@@ -49,13 +48,13 @@ def _owned_by(kind: str, name: str) -> list[Object]:
     return [{"kind": kind, "name": name.partition("/")[2], "uid": derive_id(kind, name), "controller": True}]
 
 
-def fleet_events() -> WatchEvents:
+def fleet_events(fleet: Sequence[SimulatedNode]) -> WatchEvents:
     for namespace, team in TEAMS.items():
         yield -DAY_MINUTES, "ADDED", kube("v1", "Namespace", namespace, labels={"team": team})
     for name, autoscaler in DEPLOYMENTS.items():
         for obj in _deployment(name, autoscaler):
             yield -DAY_MINUTES, "ADDED", obj
-    for node in FLEET:
+    for node in fleet:
         yield node.start, "ADDED", _node(node)
         for pod in node.pods:
             yield from _pod_events(pod, node)
@@ -73,7 +72,8 @@ def _pod_events(pod: SimulatedPod, node: SimulatedNode) -> WatchEvents:
             "ADDED",
             running | {"spec": spec, "status": {"phase": "Pending", "conditions": [refused]}},
         )
-    yield pod.start, "ADDED" if pod.queued is None else "MODIFIED", running
+    if pod.start < DAY_MINUTES:
+        yield pod.start, "ADDED" if pod.queued is None else "MODIFIED", running
     if pod.end is not None and pod.phase:
         done = {"state": {"terminated": {"startedAt": at(pod.start), "finishedAt": at(pod.end)}}}
         yield pod.end, "MODIFIED", running | {"status": {"phase": pod.phase, "containerStatuses": [done]}}
@@ -113,7 +113,8 @@ def _node(node: SimulatedNode) -> Object:
         "allocatable": resources,
         "conditions": [{"type": "Ready", "status": "True"}],
     }
-    return kube("v1", "Node", node.name, node.start, labels=node.labels | discovered) | {"status": status}
+    described = kube("v1", "Node", node.name, node.start, labels=node.labels | discovered)
+    return described | {"spec": {"unschedulable": node.cordoned}, "status": status}
 
 
 def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:
@@ -125,6 +126,10 @@ def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:
         "ownerReferences": _owned_by("ReplicaSet", f"{pod.deployment}-6d8f") if pod.deployment else [],
         "annotations": {"kueue.x-k8s.io/workload": pod.gang.partition("/")[2]} if pod.gang else {},
     }
+    if pod.owner:
+        kind, _, name = pod.owner.partition("/")
+        owned = _owned_by(kind, f"{pod.name.partition('/')[0]}/{name}")
+        metadata["ownerReferences"] = [each | {"apiVersion": "kubeflow.org/v1"} for each in owned]
     selector = {f"{GPU}.product": node.product} if pod.devices else {}
     return kube("v1", "Pod", pod.name, pod.start if pod.queued is None else pod.queued, **metadata) | {
         "spec": {"nodeName": node.name, "nodeSelector": selector, "containers": [container]},

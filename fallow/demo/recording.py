@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from connectors.fabric.store import add_tests
@@ -12,18 +12,18 @@ from fallow.demo.scheduling import karpenter_log, scheduling_events
 from schemas.times import MINUTE_MS
 
 
-def write_demo(out: Path) -> tuple[Path, Path]:
+def write_demo(out: Path, fleet: Sequence[SimulatedNode] = FLEET) -> tuple[Path, Path]:
     """Returns the recording's folder, and its config."""
     folder, config, fabric = out / "recording", out / "fallow.yaml", out.resolve() / "fabric.json"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "cluster.jsonl").open("w", encoding="utf-8") as file:
         for minute, change, obj in sorted(
-            [*scheduling_events(), *fleet_events()], key=lambda event: event[0]
+            [*scheduling_events(), *fleet_events(fleet)], key=lambda event: event[0]
         ):
             print(json.dumps({"time": at(max(minute, 0)), "type": change, "object": obj}), file=file)
     with gzip.open(folder / "dcgm.prom.gz", "wt", encoding="utf-8", compresslevel=1) as file:
         for minute in range(DAY_MINUTES):
-            file.write("".join(line for node in FLEET for line in _scrape(node, minute)))
+            file.write("".join(line for node in fleet for line in _scrape(node, minute)))
     (folder / "karpenter.log").write_text(
         "".join(f"{json.dumps(line)}\n" for line in karpenter_log()), "utf-8"
     )

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from fallow.config import load_settings
 from fallow.dashboard.app import listening, make_app
 from fallow.dashboard.model import Model
-from fallow.demo.live import deeds, write_live_topics
+from fallow.demo.live import SERVED_FLEET, relayed_deeds, write_live_topics
 from fallow.demo.recording import write_demo
 from fallow.folding import Source, folded
 from fallow.storage import ledger_location
@@ -38,8 +38,8 @@ async def served_demo(
     """By default on any free port of loopback, where everybody is an admin. Nothing outlasts the context."""
     dashboard = dashboard or DashboardSettings(listen="127.0.0.1:0", anonymous="admin", edit_policies=True)
     with tempfile.TemporaryDirectory(prefix="fallow-demo-") as scratch:
-        folder, config = write_demo(Path(scratch))
-        source = Source(folder, usage=True, relayed=list(deeds()))
+        folder, config = write_demo(Path(scratch), SERVED_FLEET)
+        source = Source(folder, usage=True, relayed=relayed_deeds())
         settings = replace(load_settings(config, {}), dashboard=dashboard)
         async with folded(source, settings, progress or Progress(disable=True)) as done:
             bus, settings = done.bus, done.settings

@@ -51,10 +51,11 @@ def _name(path: tuple[str, ...]) -> str:
 
 def _cards(site: Site) -> list[Card]:
     """Whole cards come first. What is left of each holding then fills the others, one after another."""
-    names = {holder.row.uid: (holder.row.namespace, holder.row.name) for holder in site.holders}
+    namespaces = {holder.row.uid: holder.row.namespace for holder in site.holders}
+    names = {holder.row.uid: holder.row.name for holder in site.holders}
     holdings = [
-        CardPart(state, cards, *names.get(pod.uid, (None, None)), pod.gpu_percent)
-        for pod in sorted(site.usage.pods, key=lambda pod: names.get(pod.uid, ("", "")))
+        CardPart(state, cards, namespaces.get(pod.uid), names.get(pod.uid), pod.gpu_percent)
+        for pod in sorted(site.usage.pods, key=lambda pod: (names.get(pod.uid, ""), pod.uid))
         for state, cards in sorted(pod.cards.items())
     ]
     holdings += [

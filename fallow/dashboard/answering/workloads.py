@@ -99,7 +99,7 @@ def _row(
     started_ms = min((pod.bound_ms for pod in residents), default=None)
     load = total_load(each.load for each in holders)
     states = ["running" if pod.state == "busy" else pod.state for pod in pods]
-    teams = [*(pod.team for pod in (*residents, *parts.pending)), deed.team if deed else ""]
+    teams = [*(pod.team for pod in pods), *(pod.team for pod in parts.pending), deed.team if deed else ""]
     # Pods that metrics.k8s.io leaves out would make the sum look too low.
     is_metered = bool(pods) and all(pod.cpu_used_cores is not None for pod in pods)
     is_idle = bool(pods) and all(pod.finding == "idle" for pod in pods)
