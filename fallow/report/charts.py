@@ -1,38 +1,39 @@
-"""The outlines of the report's charts, as SVG paths in a box that the page stretches to fit."""
+"""The report's charts, which pygal draws as SVG. They hold no names, and report.css colours them."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from math import floor, log10
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pygal
+from markupsafe import Markup
+from pygal.etree import etree
 
 from fallow.report.axis import Axis
 from fallow.report.traces import Trace
+from fallow.report.words import format_clock, format_day
 from schemas.ledger import STATES, State
-from schemas.times import HOUR_MS, parse_time
+from schemas.times import DAY_MS, HOUR_MS, parse_time
 from sinks.ledger.totals import Totals
 
-WIDTH, HEIGHT = 2000, 400
+_BAND_PERCENT = 14  # how far a pod's states reach below the zero of its chart
 
 
-class Layer(NamedTuple):
-    """Layers are painted in order, each from the baseline, and so cover the lower part of those before."""
+class Chart(NamedTuple):
+    width: int
+    height: int
+    drawing: Markup
+
+
+class _Layer(NamedTuple):
+    """Layers are painted in order, each from zero, and so cover a part of those before."""
 
     style: str
-    path: str
+    heights: Sequence[float | None]  # one for each step
+    is_filled: bool = True
 
 
-class FleetChart(NamedTuple):
-    axis: Axis
-    top_gpus: float
-    layers: list[Layer]
-
-
-class PodChart(NamedTuple):
-    layers: list[Layer]
-    band: list[Layer]  # its time by state
-
-
-def fleet_chart(totals: Totals, axis: Axis) -> FleetChart:
+def fleet_chart(totals: Totals, axis: Axis) -> Chart:
     """The mean number of GPUs in each state. The axis has steps of whole hours."""
     gpus = [dict.fromkeys(STATES, 0.0) for _ in range(axis.steps)]
     for hour, breakdown in totals.hours.items():
@@ -40,55 +41,67 @@ def fleet_chart(totals: Totals, axis: Axis) -> FleetChart:
         hours = (axis.start_ms(index + 1) - axis.start_ms(index)) / HOUR_MS
         for state, total in breakdown.states.items():
             gpus[index][state] += float(total.gpu_hours) / hours
-    top_gpus = _round_top(max(sum(each.values()) for each in gpus))
-    shares = [{state: count / top_gpus for state, count in each.items()} for each in gpus]
-    return FleetChart(axis, top_gpus, _stack(shares, axis))
+    return _draw(_stack(gpus), axis, 860, 230, ticks=8, min_scale=2, max_scale=6)
 
 
-def pod_chart(trace: Trace, axis: Axis) -> PodChart:
-    shares = [
-        {state: ms / step.state_ms.total() for state, ms in step.state_ms.items() if ms}
+def pod_chart(trace: Trace) -> Chart:
+    """Utilisation in percent, above a band of the pod's time by state."""
+    band = [
+        {state: -_BAND_PERCENT * ms / step.state_ms.total() for state, ms in step.state_ms.items() if ms}
         for step in trace.steps
     ]
-    layers = [
-        Layer("peak", _outline([step.peak for step in trace.steps], axis)),
-        Layer("mean", _outline([step.mean for step in trace.steps], axis)),
+    peaks = [None if step.peak is None else 100 * step.peak for step in trace.steps]
+    means = [None if step.mean is None else 100 * step.mean for step in trace.steps]
+    layers = [*_stack(band), _Layer("peak", peaks), _Layer("mean", means, is_filled=False)]
+    labels = [{"value": percent, "label": f"{percent}%"} for percent in (0, 50, 100)]
+    return _draw(layers, trace.axis, 420, 135, ticks=7, range=(-_BAND_PERCENT, 100), y_labels=labels)
+
+
+def _stack(steps: Sequence[Mapping[State, float]]) -> list[_Layer]:
+    return [
+        _Layer(state, [sum(each.get(below, 0.0) for below in STATES[:count]) for each in steps])
+        for count, state in reversed(list(enumerate(STATES, 1)))
+        if any(each.get(state) for each in steps)
     ]
-    return PodChart(layers, _stack(shares, axis))
 
 
-def _stack(shares: Sequence[Mapping[State, float]], axis: Axis) -> list[Layer]:
-    layers = []
-    for count, state in reversed(list(enumerate(STATES, 1))):
-        tops = [
-            sum(each.get(below, 0.0) for below in STATES[:count]) if each.get(state) else None
-            for each in shares
-        ]
-        layers.append(Layer(state, _outline(tops, axis)))
-    return [layer for layer in layers if layer.path]
+def _draw(layers: Sequence[_Layer], axis: Axis, width: int, height: int, ticks: int, **scale: Any) -> Chart:
+    chart = pygal.XY(
+        width=width,
+        height=height,
+        margin=2,
+        margin_right=14,
+        margin_top=6,
+        xrange=axis.period,
+        x_labels=[{"value": ms, "label": _label(ms)} for ms in axis.round_times_ms(ticks)],
+        show_x_labels=bool(axis.round_times_ms(ticks)),
+        truncate_label=-1,
+        show_legend=False,
+        show_dots=False,
+        css=(),
+        **scale,
+    )
+    for layer in layers:
+        corners = list(_corners(layer, axis))
+        chart.add(layer.style, corners, fill=layer.is_filled, allow_interruptions=not layer.is_filled)
+    # The rest of pygal's document is a script, tooltips for it, and today's date.
+    plot = chart.render_tree().find("*/*[@class='plot']")
+    for series, layer in zip(plot.findall("g[@class]")[-len(layers) :], layers, strict=True):
+        series.set("class", layer.style)
+    for guide in plot.findall(".//title/.."):
+        guide.remove(guide.find("title"))
+    drawing = etree.tostring(plot, encoding="unicode")
+    return Chart(width, height, Markup(re.sub(r"(\.\d)\d{3,}", r"\1", drawing)))  # tenths of a pixel will do
 
 
-def _outline(heights: Sequence[float | None], axis: Axis) -> str:
-    """Steps, each from 0 to 1. None is a gap, across which nothing is drawn."""
-
-    def x(index: int) -> int:
-        return round(WIDTH * axis.share(axis.start_ms(index)))
-
-    levels = [None if height is None else round(HEIGHT * (1 - min(height, 1))) for height in heights]
-    path, index, is_open = [], 0, False
-    for level, alike in groupby([*levels, None]):
-        start, index = index, index + len(list(alike))
-        if level is not None:
-            path.append(f"{'' if is_open else f'M{x(start)} {HEIGHT}'}V{level}H{x(index)}")
-        elif is_open:
-            path.append(f"V{HEIGHT}")
-        is_open = level is not None
-    return "".join(path)
+def _corners(layer: _Layer, axis: Axis) -> Iterator[tuple[int, float | None]]:
+    """A value holds for all of its step. A line breaks where there is none."""
+    end = 0
+    for height, alike in groupby(layer.heights):
+        start, end = end, end + len(list(alike))
+        level = (height or 0.0) if layer.is_filled else height
+        yield from ((axis.start_ms(start), level), (axis.start_ms(end), level))
 
 
-def _round_top(highest: float) -> float:
-    """A round number that is at least as high, and whose half is round too."""
-    highest = max(2.0, round(highest, 6))
-    scale = 10 ** floor(log10(highest))
-    tops = (each * scale for each in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10))
-    return float(next(top for top in tops if top >= highest and round(top) % 2 == 0))
+def _label(time_ms: int) -> str:
+    return format_clock(time_ms) if time_ms % DAY_MS else format_day(time_ms)

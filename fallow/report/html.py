@@ -1,53 +1,76 @@
-"""Writes a summary as one page that needs no network and runs no script."""
+"""Writes the report: one page that needs no network and runs no script. Every list in it has a limit."""
 
-from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fallow.report import words
+from fallow.report.axis import Axis
+from fallow.report.charts import fleet_chart, pod_chart
+from fallow.report.evidence import Evidence
+from fallow.report.headline import headline_of
+from fallow.report.lines import Line
+from fallow.report.spare import MOST_NEEDED_PERCENT, spare_nodes
 from fallow.report.summary import Summary
-from schemas.ledger import STATES, State
+from fallow.text import printable
+from schemas.ledger import State
+from schemas.times import HOUR_MS
 
-_MOST_ROWS = 100
-_MOST_HOURLY_BARS = 96
+MOST_ROWS = 15
+_MOST_CHARACTERS = 600  # of any one text, which leaves room for the longest of notes
 _MEANINGS: dict[State, str] = {
-    "busy": "held, and working",
-    "idle": "held, measured, and not working",
-    "standby": "idle at an autoscaler's minimum, or exempt",
-    "unmeasured": "held, with no sample to trust",
-    "free": "a pod could be placed there",
-    "stranded": "free by count, but no waiting job fits",
-    "unavailable": "cordoned, not ready or not advertised",
+    "busy": "Held by a pod, and working",
+    "idle": "Held by a pod, and not working",
+    "standby": "Idle on purpose: kept warm, or exempt",
+    "unmeasured": "Held by a pod, with no reading to trust",
+    "free": "Held by no pod",
+    "stranded": "Free, but no waiting job fits",
+    "unavailable": "Cordoned, not ready or not offered",
 }
 
 
-class Bar(NamedTuple):
-    label: str
-    gpu_hours: dict[State, float]
-
-
-def write_report(summary: Summary, evidence: object, path: Path) -> None:
-    pages = Environment(
-        loader=PackageLoader("fallow.report", "."), autoescape=True, undefined=StrictUndefined
-    )
-    hourly = len(summary.totals.hours) <= _MOST_HOURLY_BARS
-    bars = _bars(summary, hourly=hourly)
-    page = pages.get_template("report.html.jinja").render(
+def write_report(summary: Summary, evidence: Evidence, path: Path) -> None:
+    spend, spare = summary.spend, spare_nodes(summary)
+    axis = Axis.over(summary.period, HOUR_MS)
+    page = _PAGES.get_template("report.html.jinja").render(
         summary=summary,
-        tables=summary.tables(_MOST_ROWS),
-        bars=bars,
-        bar_unit="hour" if hourly else "day",
-        tallest=max((sum(bar.gpu_hours.values()) for bar in bars), default=0),
-        meanings={state: _MEANINGS[state] for state in STATES if state in summary.totals.overall.states},
+        spend=spend,
+        evidence=evidence,
+        headline=headline_of(summary, spare, evidence.suggested),
+        spare=spare,
+        waits=summary.stranded.waits(summary.period.end_ms),
+        step_ms=axis.step_ms,
+        fleet_chart=fleet_chart(summary.totals, axis) if spend.whole.exact.gpu_seconds else None,
+        pod_charts={name: pod_chart(trace) for name, trace in evidence.traces.items()},
     )
     path.write_text(page, encoding="utf-8")
 
 
-def _bars(summary: Summary, *, hourly: bool) -> list[Bar]:
-    sums: dict[str, dict[State, float]] = defaultdict(lambda: dict.fromkeys(STATES, 0.0))
-    for hour, breakdown in sorted(summary.totals.hours.items()):
-        day, _, clock = hour.partition("T")
-        for state, total in breakdown.states.items():
-            sums[f"{day} {clock}:00" if hourly else day][state] += float(total.gpu_hours)
-    return [Bar(label, gpu_hours) for label, gpu_hours in sums.items()]
+def _bounded(value: object) -> object:
+    """Names come from annotations, which may be huge, or hold characters that turn the text around."""
+    if type(value) is not str:  # a number, or markup that the templates made
+        return value
+    return printable(value[:_MOST_CHARACTERS]) + "\N{HORIZONTAL ELLIPSIS}" * (len(value) > _MOST_CHARACTERS)
+
+
+_PAGES = Environment(
+    loader=PackageLoader("fallow.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_bounded,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_PAGES.filters |= {
+    "counted": words.counted,
+    "share_of": words.format_share,
+    "lasting": words.format_length,
+    "moment": words.format_moment,
+    "figure": "{:,}".format,
+}
+_PAGES.globals |= {
+    "MOST_ROWS": MOST_ROWS,
+    "MOST_NEEDED_PERCENT": MOST_NEEDED_PERCENT,
+    "MEANINGS": _MEANINGS,
+    "sum_of": Line.sum,
+}

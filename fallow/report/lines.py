@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
     @property
     def marked_cost(self) -> str:
-        """With the marks of `fallow ledger savings`: ~ rests on list prices, and * leaves unpriced time out."""
+        """As in `fallow ledger savings`, ~ rests on list prices and * leaves unpriced time out."""
         if self.is_unpriced:
             return "unpriced"
         before, after = "~" * bool(self.exact.list_price_cost), "*" * bool(self.exact.unpriced_gpu_seconds)

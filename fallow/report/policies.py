@@ -1,28 +1,33 @@
 """What each policy of a set would have done, in the figures of `fallow backtest` and in plain words."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
 from fallow.backtest.figures import Outcomes, Release, Tally, column_of
 from fallow.backtest.trial import Trial
 from fallow.report.lines import Line
+from fallow.report.words import format_length
 from schemas.policies import Match, Policy
 from schemas.settings import Settings
-from schemas.times import HOUR_MS, MINUTE_MS, Duration
 from sinks.ledger.totals import Total
 
 _FRAMEWORKS = {"notebook": "notebooks", "serving": "model servers", "training": "training jobs"}
 _SPARED = {
-    "bare_pod": "Nothing would start them again",
-    "empty_dir": "They would lose data on a temporary disk",
-    "standby": "They are kept ready on purpose",
-    "exempt": "They are exempt",
-    "snoozed": "Their owners asked for more time",
-    "system": "They are part of the cluster itself",
-    "gitops": "A deployment tool would put them straight back",
-    "do_not_disrupt": "They are marked as not to be disturbed",
-    "replica_not_idle": "Another part of them was not known to be idle",
+    "bare_pod": "nothing would start them again",
+    "empty_dir": "they would lose data on a temporary disk",
+    "standby": "they are kept ready on purpose",
+    "exempt": "they are exempt",
+    "snoozed": "their owners asked for more time",
+    "system": "they are part of the cluster itself",
+    "gitops": "a deployment tool would put them straight back",
+    "do_not_disrupt": "they are marked as not to be disturbed",
+    "replica_not_idle": "another part of them was not known to be idle",
+    "replica_has_no_rule": "no policy covers another part of them",
+    "owned_by_pod": "another pod would only start them again",
+    "shared_workload": "other owners' pods would stop too",
+    "priority": "they outrank the jobs that waited",
 }
 
 
@@ -39,9 +44,7 @@ class Result(NamedTuple):
 
 class Spared(NamedTuple):
     why: str
-    reason: str
     workloads: list[str]
-    advice: str | None
 
 
 class PolicySet(NamedTuple):
@@ -66,17 +69,10 @@ def policy_set(settings: Settings, trial: Trial) -> PolicySet:
         ],
         _result("", column.total, total),
         [
-            Spared(_SPARED.get(each.reason, each.example), each.reason, each.workloads, each.advice)
+            Spared(_SPARED.get(each.reason, f"the reason {each.reason} forbade it"), each.workloads)
             for each in sorted(column.withheld, key=lambda each: -len(each.workloads))
         ],
     )
-
-
-def format_length(length_ms: int) -> str:
-    for unit, unit_ms in (("hour", HOUR_MS), ("minute", MINUTE_MS)):
-        if length_ms % unit_ms == 0:
-            return f"{length_ms // unit_ms:,} {unit}{'s' * (length_ms != unit_ms)}"
-    return str(Duration(length_ms))
 
 
 def _result(does: str, tally: Tally | None, released: Line) -> Result:
@@ -103,12 +99,12 @@ def _total(release: Release) -> Total:
 
 
 def _whom(match: Match, *, is_first: bool) -> str:
-    def listed(wanted: str | list[str] | None) -> list[str]:
+    def listed(wanted: str | Sequence[str] | None) -> Sequence[str]:
         return [wanted] if isinstance(wanted, str) else wanted or []
 
     if match == Match():
         return "All workloads" if is_first else "All other workloads"
-    words = " and ".join(_FRAMEWORKS[each] for each in listed(match.framework)) or "workloads"  # type: ignore[arg-type]
+    words = " and ".join(_FRAMEWORKS[each] for each in listed(match.framework)) or "workloads"
     for lead, names in (
         ("of the kind", listed(match.owner_kind)),
         ("in", listed(match.namespace)),

@@ -1,13 +1,15 @@
 """Where the money went, by state, team and pod. Every table's rows add up to the lines that they share."""
 
 from decimal import Decimal
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from fallow.report.lines import Line, percents
-from fallow.report.traces import PodName
+from fallow.report.words import format_share
 from schemas.ledger import STATES, State
 from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED
-from sinks.ledger.totals import Breakdown, Total, Totals
+from sinks.ledger.totals import Breakdown, PodName, Total, Totals
+
+_WHOLE_FROM = 100  # a sentence gives amounts of this size with no decimals
 
 
 class Team(NamedTuple):
@@ -16,47 +18,56 @@ class Team(NamedTuple):
     exact: Breakdown
 
 
-class Spend(NamedTuple):
-    """Teams and pods come dearest first."""
+class Spend:
+    """Teams and pods come largest first."""
 
-    whole: Line
-    states: dict[State, Line]  # all of them, even those with no time
-    teams: list[Team]
-    idle_pods: dict[PodName, Line]
+    def __init__(self, totals: Totals) -> None:
+        overall = totals.overall.total
+        self.currency = totals.currency
+        # Where most of the time has no price, shares of the cost would tell of a small part of the fleet.
+        self.is_priced = overall.cost > 0 and 2 * overall.unpriced_gpu_seconds <= overall.gpu_seconds
+        self.whole = Line.of("Total", overall)
+        parts = self.whole.split((state, totals.overall.states.get(state, Total())) for state in STATES)
+        self.states: dict[State, Line] = dict(zip(STATES, parts, strict=True))  # even those with no time
 
-    @classmethod
-    def of(cls, totals: Totals) -> Self:
-        whole = Line.of("Total", totals.overall.total)
-        parts = whole.split((state, totals.overall.states.get(state, Total())) for state in STATES)
-        states = dict(zip(STATES, parts, strict=True))
+        teams = sorted(totals.teams.items(), key=lambda item: self._largest_first(item[1].total))
+        named = [(PLATFORM if team is None else team or UNATTRIBUTED, each) for team, each in teams]
+        wholes = self.whole.split((name, each.total) for name, each in named)
+        idle = ((name, each.states.get("idle", Total())) for name, each in named)
+        idles = self.states["idle"].split(idle, within=wholes)
+        self.teams = list(map(Team, wholes, idles, (each for _, each in teams)))
 
-        teams = sorted(totals.teams.items(), key=lambda item: _dearest_first(item[1].total))
-        names = [PLATFORM if team is None else team or UNATTRIBUTED for team, _ in teams]
-        wholes = whole.split(zip(names, (each.total for _, each in teams), strict=True))
-        idle = zip(names, (each.states.get("idle", Total()) for _, each in teams), strict=True)
-        idles = states["idle"].split(idle, within=wholes)
-
-        pods = dict(sorted(totals.idle_pods.items(), key=lambda item: _dearest_first(item[1])))
-        pod_lines = states["idle"].split(("/".join(name), total) for name, total in pods.items())
-        return cls(
-            whole,
-            states,
-            list(map(Team, wholes, idles, (each for _, each in teams))),
-            dict(zip(pods, pod_lines, strict=True)),
-        )
+        pods = dict(sorted(totals.idle_pods.items(), key=lambda item: self._largest_first(item[1])))
+        lines = self.states["idle"].split(("/".join(name), total) for name, total in pods.items())
+        self.idle_pods: dict[PodName, Line] = dict(zip(pods, lines, strict=True))
 
     @property
-    def is_priced(self) -> bool:
-        return self.whole.exact.cost > 0
+    def is_measured(self) -> bool:
+        return self.together("busy", "idle", "standby").exact.gpu_seconds > 0
+
+    def together(self, *states: State) -> Line:
+        return Line.sum("", [self.states[state] for state in states])
 
     def weight(self, total: Total) -> Decimal:
-        """What shares are shares of: the cost or, where nothing has one, the time."""
+        """What shares are shares of."""
         return total.cost if self.is_priced else total.gpu_seconds
 
     def shares(self) -> dict[State, int]:
         weights = [self.weight(line.exact) for line in self.states.values()]
         return dict(zip(self.states, percents(weights), strict=True))
 
+    def share(self, *states: State) -> str:
+        """The sum of their `shares`, so that a sentence agrees with the table."""
+        percent = sum(self.shares()[state] for state in states)
+        if 0 < percent < 100:
+            return f"{percent}%"
+        return format_share(self.weight(self.together(*states).exact), self.weight(self.whole.exact))
 
-def _dearest_first(total: Total) -> tuple[Decimal, Decimal]:
-    return -total.cost, -total.gpu_seconds
+    def brief(self, line: Line) -> str:
+        """For a sentence."""
+        by_cost = self.is_priced and not line.is_unpriced
+        amount, unit = (line.cost, self.currency) if by_cost else (line.gpu_hours, "GPU-hours")
+        return f"{amount:,.0f} {unit}" if amount >= _WHOLE_FROM or not amount else f"{amount:,} {unit}"
+
+    def _largest_first(self, total: Total) -> tuple[Decimal, Decimal]:
+        return -self.weight(total), -total.gpu_seconds

@@ -52,7 +52,7 @@ class Summary:
     @cached_property
     def spend(self) -> Spend:
         """To be asked for once the totals are complete."""
-        return Spend.of(self.totals)
+        return Spend(self.totals)
 
     def headline(self) -> str:
         whole, idle = self.spend.whole, self.spend.states["idle"]
@@ -86,8 +86,13 @@ class Summary:
         return caveats
 
     def tables(self, most_rows: int) -> list[Table]:
-        tables = [self._states(), self._teams(), self._idle_pods(), self.open_findings()]
-        tables += [
+        totals = [self._states(), self._teams(), self._idle_pods()]
+        return [table.shortened(most_rows) for table in totals if table.rows] + self.details(most_rows)
+
+    def details(self, most_rows: int) -> list[Table]:
+        """All tables but those of the ledger's totals."""
+        tables = [
+            self._open_findings(),
             *self.decisions.tables(),
             *self.stranded.tables(),
             *self.shapes.tables(),
@@ -113,7 +118,7 @@ class Summary:
         rows = [[line.name, *_cells(line)] for line in self.spend.idle_pods.values()]
         return Table("Idle time by pod", ["Pod", *_TOTAL_COLUMNS], rows, 1)
 
-    def open_findings(self) -> Table:
+    def _open_findings(self) -> Table:
         findings = sorted(
             self.findings.values(), key=lambda f: (f.standby, -Decimal(f.cost_per_hour or 0), f.pod)
         )

@@ -19,12 +19,11 @@ from schemas.ledger import State
 from schemas.lifecycle import Ended, LifecycleRecord, Pod, Rules, Stop
 from schemas.samples import Scrape
 from schemas.times import MINUTE_MS, floor_to
+from sinks.ledger.totals import PodName
 from streams.folds.attribution import Attribution, Track
-from streams.folds.devices import FORGET_AFTER_MS, Device, measure
+from streams.folds.devices import Device, measure
 from streams.folds.node import tracks_of
 from streams.folds.occupancy import Occupancy, Stretch, cards_held, standby_reason
-
-PodName = tuple[str, str]  # its namespace and name, which several pods may have had in turn
 
 
 @dataclass
@@ -43,38 +42,50 @@ class Step:
 
 @dataclass
 class Trace:
+    axis: Axis
     steps: list[Step]
-    pod: Pod | None = None  # its last record
+    team: str = ""
     gpus: float = 0.0  # the most cards that it held
     is_shared: bool = False  # other pods' work on the same card cannot be told from its own
 
+    def time_ms(self, state: State | None = None) -> int:
+        return sum(step.state_ms[state] if state else step.state_ms.total() for step in self.steps)
 
-def traces_of(names: Collection[PodName], done: Folded, changes: Changes, axis: Axis) -> dict[PodName, Trace]:
-    traces = {name: Trace([Step() for _ in range(axis.steps)]) for name in names}
+
+def traces_of(names: Collection[PodName], done: Folded, changes: Changes) -> dict[PodName, Trace]:
+    """Each covers the time from its first pod's start to its last pod's end."""
+    stays = {node: list(_stays(records, names, done.period)) for node, records in changes.by_node.items()}
+    traces = {}
+    for name in names:
+        axis = Axis.over(_span([stay for each in stays.values() for whose, stay in each if whose == name]))
+        traces[name] = Trace(axis, [Step() for _ in range(axis.steps)])
     rules = done.settings.rules(0)
-    for node, records in changes.by_node.items():
-        if not (stay := _stay(records, names, done.period)):
-            continue
+    for node in (node for node in stays if stays[node]):
+        start_ms, end_ms = _span([stay for _, stay in stays[node]])
         inputs = heapq.merge(
-            (record for record in records if record.time_ms <= stay.end_ms),
-            done.recording.scrapes_of(node, stay),
+            (record for record in changes.by_node[node] if record.time_ms <= end_ms),
+            done.recording.scrapes_of(node, Period(start_ms, end_ms)),
             key=attrgetter("time_ms"),
         )
-        for held in steps(_Watch(rules, names), inputs, stay.closed_ms):
+        for held in steps(_Watch(rules, names), inputs, Period(start_ms, end_ms).closed_ms):
             for pod, stretch, tracks in held:
-                _add(traces[pod.namespace, pod.name], axis, pod, stretch, tracks, rules)
+                _add(traces[pod.namespace, pod.name], pod, stretch, tracks, rules)
     return traces
 
 
-def _stay(records: Sequence[LifecycleRecord], names: Collection[PodName], period: Period) -> Period | None:
-    """The part of the period that bears on these pods on one node, with time to learn its devices' state."""
+def _stays(
+    records: Sequence[LifecycleRecord], names: Collection[PodName], period: Period
+) -> Iterator[tuple[PodName, Period]]:
+    """Of the named pods on one node, to the end of their last minute."""
     pods = [each for each in records if isinstance(each, Pod) and (each.namespace, each.name) in names]
-    if not pods:
-        return None
-    ended_ms = {each.uid: each.time_ms for each in records if isinstance(each, Ended)}
-    end_ms = max(max(pod.time_ms, ended_ms.get(pod.uid, period.end_ms)) for pod in pods)
-    start_ms = max(period.start_ms, pods[0].time_ms - FORGET_AFTER_MS)
-    return Period(start_ms, min(period.end_ms, floor_to(end_ms, MINUTE_MS) + MINUTE_MS))
+    ended_ms = {each.uid: each.time_ms for each in records if isinstance(each, Ended)} if pods else {}
+    for pod in pods:
+        end_ms = floor_to(max(pod.time_ms, ended_ms.get(pod.uid, period.end_ms)), MINUTE_MS) + MINUTE_MS
+        yield (pod.namespace, pod.name), Period(pod.time_ms, min(end_ms, period.end_ms))
+
+
+def _span(stays: Sequence[Period]) -> Period:
+    return Period(min(stay.start_ms for stay in stays), max(stay.end_ms for stay in stays))
 
 
 @dataclass
@@ -116,11 +127,14 @@ class _Watch:
         return (pod.namespace, pod.name) in self.names
 
 
-def _add(trace: Trace, axis: Axis, pod: Pod, stretch: Stretch, tracks: list[Track], rules: Rules) -> None:
-    if trace.pod is None or pod.time_ms > trace.pod.time_ms:
-        trace.pod = pod
+def _add(trace: Trace, pod: Pod, stretch: Stretch, tracks: list[Track], rules: Rules) -> None:
+    start_ms, end_ms = stretch.start_ms, stretch.end_ms
+    if not trace.axis.period.start_ms <= start_ms < trace.axis.period.end_ms:
+        return
+    step = trace.steps[trace.axis.index(start_ms)]
+    if not step.state_ms:
+        trace.team = pod.team
         trace.gpus = max(trace.gpus, float(cards_held(pod, stretch.node, stretch.sharers)))
-    step, start_ms, end_ms = trace.steps[axis.index(stretch.start_ms)], stretch.start_ms, stretch.end_ms
     quiet: State = "standby" if standby_reason(pod, start_ms) else "idle"
     for track in tracks:
         trace.is_shared |= stretch.node.pool(track.resource).replicas > 1 or any(

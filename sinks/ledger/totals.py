@@ -11,6 +11,8 @@ from schemas.times import HOUR_MS, floor_to, format_time, parse_time
 
 _HOUR_SECONDS = 3600
 
+PodName = tuple[str, str]  # its namespace and name, which several pods may have had in turn
+
 
 @dataclass
 class Total:
@@ -58,9 +60,9 @@ class Totals:
     def __init__(self) -> None:
         self.overall = Breakdown()
         self.teams: dict[str | None, Breakdown] = defaultdict(Breakdown)  # None: held by no pod
-        self.idle_pods: dict[tuple[str, str], Total] = defaultdict(Total)  # by namespace and pod
+        self.idle_pods: dict[PodName, Total] = defaultdict(Total)
         self.nodes: dict[str, Breakdown] = defaultdict(Breakdown)
-        self.node_until_ms: dict[str, int] = defaultdict(int)  # the end of its last booked time
+        self.node_spans_ms: dict[str, tuple[int, int]] = {}  # from its first booked time to its last
         self.provisional = Total()
         self.estimated = Total()
         self.currency: str | None = None
@@ -79,17 +81,19 @@ class Totals:
 
     def add(self, statement: Statement) -> None:
         self._add(statement, floor_to(parse_time(statement.period_start), HOUR_MS), 1)
-        self._note_end(statement, statement.capacity[-1].end if statement.capacity else statement.period_end)
+        if statement.capacity:
+            self._extend(statement.node, statement.capacity[0].start, parse_time(statement.capacity[-1].end))
 
     def add_again(self, statement: Statement, hours: int) -> None:
         """For so many hours after a whole one that has been added, each just like it."""
         if hours:
-            self._add(statement, parse_time(statement.period_end), hours)
-            self._note_end(statement, statement.period_end, hours)
+            start_ms = parse_time(statement.period_end)
+            self._add(statement, start_ms, hours)
+            self._extend(statement.node, statement.period_end, start_ms + hours * HOUR_MS)
 
-    def _note_end(self, statement: Statement, end: str, hours_later: int = 0) -> None:
-        end_ms = parse_time(end) + hours_later * HOUR_MS
-        self.node_until_ms[statement.node] = max(end_ms, self.node_until_ms[statement.node])
+    def _extend(self, node: str, start: str, end_ms: int) -> None:
+        since_ms, until_ms = self.node_spans_ms.get(node) or (parse_time(start), end_ms)
+        self.node_spans_ms[node] = since_ms, max(until_ms, end_ms)
 
     def _add(self, statement: Statement, start_ms: int, hours: int) -> None:
         for entry in statement.entries:

@@ -1,0 +1,57 @@
+"""Nodes that could go: those that Karpenter could remove, and any others that hardly worked."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from fallow.report.lines import Line
+from fallow.report.summary import Summary
+from schemas.ledger import State
+from schemas.times import DAY_MS
+from sinks.ledger.totals import Breakdown
+
+MOST_NEEDED_PERCENT = 5
+_MAY_BE_NEEDED: tuple[State, ...] = ("busy", "standby", "unmeasured", "stranded")
+_CANDIDATES = {
+    "empty": "Empty at the end, so Karpenter can remove it",
+    "idle": "Only idle pods keep Karpenter from removing it",
+    "underutilized": "Its pods would fit on other nodes",
+}
+_MOSTLY: dict[State, str] = {
+    "free": "Mostly free",
+    "idle": "Mostly held by idle pods",
+    "unavailable": "Mostly out of service",
+}
+
+
+class SpareNode(NamedTuple):
+    line: Line  # all of its time in the period
+    why: str
+    busy_gpu_seconds: Decimal
+
+
+def spare_nodes(summary: Summary) -> list[SpareNode]:
+    """The dearest first. One that Karpenter is known to be kept from removing is not among them."""
+    totals, (start_ms, end_ms) = summary.totals, summary.period
+    long_enough_ms = min(DAY_MS, (end_ms - start_ms) // 2)  # a new node has had no chance to work
+    reasons = {
+        node: _mostly(totals.nodes[node])
+        for node, (since_ms, until_ms) in totals.node_spans_ms.items()
+        if until_ms >= end_ms and until_ms - since_ms >= long_enough_ms and _hardly_worked(totals.nodes[node])
+    }
+    reasons |= {each.node: _CANDIDATES[each.reason] for each in summary.consolidations.candidates()}
+    for blocked in summary.consolidations.blocked():
+        reasons.pop(blocked.node, None)
+    nodes = [
+        SpareNode(Line.of(node, totals.nodes[node].total), why, totals.nodes[node].states["busy"].gpu_seconds)
+        for node, why in sorted(reasons.items())
+    ]
+    return sorted(nodes, key=lambda node: -summary.spend.weight(node.line.exact))
+
+
+def _hardly_worked(node: Breakdown) -> bool:
+    needed = sum(node.states[state].gpu_seconds for state in _MAY_BE_NEEDED)
+    return 100 * needed < MOST_NEEDED_PERCENT * node.total.gpu_seconds
+
+
+def _mostly(node: Breakdown) -> str:
+    return _MOSTLY[max(_MOSTLY, key=lambda state: node.states[state].gpu_seconds)]

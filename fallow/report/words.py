@@ -1,0 +1,44 @@
+"""Figures and times as a report writes them, in English whatever the locale."""
+
+from decimal import Decimal
+
+from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_time
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_UNITS = (("day", DAY_MS), ("hour", HOUR_MS), ("minute", MINUTE_MS), ("second", SECOND_MS))
+
+
+def counted(count: float, noun: str) -> str:
+    """With at most two decimals, and none that are not needed."""
+    figure = f"{count:,.2f}".rstrip("0").removesuffix(".")
+    return f"{figure} {noun}{'s' * (figure != '1')}"
+
+
+def format_share(part: Decimal | int, whole: Decimal | int) -> str:
+    """A little is not shown as none, nor nearly all as all."""
+    percent = round(100 * part / whole) if whole else 0
+    if percent == 0 and part:
+        return "<1%"
+    return ">99%" if percent == 100 and part < whole else f"{percent}%"
+
+
+def format_length(length_ms: int) -> str:
+    """In the largest unit of which it is a whole number, or else at least two."""
+    for unit, unit_ms in _UNITS:
+        if length_ms >= 2 * unit_ms or length_ms == unit_ms:
+            return counted(round(length_ms / unit_ms, 1), unit)
+    return counted(length_ms / SECOND_MS, "second")
+
+
+def format_day(time_ms: int) -> str:
+    """Such as `17 Sep`."""
+    text = format_time(time_ms)
+    return f"{int(text[8:10])} {_MONTHS[int(text[5:7]) - 1]}"
+
+
+def format_clock(time_ms: int) -> str:
+    return format_time(time_ms)[11:16]
+
+
+def format_moment(time_ms: int) -> str:
+    return f"{format_day(time_ms)} {format_time(time_ms)[:4]}, {format_clock(time_ms)}"
