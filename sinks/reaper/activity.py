@@ -1,15 +1,14 @@
 """What the GPUs have done since the folds last looked."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import msgspec
 
+from connectors.bus.reader import read_backwards
 from schemas.actions import Action, ActionPod
 from schemas.batches import Batch
-from schemas.bus import Bus, Stored
+from schemas.bus import Bus
 from schemas.samples import Reading, Scrape, activity_of, sees_compute
 from schemas.scheduling import is_gpu
 from schemas.settings import Settings
@@ -24,7 +23,7 @@ History = dict[str, list[tuple[int, Reading]]]  # by device, oldest first
 
 async def folded_until_ms(bus: Bus, settings: Settings) -> int:
     """How far the decisions have got, or 0 if there are none."""
-    async for message in _backwards(bus, settings.topics().relay, 0):
+    async for message in read_backwards(bus, settings.topics().relay, 0):
         with suppress(ValueError, RecursionError):
             return msgspec.json.decode(message.value, type=Batch[msgspec.Raw]).watermark_ms
     return 0
@@ -93,7 +92,7 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
     start_ms = watermark_ms - _OVERLAP_MS
     for partition in sorted({topics.partition_of(node) for node in nodes}):
         is_whole = False
-        async for offset, _, value in _backwards(bus, topics.samples, partition):
+        async for offset, _, value in read_backwards(bus, topics.samples, partition):
             try:
                 batch = msgspec.json.decode(value, type=Batch[Scrape])
             except (ValueError, RecursionError):
@@ -110,19 +109,3 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
         for reading in scrape.readings:
             histories[scrape.node][reading.device].append((scrape.time_ms, reading))
     return histories
-
-
-async def _backwards(bus: Bus, topic: str, partition: int) -> AsyncIterator[Stored]:
-    end, count = await bus.end_offset(topic, partition), 1
-    while end > 0:
-        offset = start = max(0, end - count)
-        found: list[Stored] = []
-        while offset < end and (messages := await bus.fetch(topic, partition, offset)):
-            offset = messages[-1].offset + 1
-            found += [message for message in messages if message.offset < end]
-        for message in reversed(found):
-            yield message
-        if not found or found[0].offset > start:
-            return  # the rest has been discarded
-        end, count = start, min(4 * count, 64)
-        await asyncio.sleep(0)
