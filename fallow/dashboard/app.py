@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from fallow.dashboard import actions, policies
+from fallow.dashboard import actions, policies, reads
 from fallow.dashboard.access import ACCESS, Access, Session, session_of
 from fallow.dashboard.context import BUS, MODEL, SETTINGS
 from fallow.dashboard.guard import SIGN_IN, SIGN_OUT, add_headers, errors_as_json, guard
@@ -60,7 +60,7 @@ async def openapi(request: web.Request) -> Json:
     return describe(ROUTES, request.app[ACCESS].cookie_name)
 
 
-ROUTES = [*api, *actions.api, *policies.api]
+ROUTES = [*api, *reads.api, *actions.api, *policies.api]
 
 
 def make_app(settings: Settings, bus: Bus, model: Model | None = None) -> web.Application:

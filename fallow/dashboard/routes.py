@@ -35,6 +35,10 @@ class Problem(Struct):
     error: str
 
 
+class _Nothing(Struct):
+    pass
+
+
 class Refusal(Exception):
     """Ends a request with a status, and a cause that its sender can act on."""
 
@@ -55,8 +59,8 @@ class Route:
     media_types: tuple[str, ...] = ()  # of a file; none for JSON
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        arguments = [await self._read(request, self.takes)] if self.takes else []
-        answer = await self.handler(request, *arguments)
+        given = await self._read(request, self.takes or _Nothing)
+        answer = await (self.handler(request, given) if self.takes else self.handler(request))
         return answer if isinstance(answer, web.StreamResponse) else json_response(answer, self.status)
 
     async def _read(self, request: web.Request, kind: type[Struct]) -> Struct:

@@ -1,11 +1,9 @@
 """Who may read, who may change, and where the dashboard will listen."""
 
 import logging
-from contextlib import closing
 
 import pytest
 
-from connectors.bus.sqlite import SqliteBus
 from fallow.dashboard import access
 from fallow.dashboard.app import ROUTES, make_app
 from fallow.dashboard.routes import MAX_BODY_BYTES, PREFIX
@@ -15,12 +13,6 @@ from tests.dashboard.visits import ADMIN, VIEWER, bearer, configured, control_re
 RULES = [{"name": "all", "reclaim_after": "1h"}]
 CHANGES = [route.path.removeprefix(PREFIX) for route in ROUTES if route.method != "GET"]
 PROXY = {"addresses": ["127.0.0.1"], "admin_groups": ["gpu-admins"], "admin_users": ["user-1"]}
-
-
-@pytest.fixture
-def bus(tmp_path):
-    with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
-        yield bus
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@
 import asyncio
 import logging
 from contextlib import closing
+from uuid import uuid4
 
 import pytest
 from msgspec.structs import replace
 
+from connectors.bus.kafka import kafka_bus
+from connectors.bus.kafka_topics import ensure_topics
 from connectors.bus.reader import read_topic
 from connectors.bus.sqlite import SqliteBus
 from connectors.edits import Edits, Keeper
@@ -16,8 +19,9 @@ from fallow.explain.story import story_of
 from schemas.bus import Message
 from schemas.control import Edited, Kept
 from schemas.policies import Tuning
+from schemas.settings import KafkaSettings
 from schemas.times import DAY_MS
-from tests.dashboard.pipeline import Pipeline
+from schemas.topics import TopicSpec
 from tests.dashboard.visits import OTHER_ADMIN, bearer, configured, control_records, visiting
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
@@ -29,19 +33,6 @@ TIMED = LAB | {"warn_after": "0s", "reclaim_after": "30m", "window": "10m"}  # w
 
 def editable(*policies):
     return configured(policies, edit_policies=True)
-
-
-@pytest.fixture
-def bus(tmp_path):
-    with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
-        yield bus
-
-
-@pytest.fixture
-async def pipeline(bus, monkeypatch):
-    pipeline = Pipeline(bus, monkeypatch)
-    yield pipeline
-    await pipeline.stop()
 
 
 async def edit(pipeline, name="lab", **changes):
@@ -278,3 +269,15 @@ async def test_a_broker_that_hangs_leaves_nobody_waiting(bus, monkeypatch):
             answers = await asyncio.gather(visitor.get("/policies"), visitor.post("/policies/reset", body))
         assert [status for status, _ in answers] == [503, 503]
         assert (await visitor.edit("lab", priority=9000))[0] == 202
+
+
+async def test_through_kafka_each_copy_of_the_dashboard_sees_the_other_s_edit(kafka):
+    broker = KafkaSettings(brokers=kafka.brokers, prefix=f"t{uuid4().hex}")
+    settings = replace(editable(TIMED), kafka=broker)
+    await ensure_topics(broker, [TopicSpec(settings.topics().control, 1, DAY_MS)])
+    async with kafka_bus(broker) as bus, visiting(settings, bus) as one, visiting(settings, bus) as other:
+        unedited = (await other.rule("lab"))["revision"]
+        assert (await one.edit("lab", priority=9000))[0] == 202
+        assert (await other.edit("lab", revision=unedited, priority=8500))[0] == 409
+        assert (await other.edit("lab", priority=9500))[0] == 202
+        assert (await one.rule("lab"))["priority"] == 9500

@@ -4,29 +4,60 @@ import asyncio
 import logging
 import re
 import socket
-from contextlib import closing
+from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
 
-from connectors.bus.sqlite import SqliteBus
 from fallow.dashboard import app
 from fallow.dashboard.model import Model
 from schemas import dashboard_settings, readiness
 from schemas.errors import FallowError
-from tests.dashboard.visits import Visitor, configured
-from tests.support.command import fallow, write_config
+from tests.dashboard.visits import TOKENS, Visitor, configured
+from tests.support.command import eventually, fallow, running, write_config
+from tests.support.objects import kube, node, pod
 
 
-@pytest.fixture
-def bus(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def own_checks(monkeypatch):
     monkeypatch.setattr(readiness, "CHECKS", {})
-    with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
-        yield bus
 
 
 def fail(*_):
     raise ZeroDivisionError
+
+
+async def test_one_process_with_no_broker_serves_it_and_keeps_an_edit_through_a_kill(cluster, tmp_path):
+    for each in (kube("v1", "Namespace", "shown"), node("gpu-1", 4), pod("shown/notebook", "gpu-1")):
+        cluster.create(each)
+    config = write_config(
+        tmp_path,
+        kubernetes={"kubeconfig": cluster.kubeconfig},
+        policies=[{"name": "all", "reclaim_after": "1h"}],
+        dashboard={"tokens": TOKENS, "edit_policies": True},
+    )
+
+    @asynccontextmanager
+    async def started(log):
+        with running(log, "run", "-c", config):
+            found = eventually(
+                lambda: re.search(r"the dashboard is at (\S+)", log.read_text()), "its address"
+            )
+            async with aiohttp.ClientSession(found[1]) as http:
+                yield Visitor(found[1], http)
+
+    async with started(tmp_path / "first.log") as visitor:
+        async with visitor.http.get("/") as page:
+            assert (page.status, page.content_type) == (200, "text/html")
+        assert (await visitor.edit("all", priority=9000))[0] == 202
+
+    async with started(log := tmp_path / "second.log") as visitor, asyncio.timeout(120):
+        assert (await visitor.rule("all"))["priority"] == 9000
+        while not (rows := await visitor.log("priority")):
+            await asyncio.sleep(0.1)
+        assert [row["by"] for row in rows] == ["ops (dashboard token)"]
+        eventually(lambda: "rule all now has priority 9000" in log.read_text(), "the connector to take it")
+    assert "Traceback" not in log.read_text()
 
 
 def test_off_loopback_it_does_not_start_unguarded(tmp_path):

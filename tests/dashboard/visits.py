@@ -54,6 +54,11 @@ class Visitor:
         async with self.http.post("/sign-in", data=form, headers=headers, allow_redirects=False) as response:
             return response
 
+    async def log(self, search=""):
+        """The log of actions, oldest first."""
+        _, answer = await self.get(f"/actions?page_size=500&search={search}")
+        return answer["actions"]["rows"][::-1]
+
     async def rule(self, name):
         _, answer = await self.get("/policies")
         return next(each for each in answer["rules"] if each["rule"] == name)

@@ -12,6 +12,7 @@ from schemas.owner_kinds import BUILT_IN
 from tests.chat.world import drop_proxies
 from tests.reaper.bench import POOL, Bench, gpu_node
 from tests.reaper.beside import Beside
+from tests.reaper.pipeline import run_pipeline
 from tests.support.kubernetes import run_control_plane
 from tests.support.metrics_api import run_metrics_api
 from tests.support.slack import run_slack
@@ -57,3 +58,9 @@ async def chat(bench, monkeypatch):
     async with run_slack(bench.clock) as slack:
         yield (beside := Beside(bench, slack))
         await beside.stop()
+
+
+@pytest.fixture
+async def pipeline(bench, monkeypatch):
+    async with run_pipeline(bench, monkeypatch) as pipeline:
+        yield pipeline

@@ -2,124 +2,18 @@
 
 import asyncio
 from contextlib import closing, suppress
-from types import SimpleNamespace
 
-import pytest
-from msgspec.structs import replace
-
-from connectors import clock
-from connectors.kubernetes.connector import WRITE_EVERY_MS
 from connectors.kubernetes.owners import LEADER_WORKER_SET
-from fallow.roles import Role
-from fallow.run import run_worker
-from fallow.sources import run_sources
 from schemas.control import Delivered
-from schemas.settings import KubernetesSettings
-from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to, parse_time
+from schemas.times import HOUR_MS, MINUTE_MS, floor_to
 from sinks.ledger.savings import savings_report
 from sinks.ledger.selection import Selection
 from sinks.ledger.sink import book_topic
 from sinks.ledger.store import Ledger
-from sinks.reaper.activity import folded_until_ms
-from streams import local_runner
 from streams.folds.savings.fold import BEHIND_MS
-from tests.reaper.bench import gpu_node, pod_spec, template, wait_for
-from tests.support.exporter import run_exporter
+from tests.reaper.bench import pod_spec, template, wait_for
 from tests.support.kubernetes import Refused
-from tests.support.objects import card_labels, dcgm_lines, kube
-
-
-class Pipeline:
-    def __init__(self, bench, port):
-        self.bench, self.port = bench, port
-        self.node = f"{bench.namespace}-node"
-        self.now_ms = ceil_to(clock.now_ms(), MINUTE_MS) + MINUTE_MS
-        self.task = self.chat = None
-
-    def start(self, policy, chat=None, **more):
-        """Without `chat`, a Kubernetes Event is the warning."""
-        bench, self.chat = self.bench, chat
-        (chat or bench).configure(
-            reaper={"warn_by_event": True},
-            policies=[{"match": {"namespace": bench.namespace}} | policy],
-            dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": "1m"},
-            **more,
-        )
-        # The connectors have a role of their own. The reaper keeps to its two.
-        settings = replace(
-            bench.settings, kubernetes=KubernetesSettings(kubeconfig=str(bench.plane.kubeconfig))
-        )
-        sources = run_sources(settings, bench.bus, [Role.KUBERNETES, Role.DCGM], [0])
-        self.task = asyncio.gather(sources, run_worker(settings, bench.bus))
-
-    async def run(self, minutes):
-        """Returns the reaper's answers."""
-        bench, answers = self.bench, []
-        while not await bench.bus.end_offset(bench.topics.samples, 0):
-            await self.let_it_work()
-        for _ in range(minutes):
-            self.now_ms += MINUTE_MS
-            async with asyncio.timeout(90):
-                while await folded_until_ms(bench.bus, bench.settings) < self.now_ms:
-                    await self.let_it_work()
-            answers += await bench.turn(feed=False)
-            if self.chat:
-                await self.chat.run(1)
-                bench.ahead_ms = 0  # only the minutes move the clock
-        return answers
-
-    async def story(self):
-        """Each action event as (minutes into its spell, type, owner)."""
-        return [
-            (
-                (parse_time(event["time"]) - parse_time(event["data"]["since"])) // MINUTE_MS,
-                event["type"].rpartition(".")[2],
-                event["data"]["owner"]["name"],
-            )
-            for event in await self.bench.read(self.bench.topics.action_events)
-        ]
-
-    async def removal_ms(self, pod):
-        """Moves the clock slowly, so that even a watch that lags does not date the pod's end much later."""
-        async with asyncio.timeout(90):
-            while True:
-                self.now_ms += WRITE_EVERY_MS
-                await self.let_it_work(0.3)
-                for batch in await self.bench.read(self.bench.topics.objects):
-                    for record in batch["records"]:
-                        if (record["type"], record.get("uid")) == ("removed", pod["metadata"]["uid"]):
-                            return record["time_ms"]
-
-    async def let_it_work(self, seconds=0.002):
-        await asyncio.sleep(seconds)
-        assert not self.task.done(), self.task.result()
-
-
-@pytest.fixture
-async def pipeline(bench, monkeypatch):
-    """`load` has the utilisation of each pod's card."""
-
-    def metrics():
-        for index, (pod, percent) in enumerate(it.load.items()):
-            labels = card_labels(it.node, index, f"{bench.namespace}/{pod}")
-            yield from dcgm_lines(
-                labels, {"DEV_GPU_UTIL": percent, "DEV_TOTAL_ENERGY_CONSUMPTION": it.now_ms}
-            )
-
-    with run_exporter(metrics) as port:
-        it = Pipeline(bench, port)
-        monkeypatch.setattr(clock, "time", SimpleNamespace(time_ns=lambda: it.now_ms * 1_000_000))
-        monkeypatch.setattr(clock, "asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0.002)))
-        monkeypatch.setattr(local_runner, "POLL_SECONDS", 0.002)
-        taints = [{"key": "own", "effect": "NoSchedule"}]
-        bench.plane.create(gpu_node(it.node, 3, spec={"taints": taints}))
-        it.here = {
-            "nodeSelector": {"kubernetes.io/hostname": it.node},
-            "tolerations": [{"operator": "Exists"}],
-        }
-        yield it
-        it.task.cancel()
-        await asyncio.gather(it.task, return_exceptions=True)
+from tests.support.objects import kube
 
 
 async def test_the_lab_from_notice_to_eviction(bench, pipeline, chat):
