@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from rich.progress import Progress
 from connectors.bus.sqlite import SqliteBus
 from connectors.recording.files import find_files, format_of
 from connectors.recording.period import Period
-from connectors.recording.reader import Recording
+from connectors.recording.reader import Recording, with_lead_in
 from connectors.recording.spool import Spool
 from fallow.run import run_worker
 from fallow.storage import open_bus, topic_specs, topics_file
@@ -26,7 +27,7 @@ from schemas.errors import FallowError
 from schemas.lifecycle import Change
 from schemas.settings import Settings
 from streams.local_runner import run_local
-from streams.stage import ABRIDGED_STAGES
+from streams.stage import ABRIDGED_STAGES, STAGES, NodeStage
 
 DEAD_LETTERS = "dead-letters.jsonl"
 _FEW = 5
@@ -46,6 +47,7 @@ class Source:
     only_last_ms: int | None = None  # fold only this much, up to and including the end
     usage: bool = False  # also write what the dashboard shows
     relayed: Sequence[Change] = ()  # control records, as the Kubernetes connector would have relayed them
+    columns: Path | None = None  # the samples of a history from Prometheus, which is folded in this process
 
 
 class Letters:
@@ -86,7 +88,9 @@ async def folded(
     source: Source, settings: Settings, progress: Progress, *, abridged: bool = False
 ) -> AsyncIterator[Folded]:
     """The ledger topic is as a live one, unless `abridged` lets a `Repeat` stand for a quiet node's hours."""
-    paths = find_files(source.folder, [*source.leave_out, Path(settings.fabric_path())])
+    paths = find_files(
+        source.folder, [*source.leave_out, Path(settings.fabric_path()), *filter(None, [source.columns])]
+    )
     with tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder:
         scratch = Path(folder)
         kafka = replace(settings.kafka, prefix=f"{settings.topics().prefix}.replay-{secrets.token_hex(4)}")
@@ -104,10 +108,12 @@ async def folded(
 
 
 def folded_here(
-    source: Source, settings: Settings, progress: Progress
+    source: Source, settings: Settings, progress: Progress, *, abridged: bool = False
 ) -> AbstractAsyncContextManager[Folded]:
     """In this process: a config shared with `fallow run` must not send a question to its broker."""
-    return folded(source, replace(settings, kafka=replace(settings.kafka, brokers=None)), progress)
+    return folded(
+        source, replace(settings, kafka=replace(settings.kafka, brokers=None)), progress, abridged=abridged
+    )
 
 
 @asynccontextmanager
@@ -131,6 +137,8 @@ def _read(
 ) -> Period:
     task = progress.add_task("Reading", total=sum(path.stat().st_size for path in paths if format_of(path)))
     recording.read(source.folder, paths, lambda size_bytes: progress.advance(task, size_bytes))
+    if source.columns:
+        recording.read_columns(source.columns)
     if recording.is_empty():
         found = [*letters.first, *ignored(source.folder, paths)]
         raise FallowError("\n".join([f"found nothing usable in {source.folder}. {_LOOKED_FOR}", *found]))
@@ -146,19 +154,41 @@ async def _fold(
     *,
     abridged: bool = False,
 ) -> None:
+    kinds = ABRIDGED_STAGES if abridged else STAGES
+    if recording.shelves:
+        await _fold_columns(recording, period, settings, bus, progress)
+        kinds = tuple(kind for kind in kinds if kind is not NodeStage)
+    else:
+        for message in recording.messages(period, settings):
+            await bus.send([message])
     task = progress.add_task("Folding", total=period.closed_ms - period.start_ms)
-    for message in recording.messages(period, settings):
-        await bus.send([message])
 
     def show(folded_ms: int) -> None:
         progress.update(task, completed=max(0, folded_ms - period.start_ms))
 
-    if abridged and isinstance(bus, SqliteBus):
-        await run_local(
-            bus, settings.topics(), kinds=ABRIDGED_STAGES, until_ms=period.closed_ms, progress=show
-        )
+    if kinds != STAGES and isinstance(bus, SqliteBus):
+        await run_local(bus, settings.topics(), kinds=kinds, until_ms=period.closed_ms, progress=show)
     else:
         await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
+
+
+async def _fold_columns(
+    recording: Recording, period: Period, settings: Settings, bus: Bus, progress: Progress
+) -> None:
+    from fallow.node_columns import fleet_messages
+
+    assert isinstance(bus, SqliteBus), "columns are folded in this process"
+    topics, sampled, lifecycle = settings.topics(), with_lead_in(period), []
+    advance = partial(
+        progress.advance, progress.add_task("Measuring", total=sampled.closed_ms - sampled.start_ms)
+    )
+    for message in recording.messages(period, settings):
+        if message.topic == topics.lifecycle:
+            lifecycle.append(message)
+        else:
+            await bus.send([message])
+    async for message in fleet_messages(lifecycle, recording.shelves, sampled, topics, advance):
+        await bus.send([message])
 
 
 def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:

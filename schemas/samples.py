@@ -12,6 +12,7 @@ FROZEN_AFTER_MS = 3 * MINUTE_MS  # of an energy counter that stays flat
 Signal = Literal[
     "gpu", "graphics", "sm", "encoder", "decoder", "tensor", "dram", "memory_mib", "power_watts", "energy_mj"
 ]
+ACTIVITY_SIGNALS: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
 Values = dict[Signal, Annotated[float, Meta(ge=0, le=1e15)]]
 
 

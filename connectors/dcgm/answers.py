@@ -22,11 +22,14 @@ class _Data(msgspec.Struct, rename="camel"):
     result: list[Any] | None = None
 
 
-class Answer(msgspec.Struct):
+class Envelope(msgspec.Struct):
     status: str = "success"
-    data: _Data | None = None
     error: str = ""
     warnings: list[str] = []
+
+
+class Answer(Envelope):
+    data: _Data | None = None
 
 
 def is_answer(document: dict[str, Any]) -> bool:

@@ -3,22 +3,27 @@
 import json
 import logging
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from connectors.dcgm.answers import Answer
+from connectors.dcgm.answers import Answer, Envelope
 from connectors.dcgm.fields import fields_by_name
 from schemas.errors import FallowError
+from schemas.samples import Signal
 from schemas.settings import DcgmSettings, PrometheusSettings
 from schemas.times import format_time
 
 log = logging.getLogger(__name__)
 
+E = TypeVar("E", bound=Envelope)
+
 _TIMEOUT_SECONDS = 120
+_CONNECT_SECONDS = 15
 
 
 class RefusedError(ValueError):
@@ -37,13 +42,20 @@ class PrometheusApi:
         self._warnings: list[str] = []
         self.source = str(self._url.with_user(None))
         self.fields = fields_by_name(dcgm.gpu_util_full_scale)
-        self.dcgm_selectors = self._build_selectors()
+        if unknown := [name for name in settings.metrics if name not in self.fields]:
+            raise FallowError(f"dcgm.prometheus.metrics: Fallow does not read {', '.join(unknown)}")
+        self.dcgm_selectors = self.selectors(settings.metrics or list(self.fields))
 
     def session(self) -> aiohttp.ClientSession:
-        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS, sock_connect=_CONNECT_SECONDS)
         return aiohttp.ClientSession(timeout=timeout, connector=self._connector())
 
-    async def ask(self, session: aiohttp.ClientSession, query: str, time_ms: int, **options: str) -> Answer:
+    async def ask(self, session: aiohttp.ClientSession, query: str, time_ms: int) -> Answer:
+        return await self.ask_as(Answer, session, query, time_ms)
+
+    async def ask_as(
+        self, kind: type[E], session: aiohttp.ClientSession, query: str, time_ms: int, **options: str
+    ) -> E:
         form = {"query": query, "time": format_time(time_ms), **options}
         # A redirect would take the headers, which may be secret, wherever it points.
         async with session.post(
@@ -52,12 +64,12 @@ class PrometheusApi:
             body = await reply.read()
             if reply.status != 200:
                 raise RefusedError(reply.status, body)
-        answer = msgspec.json.decode(body, type=Answer)
+        answer = msgspec.json.decode(body, type=kind)
         if answer.warnings and not options:
             # Thanos warns where it leaves a store out, and fails instead if given this. It is not sent
             # at first, because Google's service refuses a parameter that it does not know.
             try:
-                return await self.ask(session, query, time_ms, partial_response="false")
+                return await self.ask_as(kind, session, query, time_ms, partial_response="false")
             except RefusedError as error:
                 if error.status != 400:
                     raise
@@ -68,15 +80,24 @@ class PrometheusApi:
             self._tap(body)
         return answer
 
-    def _build_selectors(self) -> list[str]:
-        if unknown := [name for name in self._settings.metrics if name not in self.fields]:
-            raise FallowError(f"dcgm.prometheus.metrics: Fallow does not read {', '.join(unknown)}")
+    def names_of(self, signals: Collection[Signal]) -> list[str]:
+        return [name for name in self._settings.metrics or self.fields if self.fields[name].signal in signals]
+
+    def selector(self, name: str) -> str:
+        return self._selector(f'="{name}"')
+
+    def selectors(self, names: list[str]) -> list[str]:
+        """One for all, unless the config lists the metrics, as it must where a name cannot be a pattern."""
+        if self._settings.metrics:
+            return list(map(self.selector, names))
+        return [self._selector(f'=~"{"|".join(names)}"')]
+
+    def _selector(self, of_name: str) -> str:
         # A JSON string is also a PromQL string, so a value cannot break out of its quotes.
         matchers = "".join(
             f",{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self._settings.match.items()
         )
-        names = [f'="{name}"' for name in self._settings.metrics] or [f'=~"{"|".join(self.fields)}"']
-        return [f"{{__name__{name}{matchers}}}" for name in names]
+        return f"{{__name__{of_name}{matchers}}}"
 
     def _headers(self) -> dict[str, str]:
         if self._settings.token_file is None:

@@ -92,7 +92,7 @@ class Samples:
         for series, count in unplaced.items():
             self.reject(
                 DeadLetter.of(
-                    self.source, self._first_lines[series], _why_unplaced(series, count), series.uuid
+                    self.source, self._first_lines[series], why_unplaced(series, count), series.uuid
                 )
             )
         self.counts.unplaced += sum(unplaced.values())
@@ -102,7 +102,7 @@ class Samples:
         ]
 
 
-def _why_unplaced(series: Series, count: int) -> str:
+def why_unplaced(series: Series, count: int) -> str:
     host = (
         f"its Hostname {series.hostname!r} is no known Node or pod"
         if series.hostname

@@ -1,86 +1,138 @@
 """Asks Prometheus about a long period, a page at a time."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sized
 from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from connectors.clock import Backoff
+from connectors.dcgm.answers import Envelope
 from connectors.dcgm.prometheus_api import PrometheusApi
 from connectors.recording.period import Period
 from schemas.errors import FallowError
 from schemas.settings import DcgmSettings, PrometheusSettings
 from schemas.times import MINUTE_MS, ceil_to, format_time
 
-_ENOUGH_POINTS = 500_000  # a hundredth of what Prometheus lets a query load by default
+T = TypeVar("T")
+P = TypeVar("P", bound=Sized)
+
+_ENOUGH_BYTES = 24 * 1024 * 1024  # about a million points, a fiftieth of what a query may load by default
+_QUERIES_AT_ONCE = 2  # of the 20 that Prometheus runs by default, so that its dashboards still load
 _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
 _TOO_LARGE = 422
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_CREDENTIALS = "Put user:password@ in the URL, or set url with token_file or headers under dcgm.prometheus."
+_ADVICE = {
+    401: _CREDENTIALS,
+    403: _CREDENTIALS,
+    404: "The URL must be the part before /api/v1/query. On Mimir that ends in /prometheus.",
+    _TOO_LARGE: "If one minute is too much for it, narrow the series with dcgm.prometheus.match.",
+}
 
 
-class Series(msgspec.Struct):
+class Points(msgspec.Struct):
+    """A series as it was answered. Its points are left as JSON, since there may be millions."""
+
     metric: dict[str, str]
-    values: list[tuple[float, str]] = []  # seconds since 1970, and the value
+    values: msgspec.Raw = msgspec.Raw(b"[]")
+
+    def decoded(self) -> list[tuple[float, str]]:
+        """Seconds since 1970, and the value."""
+        return msgspec.json.decode(self.values, type=list[tuple[float, str]])
+
+
+class Series(NamedTuple):
+    metric: dict[str, str]
+    values: list[tuple[float, str]]
+
+
+class _Data(msgspec.Struct):
+    result: list[Points] | None = None
+
+
+class _Answer(Envelope):
+    data: _Data | None = None
 
 
 class Client:
     def __init__(self, api: PrometheusApi, session: aiohttp.ClientSession, url: str) -> None:
+        self.api = api
         self.name = str(URL(url).with_user(None))
-        self.dcgm_selectors = api.dcgm_selectors
         self.warnings: dict[str, None] = {}
-        self._api = api
         self._session = session
+        self._turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
         self._has_answered = False
 
-    async def between(self, query: str, start_ms: int, end_ms: int, step: str = "") -> list[Series]:
-        """The points after `start_ms` and up to `end_ms`: as stored, or with a step as evaluated."""
-        # Versions differ on whether a range includes its start, so ask for more and cut it here.
-        seconds = (end_ms - start_ms) // 1000 + 1
-        ranged = f"({query})[{seconds}s:{step}]" if step else f"{query}[{seconds}s]"
-        answer = await self._api.ask(self._session, ranged, end_ms)
-        if answer.status != "success" or answer.data is None:
-            raise ValueError(answer.error or "an answer with no data")
-        self._has_answered = True
-        self.warnings |= dict.fromkeys(answer.warnings)
-        found = msgspec.convert(answer.data.result or [], list[Series])
-        for series in found:
-            series.values = [point for point in series.values if round(point[0] * 1000) > start_ms]
-        return [series for series in found if series.values]
+    async def each(self, queries: list[str], time_ms: int) -> list[list[Points]]:
+        return await together(self._ask(query, time_ms) for query in queries)
+
+    async def by_minute(self, query: str, start_ms: int, end_ms: int) -> list[Series]:
+        """As evaluated at each whole minute after `start_ms` and up to `end_ms`."""
+        # Versions differ on whether a range includes its start, so it begins between two minutes.
+        found = await self._ask(f"({query})[{(end_ms - start_ms) // 1000 - 1}s:1m]", end_ms)
+        return [Series(series.metric, series.decoded()) for series in found]
 
     async def pages(
-        self,
-        read: Callable[[int, int], Awaitable[list[Series]]],
-        period: Period,
-        page_ms: int,
-        longest_ms: int,
-    ) -> AsyncIterator[tuple[int, list[Series]]]:
-        """Each page with its end. A page that cannot be had is an error, and never a gap."""
+        self, read: Callable[[int, int], Awaitable[P]], period: Period, page_ms: int, longest_ms: int
+    ) -> AsyncIterator[P]:
+        """A page that cannot be had is an error, and never a gap. The length of one is its weight."""
         (start_ms, end_ms), backoff, failures = period, Backoff(), 0
         while start_ms < end_ms:
             until_ms = min(start_ms + page_ms, end_ms)
             try:
-                found = await read(start_ms, until_ms)
+                page = await read(start_ms, until_ms)
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 failures, status = failures + 1, getattr(error, "status", 0)
                 # Servers differ in how they refuse a query that is too large, and some just time out.
-                may_pass = status == _TOO_LARGE or status >= 429 or isinstance(error, TimeoutError)
+                may_pass = status == _TOO_LARGE or status >= 429 or _is_slow_answer(error)
                 if failures > _MOST_FAILURES or not (may_pass or self._has_answered):
-                    what = f"{self.name} from {format_time(start_ms)} on"
-                    raise FallowError(f"cannot read {what}: {str(error) or 'timed out'}") from error
+                    reason = str(error) or "timed out"
+                    what = f"cannot read {self.name} from {format_time(start_ms)} on: {reason}"
+                    raise FallowError("\n".join(filter(None, [what, _ADVICE.get(status)]))) from error
                 page_ms = ceil_to((until_ms - start_ms) // 2, MINUTE_MS)
                 if status != _TOO_LARGE:
                     await backoff.wait()
                 continue
-            yield until_ms, found
-            has_room = sum(len(series.values) for series in found) < _ENOUGH_POINTS
-            page_ms = min(longest_ms, ceil_to(page_ms * (5 if has_room else 3) // 4, MINUTE_MS))
+            yield page
+            page_ms = min(
+                longest_ms, ceil_to(page_ms * (5 if len(page) < _ENOUGH_BYTES else 3) // 4, MINUTE_MS)
+            )
             start_ms, failures = until_ms, 0
             backoff.reset()
+
+    async def _ask(self, query: str, time_ms: int) -> list[Points]:
+        async with self._turns:
+            answer = await self.api.ask_as(_Answer, self._session, query, time_ms)
+        if answer.status != "success" or answer.data is None:
+            raise ValueError(answer.error or "an answer with no data")
+        self._has_answered = True
+        self.warnings |= dict.fromkeys(answer.warnings)
+        return answer.data.result or []
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first error ends the rest. Unlike a task group, it raises that error itself."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _is_slow_answer(error: Exception) -> bool:
+    return isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError)
 
 
 @asynccontextmanager
 async def connect(dcgm: DcgmSettings, settings: PrometheusSettings) -> AsyncIterator[Client]:
     api = PrometheusApi(dcgm, settings)
     async with api.session() as session:
+        if URL(settings.url).host in _LOOPBACK:  # compressing an answer costs Prometheus more than making it
+            session.headers["Accept-Encoding"] = "identity"
         yield Client(api, session, settings.url)

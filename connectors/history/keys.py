@@ -5,28 +5,27 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from connectors.kubernetes.owners import JOB_SET, LEADER_WORKER_SET
-from connectors.prices import INSTANCE_TYPE_LABELS
+from connectors.prices.labels import TRAITS
 from schemas.custody import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
 from schemas.scheduling import GPU, HOSTNAME
 
 # The labels and annotations that the Kubernetes connector reads, whatever the config says.
 _READ = (
-    *INSTANCE_TYPE_LABELS,
+    *(key for keys in TRAITS.values() for key in keys),
     *(EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL, HOSTNAME),
     *(f"{GPU}.{name}" for name in ("count", "product", "replicas", "sharing-strategy")),
     *(f"karpenter.k8s.aws/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
     *(f"eks.amazonaws.com/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
-    *(f"cloud.google.com/gke-{name}" for name in ("accelerator", "gpu-partition-size", "nodepool", "spot")),
+    *(f"cloud.google.com/gke-{name}" for name in ("gpu-partition-size", "spot")),
     "cloud.google.com/gke-max-shared-clients-per-gpu",
     "cloud.google.com/gke-preemptible",
+    "cloud.google.com/gke-provisioning",
     "eks.amazonaws.com/capacityType",
-    "eks.amazonaws.com/nodegroup",
-    "kubernetes.azure.com/agentpool",
+    "kubernetes.azure.com/priority",
     "kubernetes.azure.com/scalesetpriority",
     "karpenter.sh/capacity-type",
     "karpenter.sh/do-not-disrupt",
-    "karpenter.sh/nodepool",
-    "topology.kubernetes.io/region",
+    "karpenter.sh/initialized",
     *("pod-template-hash", JOB_SET, LEADER_WORKER_SET),
     "hub.jupyter.org/username",
     "notebook-name",

@@ -5,15 +5,17 @@ from itertools import pairwise
 
 from connectors.history.keys import sanitised
 from connectors.history.objects import merged
+from connectors.history.samples import SampleReader
 from connectors.history.state import State
 from connectors.recording.period import Period
 from schemas.times import MINUTE_MS, Duration, format_time
 
 _GAP_MS = 5 * MINUTE_MS
 _NEVER = (
-    "kube-state-metrics does not give emptyDir volumes, priorities, affinities, KEDA's and Kueue's objects, "
-    "DRA claims, or the owners of StatefulSets and custom resources. So nothing is withheld for an emptyDir, "
-    "no job is known to wait, on-demand rules never fire, and pods that get GPUs through DRA are left out."
+    "This history has no emptyDir volumes, priorities, affinities, taints, pods without GPUs, CPU requests, "
+    "KEDA's and Kueue's objects or DRA claims. So stranded GPUs and nodes that could go are judged by GPUs "
+    "alone, a policy may reclaim what it would spare in a live cluster, and pods that get GPUs through DRA "
+    "are left out. A recording from `fallow record` has all of these."
 )
 _WITHOUT = {
     "kube_pod_owner": "every pod counts as a bare pod",
@@ -27,9 +29,43 @@ _WITHOUT_KEYS = {
     ("Pod", "annotation"): "a pod's snooze, exemption and do-not-disrupt are not known",
     ("Deployment", "annotation"): "a Deployment's snooze, exemption and Argo CD mark are not known",
 }
+_WITHOUT_SIGNALS = (
+    (
+        {"energy_mj"},
+        "Without DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION, an exporter that repeats an old reading goes "
+        "unnoticed. Add it to dcgm-exporter's counters.",
+    ),
+    (
+        {"tensor", "dram", "power_watts"},
+        "Hung jobs are found only with DCGM_FI_PROF_PIPE_TENSOR_ACTIVE, DCGM_FI_PROF_DRAM_ACTIVE and "
+        "DCGM_FI_DEV_POWER_USAGE. Add them to dcgm-exporter's counters, if the cards have them.",
+    ),
+)
 
 
-def lacks(state: State, period: Period, wanted_labels: Collection[str]) -> list[str]:
+def samples_lack(samples: SampleReader, period: Period) -> list[str]:
+    notes = []
+    if not samples.has_holders:
+        notes.append(
+            "No DCGM series names a pod, so the time that pods held is unmeasured. Run dcgm-exporter with "
+            "DCGM_EXPORTER_KUBERNETES=true, and keep its pod and namespace labels."
+        )
+    notes += [note for signals, note in _WITHOUT_SIGNALS if not samples.signals.issuperset(signals)]
+    if samples.last_ms < period.end_ms - _GAP_MS:
+        notes.append(
+            f"There are no DCGM samples after {format_time(samples.last_ms)}. Check that it is scraped."
+        )
+    if samples.nameless:
+        notes.append(f"Series with no UUID label were left out, of {', '.join(sorted(samples.nameless))}.")
+    if samples.dropped_values:
+        notes.append(f"Values dropped as out of range: {samples.dropped_values:,}.")
+    return notes
+
+
+def state_lacks(
+    state: State, period: Period, wanted_labels: Collection[str], *, is_completed: bool
+) -> list[str]:
+    """`is_completed` if the cluster has been asked about the objects that it still has."""
     notes = [
         f"No {name} was found, so {result}." for name, result in _WITHOUT.items() if name not in state.found
     ]
@@ -44,8 +80,8 @@ def lacks(state: State, period: Period, wanted_labels: Collection[str]) -> list[
     for (kind, what), result in _WITHOUT_KEYS.items():
         if kind in kinds and not any(key[:2] == (kind, what) for key in keys):
             notes.append(
-                f"No {kind} has {what}s, so {result}. kube-state-metrics gives those that are in its "
-                f"--metric-{what}s-allowlist."
+                f"No {kind}{' that is gone' * is_completed} has {what}s, so {result}. "
+                f"kube-state-metrics gives those that are in its --metric-{what}s-allowlist."
             )
     labels = {key for _, what, key in keys if what == "label"}
     if missing := sorted(key for key in set(wanted_labels) if sanitised(key) not in labels):

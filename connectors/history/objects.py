@@ -1,7 +1,8 @@
 """Rebuilds an object's watch events from what kube-state-metrics said of it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -40,13 +41,14 @@ def watch_events(identity: Identity, life: Life, keys: Keys) -> Iterator[Documen
         known.update((fact.slot, fact) for fact in news)
         document = _document(identity, known, keys, facts[0].time_ms)
         if last and time_ms in missing_since_ms and _created(document) != _created(last):
-            yield _event("DELETED", max(missing_since_ms[time_ms], sent_ms) + 1, last)
+            yield event_of("DELETED", max(missing_since_ms[time_ms], sent_ms) + 1, last)
             last = None
-        if document != last and (identity.kind != "Pod" or document["spec"]["nodeName"]):
-            yield _event("MODIFIED" if last else "ADDED", time_ms, document)
+        # A pod with no condition is neither bound nor known to wait.
+        if document != last and (identity.kind != "Pod" or document["status"]["conditions"]):
+            yield event_of("MODIFIED" if last else "ADDED", time_ms, document)
             last, sent_ms = document, time_ms
     if last and spans and spans[-1][1] < LATEST_MS:
-        yield _event("DELETED", max(spans[-1][1], sent_ms) + 1, last)
+        yield event_of("DELETED", max(spans[-1][1], sent_ms) + 1, last)
 
 
 def merged(spans: Iterable[tuple[int, int | None]]) -> list[tuple[int, int]]:
@@ -60,7 +62,7 @@ def merged(spans: Iterable[tuple[int, int | None]]) -> list[tuple[int, int]]:
     return whole
 
 
-def _event(change: str, time_ms: int, document: Document) -> Document:
+def event_of(change: str, time_ms: int, document: Document) -> Document:
     return {"time": format_time(time_ms), "type": change, "object": document}
 
 
@@ -81,25 +83,37 @@ def _document(identity: Identity, known: _Known, keys: Keys, first_ms: int) -> D
         "annotations": keys.restore(known.labels("annotations"), "annotation_"),
         "ownerReferences": [{"kind": owner["owner_kind"], "name": owner["owner_name"]}] if has_owner else [],
     }
-    body = {"Pod": _pod, "Node": _node, "HorizontalPodAutoscaler": _autoscaler}.get(identity.kind, _workload)
-    return {"kind": identity.kind, "metadata": metadata, **body(known)}
+    bodies: dict[str, Callable[[_Known], Document]] = {
+        "Pod": partial(_pod, keys=keys),
+        "Node": _node,
+        "HorizontalPodAutoscaler": _autoscaler,
+    }
+    return {"kind": identity.kind, "metadata": metadata, **bodies.get(identity.kind, _workload)(known)}
 
 
-def _pod(known: _Known) -> Document:
+def _pod(known: _Known, keys: Keys) -> Document:
     info, requests = known.labels("info"), defaultdict(list)
     for fact in known.each("container_resource_requests"):
         requests[fact.slot[1]].append(fact)
     spec = {
         "nodeName": info.get("node"),
+        "nodeSelector": keys.restore(known.labels("nodeselectors"), "nodeselector_"),
         "priority": _SYSTEM_PRIORITIES.get(info.get("priority_class", "")),
         "containers": [
             {"name": name, "resources": {"requests": _amounts(facts)}} for name, facts in requests.items()
         ],
     }
-    phase = next((fact.slot[1] for fact in known.each("status_phase") if fact.value), "Running")
-    finished_at = known.moment("completion_time") if phase != "Running" else None
+    ending = next((fact.slot[1] for fact in known.each("status_phase") if fact.value), None)
+    finished_at = known.moment("completion_time") if ending else None
+    if spec["nodeName"]:
+        scheduled: Document = {"status": "True", "lastTransitionTime": known.moment("status_scheduled_time")}
+    else:
+        scheduled = (
+            {"status": "False", "reason": "Unschedulable"} if known.number("status_unschedulable") else {}
+        )
     status = {
-        "phase": phase,
+        "phase": ending or ("Running" if spec["nodeName"] else "Pending"),
+        "conditions": [{"type": "PodScheduled", **scheduled}] if scheduled else [],
         "startTime": known.moment("start_time"),
         "containerStatuses": [{"state": {"terminated": {"finishedAt": finished_at}}}] if finished_at else [],
     }

@@ -1,31 +1,35 @@
-"""Writes a period of Prometheus's history into a folder, as a recording that any command can replay."""
+"""Writes a period of Prometheus's history into a folder, as a recording to fold."""
 
-import gzip
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from connectors.dcgm.prometheus import PAGE_MS
-from connectors.history.client import Client, Series, connect
+from connectors.history.client import Client, connect, together
 from connectors.history.keys import Keys
-from connectors.history.lacks import lacks
-from connectors.history.objects import watch_events
+from connectors.history.lacks import samples_lack, state_lacks
+from connectors.history.objects import Document, watch_events
+from connectors.history.present import Present
+from connectors.history.samples import SampleReader
 from connectors.history.state import QUERIED_METRICS, State
 from connectors.prices import price_book
 from connectors.recording.period import Period
 from schemas.errors import FallowError
 from schemas.samples import FROZEN_AFTER_MS
 from schemas.settings import PrometheusSettings, Settings
-from schemas.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to, format_time
+from schemas.times import MINUTE_MS, ceil_to, floor_to, format_time
+
+# Starts a part of the work, given its name and size. What it returns is told of each amount done.
+Begin = Callable[[str, float], Callable[[float], None]]
 
 _NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
 
 
 class History(NamedTuple):
     source: str  # the URL, without its password
-    period: Period  # from its first sample on, if that is later than what was asked for
+    period: Period  # from where the data starts, if that is later than what was asked for
+    columns: Path  # the samples, in the folder beside the watch events
     lacks: list[str]
 
 
@@ -36,68 +40,74 @@ async def write_history(
     period: Period,
     *,
     labels: Collection[str] = (),
-    progress: Callable[[float], None] = lambda _: None,
+    ask_cluster: bool = False,
+    begin: Begin = lambda *_: lambda _: None,
 ) -> History:
-    """`labels` are keys to look for besides the settings' own. `progress` is told of each share done."""
-    matched = [
+    """`labels` are keys to look for besides the settings' own. `ask_cluster` uses the kubeconfig too."""
+    matched = {
         *labels,
         *(key for policy in settings.policies for key in policy.match.labels),
         *price_book(settings).label_keys(),
-    ]
-    payers = [*settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
-    keys = Keys([*matched, *payers, *settings.levels()])
+    }
+    wanted = [*matched, *settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
+    wanted += settings.levels()
     minutes = Period(floor_to(period.start_ms, MINUTE_MS), ceil_to(period.end_ms, MINUTE_MS))
+    columns, present = folder / "samples.db", Present()
     async with connect(settings.dcgm, prometheus) as client:
-        state = State(client, prometheus.match, minutes)
-        await state.read(lambda: progress(0.5 / QUERIED_METRICS))
+        state, samples = State(client, prometheus.match, minutes), SampleReader(client, settings)
+        await state.read(begin("Querying pods and nodes", QUERIED_METRICS))
         _check(state, client, period)
         lead_in_ms = ceil_to(settings.max_sample_gap.ms, MINUTE_MS) + FROZEN_AFTER_MS
-        sampled = minutes._replace(start_ms=minutes.start_ms - lead_in_ms)
-        first_ms = await _write_samples(folder, client, sampled, lambda share: progress(share / 2))
-    if first_ms is None or first_ms >= period.end_ms:
-        raise FallowError(f"{client.name} has no DCGM samples from {period}.")
+        sampled = Period(state.period.start_ms - lead_in_ms, minutes.end_ms)
+        work = [
+            samples.write(columns, sampled, begin("Querying GPU samples", sampled.end_ms - sampled.start_ms))
+        ]
+        if ask_cluster:
+            nodes = [event["object"] for event in _events(state, Keys(wanted), "Node")]
+            work.append(present.read(settings.kubernetes, nodes, state.namespaces))
+        await together(work)
+    if samples.first_ms is None or samples.first_ms >= period.end_ms or samples.last_ms < period.start_ms:
+        raise FallowError(
+            f"{client.name} has no DCGM samples from {period}. They say how hard each GPU worked. Check that "
+            "dcgm-exporter is scraped, that DCGM_FI_DEV_GPU_UTIL has a UUID label, and dcgm.prometheus.match."
+        )
     with (folder / "cluster.jsonl").open("wb") as file:
-        for identity, life in state.lives.items():
-            file.writelines(
-                msgspec.json.encode(event) + b"\n" for event in watch_events(identity, life, keys)
-            )
+        events = present.complete(_events(state, Keys([*wanted, *present.label_keys()])))
+        file.writelines(msgspec.json.encode(event) + b"\n" for event in events)
 
     notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
-    if (start_ms := floor_to(first_ms, MINUTE_MS)) > period.start_ms:
-        notes.append(f"It has no DCGM samples before {format_time(start_ms)}, so the period starts there.")
+    start_ms, lacking = max(
+        (floor_to(samples.first_ms, MINUTE_MS), "DCGM samples"), (state.period.start_ms, "kube_node_info")
+    )
+    if start_ms > period.start_ms:
+        notes.append(
+            f"Prometheus has no {lacking} before {format_time(start_ms)}, so the period starts there. For a "
+            "longer one, raise its --storage.tsdb.retention.time, or give the URL of a long-term store."
+        )
         period = period._replace(start_ms=start_ms)
-    return History(client.name, period, notes + lacks(state, period, matched))
+    notes += samples_lack(samples, period) + present.notes
+    notes += state_lacks(state, period, matched - present.label_keys(), is_completed=bool(present))
+    return History(client.name, period, columns, notes)
+
+
+def _events(state: State, keys: Keys, kind: str | None = None) -> Iterator[Document]:
+    for identity, life in state.lives.items():
+        if kind in (None, identity.kind):
+            yield from watch_events(identity, life, keys)
 
 
 def _check(state: State, client: Client, period: Period) -> None:
     missing = [name for name in _NEEDED if name not in state.found]
     if state.found.isdisjoint(["kube_node_status_allocatable", "kube_node_status_capacity"]):
         missing.append("kube_node_status_allocatable")
+    if missing == [_NEEDED[-1]]:
+        raise FallowError(
+            f"{client.name} has no {_NEEDED[-1]} for nvidia.com GPUs from {period}. Either no pod asked for "
+            "one, or kube-state-metrics is older than 2.0 or does not give that metric."
+        )
     if missing:
         raise FallowError(
-            f"{client.name} has no {', '.join(missing)} for GPUs from {period}. They say who held which GPU, "
-            "and come from kube-state-metrics 2. Check that it is scraped, and dcgm.prometheus.match."
+            f"{client.name} has no {', '.join(missing)} from {period}. They say who held which GPU, and come "
+            "from kube-state-metrics 2. Check that it is scraped, and dcgm.prometheus.match. Without it, "
+            "`fallow record` can collect a history from now on."
         )
-
-
-async def _write_samples(
-    folder: Path, client: Client, period: Period, progress: Callable[[float], None]
-) -> int | None:
-    """Every stored sample at its own time, so no burst is averaged away. Returns the time of the first."""
-
-    async def read(start_ms: int, end_ms: int) -> list[Series]:
-        return [
-            series
-            for selector in client.dcgm_selectors
-            for series in await client.between(selector, start_ms, end_ms)
-        ]
-
-    first_ms, done_ms = None, period.start_ms
-    async for end_ms, page in client.pages(read, period, PAGE_MS, HOUR_MS):
-        if page:
-            first_ms = first_ms or round(min(series.values[0][0] for series in page) * 1000)
-            answer = {"status": "success", "data": {"resultType": "matrix", "result": page}}
-            (folder / f"dcgm-{end_ms}.json.gz").write_bytes(gzip.compress(msgspec.json.encode(answer), 1))
-        progress((end_ms - done_ms) / (period.end_ms - period.start_ms))
-        done_ms = end_ms
-    return first_ms

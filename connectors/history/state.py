@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from connectors.dcgm.series import is_exporter
-from connectors.history.client import Client, Series
+from connectors.history.client import Client, Series, together
 from connectors.recording.period import Period
 from schemas.times import HOUR_MS, MINUTE_MS
 
@@ -48,6 +48,7 @@ POD = Kind(
     (
         Metric("container_resource_requests", _GPUS, ("container", "resource")),  # says which pods matter
         *map(Metric, ("info", "created", "start_time", "completion_time", "deletion_timestamp")),
+        *map(Metric, ("status_unschedulable", "status_scheduled_time", "nodeselectors")),
         Metric("status_phase", 'phase=~"Succeeded|Failed"', ("phase",)),
         _OWNER,
         *_METADATA,
@@ -112,25 +113,35 @@ class State:
         self.lives: dict[Identity, Life] = defaultdict(Life)
         self.found: set[str] = set()  # the metrics that had any series, also of objects that do not matter
         self._client = client
-        self._period = period
+        self.period = period
         self._matchers = [
             f"{key}={json.dumps(value, ensure_ascii=False)}"
             for key, value in match.items()
             if key not in _OF_A_TARGET
         ]
-        self._namespaces: set[str] = set()  # that have had GPU pods
+        self.namespaces: set[str] = set()  # that have had GPU pods
 
-    async def read(self, advance: Callable[[], None]) -> None:
-        """`advance` is told of each metric that has been read."""
+    async def read(self, advance: Callable[[float], None]) -> None:
+        """`advance` is told of each metric that has been read. The period then starts with the first node."""
+
+        async def read(kind: Kind, metric: Metric) -> None:
+            await self._read(kind, metric)
+            advance(1)
+
         for kind in KINDS:
-            for metric in kind.metrics:
-                await self._read(kind, metric)
-                advance()
+            first, *others = kind.metrics
+            await read(kind, first)
+            if kind is NODE and self.lives:
+                first_ms = (
+                    min(fact.time_ms for life in self.lives.values() for fact in life.facts) - MINUTE_MS
+                )
+                self.period = self.period._replace(start_ms=max(first_ms, self.period.start_ms))
+            await together(read(kind, metric) for metric in others)
 
     async def _read(self, kind: Kind, metric: Metric) -> None:
         name = kind.metric_name(metric.name)
         now = f"{name}{{{','.join(filter(None, [metric.matcher, *self._matchers]))}}}"
-        before, start_ms, end_ms = f"{now} offset 1m", *self._period
+        before, start_ms, end_ms = f"{now} offset 1m", *self.period
         begun = await self._points(kind, metric, now, start_ms - MINUTE_MS, start_ms)
         begun += await self._points(kind, metric, f"{now} unless {now} == {before}", start_ms, end_ms)
         for life, fact in begun:
@@ -150,8 +161,8 @@ class State:
         self, kind: Kind, metric: Metric, query: str, start_ms: int, end_ms: int
     ) -> list[tuple[Life, Fact]]:
         points = []
-        read = partial(self._client.between, query, step="1m")
-        async for _, page in self._client.pages(read, Period(start_ms, end_ms), _PAGE_MS, _PAGE_MS):
+        read = partial(self._client.by_minute, query)
+        async for page in self._client.pages(read, Period(start_ms, end_ms), _PAGE_MS, _PAGE_MS):
             for series in page:
                 self.found.add(kind.metric_name(metric.name))
                 labels = _own_labels(series)
@@ -173,9 +184,9 @@ class State:
             labels.get("uid", "") if kind is POD else "",
         )
         if kind is not POD:
-            matters = kind is NODE or namespace in self._namespaces
+            matters = kind is NODE or namespace in self.namespaces
         elif matters := metric.matcher == _GPUS:
-            self._namespaces.add(namespace)
+            self.namespaces.add(namespace)
         else:  # an exporter's pod may be all that says which node a sample is from
             matters = identity in self.lives or is_exporter(name)
         return self.lives[identity] if name and matters else None

@@ -1,8 +1,9 @@
 """Reads a recording with the live connectors' parsers, and gives the messages that they would have sent."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -35,10 +36,17 @@ from schemas.settings import Settings
 from schemas.times import HOUR_MS
 from schemas.topics import Topics
 
+if TYPE_CHECKING:
+    from connectors.recording.columns import Shelf
+
 _LINES_AT_ONCE = 50_000
 # Samples from just before the period say which values stand at its start, and which cards are frozen.
 _LEAD_IN_MS = HOUR_MS
 _DOCUMENTS = {"json": json_documents, "jsonl": jsonl_documents, "yaml": yaml_documents}
+
+
+def with_lead_in(period: Period) -> Period:
+    return period._replace(start_ms=period.start_ms - _LEAD_IN_MS)
 
 
 class Recording:
@@ -49,6 +57,9 @@ class Recording:
         self.sightings = Sightings()
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
+        self.shelves: dict[str, Shelf] = {}  # by node, the samples that are columns and not messages
+        self.usage = False  # whether the folds write what the dashboard shows
+        self.relayed: Sequence[Change] = ()  # further records for the objects topic
         self._settings = settings
         self._prices = price_book(settings)  # a broken rate card is found before a long read
         self._topics = topics
@@ -94,6 +105,12 @@ class Recording:
         self.sightings.date_deletions(self._last_sampled_ms)
         self._in_order = self.sightings.in_order()
 
+    def read_columns(self, path: Path) -> None:
+        """Call it after `read`, which learns where things are."""
+        from connectors.recording.columns import shelve
+
+        self.shelves = shelve(path, self._directory.locate, self._reject, self.counts)
+
     def settle(self, start_ms: int | None, end_ms: int | None, only_last_ms: int | None = None) -> Period:
         """Fixes the period, and dates the samples that have no time at its start."""
         times_ms = (
@@ -132,7 +149,9 @@ class Recording:
 
     def scrapes_of(self, node: str, period: Period) -> Iterator[Scrape]:
         """One node's samples, oldest first, with the same lead-in as the folds get."""
-        return self._spool.scrapes_of(node, period.start_ms - _LEAD_IN_MS, period.end_ms)
+        if shelf := self.shelves.get(node):
+            return shelf.scrapes(*with_lead_in(period))
+        return self._spool.scrapes_of(node, *with_lead_in(period))
 
     def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
         """May be called again with other settings, such as other policies. Nothing is read twice."""
@@ -144,13 +163,13 @@ class Recording:
         settings = settings or self._settings
         changes, objects = self.changes(period, settings)
         self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
-        rules: list[Timed] = [settings.rules(0)]
+        rules: list[Timed] = [settings.rules(0, usage=self.usage)]
         for partition, share in route(changes, topics, partitions).items():
             yield from batches(topics.lifecycle, partition, encode_timed(rules + clamp(share, *period)))
         for partition in partitions:
-            scrapes = self._spool.scrapes(partition, period.start_ms - _LEAD_IN_MS, period.end_ms)
+            scrapes = self._spool.scrapes(partition, *with_lead_in(period))
             yield from batches(topics.samples, partition, scrapes)
-        yield from batches(topics.objects, 0, encode_timed(clamp(objects, *period)))
+        yield from batches(topics.objects, 0, encode_timed(clamp([*objects, *self.relayed], *period)))
         lines = [line for line in self.karpenter if period.start_ms <= line.time_ms < period.end_ms]
         yield from batches(topics.karpenter, 0, encode_timed(clamp(lines, *period)))
 

@@ -33,6 +33,9 @@ class Track(Struct):
     def measured_ms(self, start_ms: int, end_ms: int) -> int:
         return sum([span.end_ms - span.start_ms for span in _clip(self.spans, start_ms, end_ms)])
 
+    def busy_ms(self, measured_ms: int, threshold: float) -> int:
+        return measured_ms if self.peak >= threshold else 0
+
 
 class Whereabouts(Struct):
     """What is remembered about which shared devices a pod is on."""

@@ -45,8 +45,9 @@ def book(books: Books, stretch: Stretch, tracks: dict[str, list[Track]], rules: 
             parts = min(left, wanted)
             left -= parts
             measured_ms = track.measured_ms(stretch.start_ms, stretch.end_ms)
-            state: State = "busy" if track.peak >= rules.threshold else quiet
-            books.add(terms, tenant, state, estimated, parts * measured_ms)
+            busy_ms = track.busy_ms(measured_ms, rules.threshold)
+            books.add(terms, tenant, "busy", estimated, parts * busy_ms)
+            books.add(terms, tenant, quiet, estimated, parts * (measured_ms - busy_ms))
             books.add(terms, tenant, "unmeasured", estimated, parts * (length_ms - measured_ms))
 
     free = min(left, _parts_on_offer(stretch, held)) if node.schedulable else 0

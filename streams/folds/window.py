@@ -12,12 +12,12 @@ from streams.folds.attribution import Track
 
 STALLED_UNDER = 0.01  # of tensor and memory activity
 # Means are summed in whole numbers, so that one exactly at the threshold is never just under it.
-_ACTIVITY_SCALE = 10**12
+ACTIVITY_SCALE = 10**12
 
 
 class DeviceMinute(Struct, array_like=True, gc=False):
     peak: float
-    activity_ms: int  # activity, in parts of _ACTIVITY_SCALE, times milliseconds
+    activity_ms: int  # activity, in parts of ACTIVITY_SCALE, times milliseconds
     spinning: bool  # busy, with tensor cores and memory at rest
     power_watts: float | None
     memory_mib: float | None
@@ -31,10 +31,16 @@ class Window(Struct):
 
     def add(self, tracks: list[Track], start_ms: int, rules: Rules) -> None:
         minutes = {track.device: _summarise(track, rules) for track in tracks}
-        self.peak_power_watts = max(
-            [self.peak_power_watts, *(m.power_watts or 0.0 for m in minutes.values())]
-        )
-        if any(track.measured_ms(start_ms, start_ms + MINUTE_MS) < MINUTE_MS for track in tracks):
+        is_measured = all(track.measured_ms(start_ms, start_ms + MINUTE_MS) == MINUTE_MS for track in tracks)
+        self.take(minutes, tracks, rules, is_measured=is_measured)
+
+    def take(
+        self, minutes: dict[str, DeviceMinute], tracks: list[Track], rules: Rules, *, is_measured: bool
+    ) -> None:
+        """`minutes` sum up the tracks, by device."""
+        for minute in minutes.values():
+            self.peak_power_watts = max(self.peak_power_watts, minute.power_watts or 0.0)
+        if not is_measured:
             minutes = {}
         # What held for every card that a replica could be on holds for the one that now names it.
         if len(minutes) == len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
@@ -54,7 +60,7 @@ class Window(Struct):
         everything = [minute for minutes in self.devices.values() for minute in minutes]
         if all(minute.peak < rules.threshold for minute in everything):
             return "idle"
-        enough = round(rules.threshold * _ACTIVITY_SCALE) * rules.window_minutes * MINUTE_MS
+        enough = round(rules.threshold * ACTIVITY_SCALE) * rules.window_minutes * MINUTE_MS
         if any(sum(minute.activity_ms for minute in minutes) < enough for minutes in self.devices.values()):
             return "underused"
         if all(m.spinning and (m.power_watts or 0.0) < self.peak_power_watts / 2 for m in everything):
@@ -62,7 +68,7 @@ class Window(Struct):
         return None
 
     def evidence(self, rules: Rules) -> Evidence:
-        full = _ACTIVITY_SCALE * rules.window_minutes * MINUTE_MS
+        full = ACTIVITY_SCALE * rules.window_minutes * MINUTE_MS
         devices = [
             GpuEvidence(
                 device=device,
@@ -87,7 +93,7 @@ def _summarise(track: Track, rules: Rules) -> DeviceMinute:
         and "power_watts" in span.values
         for span in track.spans
     )
-    activity_ms = sum([round(s.activity * _ACTIVITY_SCALE) * (s.end_ms - s.start_ms) for s in track.spans])
+    activity_ms = sum([round(s.activity * ACTIVITY_SCALE) * (s.end_ms - s.start_ms) for s in track.spans])
     return DeviceMinute(peak, activity_ms, spinning, highest("power_watts"), highest("memory_mib"))
 
 

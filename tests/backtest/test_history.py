@@ -1,8 +1,9 @@
 """History from a real Prometheus. The series of kube-state-metrics and dcgm-exporter in it are simulated."""
 
-import gzip
 import json
 import re
+import sqlite3
+from contextlib import closing
 from functools import partial
 
 import aiohttp
@@ -11,11 +12,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from connectors.clock import Backoff, now_ms
+from connectors.dcgm.samples import Counts
 from connectors.history import client
 from connectors.history.keys import Keys, resource_name, sanitised
 from connectors.history.recording import write_history
+from connectors.recording.columns import shelve
 from connectors.recording.period import Period
-from fallow.commands.backtest import _period, _prometheus
+from fallow.commands.history_options import period_of, prometheus_of
 from schemas.errors import FallowError
 from schemas.settings import PrometheusSettings, Settings
 from schemas.times import DAY_MS, MINUTE_MS, floor_to, format_time, parse_time
@@ -162,7 +165,9 @@ def test_decisions_from_history(tmp_path, url):
         "standby": ["Deployment ml/warm"],
     }
     assert answer["notes"] == []
-    annotations, silence, _ = answer["history_lacks"]
+    energy, hung, annotations, silence, _ = answer["history_lacks"]
+    assert "ENERGY" in energy
+    assert "TENSOR" in hung
     assert annotations.startswith("No Deployment has annotations")
     assert silence.startswith("kube-state-metrics was silent for 11m in all")
 
@@ -210,12 +215,13 @@ async def written(folder, url, intervene=lambda *_: None, **options):
     folder.mkdir(exist_ok=True)
     async with aiohttp.ClientSession() as session, TestServer(app) as server:
         settings = PrometheusSettings(url=str(server.make_url("/")), match={"cluster": "full"}, **options)
-        await write_history(folder, Settings(), settings, Period(START_MS, 1000 * seconds(MINUTES)))
+        history = await write_history(folder, Settings(), settings, Period(START_MS, 1000 * seconds(MINUTES)))
     events = [json.loads(line) for line in (folder / "cluster.jsonl").read_text().splitlines()]
-    pages = [json.loads(gzip.decompress(path.read_bytes())) for path in folder.glob("dcgm-*")]
-    points = [
-        (s["metric"]["pod"], *point) for p in pages for s in p["data"]["result"] for point in s["values"]
-    ]
+    with closing(sqlite3.connect(history.columns)) as db:
+        (stored,) = db.execute("SELECT sum(samples) FROM pieces").fetchone()
+    (shelf,) = shelve(history.columns, lambda *_: "n1", pytest.fail, Counts()).values()
+    points = [(each.time_ms, str(each.readings)) for each in shelf.scrapes(*history.period)]
+    assert len(points) == stored
     return sorted(events, key=json.dumps), sorted(points)
 
 
@@ -229,7 +235,8 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
 
     def strict(request, query):
         assert request.headers["X-Scope-OrgID"] == "lab"
-        too_long = int(re.search(r"\[(\d+)s", query)[1]) > (200 if "DCGM" in query else 3000)
+        length, unit = re.findall(r"\[(\d+)(m?s)", query)[-1]
+        too_long = int(length) / (1000 if unit == "ms" else 1) > (600 if "DCGM" in query else 3000)
         return web.Response(status=422) if too_long else next(outages, None)
 
     events, points = await written(tmp_path / "paged", url, strict, headers={"X-Scope-OrgID": "lab"})
@@ -245,7 +252,7 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
     assert life("no-gpu") == []
 
 
-@pytest.mark.parametrize(("status", "word", "tries"), [(401, "kube", 1), (503, "DCGM", 11)])
+@pytest.mark.parametrize(("status", "word", "tries"), [(401, "kube", 1), (503, "GPU_UTIL", 11)])
 async def test_a_page_that_cannot_be_had_is_an_error(tmp_path, url, quick_retries, status, word, tries):
     refused = []
 
@@ -259,14 +266,18 @@ async def test_a_page_that_cannot_be_had_is_an_error(tmp_path, url, quick_retrie
 
 def test_credentials_go_only_to_their_own_server():
     configured = PrometheusSettings(url="http://a/", headers={"K": "v"}, token_file="t", match={"c": "lab"})
-    assert _prometheus("http://a", configured) == configured == _prometheus(None, configured)
-    other = _prometheus("http://b", configured)
+    assert prometheus_of("http://a", configured) == configured == prometheus_of(None, configured)
+    other = prometheus_of("http://b", configured)
     assert (other.url, other.headers, other.token_file, other.match) == ("http://b", {}, None, {"c": "lab"})
 
 
 def test_the_period_is_a_week_and_does_not_reach_into_the_future():
     week = Period(START_MS - 7 * DAY_MS, START_MS)
-    assert _period(None, None, None, START_MS + 1) == _period(None, START_MS + DAY_MS, None, START_MS) == week
+    assert (
+        period_of(None, None, None, START_MS + 1)
+        == period_of(None, START_MS + DAY_MS, None, START_MS)
+        == week
+    )
 
 
 def test_sanitised_names_are_restored():

@@ -1,6 +1,7 @@
 """A Prometheus server, with history loaded beforehand or targets to scrape."""
 
 import json
+import math
 import struct
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import fetch
 from tests.support.processes import Server, free_ports, open_url
 
+STALE = struct.pack("<Q", 0x7FF0000000000002)  # the NaN that Prometheus stores when a series goes
 _SAMPLES_PER_WRITE = 10_000
 
 
@@ -22,9 +24,12 @@ class Prometheus:
 
 @contextmanager
 def run_prometheus(
-    folder, openmetrics_text=None, scrape_targets=(), scrape_interval="1s", target_labels=None
+    folder, openmetrics_text=None, scrape_targets=(), scrape_interval="1s", target_labels=None, flags=()
 ):
-    """History has timestamps in seconds. A target is `host:port`, and is scraped at /metrics."""
+    """History has timestamps in seconds, and there NaN ends a series of kube-state-metrics.
+
+    A target is `host:port`, and is scraped at /metrics.
+    """
     (port,) = free_ports(1)
     url = f"http://127.0.0.1:{port}"
     config = folder / "prometheus.yml"
@@ -37,6 +42,7 @@ def run_prometheus(
         f"--web.listen-address=127.0.0.1:{port}",
         "--web.enable-lifecycle",
         "--web.enable-remote-write-receiver",
+        *flags,
     ]
 
     def is_ready():
@@ -61,21 +67,29 @@ def _write_history(url, openmetrics_text):
     samples.sort(key=lambda sample: sample.timestamp)
     for start in range(0, len(samples), _SAMPLES_PER_WRITE):
         share = samples[start : start + _SAMPLES_PER_WRITE]
-        body = cramjam.snappy.compress_raw(b"".join(_field(1, _time_series(sample)) for sample in share))
+        body = cramjam.snappy.compress_raw(
+            b"".join(protobuf_field(1, _time_series(sample)) for sample in share)
+        )
         headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
         open_url(Request(f"{url}/api/v1/write", bytes(body), headers)).close()
 
 
 def _time_series(sample):
     """The protobuf message prometheus.TimeSeries, holding one sample."""
-    labels = sorted({"__name__": sample.name, **sample.labels}.items())
-    encoded = [_field(1, _field(1, name.encode()) + _field(2, value.encode())) for name, value in labels]
+    labels = sorted(label for label in {"__name__": sample.name, **sample.labels}.items() if label[1])
+    encoded = [
+        protobuf_field(1, protobuf_field(1, name.encode()) + protobuf_field(2, value.encode()))
+        for name, value in labels
+    ]
     time_ms = round(sample.timestamp * 1e6)  # the parser took the seconds for milliseconds, and divided
-    point = b"\x09" + struct.pack("<d", sample.value) + b"\x10" + _varint(time_ms)  # fields 1 and 2
-    return b"".join(encoded) + _field(2, point)
+    is_stale = math.isnan(sample.value) and sample.name.startswith("kube_")
+    point = (
+        b"\x09" + (STALE if is_stale else struct.pack("<d", sample.value)) + b"\x10" + _varint(time_ms)
+    )  # fields 1 and 2
+    return b"".join(encoded) + protobuf_field(2, point)
 
 
-def _field(number, data):
+def protobuf_field(number, data):
     return _varint(number << 3 | 2) + _varint(len(data)) + data
 
 

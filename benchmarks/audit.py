@@ -1,0 +1,114 @@
+"""Times `fallow audit` over a simulated fleet in a real Prometheus: python -m benchmarks.audit"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.request import Request
+
+import cramjam
+import numpy as np
+
+from benchmarks.fleet_history import CARDS, SCRAPE_MS, Series, SimulatedNode
+from schemas.times import HOUR_MS, format_time, parse_time
+from tests.support import fetch
+from tests.support.processes import Server, free_ports, open_url
+from tests.support.prometheus import protobuf_field
+
+START_MS = parse_time("2026-03-02T00:00")
+_SCRAPES_AT_ONCE = 3 * HOUR_MS // SCRAPE_MS  # Prometheus takes samples up to half a block out of order
+# The protobuf message prometheus.Sample as a field of a TimeSeries. Times of this century take six bytes.
+_SAMPLE = np.dtype([("head", "S3"), ("value", "<f8"), ("tag", "u1"), ("time", "u1", 6)])
+
+
+@contextmanager
+def prometheus(folder: Path) -> Iterator[str]:
+    """Its limits on queries are the defaults."""
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    (folder / "prometheus.yml").write_text("{}")
+    command = [
+        fetch.prometheus(),
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/data",
+        "--storage.tsdb.retention.time=100y",
+        *(f"--storage.tsdb.{end}-block-duration=8h" for end in ("min", "max")),
+        f"--web.listen-address=127.0.0.1:{port}",
+        "--web.enable-remote-write-receiver",
+    ]
+    with Server(command, folder / "log", lambda: bool(open_url(f"{url}/-/ready").read()), signal.SIGTERM):
+        yield url
+
+
+def load(url: str, gpus: int, hours: int) -> None:
+    scrapes = hours * HOUR_MS // SCRAPE_MS
+    nodes = [SimulatedNode(number, START_MS, scrapes) for number in range(gpus // CARDS)]
+    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
+    for start in range(0, scrapes, _SCRAPES_AT_ONCE):
+        print(f"loading: {start / scrapes:.0%}", end="\r", file=sys.stderr)
+        for node in nodes:
+            body = b"".join(map(_encode, node.series(start, min(start + _SCRAPES_AT_ONCE, scrapes))))
+            open_url(
+                Request(f"{url}/api/v1/write", bytes(cramjam.snappy.compress_raw(body)), headers)
+            ).close()
+
+
+def _encode(series: Series) -> bytes:
+    samples = np.empty(len(series.values), _SAMPLE)
+    samples["head"], samples["value"], samples["tag"] = b"\x12\x10\x09", series.values, 0x10
+    times_ms = series.first_ms + SCRAPE_MS * np.arange(len(samples))
+    samples["time"] = times_ms[:, None] >> 7 * np.arange(6) & 0x7F | [0x80, 0x80, 0x80, 0x80, 0x80, 0]
+    labels = b"".join(
+        protobuf_field(1, protobuf_field(1, name.encode()) + protobuf_field(2, text.encode()))
+        for name, text in sorted(series.labels.items())
+    )
+    return protobuf_field(1, labels + samples.tobytes())
+
+
+def measure(url: str, hours: int, out: Path) -> str:
+    period = ["--since", f"{hours}h", "--to", format_time(START_MS + hours * HOUR_MS)]
+    command = [Path(sys.executable).with_name("fallow"), "audit", "--prometheus", url, *period, "--out", out]
+    began, served = time.perf_counter(), _cpu_seconds(url)
+    process = subprocess.Popen([*command, "--no-kubeconfig"])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("the audit failed")
+    return (
+        f"{time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:.0f} MiB. CPU time: "
+        f"Fallow {usage.ru_utime + usage.ru_stime:.0f} s, Prometheus {_cpu_seconds(url) - served:.0f} s"
+    )
+
+
+def _cpu_seconds(url: str) -> float:
+    lines = open_url(f"{url}/metrics").read().decode().splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith("process_cpu_seconds_total"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, default=1000)
+    parser.add_argument("--hours", type=int, default=7 * 24)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep Prometheus's data for the next run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)) / f"{options.gpus}-gpus-{options.hours}h"
+        is_loaded = (folder / "loaded").exists()
+        if folder.exists() and not is_loaded:
+            sys.exit(f"{folder} was not loaded to the end. Remove it.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with prometheus(folder) as url:
+            if not is_loaded:
+                load(url, options.gpus, options.hours)
+                (folder / "loaded").touch()
+            figures = measure(url, options.hours, folder / "audit")
+    print(f"audit of {options.gpus:,} GPUs over {options.hours} hours: {figures}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Adds what kube-state-metrics left out, from the objects that the cluster still has.
+
+Only what seldom changes is taken, and where the history says otherwise, the history counts.
+"""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from connectors.history.objects import Document, event_of
+from connectors.kubernetes.objects import AUTOSCALERS, Object
+from schemas.errors import FallowError
+from schemas.settings import KubernetesSettings
+
+ANSWER_SECONDS = 10  # for the credentials and the nodes, which say if it is the right cluster
+_LIST_SECONDS = 60
+_OF_THE_CARDS = "nvidia.com/"  # labels that change when the cards are split or shared anew
+
+_Key = tuple[str, str, str]  # kind, namespace and name
+
+
+class Present:
+    """It is empty until it has been read, and stays so if that fails."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._host = ""
+        self._objects: dict[_Key, Document] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    def label_keys(self) -> set[str]:
+        return {key for each in self._objects.values() for key in each["metadata"]["labels"]}
+
+    async def read(self, settings: KubernetesSettings, nodes: list[Document], namespaces: set[str]) -> None:
+        """`nodes` and `namespaces` are the history's. Whatever goes wrong becomes a note."""
+        from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, connect
+        from connectors.kubernetes.listing import list_once
+        from connectors.kubernetes.watcher import OWNERS, PLACES
+
+        of_nodes, *others = (each for each in PLACES + OWNERS if each.kind not in AUTOSCALERS)
+        errors, unread, reason = (FallowError, *REQUEST_ERRORS), [each.plural for each in others], ""
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS) as deadline, connect(settings) as api:
+                self._host = str(URL(api.host).with_user(None))
+                self._keep(each.object for each in await list_once(api, [of_nodes], lambda _: None))
+                if not any(map(self._find, nodes)):
+                    self._objects.clear()
+                    raise FallowError("it has none of the history's nodes, so it may be another cluster")
+                deadline.reschedule(asyncio.get_running_loop().time() + _LIST_SECONDS)
+                for resource in others:
+                    try:
+                        found = [each.object for each in await list_once(api, [resource], lambda _: None)]
+                    except ApiError as error:  # a right that is missing costs only its own kind
+                        reason = reason or str(error)
+                    else:
+                        self._keep(each for each in found if _namespace_of(each) in namespaces)
+                        unread.remove(resource.plural)
+        except errors as error:
+            reason = str(error) or "it did not answer in time"
+        if reason:
+            what = f"Could not list {', '.join(unread)}" if self else "Nothing was taken"
+            where = f" at {self._host}" if self._host else ""
+            self.notes.append(f"{what} from the Kubernetes API{where}: {reason.rstrip('.')}.")
+
+    def complete(self, events: Iterable[Document]) -> Iterator[Document]:
+        """The history's watch events, filled in, and then one for each owner that it does not know."""
+        seen: dict[str, dict[tuple[object, ...], bool]] = {"Node": {}, "Pod": {}}
+        unknown = {key: each for key, each in self._objects.items() if key[0] not in seen}
+        for event in events:
+            past = event["object"]
+            now, key = self._find(past), _key_of(past)
+            unknown.pop(key, None)
+            seen.get(past["kind"], {})[*key, past["metadata"]["creationTimestamp"]] = now is not None
+            yield event | {"object": _completed(past, now)} if now else event
+        for (kind, *_), each in unknown.items():
+            yield event_of("ADDED", 1, {"kind": kind, "metadata": each["metadata"]})
+        if self:
+            nodes, pods = (f"{sum(each.values()):,} of {len(each):,}" for each in seen.values())
+            self.notes.append(
+                f"{self._host} still has {nodes} nodes and {pods} pods. Their labels, annotations and owners "
+                "were filled in as they are now."
+            )
+
+    def _keep(self, objects: Iterable[Object]) -> None:
+        self._objects |= {_key_of(each): each for each in map(msgspec.to_builtins, objects)}
+
+    def _find(self, past: Document) -> Document | None:
+        """The names of nodes and pods are used again."""
+        now = self._objects.get(_key_of(past))
+        if now is None or past["kind"] not in ("Node", "Pod"):
+            return now
+        if uid := past["metadata"]["uid"]:
+            return now if uid == now["metadata"]["uid"] else None
+        provider_id = past["spec"].get("providerID")
+        is_same = past["metadata"]["creationTimestamp"] == now["metadata"]["creationTimestamp"]
+        return now if is_same or (provider_id and provider_id == now["spec"]["providerID"]) else None
+
+
+def _key_of(document: Document) -> _Key:
+    return document["kind"], document["metadata"]["namespace"], document["metadata"]["name"]
+
+
+def _namespace_of(obj: Object) -> str:
+    return obj.metadata.namespace or obj.metadata.name
+
+
+def _completed(past: Document, now: Document) -> Document:
+    then, labels = past["metadata"], now["metadata"]["labels"]
+    if past["kind"] == "Node" and _gpus(past) != _gpus(now):
+        labels = {key: text for key, text in labels.items() if not key.startswith(_OF_THE_CARDS)}
+    metadata = then | {
+        "uid": now["metadata"]["uid"],
+        "labels": labels | then["labels"],
+        "annotations": now["metadata"]["annotations"] | then["annotations"],
+        "ownerReferences": now["metadata"]["ownerReferences"] or then["ownerReferences"],
+    }
+    if past["kind"] != "Pod":
+        return past | {"metadata": metadata}
+    return past | {"metadata": metadata, "spec": now["spec"] | {"nodeName": past["spec"]["nodeName"]}}
+
+
+def _gpus(node: Document) -> dict[str, Any]:
+    capacity = node["status"]["capacity"].items()
+    return {
+        name: str(amount)
+        for name, amount in capacity
+        if name.startswith(_OF_THE_CARDS) and str(amount) != "0"
+    }

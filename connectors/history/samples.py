@@ -1,0 +1,200 @@
+"""Reads a period's DCGM series, as few points of them as leave every finding as it is.
+
+Signals come in three kinds:
+
+- Compute activity and the energy counter are read as stored. When each was read is what says that a card
+  was unmeasured or frozen, and a mean by minute would not be weighted by time.
+- Encoder and decoder use is read as stored too, but only where Prometheus says that it rose above zero.
+- Of the others only a minute's peak counts, so Prometheus aggregates them by minute.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median_low
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from connectors.dcgm.fields import MIG_SM_HIGHEST
+from connectors.dcgm.prometheus import PAGE_MS
+from connectors.dcgm.series import Series, identify
+from connectors.history.client import Client, Points
+from connectors.recording.columns import Piece, append
+from connectors.recording.period import Period
+from schemas.columns import SIGNALS, Floats, Ints
+from schemas.samples import Signal
+from schemas.settings import Settings
+from schemas.times import HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to
+
+_STORED: tuple[Signal, ...] = ("gpu", "graphics", "sm", "energy_mj")
+_VIDEO: tuple[Signal, ...] = ("encoder", "decoder")
+_PEAKS: tuple[Signal, ...] = ("tensor", "dram", "memory_mib", "power_watts")
+_LONGEST_PAGE_MS = 4 * HOUR_MS
+_SERIES_TO_TIME = 20
+_ONE_TO_A_LINE = bytes.maketrans(b",", b"\n"), b'[]" \t\r\n'
+
+
+@dataclass
+class _Page:
+    period: Period
+    interval_ms: int  # between scrapes
+    stored: list[Points]
+    peaks: list[Points]
+
+    def __len__(self) -> int:
+        return sum(len(series.values) for series in (*self.stored, *self.peaks))
+
+
+class _Table(NamedTuple):
+    """One row for each point."""
+
+    series: Ints  # indexes
+    signals: Ints
+    offsets_ms: Ints  # from the page's start
+    values: Floats
+
+
+class SampleReader:
+    """What it has found is for the notes on what the history lacks."""
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.first_ms: int | None = None
+        self.last_ms = 0
+        self.signals: set[Signal] = set()
+        self.has_holders = False
+        self.dropped_values = 0
+        self.nameless: set[str] = set()  # metrics with series that name no device
+        self._client = client
+        self._fields = client.api.fields
+        self._gap_ms = settings.max_sample_gap.ms
+        self._interval_ms = settings.dcgm.interval.ms
+
+    async def write(self, path: Path, period: Period, advance: Callable[[int], None]) -> None:
+        """`period` is in whole minutes. `advance` is told of each number of milliseconds read."""
+        loop, saving = asyncio.get_running_loop(), None
+        with ThreadPoolExecutor(1) as thread:  # so that Prometheus works on the next page meanwhile
+            async for page in self._client.pages(self._ask, period, PAGE_MS, _LONGEST_PAGE_MS):
+                if saving:
+                    await saving
+                saving = loop.run_in_executor(thread, self._save, path, page)
+                advance(page.period.end_ms - page.period.start_ms)
+            if saving:
+                await saving
+
+    async def _ask(self, start_ms: int, end_ms: int) -> _Page:
+        client, api, length_ms = self._client, self._client.api, end_ms - start_ms
+        # A zero is needed for as long as it could cut short an earlier value.
+        videos = api.names_of(_VIDEO)
+        used = await client.each(
+            [
+                f"max(max_over_time({api.selector(name)}[{length_ms + self._gap_ms}ms])) > 0"
+                for name in videos
+            ],
+            end_ms,
+        )
+        names = [*api.names_of(_STORED), *(name for name, found in zip(videos, used, strict=True) if found)]
+        ranges = [f"{selector}[{length_ms + SECOND_MS}ms]" for selector in api.selectors(names)]
+        stored = [series for found in await client.each(ranges, end_ms) for series in found]
+        if not stored:
+            return _Page(Period(start_ms, end_ms), self._interval_ms, [], [])
+
+        self._interval_ms = interval_ms = min(_interval_ms(stored) or self._interval_ms, self._gap_ms)
+        # The window of a minute reaches back for the sample that still stands at its start, and stops
+        # short of the one that opens the next minute.
+        window = f"[{MINUTE_MS + interval_ms - 2}ms] offset 1ms"
+        beyond_ms, names = ceil_to(interval_ms, MINUTE_MS), api.names_of(_PEAKS)
+        minutes = f"[{length_ms + beyond_ms - SECOND_MS}ms:1m]"
+        queries = [f"(max_over_time({api.selector(name)}{window})){minutes}" for name in names]
+        peaks = []
+        for name, found in zip(names, await client.each(queries, end_ms + beyond_ms), strict=True):
+            peaks += [Points(series.metric | {"__name__": name}, series.values) for series in found]
+        return _Page(Period(start_ms, end_ms), interval_ms, stored, peaks)
+
+    def _save(self, path: Path, page: _Page) -> None:
+        (start_ms, end_ms), indexes = page.period, dict[Series, int]()
+        stored, peaks = (self._table(found, start_ms, indexes) for found in (page.stored, page.peaks))
+        length_ms = end_ms - start_ms
+        within = (stored.offsets_ms >= 0) & (stored.offsets_ms < length_ms)
+        if not within.any():
+            return
+        keys, rows = np.unique((stored.series * length_ms + stored.offsets_ms)[within], return_inverse=True)
+        owners, offsets_ms = np.divmod(keys, length_ms)
+        values = np.full((len(SIGNALS), len(keys)), np.nan)
+        np.fmax.at(values.ravel(), stored.signals[within] * len(keys) + rows, stored.values[within])
+        _spread(peaks, page, len(indexes), owners, offsets_ms, values)
+
+        times_ms, cuts = offsets_ms + start_ms, owners.searchsorted(np.arange(len(indexes) + 1))
+        pieces = [
+            Piece(series, times_ms[low:high], values[:, low:high])
+            for series, (low, high) in zip(indexes, pairwise(cuts.tolist()), strict=True)
+            if low < high
+        ]
+        append(path, pieces)
+        self.first_ms, self.last_ms = self.first_ms or int(times_ms.min()), int(times_ms.max())
+        self.signals |= {signal for signal, row in zip(SIGNALS, values, strict=True) if (row >= 0).any()}
+        self.has_holders |= any(piece.series.holder for piece in pieces)
+
+    def _table(self, found: list[Points], start_ms: int, indexes: dict[Series, int]) -> _Table:
+        """Without the values that are out of range. Adds to `indexes` the series that are new."""
+        texts, facts = [], []
+        identities: dict[tuple[tuple[str, str], ...], Series | None] = {}
+        for points in found:
+            name = points.metric.pop("__name__")
+            try:
+                if (labels := tuple(points.metric.items())) not in identities:
+                    identities[labels] = identify(points.metric)
+            except ValueError:
+                self.nameless.add(name)
+                continue
+            text = bytes(points.values)
+            if (series := identities[labels]) and (count := text.count(b"[") - 1) > 0:
+                signal, full_scale, highest = self._fields[name]
+                highest = MIG_SM_HIGHEST if signal == "sm" and series.instance else highest
+                index = indexes.setdefault(series, len(indexes))
+                facts.append((count, index, SIGNALS.index(signal), full_scale, highest))
+                texts.append(text)
+        counts, owners, signals, scales, highests = np.array(facts).reshape(-1, 5).T
+        counts, owners, signals = (each.astype(np.int64) for each in (counts, owners, signals))
+        seconds, raw = _numbers(texts).reshape(-1, 2).T
+        values = raw / scales.repeat(counts)
+        valid = (values >= 0) & (values <= highests.repeat(counts))
+        self.dropped_values += len(valid) - int(valid.sum())
+        offsets_ms = np.rint(seconds * 1000).astype(np.int64) - start_ms
+        return _Table(
+            *(each[valid] for each in (owners.repeat(counts), signals.repeat(counts), offsets_ms, values))
+        )
+
+
+def _numbers(texts: list[bytes]) -> Floats:
+    """Of JSON such as [[1.5, "2"], [3, "NaN"]]. A JSON parser would make an object of each."""
+    lines = b",".join(texts).translate(*_ONE_TO_A_LINE)
+    frame = pl.read_csv(lines, has_header=False, schema={"number": pl.Float64}, raise_if_empty=False)
+    return frame.to_series().to_numpy()
+
+
+def _interval_ms(stored: list[Points]) -> int | None:
+    some = stored[:: len(stored) // _SERIES_TO_TIME + 1]
+    steps = [later[0] - earlier[0] for series in some for earlier, later in pairwise(series.decoded())]
+    return round(median_low(steps) * 1000) if steps else None
+
+
+def _spread(peaks: _Table, page: _Page, series: int, owners: Ints, offsets_ms: Ints, values: Floats) -> None:
+    """Gives each reading the lowest peak of the minutes in which it stands.
+
+    That is no less than what was read, and no more than any of those minutes saw. So each minute has the
+    same peak as if all had been read as stored.
+    """
+    first, last = offsets_ms // MINUTE_MS, (offsets_ms + page.interval_ms - 2) // MINUTE_MS
+    beyond = ceil_to(page.interval_ms, MINUTE_MS) // MINUTE_MS
+    minutes = (page.period.end_ms - page.period.start_ms) // MINUTE_MS + beyond
+    for signal in map(SIGNALS.index, _PEAKS):
+        own, grid = peaks.signals == signal, np.full(series * minutes, np.nan)
+        cells = peaks.series[own] * minutes + peaks.offsets_ms[own] // MINUTE_MS - 1  # dated at its end
+        np.fmax.at(grid, cells, peaks.values[own])
+        for later in range(beyond + 1):
+            values[signal] = np.fmin(values[signal], grid[owners * minutes + np.minimum(first + later, last)])

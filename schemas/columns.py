@@ -1,0 +1,45 @@
+"""A device's readings as arrays, for a history that is too long to take one sample at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from schemas.samples import Holder, Reading, Signal
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+SIGNALS: tuple[Signal, ...] = get_args(Signal)
+
+
+class Labels(NamedTuple):
+    slices: int
+    holders: tuple[Holder, ...]
+
+
+class Column(NamedTuple):
+    """Oldest first, with one reading for each instant."""
+
+    uuid: str
+    instance: str
+    times_ms: Ints
+    values: Floats  # a row for each of SIGNALS, with NaN where a reading lacks it
+    labels: list[Labels]  # no two alike
+    label_indexes: Ints
+
+    def signal(self, signal: Signal) -> Floats:
+        row: Floats = self.values[SIGNALS.index(signal)]
+        return row
+
+    def readings(self, which: slice | list[int]) -> Iterator[tuple[int, Reading]]:
+        """Each with its time."""
+        for time_ms, row, index in zip(
+            self.times_ms[which].tolist(),
+            self.values[:, which].T.tolist(),
+            self.label_indexes[which].tolist(),
+            strict=True,
+        ):
+            values = {signal: value for signal, value in zip(SIGNALS, row, strict=True) if value >= 0}
+            yield time_ms, Reading(self.uuid, values, self.instance, *self.labels[index])

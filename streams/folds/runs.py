@@ -1,0 +1,162 @@
+"""Folds one node's long history from columns, with the same outputs as minute by minute.
+
+In most minutes no pod comes or goes, and every card is measured as in the minute before. A run of those is
+attributed and booked once. Every other minute goes through the node fold as it would in a live cluster.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from schemas.columns import Column
+from schemas.fleet import FleetRecord, Found
+from schemas.lifecycle import LifecycleRecord, Rules
+from schemas.samples import Scrape
+from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
+from streams.folds import findings, states
+from streams.folds.attribution import Attribution, Track
+from streams.folds.books import Books
+from streams.folds.devices import Span
+from streams.folds.minutes import Minutes
+from streams.folds.node import NodeFold, NodeOutput, NodeState, tracks_of
+from streams.folds.occupancy import Holding, Stretch
+
+
+def fold_columns(
+    fold: NodeFold,
+    node: str,
+    changes: Mapping[int, Sequence[LifecycleRecord]],
+    columns: list[Column],
+    start_ms: int,
+    end_ms: int,
+) -> list[NodeOutput]:
+    """Folds whole minutes. `fold` holds this node alone, and has its rules. `changes` are by minute."""
+    assert fold.rules
+    edges_ms = np.arange(start_ms, end_ms + 1, MINUTE_MS)
+    devices = [Minutes(column, edges_ms, fold.rules) for column in columns]
+    count = len(edges_ms) - 1
+    is_plain = np.array([each.is_plain for each in devices], bool).reshape(-1, count)
+    is_read = np.array([np.diff(each.firsts) > 0 for each in devices], bool).reshape(-1, count)
+    has_change = np.isin(edges_ms[:-1], list(changes))
+    is_odd = has_change | (is_read & ~is_plain).any(axis=0)
+    starts_anew = is_odd | np.diff(is_plain, prepend=False).any(axis=0) | (edges_ms[:-1] % HOUR_MS == 0)
+    breaks = [*np.flatnonzero(starts_anew).tolist(), count]
+    with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
+
+    out: list[NodeOutput] = []
+    minute = 0
+    while True:
+        due = (fold.next_minute_ms(start_ms + minute * MINUTE_MS) - start_ms) // MINUTE_MS
+        if (minute := min(max(minute, due), with_records[bisect_left(with_records, minute)])) == count:
+            return out
+        now_ms = start_ms + minute * MINUTE_MS
+        if not is_odd[minute] and (state := fold.nodes.get(node)):
+            stop = min(
+                breaks[bisect_right(breaks, minute)], (_steady_until_ms(state) - start_ms) // MINUTE_MS
+            )
+            plain = {each.device: each for each in devices if each.is_plain[minute]}
+            if (found := _fold_run(fold, node, plain, slice(minute, stop), now_ms)) is not None:
+                out += found
+                minute = stop
+                continue
+        scrapes = [
+            Scrape(time_ms, node, [reading])
+            for each in devices
+            for time_ms, reading in each.column.readings(slice(*each.firsts[minute : minute + 2]))
+        ]
+        out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
+        minute += 1
+
+
+class _RunTrack(Track):
+    """It is busy in some minutes and not in others."""
+
+    busy_minutes: int = 0
+
+    def busy_ms(self, measured_ms: int, threshold: float) -> int:
+        return self.busy_minutes * MINUTE_MS
+
+
+def _steady_until_ms(state: NodeState) -> int:
+    """When a pod, the node or an exemption ends with no further record."""
+    standbys = (each.pod.standby for each in state.occupancy.holdings.values())
+    ends_ms = (each.until_ms or LATEST_MS for each in standbys if each)
+    # What ends with a minute is seen to within that minute.
+    return min([state.occupancy.next_end_ms() - 1, *(ms for ms in ends_ms if ms >= state.asleep_since_ms)])
+
+
+def _is_simple(state: NodeState, plain: dict[str, Minutes], run: slice) -> bool:
+    """Whether it is the same in each minute which devices speak for which pod."""
+    machine, holdings = state.occupancy.machine, state.occupancy.holdings.values()
+    if not (machine and plain and plain.keys() == state.devices.keys()):
+        return False
+    bound_ms = max((each.pod.bound_ms for each in holdings), default=0)
+    for key, device in state.devices.items():
+        # A card stays frozen for a while after its counter has gone.
+        has_counter = plain[key].column.signal("energy_mj")[plain[key].firsts[run.start] - 1] >= 0
+        if device.read_ms < bound_ms or (device.flat_seen_ms is not None and not has_counter):
+            return False
+    return all(pool.replicas == 1 for pool in machine.node.pools.values()) and not any(
+        each.estimated or each.pod.devices for each in holdings
+    )
+
+
+def _fold_run(
+    fold: NodeFold, node: str, plain: dict[str, Minutes], run: slice, start_ms: int
+) -> list[FleetRecord] | None:
+    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour."""
+    state, rules = fold.nodes[node], fold.rules
+    assert rules
+    if run.stop <= run.start or rules.usage or rules.provisional_minutes or not _is_simple(state, plain, run):
+        return None
+    end_ms = start_ms + (run.stop - run.start) * MINUTE_MS
+    (stretch,) = state.occupancy.walk([], start_ms, end_ms)
+    spans = {
+        key: [Span(start_ms, end_ms, 0.0, {}, each.holders, each.read_ms)]
+        for key, each in state.devices.items()
+    }
+    tracks = tracks_of(state.occupancy, [stretch], Attribution(state.devices, spans, rules))
+    if any(track.spans and track.device not in plain for own in tracks.values() for track in own):
+        return None  # a stale label leaves it open which device is the pod's
+
+    def counted(track: Track) -> Track:
+        busy = plain[track.device].busy_minutes(run, rules.threshold) if track.spans else 0
+        return _RunTrack(track.resource, track.units, track.device, track.spans, busy_minutes=busy)
+
+    state.books = state.books or Books(start_ms)
+    states.book(state.books, stretch, {uid: list(map(counted, own)) for uid, own in tracks.items()}, rules)
+    out: list[FleetRecord] = []
+    for uid, holding in state.occupancy.holdings.items():
+        out += _findings(holding, tracks[uid], plain, run, stretch, rules)
+    out.sort(key=lambda record: record.time_ms)
+    if end_ms % HOUR_MS == 0:
+        out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
+        state.books = None
+    for key, device in state.devices.items():
+        plain[key].catch_up(device, run)
+    state.asleep_since_ms = fold.due_ms[node] = end_ms
+    return out
+
+
+def _findings(
+    holding: Holding,
+    tracks: list[Track],
+    plain: dict[str, Minutes],
+    run: slice,
+    stretch: Stretch,
+    rules: Rules,
+) -> list[Found]:
+    rules, window = holding.ruling.applied_to(rules), holding.window
+    threshold, found = rules.threshold, []
+    summaries = {
+        track.device: plain[track.device].summaries(run, threshold) for track in tracks if track.spans
+    }
+    is_measured = len(summaries) == len(tracks)
+    for index, time_ms in enumerate(range(stretch.start_ms, stretch.end_ms, MINUTE_MS)):
+        minutes = {device: own[index] for device, own in summaries.items()}
+        window.take(minutes, tracks, rules, is_measured=is_measured)
+        worked = any(minute.peak >= threshold for minute in minutes.values())
+        for event in findings.decide(holding, stretch.node, {}, worked, time_ms + MINUTE_MS, rules):
+            found.append(Found(time_ms=time_ms, event=event))
+    return found

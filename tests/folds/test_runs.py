@@ -1,0 +1,168 @@
+"""Folding columns gives what folding each minute gives."""
+
+import heapq
+import random
+from collections import defaultdict
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+from hypothesis import HealthCheck, given, settings
+
+from connectors.dcgm.series import Series
+from connectors.recording.columns import Piece, column_of
+from fallow.minutes import steps
+from schemas.columns import SIGNALS
+from schemas.fleet import Found, Tally
+from schemas.lifecycle import Ended, Lost, Node, Pod, Pool, Rules, Standby, Stop
+from schemas.policies import Rule
+from schemas.samples import Holder, Reading, Scrape
+from schemas.scheduling import GPU
+from schemas.times import MINUTE_MS, floor_to
+from streams.folds.node import NodeFold
+from streams.folds.runs import fold_columns
+from tests.folds.histories import histories
+from tests.support.scene import ms
+
+MINUTES = 260
+MIG = "nvidia.com/mig-2g.10gb"
+
+
+def columns_of(scrapes):
+    rows = defaultdict(lambda: defaultdict(list))
+    for scrape in scrapes:
+        for each in scrape.readings:
+            for holder in each.holders or [None]:
+                series = Series(each.uuid, each.instance, each.slices, holder, (), "", None, "")
+                row = [each.values.get(signal, np.nan) for signal in SIGNALS]
+                rows[each.device][series].append((scrape.time_ms, row))
+    return [
+        column_of(
+            [
+                Piece(series, np.array([time for time, _ in own]), np.array([row for _, row in own]).T)
+                for series, own in device.items()
+            ]
+        )
+        for device in rows.values()
+    ]
+
+
+def both_ways(node, changes, scrapes, chunk_minutes):
+    """The outputs of each, in a form to compare."""
+    rules, *changes = [each for each in changes if getattr(each, "node", node) == node]
+    scrapes = [each for each in scrapes if each.node == node]
+    start_ms, end_ms = rules.time_ms, floor_to(changes[-1].time_ms, MINUTE_MS) + MINUTE_MS
+    by_minute, fold, in_runs = defaultdict(list), NodeFold(), []
+    for change in changes:
+        by_minute[floor_to(change.time_ms, MINUTE_MS)].append(change)
+    fold.step(0, [rules])
+    for low in range(start_ms, end_ms, chunk_minutes * MINUTE_MS):
+        high = min(low + chunk_minutes * MINUTE_MS, end_ms)
+        columns = columns_of(each for each in scrapes if low <= each.time_ms < high)
+        in_runs += fold_columns(fold, node, by_minute, columns, low, high)
+    records = heapq.merge([rules, *changes], scrapes, key=attrgetter("time_ms"))
+    one_by_one = [each for outputs in steps(NodeFold(), records, end_ms) for each in outputs]
+    for each in (*in_runs, *one_by_one):
+        if isinstance(each, Tally):
+            each.part_ms.sort(key=msgspec.json.encode)
+    return in_runs, one_by_one
+
+
+def simulated_node(seed):
+    """Pods that come and go for some hours, on cards whose exporter has each kind of trouble."""
+    chance, is_mig = random.Random(seed), seed % 4 == 3
+    resource, pool = (MIG, Pool(3, 3, slices=2)) if is_mig else (GPU, Pool(3, 3))
+    rules = Rules(
+        time_ms=ms(0),
+        cluster="lab",
+        threshold=0.05,
+        window_minutes=5,
+        max_sample_gap_ms=2 * MINUTE_MS,
+        provisional_minutes=0,
+    )
+    cards = 1 if is_mig else 3
+    inventory = {"cards": cards, "card_slices": 7, "pools": {resource: pool}}
+    changes = [Node(time_ms=ms(0), node="n", uid="n", schedulable=True, price=None, **inventory)]
+    scrapes, every_ms = [], chance.choice([15_000, 30_000, 30_000, 60_000, 100_000])
+
+    def instant(low, high):
+        return ms(chance.choice([chance.uniform, chance.randint])(low, high))
+
+    for name, devices in ("a", [0]), ("b", [1, 2]):
+        stays, at_ms = [], ms(0)
+        while (end_ms := at_ms + instant(20, 150) - ms(0)) < ms(MINUTES + 150) and at_ms < ms(MINUTES):
+            about = {"node": "n", "uid": f"{name}{at_ms}"}
+            pod = Pod(
+                **about,
+                time_ms=at_ms,
+                namespace="ml",
+                name=name,
+                bound_ms=at_ms,
+                requests={resource: len(devices) + chance.choice([0] * 8 + [1, 1 - len(devices)])},
+                rule=chance.choice([None, Rule(id="r", name="r", threshold=0.02, window_minutes=3)]),
+                standby=chance.choice([None, None, Standby("exempt", instant(0, MINUTES))]),
+            )
+            lost = Lost(**about, time_ms=end_ms - 300_000, noticed_ms=end_ms)
+            changes += [pod, chance.choice([Ended(**about, time_ms=end_ms)] * 3 + [lost])]
+            stays.append(
+                range(at_ms + chance.choice([0, 20_000, 400_000]), end_ms + chance.choice([0, 90_000]))
+            )
+            at_ms = end_ms + chance.choice([0, instant(0, 15) - ms(0)])
+        for device in devices:
+            uuid, instance, slices = ("GPU-0", str(device), 2) if is_mig else (f"GPU-{device}", "", 0)
+            for time_ms, values in simulated_values(random.Random(f"{seed}{name}"), chance, every_ms):
+                holders = (Holder("ml", name),) * any(time_ms in stay for stay in stays)
+                scrapes.append(Scrape(time_ms, "n", [Reading(uuid, values, instance, slices, holders)]))
+    changes = [rules, *(each for each in changes if each.time_ms < ms(MINUTES)), Stop(time_ms=ms(MINUTES))]
+    changes.sort(key=attrgetter("time_ms"))
+    for sequence, change in enumerate(changes):
+        change.sequence = sequence
+    return changes, sorted(scrapes, key=attrgetter("time_ms"))
+
+
+def simulated_values(of_pod, chance, every_ms):
+    """A pod's devices work and rest together, but each has troubles of its own."""
+    troubles = ["silent", "frozen", "no counter", "blind", "slow counter", "video"]
+    energy_mj, spell_ms, trouble_ms = 0.0, 0, 0
+    for time_ms in range(ms(0) + chance.choice([0, 7_123]), ms(MINUTES), every_ms):
+        if time_ms >= spell_ms:
+            spell_ms = time_ms + of_pod.randint(2, 30) * MINUTE_MS
+            levels = of_pod.choice([[0], [0, 0.03], [0.04, 0.05, 0.06], [0] * 15 + [0.3], [0.9], [1]])
+        if time_ms >= trouble_ms:
+            trouble, trouble_ms = (
+                chance.choice(troubles + [None] * 25),
+                time_ms + chance.randint(1, 600) * 1000,
+            )
+        level = chance.choice(levels)
+        energy_mj += trouble != "frozen" and (trouble != "slow counter" or chance.random() < 0.4)
+        work = 0 if level == 1 else level
+        values = {"graphics": level, "gpu": level / 2, "tensor": work, "dram": work, "energy_mj": energy_mj}
+        values |= {"power_watts": 70 + 400 * work + chance.random(), "memory_mib": chance.randint(0, 9)}
+        values |= {"encoder": 0.5} if trouble == "video" else {}
+        for signal in {"no counter": ["energy_mj"], "blind": ["graphics", "gpu"]}.get(trouble, []):
+            del values[signal]
+        if trouble != "silent":
+            yield time_ms, {signal: float(value) for signal, value in values.items()}
+
+
+def test_long_histories(monkeypatch):
+    stepped, step, findings = [], NodeFold.step, set()
+    monkeypatch.setattr(NodeFold, "step", lambda *arguments: stepped.append(1) or step(*arguments))
+    seeds = range(12)
+    for seed in seeds:
+        in_runs, one_by_one = both_ways("n", *simulated_node(seed), [1000, 97][seed % 2])
+        assert in_runs == one_by_one, f"seed {seed}"
+        findings |= {each.event.data.finding for each in in_runs if isinstance(each, Found)}
+    assert findings == {"idle", "underused", "stalled"}
+    # All the minutes one way, and only some of them the other.
+    assert len(stepped) < 1.7 * len(seeds) * MINUTES
+
+
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(history=histories())
+def test_any_history(history):
+    changes, scrapes, _ = history
+    changes[0].provisional_minutes = 0
+    for node in {each.node for each in changes if isinstance(each, Node)}:
+        in_runs, one_by_one = both_ways(node, changes, scrapes, chunk_minutes=100)
+        assert in_runs == one_by_one
