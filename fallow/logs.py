@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import TextIO
 
 _OUR_PACKAGES = ("fallow", "connectors", "streams", "sinks")
 
@@ -14,7 +15,7 @@ _OUR_PACKAGES = ("fallow", "connectors", "streams", "sinks")
 _identity: dict[str, str | None] = {"role": None, "cluster": None}
 
 
-class JsonFormatter(logging.Formatter):
+class _JsonHandler(logging.StreamHandler[TextIO]):
     def format(self, record: logging.LogRecord) -> str:
         instant = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         return json.dumps(
@@ -24,17 +25,26 @@ class JsonFormatter(logging.Formatter):
                 "logger": record.name,
                 **_identity,
                 "message": record.getMessage(),
-                "exception": self.formatException(record.exc_info) if record.exc_info else None,
+                "exception": logging.Formatter().formatException(record.exc_info)
+                if record.exc_info
+                else None,
             }
         )
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Python would print it as text, with the record's arguments."""
+        if not isinstance(error := sys.exception(), OSError) and record.name != __name__:
+            _log_stray(f"a record of {record.name} could not be written: {record.msg}", error)
 
 
 def start_logging(*, verbose: bool, as_json: bool = False) -> None:
     logging.Formatter.converter = time.gmtime
-    text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(JsonFormatter() if as_json else text)
-    logging.basicConfig(handlers=[handler], level=logging.INFO if verbose else logging.ERROR)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(name)s: %(message)s",
+        datefmt="%Y-%m-%dT%H:%M:%SZ",
+        level=logging.INFO if verbose else logging.ERROR,
+        handlers=[_JsonHandler() if as_json else logging.StreamHandler()],
+    )
     if not verbose:  # it reports as errors the retries that every new consumer group goes through
         logging.getLogger("aiokafka.consumer.group_coordinator").setLevel(logging.CRITICAL)
     for name in (*_OUR_PACKAGES, "py.warnings"):
@@ -52,7 +62,7 @@ def name_process(roles: Iterable[str], cluster: str) -> None:
 
 
 def is_logging_json() -> bool:
-    return any(isinstance(handler.formatter, JsonFormatter) for handler in logging.getLogger().handlers)
+    return any(isinstance(handler, _JsonHandler) for handler in logging.getLogger().handlers)
 
 
 def _log_stray(message: str, error: BaseException | None) -> None:

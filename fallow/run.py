@@ -59,7 +59,7 @@ async def _run(
             if Role.WORKER in roles:
                 from fallow.monitoring.worker import WorkerGauges
 
-                gauges = WorkerGauges(bus)
+                gauges = WorkerGauges(settings, bus)
                 tasks.create_task(run_worker(settings, bus, watch=gauges.show))
                 tasks.create_task(gauges.run())
             if Role.LEDGER in roles:

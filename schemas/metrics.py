@@ -80,13 +80,19 @@ FINDINGS = Metric("gauge", "fallow_open_findings", ("finding", "standby"), "Pods
 STRANDED_JOBS = Metric(
     "gauge", "fallow_stranded_jobs", ("kind", "cause"), "Jobs that cannot start though enough GPUs are free."
 )
+FRAGMENTATION = Metric(
+    "gauge",
+    "fallow_expected_fragmentation_ratio",
+    (),
+    "The share of all cards that is free, but that the next pod will probably be unable to use.",
+)
 CONSOLIDATION = Metric(
     "gauge", "fallow_consolidation_nodes", ("verdict",), "GPU nodes that could go, or are kept from it."
 )
 CONSOLIDATION_SAVING = Metric(
     "gauge", "fallow_consolidation_saving_per_hour", ("verdict", "currency"), "What their going would save."
 )
-FLEET = (CARDS, COST, UNPRICED, FINDINGS, STRANDED_JOBS, CONSOLIDATION, CONSOLIDATION_SAVING)
+FLEET = (CARDS, COST, UNPRICED, FINDINGS, STRANDED_JOBS, FRAGMENTATION, CONSOLIDATION, CONSOLIDATION_SAVING)
 
 # The sinks. Each keeps its next offset in `READ_OFFSETS`, by its role and the topic's whole name.
 READ_OFFSETS: dict[tuple[str, str], int] = {}

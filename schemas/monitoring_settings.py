@@ -9,7 +9,7 @@ DEFAULT_LISTEN = "127.0.0.1:8471"
 class MonitoringSettings(Section):
     enabled: bool = True
     listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
-    max_stall: Duration = Duration(2 * MINUTE_MS)
+    max_stall: Duration = Duration(5 * MINUTE_MS)
 
     def __post_init__(self) -> None:
         self.address()

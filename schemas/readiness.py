@@ -1,25 +1,35 @@
 """What stands between this process and its work. The roles say so here, and /readyz answers from it.
 
-A check is named after its role, or after something that all roles need.
+A check is named after its role, or after something that a role needs.
 """
 
 import math
 import time
-
-# By check: why it fails, and from when on.
-CHECKS: dict[str, tuple[str, float]] = {}
+from typing import NamedTuple
 
 
-def fail(check: str, why: str) -> None:
-    CHECKS[check] = why, -math.inf
+class Check(NamedTuple):
+    why: str
+    fails_from: float  # on the monotonic clock
+    held_until: float = -math.inf
+
+
+CHECKS: dict[str, Check] = {}
+
+
+def fail(check: str, why: str, *, for_seconds: float = 0) -> None:
+    """For that long, no success of another of the role's tasks overrules it."""
+    CHECKS[check] = Check(why, -math.inf, time.monotonic() + for_seconds)
 
 
 def confirm(check: str, *, for_seconds: float = math.inf, then: str = "") -> None:
     """One that holds only for a while also catches a request that hangs. `then` says what that means."""
-    CHECKS[check] = then, time.monotonic() + for_seconds
+    now = time.monotonic()
+    if check not in CHECKS or now >= CHECKS[check].held_until:
+        CHECKS[check] = Check(then, now + for_seconds)
 
 
 def troubles() -> dict[str, str | None]:
     """None for each check that passes."""
     now = time.monotonic()
-    return {check: why if now >= since else None for check, (why, since) in CHECKS.copy().items()}
+    return {name: check.why if now >= check.fails_from else None for name, check in CHECKS.copy().items()}

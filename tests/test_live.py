@@ -17,6 +17,7 @@ from tests.support import objects
 from tests.support.command import eventually, fallow, running, write_config
 from tests.support.exporter import run_exporter
 from tests.support.kafka_client import once, read_json
+from tests.support.monitoring import Monitor
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
 
@@ -65,9 +66,13 @@ def live(control_plane, kafka, tmp_path_factory):
                 **more,
             )
 
+        logs = {}
+
         def start(config, *arguments):
             log = config.with_name(f"{uuid4().hex[:6]}.log")
-            return stack.enter_context(running(log, "run", "-c", config, *arguments))
+            process = stack.enter_context(running(log, "run", "-c", config, *arguments))
+            logs[process] = log
+            return process
 
         prefix = f"t{uuid4().hex}"
         with_kafka, alone = (
@@ -92,6 +97,7 @@ def live(control_plane, kafka, tmp_path_factory):
             alone=alone,
             prefix=prefix,
             start=start,
+            logs=logs,
             pods=pods,
         )
 
@@ -149,6 +155,12 @@ def test_a_role_to_a_process_through_kafka(live, kafka):
     *_, stranded = map(json.loads, tail(live.with_kafka, "--json", kind="stranded"))
     assert (stranded["data"]["cause"], stranded["data"]["unblock"][0]["pod"]) == ("cpu", "notebook")
     assert [role.poll() for role in live.roles] == [None] * len(live.roles)
+    monitors = [Monitor.of(live.logs[role]) for role in live.roles]
+    eventually(lambda: all(monitor.is_ready() for monitor in monitors), "every role to be ready")
+    cards = eventually(
+        lambda: [found for each in monitors if (found := each.sums("fallow_cards", "state"))], "the gauges"
+    )
+    assert cards == [{"busy": 1, "idle": 1, "stranded": 2}]
     for role in live.roles:
         role.terminate()
     assert [role.wait() for role in live.roles] == [0] * len(live.roles)

@@ -49,7 +49,7 @@ class Scraper:
         # after one round it is certain that nothing older than the next will follow.
         round_ms = ceil_to(max(now_ms(), self._writer.promised_ms), interval_ms)
         await self._writer.write([], round_ms)
-        readiness.confirm("dcgm")  # a dead exporter is not a dead connector
+        readiness.confirm("dcgm")
         timeout = aiohttp.ClientTimeout(
             total=min(_LONGEST_SCRAPE_SECONDS, 0.8 * self._settings.interval.seconds)
         )
@@ -82,6 +82,10 @@ class Scraper:
         metrics.SCRAPES.add("exporter", count=len(own))
         metrics.SCRAPE_FAILURES.add("exporter", count=failing)
         metrics.EXPORTERS.replace({("up",): len(own) - failing, ("failing",): failing})
+        if own and failing == len(own):  # some always are, in a large fleet
+            readiness.fail("dcgm", f"no exporter gives samples, of {failing}; the log says why")
+        else:
+            readiness.confirm("dcgm")
         return [scrape for each in scrapes for scrape in each if self._writer.owns(scrape.node)]
 
     async def _scrape(

@@ -9,7 +9,7 @@ import msgspec
 from connectors.bus.reader import read_backwards
 from connectors.kubernetes.inventory import first_label
 from connectors.prices.labels import NODE_POOL_LABELS
-from fallow.monitoring.fleet import OTHER, Gauges, largest
+from fallow.monitoring.fleet import OTHER, Gauges
 from schemas import metrics
 from schemas.batches import Batch
 from schemas.bus import Bus
@@ -34,20 +34,19 @@ async def card_gauges(bus: Bus, topics: Topics, fold: FleetFold, minute_ms: int)
         for node, claims in fold.stranded_time.claims.items()
     }
     usages = await _latest_usage(bus, topics, hosts.keys(), minute_ms)
-    return count_cards(hosts, usages, stranded)
+    # With no usage at all, it is the topic that is lacking and not the samples.
+    return _count_cards(hosts, usages, stranded) if usages or not hosts else {}
 
 
-def count_cards(
+def _count_cards(
     hosts: Mapping[str, Host], usages: Mapping[str, NodeUsage], stranded: Mapping[str, float]
 ) -> Gauges:
-    groups: dict[str, Labels] = {
-        name: (usages[name].gpu_model if name in usages else "", first_label(host.labels, NODE_POOL_LABELS))
-        for name, host in hosts.items()
-    }
+    groups = {name: _group(host, usages.get(name)) for name, host in hosts.items()}
     sizes: dict[Labels, float] = defaultdict(float)
     for name, group in groups.items():
         sizes[group] += hosts[name].cards
-    named = largest(sizes, MOST_GROUPS)
+    # Ties go by name, so that a series does not come and go from one minute to the next.
+    named = set(sorted(sizes, key=lambda group: (-sizes[group], group))[:MOST_GROUPS])
 
     cards: dict[Labels, float] = defaultdict(float)
     costs: dict[Labels, float] = defaultdict(float)
@@ -63,6 +62,12 @@ def count_cards(
         metrics.COST: {labels: round(cost, _DIGITS) for labels, cost in costs.items()},
         metrics.UNPRICED: {(): sum(host.cards for host in hosts.values() if host.price is None)},
     }
+
+
+def _group(host: Host, usage: NodeUsage | None) -> Labels:
+    """Never empty, since Prometheus takes an empty label for a missing one."""
+    model = usage.gpu_model if usage else ""
+    return model or "unknown", first_label(host.labels, NODE_POOL_LABELS) or "none"
 
 
 def _states(

@@ -1,8 +1,9 @@
 """Counts what the folds have open, in a number of series that does not grow with the fleet."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import TypeVar, get_args
+from itertools import product
+from typing import get_args
 
 from schemas import metrics
 from schemas.events import Finding
@@ -10,22 +11,32 @@ from schemas.metrics import Labels, Metric
 from schemas.stranded import JobKind
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import FleetFold
+from streams.placement import fragmentation
 
 Gauges = dict[Metric, Mapping[Labels, float]]
-K = TypeVar("K", str, Labels)
 
 OTHER = "other"
-MOST_CAUSES = 10
+# A cause may also be any resource that a pod names.
+CAUSES = ("topology", "mig", "cpu", "memory", "ephemeral-storage", "pods", OTHER)
+_VERDICTS = ("candidate", "blocked")
 
 
 def fleet_gauges(fold: FleetFold) -> Gauges:
-    return {metrics.FINDINGS: _findings(fold), metrics.STRANDED_JOBS: _stranded_jobs(fold)}
+    share = fragmentation.of_cluster(fold.cluster)
+    return {
+        metrics.FINDINGS: _findings(fold),
+        metrics.STRANDED_JOBS: _stranded_jobs(fold),
+        metrics.FRAGMENTATION: {} if share is None else {(): share},
+    }
 
 
 def consolidation_gauges(fold: ConsolidationFold) -> Gauges:
-    nodes: dict[Labels, float] = {("candidate",): 0, ("blocked",): 0}
+    nodes: dict[Labels, float] = {(verdict,): 0 for verdict in _VERDICTS}
     savings: dict[Labels, float] = defaultdict(float)
     for machine in fold.roster.machines():
+        if machine.price:
+            for verdict in _VERDICTS:
+                savings.setdefault((verdict, machine.price.currency), 0)
         if told := machine.told:
             verdict = "blocked" if told.verdict.blocked else "candidate"
             nodes[verdict,] += 1
@@ -42,15 +53,7 @@ def _findings(fold: FleetFold) -> Mapping[Labels, float]:
 
 
 def _stranded_jobs(fold: FleetFold) -> Mapping[Labels, float]:
-    """A cause may be the name of any resource."""
-    causes = largest(Counter(job.cause for job in fold.stranded.open.values()), MOST_CAUSES)
-    # So that a sum is 0, and not missing, when no job is stranded.
-    jobs: dict[Labels, float] = defaultdict(float, {(kind, OTHER): 0 for kind in get_args(JobKind)})
+    jobs: dict[Labels, float] = dict.fromkeys(product(get_args(JobKind), CAUSES), 0)
     for job in fold.stranded.open.values():
-        jobs[job.kind, job.cause if job.cause in causes else OTHER] += 1
+        jobs[job.kind, job.cause if job.cause in CAUSES else OTHER] += 1
     return jobs
-
-
-def largest(sizes: Mapping[K, float], most: int) -> set[K]:
-    """Ties go by name, so that a series does not come and go from one minute to the next."""
-    return set(sorted(sizes, key=lambda key: (-sizes[key], key))[:most])

@@ -21,7 +21,6 @@ from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_CHECKS = {"/healthz": health_checks, "/readyz": readiness_checks}
 _STOP_POLL_SECONDS = 0.1
 
 
@@ -92,12 +91,17 @@ class _Handler(MetricsHandler):
         if path == "/metrics":
             self.registry = self.server.registry
             super().do_GET()
-        elif path in _CHECKS:
-            troubles = _CHECKS[path](self.server.heartbeat)
+        elif troubles := self._checks(path):
             status = HTTPStatus.SERVICE_UNAVAILABLE if any(troubles.values()) else HTTPStatus.OK
             self._say(status, [f"{check}: {why or 'ok'}" for check, why in troubles.items()])
         else:
-            self._say(HTTPStatus.NOT_FOUND, ["Here are /metrics, /healthz and /readyz."])
+            self._say(HTTPStatus.NOT_FOUND, ["Here are /metrics, /healthz, /readyz and /readyz/CHECK."])
+
+    def _checks(self, path: str) -> dict[str, str | None]:
+        if path == "/healthz":
+            return health_checks(self.server.heartbeat)
+        every = readiness_checks(self.server.heartbeat)
+        return {check: why for check, why in every.items() if path in ("/readyz", f"/readyz/{check}")}
 
     def _say(self, status: HTTPStatus, lines: list[str]) -> None:
         body = "".join(f"{printable(line)}\n" for line in lines).encode()

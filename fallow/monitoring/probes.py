@@ -1,43 +1,54 @@
 """Asks after what the roles depend on, but may have no cause to use for a long time."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from schemas import metrics, readiness
 from schemas.bus import Bus
 from schemas.settings import Settings
 
-EVERY_SECONDS = 10
-_LASTS_SECONDS = 3 * EVERY_SECONDS
+EVERY_SECONDS = 2
+PATIENCE_SECONDS = 5
 
 
 async def probe_topics(settings: Settings, bus: Bus) -> None:
     """Checks that the bus answers, by asking how far behind each sink is."""
-    topics, place = settings.topics(), settings.kafka.brokers or "the topics' file"
-    while True:
-        try:
-            wanted = {topics.control, *(topic for _, topic in metrics.READ_OFFSETS)}
-            ends = {topic: await bus.end_offset(topic, 0) for topic in sorted(wanted)}
-        except Exception as error:  # whether it is the end of the process is for the roles to say
-            readiness.fail("topics", f"{place}: {error}")
-        else:
-            readiness.confirm("topics", for_seconds=_LASTS_SECONDS, then=f"no answer from {place}")
-            for (sink, topic), offset in metrics.READ_OFFSETS.items():
-                if topic in ends:
-                    metrics.SINK_LAG.set(max(0, ends[topic] - offset), sink, topics.short_name(topic))
-        await asyncio.sleep(EVERY_SECONDS)
+    topics = settings.topics()
+
+    async def ask() -> None:
+        wanted = {topics.control, *(topic for _, topic in metrics.READ_OFFSETS)}
+        ends = {topic: await bus.end_offset(topic, 0) for topic in sorted(wanted)}
+        for (sink, topic), offset in metrics.READ_OFFSETS.items():
+            if topic in ends:
+                metrics.SINK_LAG.set(max(0, ends[topic] - offset), sink, topics.short_name(topic))
+
+    await keep_probing("topics", settings.kafka.brokers or "the topics' file", ask)
 
 
 async def probe_api_server(settings: Settings) -> None:
     """For the reaper, which asks it nothing until there is something to do."""
-    from connectors.kubernetes.client import REQUEST_ERRORS, connect
+    from connectors.kubernetes.client import connect
 
     readiness.fail("api-server", "starting")
     async with connect(settings.kubernetes) as api:
-        while True:
-            try:
-                await api.get("/version")  # needs no role
-            except REQUEST_ERRORS as error:
-                readiness.fail("api-server", f"{api.host}: {str(error) or 'timed out'}")
-            else:
-                readiness.confirm("api-server", for_seconds=_LASTS_SECONDS, then=f"no answer from {api.host}")
-            await asyncio.sleep(EVERY_SECONDS)
+        await keep_probing("api-server", api.host, lambda: api.get("/version"))  # it needs no role
+
+
+async def keep_probing(check: str, place: str, ask: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    while True:
+        asking = asyncio.create_task(ask())
+        try:
+            # Second by second, so that a long fold on this event loop does not pass for a slow answer.
+            for _ in range(PATIENCE_SECONDS):
+                await asyncio.wait([asking], timeout=1)
+            if not asking.done():
+                readiness.fail(check, f"no answer from {place}")
+            await asking
+        except Exception as error:  # whether it is the end of the process is for the roles to say
+            readiness.fail(check, f"{place}: {str(error) or 'timed out'}")
+        else:
+            readiness.confirm(check)
+        finally:
+            asking.cancel()
+        await asyncio.sleep(EVERY_SECONDS)

@@ -10,6 +10,7 @@ from fallow.monitoring.cards import card_gauges
 from fallow.monitoring.fleet import Gauges, consolidation_gauges, fleet_gauges
 from schemas import metrics
 from schemas.bus import Bus
+from schemas.settings import Settings
 from schemas.times import MINUTE_MS
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import FleetFold
@@ -18,12 +19,16 @@ from streams.stage import Stage
 log = logging.getLogger(__name__)
 
 _LAGS_EVERY_SECONDS = 1
-_COUNT_EVERY_SECONDS = 5
+_COUNT_EVERY_SECONDS = 1
+_STALE_AFTER_MS = 10 * MINUTE_MS
 
 
 class WorkerGauges:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, settings: Settings, bus: Bus) -> None:
         self._bus = bus
+        dcgm = settings.dcgm
+        usual_lag_ms = dcgm.interval.ms + (dcgm.prometheus.delay.ms if dcgm.prometheus else 0)
+        self._max_lag_ms = usual_lag_ms + _STALE_AFTER_MS
         self._stages: set[Stage] = set()
         self._shown_at = 0.0
         self._started_ms = now_ms()
@@ -37,19 +42,25 @@ class WorkerGauges:
 
     async def run(self) -> None:
         while True:
-            try:
-                await self.count()
-            except Exception:  # accounting matters more than its gauges
-                log.exception("the fleet could not be counted")
+            await self.count()
             await asyncio.sleep(_COUNT_EVERY_SECONDS)
 
     async def count(self) -> None:
         """Only for stages that have moved, since it walks the whole fleet."""
-        for stage in list(self._stages):
+        for stage in list(filter(self._is_current, self._stages)):
             folded_ms = stage.folded_until_ms
             if stage not in self._counts or self._counts[stage][0] != folded_ms:
-                self._counts[stage] = folded_ms, await self._gauges(stage)
+                try:
+                    gauges = await self._gauges(stage)
+                except Exception:  # accounting matters more than its gauges
+                    log.exception("the fleet could not be counted")
+                    gauges = {}
+                self._counts[stage] = folded_ms, gauges
         self._publish()
+
+    def _is_current(self, stage: Stage) -> bool:
+        """Prometheus dates a gauge by its scrape. A stalled stage knows only the past."""
+        return stage in self._stages and now_ms() - stage.folded_until_ms <= self._max_lag_ms
 
     async def _gauges(self, stage: Stage) -> Gauges:
         """A fold with no rules has been told nothing yet, which is not the same as nothing being there."""
@@ -74,7 +85,7 @@ class WorkerGauges:
         metrics.STAGE_LAG.replace(lags)
         metrics.WATERMARK_AGE.replace(watermarks)
 
-        self._counts = {stage: count for stage, count in self._counts.items() if stage in self._stages}
+        self._counts = {stage: count for stage, count in self._counts.items() if self._is_current(stage)}
         gauges = {metric: values for _, each in self._counts.values() for metric, values in each.items()}
         for metric in metrics.FLEET:
             metric.replace(gauges.get(metric, {}))

@@ -57,7 +57,7 @@ async def patiently(work: Callable[[], Awaitable[T]]) -> T:
         except LedgerUnavailable as error:
             log.warning("%s. Trying again.", error)
             metrics.DATABASE_ERRORS.add()
-            readiness.fail("ledger", str(error))
+            readiness.fail("ledger", str(error), for_seconds=2 * RETRY_SECONDS)  # a full disk still reads
             await asyncio.sleep(RETRY_SECONDS)
 
 

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
+from schemas import metrics
 from schemas.bus import Message
 from schemas.control import Delivered, Snoozed
 from schemas.errors import FallowError
@@ -17,7 +18,9 @@ from sinks.chat.store import FORMAT_VERSION
 from tests.support.slack import APP_TOKEN, BOT_TOKEN, HOOK_KEY, TICKET, Posted
 
 
-async def test_a_429_is_waited_out_and_only_the_real_post_counts(world):
+async def test_a_429_is_waited_out_and_only_the_real_post_counts(world, monkeypatch):
+    for counter in (metrics.DELIVERIES, metrics.CHAT_FAILURES):
+        monkeypatch.setattr(counter, "values", {})
     world.slack.fail("chat.postMessage", 429, times=2)
     await world.warn()
     await world.run(40)
@@ -28,6 +31,7 @@ async def test_a_429_is_waited_out_and_only_the_real_post_counts(world):
     await world.run()
     (receipt,), (message,) = await world.control(Delivered), world.slack.messages
     assert receipt.sent_ms // SECOND_MS == int(float(message.ts))
+    assert (metrics.CHAT_FAILURES.values["slack",], metrics.DELIVERIES.values["slack",]) == (2, 1)
 
 
 async def test_a_limit_on_edits_holds_all_edits_and_no_warning(world):

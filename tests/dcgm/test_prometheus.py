@@ -11,6 +11,7 @@ from connectors.bus.sqlite import SqliteBus
 from connectors.clock import Backoff, now_ms
 from connectors.dcgm import prometheus as reader
 from connectors.writer import Writer
+from schemas import readiness
 from schemas.errors import FallowError
 from schemas.samples import Holder, Scrape
 from schemas.settings import DcgmSettings, PrometheusSettings
@@ -232,8 +233,10 @@ async def test_no_watermark_while_it_is_down(tmp_path, history, caplog, outage):
     ):
         await output.until(lambda: caplog.text.count("Samples wait at") >= 3)
         assert (output.watermark_ms, output.records) == (history.ms(0), [])
+        assert readiness.troubles()["dcgm"]
         down = False
         await read_all(output, history)
+        await output.until(lambda: readiness.troubles()["dcgm"] is None)
     assert steps(output) == list(range(STEPS))
 
 

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from connectors.bus.sqlite import SqliteBus
+from schemas import metrics, readiness
 from schemas.bus import Message
 from schemas.errors import FallowError
 from schemas.prices import Price
@@ -144,7 +145,11 @@ async def test_the_role_waits_out_a_crash_of_postgresql_and_sends_what_commands_
     async def has_all():
         return len(lines_of(ledger)) == 6 and await bus.end_offset(TOPICS.ledger, 0) == 3
 
+    async def is_ready():
+        return readiness.troubles()["ledger"] is None
+
     monkeypatch.setattr(sink, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(sink, "_PUBLISH_EVERY_SECONDS", 0.1)
     with closing(Ledger(postgresql.new_database())) as ledger:
         await deliver(bus, ledger, statement())
         adjusted(ledger, move("red", "blue"))
@@ -153,9 +158,11 @@ async def test_the_role_waits_out_a_crash_of_postgresql_and_sends_what_commands_
             role = asyncio.create_task(sink.run_ledger_sink(bus, "lab", TOPICS, ledger))
             await send(bus, statement(node="n2"))
             await until(has_complained)
+            assert readiness.troubles()["ledger"] and metrics.DATABASE_ERRORS.values[()]
         finally:
             postgresql.server.start()
         await until(has_all)
+        await until(is_ready)
         assert not role.done()
         role.cancel()
         await asyncio.wait([role])

@@ -2,6 +2,7 @@
 
 from connectors.bus.kafka_topics import ensure_topics
 from fallow.storage import open_bus, topic_specs
+from schemas import metrics
 from schemas.actions import ActionClosed, ActionPlanned, Surge, WaitingJob
 from schemas.bus import Message
 from schemas.control import Paused, Snoozed
@@ -91,13 +92,16 @@ async def test_caps_hold_over_a_restart(bench):
     assert await bench.turn(1.1) == ["applied: evicted"]
 
 
-async def test_the_breaker_latches_until_resume(bench):
+async def test_the_breaker_latches_until_resume(bench, monkeypatch):
+    for counter in (metrics.ACTIONS, metrics.REFUSALS):
+        monkeypatch.setattr(counter, "values", {})
     await planned_pod(bench, "few", surge=Surge(9, 9))
     await planned_pod(bench, "small-share", surge=Surge(49, 100))
     assert await bench.turn() == ["applied: evicted"] * 2
     surge = await planned_pod(bench, "surge", surge=Surge(50, 100))
     assert await bench.turn() == ["refused: breaker"]
     assert "50 of 100 GPU pods" in bench.last["summary"]
+    assert metrics.PAUSED.values == metrics.BREAKER.values == {(): 1}
 
     await bench.tell(ActionClosed, surge)
     await planned_pod(bench, "later")
@@ -107,6 +111,8 @@ async def test_the_breaker_latches_until_resume(bench):
     await planned_pod(bench, "same-surge", surge=Surge(50, 100))
     bench.restart()
     assert await bench.turn() == ["applied: evicted"] * 2
+    assert metrics.PAUSED.values == metrics.BREAKER.values == {(): 0}
+    assert (metrics.ACTIONS.values["reclaim", "applied"], metrics.REFUSALS.values["breaker",]) == (4, 2)
 
 
 async def test_a_pause_outlasts_its_record(bench):

@@ -54,6 +54,7 @@ class Kafka:
     scram_brokers: str  # SASL_SSL with SCRAM-SHA-512
     oauth_brokers: str  # SASL_SSL with OAUTHBEARER; a session ends after 3 seconds
     ca_file: str
+    server: Server
     username: str = _USERNAME
     password: str = _PASSWORD
 
@@ -82,8 +83,9 @@ def run_kafka(folder: Path):
     )
 
     log = folder / "kafka.log"
-    with Server([*java, "kafka.Kafka", properties], log, lambda: b"Kafka Server started" in log.read_bytes()):
-        yield Kafka(plain, scram, oauth, str(folder / "ca.pem"))
+    command = [*java, "kafka.Kafka", properties]
+    with Server(command, log, lambda: b"Kafka Server started" in log.read_bytes()) as server:
+        yield Kafka(plain, scram, oauth, str(folder / "ca.pem"), server)
 
 
 def unsecured_jwt(lifetime_seconds):

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -30,6 +30,16 @@ def run_to_end(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(f"{command} failed:\n{done.stdout}{done.stderr}", pytrace=False)
+
+
+@contextmanager
+def frozen(process):
+    """It keeps its connections and answers nothing, as if the network were cut."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 class Server:
@@ -70,6 +80,9 @@ class Server:
             self._process.send_signal(self._stop_signal)
             self._process.wait()
             self._process = None
+
+    def frozen(self):
+        return frozen(self._process)
 
     def _wait_until_ready(self):
         deadline = time.monotonic() + _START_SECONDS
