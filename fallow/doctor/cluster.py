@@ -1,0 +1,121 @@
+"""The API server, and one look at the cluster for the checks that need it."""
+
+import asyncio
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from connectors.clock import now_ms
+from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
+from connectors.kubernetes.directory import Directory
+from connectors.kubernetes.listing import list_once
+from connectors.kubernetes.watcher import DEVICES, PLACES
+from connectors.prices import price_book
+from fallow.census import GpuNode, gpu_nodes
+from fallow.doctor.checks import Check, count, ok, reason, sentence, shown, skipped
+from fallow.doctor.patience import Patience
+from schemas.dead_letters import DeadLetter
+from schemas.errors import FallowError
+from schemas.settings import Settings
+
+_WHERE = "kubernetes:\n  kubeconfig: /path/to/kubeconfig\n  context: NAME"
+
+
+class Look(NamedTuple):
+    nodes: list[GpuNode]
+    directory: Directory
+    is_priced: bool  # false if a rate is broken
+
+
+async def reach_api(
+    settings: Settings, stack: AsyncExitStack, patience: Patience
+) -> tuple[Kubernetes | None, Check]:
+    """The connection lasts as long as the stack."""
+    name, host = "kubernetes", None
+    try:
+        async with patience.for_an_answer():
+            api = await stack.enter_async_context(connect(settings.kubernetes))
+            host = shown(api.host)
+            await api.get("/api")  # unlike /version, it is not open to those who have not signed in
+            version, user = (await api.get("/version"))["gitVersion"], await _user(api)
+    except FallowError as error:
+        return None, Check(name, "fault", sentence(error), "In the config:", _WHERE)
+    except Exception as error:  # a kubeconfig's plugin, or whatever else is at that address, may do anything
+        if host is None:
+            summary = f"The kubeconfig or its exec plugin gives no credentials: {reason(error)}."
+            remedy = "Sign in until `kubectl auth whoami` works unattended, or name others in the config:"
+        elif isinstance(error, ApiError) and error.status in (401, 403):
+            summary = f"{host} does not accept the credentials: {reason(error)}."
+            remedy = "Renew them until `kubectl auth whoami` works, or name others in the config:"
+        else:
+            summary = f"Cannot reach {host}: {reason(error)}."
+            remedy = "See that `kubectl version` works from here, or name another cluster in the config:"
+        return None, Check(name, "fault", summary, remedy, _WHERE)
+    known = f", and knows these credentials as {user}" if user else ""
+    return api, ok(name, f"{host} runs {version}{known}.")
+
+
+async def _user(api: Kubernetes) -> str | None:
+    with suppress(ApiError):  # Kubernetes before 1.28 does not say
+        review = await api.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
+        return str(review["status"]["userInfo"]["username"])
+    return None
+
+
+async def look_at(api: Kubernetes, settings: Settings, patience: Patience) -> tuple[Look | None, list[Check]]:
+    letters: list[DeadLetter] = []
+    try:
+        async with patience.for_the_listing():
+            sightings = []
+            with suppress(ApiError):  # the check of rights tells of that
+                sightings = await list_once(api, DEVICES, letters.append)
+            sightings += await list_once(api, PLACES, letters.append)
+    except REQUEST_ERRORS as error:
+        if isinstance(error, ApiError) and error.status == 403:
+            return None, [skipped("nodes", "It needs the right to list nodes and pods.")]
+        remedy = "Check the API server's health. If it is only slow, raise --timeout."
+        return None, [Check("nodes", "fault", f"Cannot list nodes and pods: {reason(error)}.", remedy)]
+
+    directory, is_priced = Directory(), True
+    for sighting in sightings:
+        directory.see(sighting)
+    try:
+        price_book(settings)
+    except FallowError:  # the check of the config tells of that
+        settings, is_priced = replace(settings, prices=[], rate_cards=[]), False
+    nodes = gpu_nodes(sightings, settings, now_ms())
+    return Look(nodes, directory, is_priced), [_found(nodes), *_unreadable(letters)]
+
+
+async def awaited(look: Future[Look | None], patience: Patience) -> Look | None:
+    """For a check in another thread."""
+    with suppress(TimeoutError):
+        async with patience.for_the_listing():
+            return await asyncio.wrap_future(look)
+    return None
+
+
+def _found(nodes: list[GpuNode]) -> Check:
+    if not nodes:
+        return Check(
+            "nodes",
+            "warning",
+            "No node has NVIDIA GPUs, so there is nothing to account for.",
+            "Unless the GPU pool is scaled to zero, check kubernetes.context, and that NVIDIA's device "
+            "plugin or DRA driver runs.",
+        )
+    cards, pods = sum(node.record.cards for node in nodes), sum(len(node.pods) for node in nodes)
+    return ok(
+        "nodes", f"Found {count(cards, 'GPU')} on {count(len(nodes), 'node')}, and {count(pods, 'GPU pod')}."
+    )
+
+
+def _unreadable(letters: list[DeadLetter]) -> list[Check]:
+    summary = f"Fallow cannot read {count(len(letters), 'object')}, and leaves that out. The first:"
+    reasons = [letter.reason for letter in letters]
+    return [
+        Check("nodes.objects", "warning", f"{summary} {first}", "Correct that field.", subjects=reasons)
+        for first in reasons[:1]
+    ]

@@ -1,0 +1,107 @@
+"""Finds the exporters as the DCGM connector would, and scrapes each once."""
+
+import asyncio
+from concurrent.futures import Future
+
+import aiohttp
+from yarl import URL
+
+from connectors.clock import now_ms
+from connectors.dcgm.exporters import _LONGEST_SCRAPE_SECONDS, _download
+from connectors.dcgm.exposition import parse_exposition
+from connectors.dcgm.fields import fields_by_name
+from connectors.kubernetes.directory import Directory
+from fallow.doctor.checks import Check, by_extent, count, few, ok, reason, shown, skipped
+from fallow.doctor.cluster import Look, awaited
+from fallow.doctor.patience import Patience
+from fallow.doctor.samples import Sampled, check_samples
+from schemas.settings import DcgmSettings, Settings
+from schemas.times import Duration
+
+NAME = "dcgm.exporters"
+_FROM_PROMETHEUS = "dcgm:\n  prometheus: {url: http://HOST:9090}"
+
+
+async def check_exporters(settings: Settings, coming: Future[Look | None], patience: Patience) -> list[Check]:
+    dcgm, interval, look = settings.dcgm, _interval(settings), await awaited(coming, patience)
+    directory = look.directory if look else Directory()
+    targets: dict[str, str | None] = {url: directory.node_at(URL(url).host or "") for url in dcgm.urls}
+    if not targets and look is None:
+        return [skipped(NAME, "Finding them needs the cluster's pods."), interval]
+    targets = targets or {**directory.exporters(dcgm.namespace)}
+    if not targets:
+        return [_none_found(dcgm, directory, has_gpus=bool(look and look.nodes)), interval]
+
+    sampled, fields = Sampled(look), fields_by_name(dcgm.gpu_util_full_scale)
+    troubles: dict[str, str] = {}
+    time_ms = now_ms()
+
+    async def scrape(session: aiohttp.ClientSession, url: str, node: str | None) -> None:
+        try:
+            lines = await _download(session, url)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            troubles[url] = reason(error)
+            return
+        samples = sampled.new_samples(shown(url))
+        parse_exposition(lines, fields, samples)
+        stamps_ms = [stamp_ms for stamp_ms, _ in samples.rows]
+        if not stamps_ms:
+            troubles[url] = "the answer holds no DCGM field that Fallow reads"
+        elif all(stamp_ms and abs(stamp_ms - time_ms) >= dcgm.interval.ms for stamp_ms in stamps_ms):
+            troubles[url] = "its samples carry timestamps that are more than dcgm.interval from now"
+        else:
+            sampled.take(samples, time_ms, node)
+
+    connectors_seconds = min(_LONGEST_SCRAPE_SECONDS, 0.8 * dcgm.interval.seconds)
+    timeout = aiohttp.ClientTimeout(total=min(connectors_seconds, patience.timeout_seconds))
+    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
+        await asyncio.gather(*(scrape(session, url, node) for url, node in targets.items()))
+    sampled.told_of = {node for url in troubles if (node := targets[url])}
+    return [_reached(dcgm, targets, troubles), interval, *check_samples(sampled, settings, time_ms)]
+
+
+def _none_found(dcgm: DcgmSettings, directory: Directory, *, has_gpus: bool) -> Check:
+    if not has_gpus:
+        return skipped(NAME, "There is no GPU node for one to run on.")
+    where = f" in {dcgm.namespace}" if dcgm.namespace else ""
+    summary = f"No running pod{where} is named or labelled dcgm-exporter, so all held time is unmeasured."
+    if directory.exporters(None):
+        remedy = "They run in another namespace. Set dcgm.namespace to the one that this shows:"
+        return Check(NAME, "fault", summary, remedy, "kubectl get pods -A | grep dcgm-exporter")
+    remedy = (
+        "Run it, with dcgmExporter.enabled=true in the GPU Operator's Helm values. "
+        "If it has another name, list it in dcgm.urls, or read from Prometheus:"
+    )
+    return Check(NAME, "fault", summary, remedy, _FROM_PROMETHEUS)
+
+
+def _reached(dcgm: DcgmSettings, targets: dict[str, str | None], troubles: dict[str, str]) -> Check:
+    if not troubles:
+        return ok(NAME, f"Scraped {count(len(targets), 'exporter')}.")
+    urls = sorted(troubles)
+    names = [targets[url] or shown(url) for url in urls]
+    summary = (
+        f"Cannot use {len(urls):,} of {count(len(targets), 'exporter')}, so what pods hold there is "
+        f"unmeasured: {few(names)}. At {shown(urls[0])}: {troubles[urls[0]]}."
+    )
+    status = by_extent(len(urls), len(targets))
+    if dcgm.urls:
+        return Check(NAME, status, summary, "Correct dcgm.urls. Each ends in /metrics.", subjects=names)
+    remedy = (
+        "Read that pod's log, and let any NetworkPolicy admit Fallow to its port. "
+        "From outside the cluster, read from Prometheus:"
+    )
+    return Check(NAME, status, summary, remedy, _FROM_PROMETHEUS, names)
+
+
+def _interval(settings: Settings) -> Check:
+    interval, gap = settings.dcgm.interval, settings.max_sample_gap
+    if interval.ms <= gap.ms:
+        return ok("dcgm.interval", f"Scrapes come every {interval}, and a value stands for {gap}.")
+    return Check(
+        "dcgm.interval",
+        "fault",
+        f"dcgm.interval is {interval}, but a value stands for only {gap}, so no pod is ever found idle.",
+        "In the config:",
+        f"dcgm:\n  interval: {Duration(min(DcgmSettings().interval.ms, gap.ms))}",
+    )

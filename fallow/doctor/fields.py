@@ -1,0 +1,123 @@
+"""The DCGM fields that devices lack, and what each lack costs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from connectors.dcgm.fields import fields_by_name
+from fallow.doctor.checks import Check, Status, count, few, ok
+from schemas.samples import Signal, Values, sees_compute
+from schemas.settings import DcgmSettings
+
+# The classic name of each signal, which every version of the exporter takes.
+_NAMES = {field.signal: name for name, field in reversed(fields_by_name().items())}
+_ADD = (
+    "Add to the exporter's list of counters, which is dcgmExporter.config.data in the GPU Operator's Helm "
+    "values and customMetrics in dcgm-exporter's. Either replaces the whole default list:"
+)
+
+
+class Device(NamedTuple):
+    where: str  # its node, if that is known
+    is_instance: bool
+    values: Values
+
+    @property
+    def is_blind(self) -> bool:
+        return not sees_compute(self.values, is_instance=self.is_instance)
+
+
+class _Lack(NamedTuple):
+    name: str
+    status: Status
+    signals: tuple[Signal, ...]
+    cost: str
+    matters_for: Callable[[Device], bool] = lambda _: True
+
+
+_LACKS = (
+    _Lack(
+        "activity",
+        "fault",
+        ("gpu", "graphics"),
+        "Nothing else shows compute activity, so their pods' time is unmeasured.",
+        lambda device: device.is_blind and not device.is_instance,
+    ),
+    _Lack(
+        "mig",
+        "fault",
+        ("graphics",),
+        "These are MIG instances, for which GPU_UTIL says nothing, so their pods' time is unmeasured.",
+        lambda device: device.is_blind and device.is_instance,
+    ),
+    _Lack(
+        "bursts",
+        "warning",
+        ("graphics",),
+        "GPU_UTIL covers at most a second of each interval, so a pod that works in bursts may read as idle.",
+        lambda device: not device.is_blind and "sm" not in device.values,
+    ),
+    _Lack(
+        "video",
+        "warning",
+        ("encoder", "decoder"),
+        "A pod that only encodes or decodes video may read as idle.",
+        lambda device: not device.is_instance and "gpu" in device.values,  # not a card under MIG
+    ),
+    _Lack(
+        "energy",
+        "warning",
+        ("energy_mj",),
+        "An exporter that repeats old values cannot be told from an idle card.",
+    ),
+    _Lack(
+        "stalled",
+        "warning",
+        ("tensor", "dram", "power_watts"),
+        "A hung job there is never found stalled, and counts as busy.",
+    ),
+)
+
+
+def check_fields(devices: list[Device], settings: DcgmSettings) -> list[Check]:
+    checks = [check for lack in _LACKS if (check := _check(lack, devices, settings))]
+    return checks + _scale(devices, settings) or [
+        ok("dcgm.fields", f"No field that Fallow needs is missing on {count(len(devices), 'device')}.")
+    ]
+
+
+def _check(lack: _Lack, devices: list[Device], settings: DcgmSettings) -> Check | None:
+    lacking = [
+        device
+        for device in devices
+        if lack.matters_for(device) and not device.values.keys() >= {*lack.signals}
+    ]
+    if not lacking:
+        return None
+    signals = [signal for signal in lack.signals if any(signal not in device.values for device in lacking)]
+    names, places = [_NAMES[signal] for signal in signals], sorted({device.where for device in lacking})
+    advice = [_ADD]
+    if any(name.startswith("DCGM_FI_PROF_") for name in names):
+        advice.insert(0, "PROF fields need a data-centre GPU, and SYS_ADMIN for the exporter.")
+    if settings.prometheus and settings.prometheus.metrics:
+        advice.insert(0, "See that dcgm.prometheus.metrics lists them.")
+    return Check(
+        f"dcgm.fields.{lack.name}",
+        lack.status,
+        f"No {' or '.join(names)} for {len(lacking):,} of {count(len(devices), 'device')}, "
+        f"on {few(places)}. {lack.cost}",
+        " ".join(advice),
+        "\n".join(
+            f"{name}, {'counter' if signal == 'energy_mj' else 'gauge'}, Read by Fallow."
+            for signal, name in zip(signals, names, strict=True)
+        ),
+        places,
+    )
+
+
+def _scale(devices: list[Device], settings: DcgmSettings) -> list[Check]:
+    """DCGM gives whole percents, so fractions that never pass 1 have been rescaled on the way."""
+    raw = [device.values["gpu"] * 100 for device in devices if "gpu" in device.values]
+    if settings.gpu_util_full_scale != 100 or not any(0 < value < 1 for value in raw) or max(raw) > 1:
+        return []
+    summary = "DCGM_FI_DEV_GPU_UTIL runs from 0 to 1 here, and not to 100, so a busy card may read as idle."
+    return [Check("dcgm.fields.scale", "fault", summary, "In the config:", "dcgm:\n  gpu_util_full_scale: 1")]

@@ -1,0 +1,147 @@
+"""Prometheus: whether it answers, its DCGM series, and how often and how late they come."""
+
+import asyncio
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from itertools import pairwise
+from statistics import median
+
+import aiohttp
+import msgspec
+
+from connectors.clock import now_ms
+from connectors.dcgm.answers import parse_answer
+from connectors.dcgm.prometheus_api import PrometheusApi, RefusedError
+from fallow.doctor.checks import Check, ok, reason, sentence, shown
+from fallow.doctor.cluster import Look, awaited
+from fallow.doctor.patience import Patience
+from fallow.doctor.samples import Sampled, check_samples
+from fallow.doctor.state_metrics import NAME as STATE_METRICS
+from fallow.doctor.state_metrics import check_state_metrics
+from fallow.doctor.store import Series, Store, selector, series_in
+from schemas.errors import FallowError
+from schemas.settings import PrometheusSettings, Settings
+from schemas.times import SECOND_MS, Duration, ceil_to
+
+NAME = "dcgm.prometheus"
+_LOOK_BACK = "1h"
+_PROBES = 5  # devices whose stored samples are read, for their times
+_LAST_GAPS = 5
+_JITTER = 1.02
+_ERRORS = (aiohttp.ClientError, OSError, ValueError)
+_SCRAPE_EXPORTER = "dcgmExporter:\n  serviceMonitor: {enabled: true, interval: 15s}"
+
+
+async def check_prometheus(
+    settings: Settings, prometheus: PrometheusSettings, look: Future[Look | None], patience: Patience
+) -> list[Check]:
+    url = shown(prometheus.url)
+    try:
+        api = PrometheusApi(settings.dcgm, prometheus)
+        session = api.session()
+    except (FallowError, ValueError) as error:
+        return [Check(NAME, "fault", sentence(error), "Correct that in the config's dcgm.prometheus.")]
+    async with session:
+        store = Store(api, session, now_ms())
+        try:
+            async with patience.for_an_answer():
+                await store.ask("vector(1)")
+        except _ERRORS as error:
+            return [_unreachable(url, error)]
+        awaited_look = asyncio.create_task(awaited(look, patience))
+        dcgm, state = await asyncio.gather(
+            patience.guarded(NAME, _dcgm(store, settings, prometheus, awaited_look)),
+            patience.guarded(STATE_METRICS, check_state_metrics(store, prometheus.match)),
+        )
+    return dcgm + state
+
+
+def _unreachable(url: str, error: Exception) -> Check:
+    why = "the answer is not Prometheus's" if isinstance(error, msgspec.DecodeError) else reason(error)
+    remedy, key = (
+        "Give the URL that comes before /api/v1/query, and see that it can be reached from here.",
+        None,
+    )
+    if isinstance(error, RefusedError) and error.status in (401, 403):
+        remedy = "Give it a bearer token, and for Mimir the tenant, in the config's dcgm.prometheus:"
+        key = "token_file: /path/to/token\nheaders: {X-Scope-OrgID: TENANT}"
+    elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+        remedy, key = (
+            "Name its certificate authority in the config's dcgm.prometheus:",
+            "ca_file: /path/to/ca.pem",
+        )
+    return Check(NAME, "fault", f"Cannot query {url}: {why}.", remedy, key)
+
+
+async def _dcgm(
+    store: Store, settings: Settings, prometheus: PrometheusSettings, look: Awaitable[Look | None]
+) -> list[Check]:
+    selectors, url = store.api.dcgm_selectors, shown(prometheus.url)
+    answers = [await store.ask(each) for each in selectors]
+    if not any(map(series_in, answers)):  # they may be scraped too seldom, or no longer
+        answers = [await store.ask(f"last_over_time({each}[{_LOOK_BACK}])") for each in selectors]
+    if not (found := [series for answer in answers for series in series_in(answer)]):
+        remedy = "Have Prometheus scrape dcgm-exporter. In the GPU Operator's Helm values:"
+        if prometheus.match or prometheus.metrics:
+            remedy = f"Check dcgm.prometheus.match and metrics. {remedy}"
+        summary = f"{url} has no DCGM series from the last hour, so all held time is unmeasured."
+        return [Check(NAME, "fault", summary, remedy, _SCRAPE_EXPORTER)]
+
+    timing = await _timing(store, found, settings, prometheus)
+    sampled = Sampled(await look)
+    samples = sampled.new_samples(url)
+    for answer in answers:
+        parse_answer(answer, store.api.fields, samples)
+    sampled.take(samples, store.time_ms)
+    reached = ok(NAME, f"{url} has {len(found):,} DCGM series that Fallow reads.")
+    return [reached, *timing, *check_samples(sampled, settings, store.time_ms)]
+
+
+async def _timing(
+    store: Store, found: list[Series], settings: Settings, prometheus: PrometheusSettings
+) -> list[Check]:
+    """From the stored samples of one device for each scrape job."""
+    jobs = {series.metric.get("job"): series.metric for series in found}
+    intervals_ms, newest_ms = [], 0
+    for labels in list(jobs.values())[:_PROBES]:
+        # Without the holder's labels, since each new pod starts a new series.
+        device = {key: text for key, text in labels.items() if key.lower() in ("__name__", "uuid", "job")}
+        stored = await store.series(f"{selector(prometheus.match | device)}[{_LOOK_BACK}]")
+        times_ms = sorted({round(seconds * 1000) for series in stored for seconds, _ in series.values})
+        gaps_ms = [later - earlier for earlier, later in pairwise(times_ms)][-_LAST_GAPS:]
+        intervals_ms += [round(median(gaps_ms) / SECOND_MS) * SECOND_MS] if gaps_ms else []
+        newest_ms = max([newest_ms, *times_ms])
+    if not intervals_ms:
+        summary = "No device has two samples in the last hour, so the scrape interval is not known."
+        return [Check("dcgm.interval", "warning", summary, "Try again after the next scrape.")]
+    interval_ms = max(intervals_ms)
+    return [_interval(interval_ms, settings), *_lag(store.time_ms - newest_ms, interval_ms, prometheus)]
+
+
+def _interval(interval_ms: int, settings: Settings) -> Check:
+    gap = settings.max_sample_gap
+    summary = f"Samples come every {Duration(interval_ms)}, and a value stands for {gap}"
+    if interval_ms * _JITTER <= gap.ms:  # a scrape that is a moment late must not leave a gap
+        return ok("dcgm.interval", f"{summary}.")
+    remedy = (
+        f"Set `max_sample_gap: {Duration(2 * interval_ms)}` in the config. "
+        "Better, scrape more often. In the GPU Operator's Helm values:"
+    )
+    return Check(
+        "dcgm.interval", "fault", f"{summary}, so pods are not found idle.", remedy, _SCRAPE_EXPORTER
+    )
+
+
+def _lag(age_ms: int, interval_ms: int, prometheus: PrometheusSettings) -> list[Check]:
+    if age_ms <= interval_ms + prometheus.delay.ms:
+        return []
+    age = Duration(ceil_to(age_ms, SECOND_MS))
+    return [
+        Check(
+            "dcgm.delay",
+            "warning",
+            f"The newest sample is {age} old. One stored over {prometheus.delay} late is never read.",
+            "If the exporters are up and the clocks right, remote write lags. Under dcgm.prometheus:",
+            f"delay: {age}",
+        )
+    ]

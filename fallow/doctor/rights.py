@@ -1,0 +1,146 @@
+"""Whether these credentials may do all that each role will."""
+
+import asyncio
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from connectors.kubernetes.access import Need, Right, is_allowed, rules_yaml, watching
+from connectors.kubernetes.client import ApiError, Kubernetes
+from connectors.kubernetes.listing import is_installed, list_once
+from connectors.kubernetes.watch import Resource
+from connectors.kubernetes.watcher import OWNERS, PLACES, everything
+from fallow.doctor.checks import Check, Status, count, few, ok, skipped
+from fallow.roles import Role
+from schemas.settings import Settings
+from sinks.reaper import rights as reaper
+from sinks.reaper.live import POD_METRICS
+
+EVERYWHERE = ""
+_AT_ONCE = 8
+_MOST_NAMESPACES = 50  # to ask about one by one
+_KARPENTER_LOG = [Need(Right("", "pods", "list")), Need(Right("", "pods/log", "get"))]
+_USAGE = [
+    Need(Right.to("list", POD_METRICS._replace(plural=each)), POD_METRICS) for each in ("nodes", "pods")
+]
+
+
+class Duty(NamedTuple):
+    name: str
+    needs: list[Need]
+    namespaces: list[str]  # which may have wildcards
+    without: str  # what follows if a right is lacking
+    status: Status = "fault"
+
+
+def reads_usage(settings: Settings, roles: Collection[Role]) -> bool:
+    return Role.KUBERNETES in roles and settings.dashboard.enabled
+
+
+def duties(settings: Settings, roles: Collection[Role]) -> list[Duty]:
+    found, stops = [], "Fallow will stop at its start"
+    if Role.KUBERNETES in roles:
+        found.append(Duty("rbac.kubernetes", watching(everything(settings)), [EVERYWHERE], stops))
+    elif Role.DCGM in roles:  # in one process, the two share their watches
+        found.append(Duty("rbac.dcgm", watching(PLACES), [EVERYWHERE], stops))
+    if reads_usage(settings, roles):
+        blank = "the dashboard shows no CPU or memory use"
+        found.append(Duty("rbac.metrics-api", _USAGE, [EVERYWHERE], blank, "warning"))
+    if Role.KARPENTER in roles and settings.karpenter and not settings.karpenter.file:
+        found.append(Duty("rbac.karpenter", _KARPENTER_LOG, [settings.karpenter.namespace], stops))
+    if Role.REAPER in roles:
+        refuses = "the reaper will refuse the actions that need them"
+        found.append(Duty("rbac.reaper", reaper.to_check(settings), _policed(settings), refuses))
+        if switched_on := settings.reaper.namespaces:
+            found.append(Duty("rbac.reaper-actions", reaper.to_act(settings), switched_on, refuses))
+    return found
+
+
+def _policed(settings: Settings) -> list[str]:
+    matched = [policy.match.namespace or "*" for policy in settings.policies]
+    patterns = [name.lower() for each in matched for name in ([each] if isinstance(each, str) else each)]
+    return [EVERYWHERE] if "*" in patterns else patterns
+
+
+async def check_rights(api: Kubernetes, settings: Settings, duty: Duty) -> list[Check]:
+    return await _Reviewer(api, settings).check(duty)
+
+
+class _Reviewer:
+    def __init__(self, api: Kubernetes, settings: Settings) -> None:
+        self._api = api
+        self._settings = settings
+        self._turn = asyncio.Semaphore(_AT_ONCE)
+
+    async def check(self, duty: Duty) -> list[Check]:
+        needs = list(dict.fromkeys(duty.needs))
+        kinds = list({need.only_with for need in needs if need.only_with})
+        installed = dict(zip(kinds, await asyncio.gather(*map(self._is_installed, kinds)), strict=True))
+        rights = list(dict.fromkeys(right for right, kind in needs if kind is None or installed[kind]))
+        if not rights:
+            return []
+        denied = {EVERYWHERE: await self._denied(rights, EVERYWHERE)}
+        unasked: list[str] = []
+        if (lacking := denied[EVERYWHERE]) and duty.namespaces != [EVERYWHERE]:
+            names, unasked = await self._expand(duty.namespaces)
+            denied = {name: await self._denied(lacking, name) for name in names}
+        if denied := {name: each for name, each in denied.items() if each}:
+            return [_refused(duty, denied)]
+        if unasked:
+            return [skipped(duty.name, f"Not granted cluster-wide, and not asked for {few(unasked)}.")]
+        return [ok(duty.name, f"Granted: all {count(len(rights), 'right')}.")]
+
+    async def _is_installed(self, resource: Resource) -> bool:
+        async with self._turn:
+            try:
+                return await is_installed(self._api, resource)
+            except ApiError:  # an API that is registered but down, as metrics-server often is
+                return True
+
+    async def _denied(self, rights: list[Right], namespace: str) -> list[Right]:
+        async def ask(right: Right) -> bool:
+            async with self._turn:
+                return await is_allowed(self._api, right, namespace)
+
+        answers = await asyncio.gather(*map(ask, rights))
+        return [right for right, allowed in zip(rights, answers, strict=True) if not allowed]
+
+    async def _expand(self, patterns: list[str]) -> tuple[list[str], list[str]]:
+        """The namespaces to ask about, and those or the patterns that cannot be."""
+        wild = [pattern for pattern in patterns if re.search(r"[*?\[]", pattern)]
+        names = [pattern for pattern in patterns if pattern not in wild]
+        if wild:
+            try:
+                listed = await list_once(
+                    self._api, [r for r in OWNERS if r.kind == "Namespace"], lambda _: None
+                )
+            except ApiError:
+                return names, wild
+            names += [
+                name
+                for name in (sighting.object.metadata.name for sighting in listed)
+                if _matches(name, wild) and not _matches(name, self._settings.system_namespaces)
+            ]
+        names = list(dict.fromkeys(names))
+        return names[:_MOST_NAMESPACES], names[_MOST_NAMESPACES:]
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _refused(duty: Duty, denied: dict[str, list[Right]]) -> Check:
+    rights = sorted({right for each in denied.values() for right in each})
+    if EVERYWHERE in denied:
+        where, role = "cluster-wide", "a ClusterRole that a ClusterRoleBinding gives to these credentials"
+    else:
+        where, role = f"in {few(denied)}", "a role that a RoleBinding there gives to these credentials"
+    return Check(
+        duty.name,
+        duty.status,
+        f"Not allowed {where}: {few(map(str, rights))}. So {duty.without}.",
+        f"Add to the rules of {role}:",
+        rules_yaml(rights),
+        [f"{right} in {space}" if space else str(right) for space, each in denied.items() for right in each],
+    )

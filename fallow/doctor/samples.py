@@ -1,0 +1,175 @@
+"""What one round of samples says, from either source: whose they are, and which node's."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from connectors.dcgm.samples import Samples
+from connectors.dcgm.series import Series
+from fallow.census import GpuNode
+from fallow.doctor.checks import Check, by_extent, count, few, ok, skipped
+from fallow.doctor.cluster import Look
+from fallow.doctor.fields import Device, check_fields
+from schemas.dead_letters import DeadLetter
+from schemas.lifecycle import Pod
+from schemas.samples import Holder
+from schemas.settings import Settings
+from schemas.times import MINUTE_MS
+
+_POD_LABELS = "dcgm.pod-labels"
+_LABELLED_AFTER_MS = 3 * MINUTE_MS  # of a pod's binding: the exporter collects, and is then scraped
+_NODE_NAME = "- name: NODE_NAME\n  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}"
+
+
+class Sampled:
+    def __init__(self, look: Look | None) -> None:
+        self.look = look
+        self.devices: dict[tuple[str, str], Device] = {}  # by UUID and MIG instance
+        self.holders: dict[str, set[Holder]] = defaultdict(set)  # by node, for each that has samples
+        self.has_holders = False
+        self.unplaced: list[DeadLetter] = []
+        self.malformed: list[DeadLetter] = []
+        self.told_of: set[str] = set()  # nodes whose silence another check explains
+
+    def new_samples(self, source: str) -> Samples:
+        return Samples(source, self.malformed.append)
+
+    def take(self, samples: Samples, time_ms: int, node: str | None = None) -> None:
+        def locate(series: Series, at_ms: int) -> str | None:
+            return node or (self.look.directory.locate(series, at_ms) if self.look else None)
+
+        for (_, series), values in samples.rows.items():
+            where = locate(series, time_ms) or series.hostname or series.uuid
+            device = Device(where, bool(series.instance), {})
+            self.devices.setdefault((series.uuid, series.instance), device).values.update(values)
+            self.has_holders |= series.holder is not None
+        samples.reject = self.unplaced.append
+        for scrape in samples.scrapes(locate, time_ms):
+            self.holders[scrape.node].update(each for reading in scrape.readings for each in reading.holders)
+
+
+def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Check]:
+    checks = _malformed(sampled.malformed)
+    if not sampled.devices:
+        return checks
+    if sampled.look:
+        checks += _placement(sampled, settings)
+        checks += _coverage(sampled, sampled.look.nodes)
+        checks += _pod_labels(sampled, sampled.look.nodes, settings, time_ms)
+    elif sampled.has_holders:
+        checks.append(skipped(_POD_LABELS, "Some samples name a pod. Comparing needs the cluster's pods."))
+    else:
+        summary = "No sample names a pod. If pods hold GPUs now, their time is unmeasured."
+        checks.append(Check(_POD_LABELS, "warning", summary, *_labelling([], settings)))
+    return checks + check_fields(list(sampled.devices.values()), settings.dcgm)
+
+
+def _malformed(letters: list[DeadLetter]) -> list[Check]:
+    summary = f"Fallow cannot read {count(len(letters), 'sample')}. The first is at"
+    remedy = "Keep the UUID label in any relabelling, and scrape nothing but dcgm-exporter."
+    return [Check("dcgm.format", "warning", f"{summary} {first}.", remedy) for first in letters[:1]]
+
+
+def _placement(sampled: Sampled, settings: Settings) -> list[Check]:
+    if not sampled.unplaced:
+        return [ok("dcgm.placement", "Every sample belongs to a node.")]
+    cards = sorted({letter.excerpt for letter in sampled.unplaced})
+    remedy = "Give dcgm-exporter its node's name. In its container's env:"
+    if settings.dcgm.prometheus:
+        remedy = f"If the store holds other clusters too, set dcgm.prometheus.match. {remedy}"
+    return [
+        Check(
+            "dcgm.placement",
+            "warning" if sampled.holders else "fault",
+            f"The samples of {count(len(cards), 'GPU')} belong to no node, and are dropped. "
+            f"There is {sampled.unplaced[0].reason}.",
+            remedy,
+            _NODE_NAME,
+            cards,
+        )
+    ]
+
+
+def _coverage(sampled: Sampled, nodes: list[GpuNode]) -> list[Check]:
+    # A node that is starting or broken has no exporter yet, and nothing is to be changed for that.
+    in_use = [node for node in nodes if node.record.schedulable or node.pods]
+    silent = [node for node in in_use if node.record.node not in sampled.holders]
+    if not silent:
+        return [ok("dcgm.coverage", "Every GPU node in use has samples.")]
+    if not (silent := [node for node in silent if node.record.node not in sampled.told_of]):
+        return []
+    names = [node.record.node for node in silent]
+    remedy, paste = "See why no exporter runs or is scraped there:", f"kubectl describe node {names[0]}"
+    if taints := sorted({taint.key for node in silent for taint in node.host.taints}):
+        remedy = (
+            "They have taints. Unless the exporter tolerates those already, add to daemonsets.tolerations in "
+            "the GPU Operator's Helm values, or to tolerations in dcgm-exporter's:"
+        )
+        paste = "\n".join(f"- {{key: {key}, operator: Exists}}" for key in taints)
+    summary = (
+        f"There are no samples from {len(names):,} of {count(len(in_use), 'GPU node')}, "
+        f"so what pods hold there is unmeasured: {few(names)}."
+    )
+    return [Check("dcgm.coverage", by_extent(len(names), len(in_use)), summary, remedy, paste, names)]
+
+
+class _Holding(NamedTuple):
+    pod: Pod
+    node: GpuNode
+
+
+def _pod_labels(sampled: Sampled, nodes: list[GpuNode], settings: Settings, time_ms: int) -> list[Check]:
+    holdings = [
+        _Holding(pod, node)
+        for node in nodes
+        for pod in node.pods
+        if node.record.node in sampled.holders
+        and pod.bound_ms + _LABELLED_AFTER_MS <= time_ms
+        and _needs_label(pod, node)
+    ]
+    if not holdings:
+        return [skipped(_POD_LABELS, "No pod that needs them has held a GPU for 3 minutes.")]
+    unnamed = [each for each in holdings if not _is_named(each, sampled.holders[each.pod.node])]
+    if not unnamed:
+        return [ok(_POD_LABELS, "The samples name the pods that hold GPUs.")]
+    names = [f"{pod.namespace}/{pod.name}" for pod, _ in unnamed]
+    summary = (
+        f"No sample names {len(names):,} of {count(len(holdings), 'GPU pod')}, "
+        f"whose time is therefore unmeasured and never found idle: {few(names)}."
+    )
+    status = by_extent(len(unnamed), len(holdings))
+    return [Check(_POD_LABELS, status, summary, *_labelling(unnamed, settings), names)]
+
+
+def _needs_label(pod: Pod, node: GpuNode) -> bool:
+    """Under DRA, Kubernetes itself says which card."""
+    return bool(pod.plain_requests()) or any(
+        not device.card or node.record.pool(device.resource).slices for device in pod.devices
+    )
+
+
+def _is_named(holding: _Holding, holders: set[Holder]) -> bool:
+    pod, node = holding
+    # A shared device names only one of its pods.
+    if pod.devices or all(node.record.pool(resource).replicas > 1 for resource in pod.requests):
+        return bool(holders)
+    return any((holder.namespace, holder.pod) == (pod.namespace, pod.name) for holder in holders)
+
+
+def _labelling(unnamed: list[_Holding], settings: Settings) -> tuple[str, str]:
+    resources = {resource for pod, _ in unnamed for resource in pod.plain_requests()}
+    variables = {"DCGM_EXPORTER_KUBERNETES": "true"}
+    if renamed := sorted(resource for resource in resources if resource.endswith(".shared")):
+        variables["NVIDIA_RESOURCE_NAMES"] = ",".join(renamed)
+    if any(pod.devices for pod, _ in unnamed):
+        variables["KUBERNETES_ENABLE_DRA"] = "true"
+    if any("cloud.google.com/gke-accelerator" in node.host.labels for _, node in unnamed):
+        variables["DCGM_EXPORTER_KUBERNETES_GPU_ID_TYPE"] = "device-name"
+    advice = ["See that dcgm-exporter mounts the kubelet's /var/lib/kubelet/pod-resources."]
+    if settings.dcgm.prometheus:
+        advice.append("See that no relabelling drops pod, namespace, exported_pod or exported_namespace.")
+    if any(node.record.pool(resource).slices for pod, node in unnamed for resource in pod.requests):
+        advice.append("For MIG instances, use dcgm-exporter 4.8.3 or later.")
+    advice.append("Add to dcgmExporter.env in the GPU Operator's Helm values, or to its container's env:")
+    return " ".join(advice), "\n".join(
+        f'- {{name: {key}, value: "{text}"}}' for key, text in variables.items()
+    )

@@ -1,0 +1,56 @@
+"""What the reaper must be allowed to do in a namespace, given the config."""
+
+from connectors.kubernetes.access import Need, Right
+from connectors.kubernetes.watch import Resource
+from schemas.owner_kinds import OwnerKind
+from schemas.policies import Policy
+from schemas.settings import Settings
+from sinks.reaper import live
+
+
+def policies_that_check_cpu(settings: Settings) -> list[Policy]:
+    return [
+        policy
+        for policy in settings.policies
+        if (policy.reclaim_after or policy.share_after or policy.on_demand) and not policy.skip_cpu_check
+    ]
+
+
+def to_check(settings: Settings) -> list[Need]:
+    """Also in a dry run."""
+    # It learns that one of these is not installed by listing it, and 403 comes before 404.
+    always = [
+        live.PODS,
+        live.BUDGETS,
+        live._AUTOSCALERS,
+        live._CRON_JOBS,
+        live.SCALED_OBJECTS,
+        live.WORKLOADS,
+    ]
+    always += [live.POD_METRICS] if policies_that_check_cpu(settings) else []
+    owners = map(_resource_of, settings.kinds().values())
+    return [
+        Need(Right("", "namespaces", "get")),
+        *(Need(Right.to("list", resource)) for resource in always),
+        *(Need(Right.to("list", resource), resource) for resource in owners),
+    ]
+
+
+def to_act(settings: Settings) -> list[Need]:
+    """Only where it is switched on."""
+    levers = [live.SCALED_OBJECTS, live.WORKLOADS]
+    levers += [
+        _resource_of(kind)
+        for kind in settings.kinds().values()
+        if kind.replicas_field or kind.suspend_field or kind.stop_annotation or kind.pod_specs
+    ]
+    evicts = any(policy.evict_bare_pods for policy in settings.policies)
+    return [
+        *(Need(Right.to(verb, live.EVENTS)) for verb in ("create", "get")),
+        *([Need(Right.to("create", live.PODS, "eviction"))] if evicts else []),
+        *(Need(Right.to("patch", resource), resource) for resource in levers),
+    ]
+
+
+def _resource_of(kind: OwnerKind) -> Resource:
+    return Resource(kind.kind, kind.api_version, kind.plural)
