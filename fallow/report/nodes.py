@@ -13,6 +13,11 @@ from schemas.scheduling import CORDON_TAINTS, DRA_PREFIX, GPU, UNREADY_TAINTS
 _SHARING_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
 
 
+class Units(Struct):
+    allocatable: int
+    held: int
+
+
 class NodeRow(Struct):
     name: str
     status: str
@@ -22,7 +27,7 @@ class NodeRow(Struct):
     mig_instances: dict[str, int]  # by profile
     sharing: list[str]
     replicas: int
-    allocatable: dict[str, int]  # by resource, in its own units
+    resources: dict[str, Units]  # in the units that pods ask for
     pods: int
     held_gpus: float
     free_gpus: float
@@ -32,6 +37,7 @@ class NodeRow(Struct):
 def row_of(node: GpuNode) -> NodeRow:
     record, labels = node.record, node.host.labels
     pools = {resource: pool for resource, pool in sorted(record.pools.items()) if pool.allocatable}
+    taken = sum((Counter(pod.units_taken()) for pod in node.pods), Counter[str]())
     instances: Counter[str] = Counter()
     for resource, pool in pools.items():
         if pool.slices:
@@ -52,7 +58,9 @@ def row_of(node: GpuNode) -> NodeRow:
         mig_instances=dict(instances),
         sharing=sharing,
         replicas=replicas,
-        allocatable={resource: pool.allocatable for resource, pool in pools.items()},
+        resources={
+            name: Units(record.pool(name).allocatable, taken[name]) for name in sorted({*pools, *taken})
+        },
         pods=len(node.pods),
         held_gpus=float(node.held),
         free_gpus=float(node.free),
@@ -61,7 +69,7 @@ def row_of(node: GpuNode) -> NodeRow:
 
 
 def table_of(rows: list[NodeRow], title: str) -> Table:
-    columns = ["Name", "Status", "Product", "MIG", "Sharing", "GPUs", "Held", "Free"]
+    columns = ["Name", "Status", "Product", "MIG", "Sharing", "GPUs", "Held", "Free", "Unavailable"]
     cells = [
         [
             row.name,
@@ -69,7 +77,7 @@ def table_of(rows: list[NodeRow], title: str) -> Table:
             row.product or "unknown",
             _mig_text(row),
             ", ".join(_sharing_text(way, row.replicas) for way in row.sharing),
-            *map(_cards_text, (row.gpus, row.held_gpus, row.free_gpus)),
+            *map(_cards_text, (row.gpus, row.held_gpus, row.free_gpus, row.unavailable_gpus)),
         ]
         for row in rows
     ]
