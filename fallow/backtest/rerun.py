@@ -7,26 +7,28 @@ the findings, and what is left to fold is which rule each pod is under, and the 
 import asyncio
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from connectors.bus.reader import read_topic
+from connectors.recording.period import Period
 from connectors.writer import clamp
+from fallow.backtest.timed import TimedFold
 from fallow.backtest.trial import Trial
 from fallow.folding import Folded
 from fallow.minutes import steps
 from schemas.events import Event, IdleEvent
-from schemas.fleet import FleetRecord, Found, Repeat, Ruled
-from schemas.lifecycle import Change, LifecycleRecord, Pod, Stop
-from schemas.objects import ObjectRecord
-from schemas.policies import Rule
+from schemas.fleet import Found, Ruled
+from schemas.lifecycle import Change, LifecycleRecord, Pod
+from schemas.objects import ObjectRecord, PendingPod, Resident
+from schemas.policies import Consent, Rule
 from schemas.settings import Settings
-from schemas.times import LATEST_MS, MINUTE_MS, parse_time
-from streams.folds.cluster import in_order
+from schemas.times import MINUTE_MS, parse_time
 from streams.folds.fleet import FleetFold
 from streams.folds.node import NodeFold
 from streams.stage import MINUTES_AT_ONCE
@@ -61,26 +63,34 @@ class Changes(NamedTuple):
 
 async def rerun(done: Folded, changes: Changes) -> Trial:
     """The settings of `changes` may differ from those of `done` in their policies and shared pool."""
-    settings, end_ms = changes.settings, done.period.closed_ms
-    stale, decided = _judged_differently(done, changes), []
-    for node, records in changes.by_node.items():
+    return await decide(await fleet_records(done, changes), done.period)
+
+
+async def fleet_records(done: Folded, changes: Changes) -> list[Change]:
+    """What the fleet fold would have got, less the tallies. The oldest comes first."""
+    stale, records = _judged_differently(done, changes), list[Change](changes.objects)
+    for node, lifecycle in changes.by_node.items():
         scrapes = done.recording.scrapes_of(node, done.period) if node in stale else ()
-        inputs = heapq.merge([settings.rules(0)], records, scrapes, key=_TIME)
-        for outputs in steps(NodeFold(), inputs, end_ms):
-            decided += [each for each in outputs if isinstance(each, Ruled | Found)]
+        inputs = heapq.merge([changes.settings.rules(0)], lifecycle, scrapes, key=_TIME)
+        for outputs in steps(NodeFold(), inputs, done.period.closed_ms):
+            records += [each for each in outputs if isinstance(each, Ruled | Found)]
         await asyncio.sleep(0)  # so that Ctrl-C is heard
 
-    topic = done.settings.topics().idle_events
-    told = [message.value async for messages in read_topic(done.bus, topic) for message in messages]
-    found = (
-        Found(time_ms=parse_time(event.time) - MINUTE_MS, event=event)
-        for event in map(msgspec.json.Decoder(IdleEvent).decode, told)
-        if event.data.node not in stale
-    )
-    trial = Trial(done.period.end_ms)
-    fold = FleetFold() if any(policy.on_demand for policy in settings.policies) else _TimedFold()
-    inputs = heapq.merge(changes.objects, sorted(decided, key=_TIME), _each_once(found), key=_TIME)
-    for count, outputs in enumerate(steps(fold, inputs, end_ms)):
+    decode, newest_ms = msgspec.json.Decoder(IdleEvent).decode, 0
+    async for messages in read_topic(done.bus, done.settings.topics().idle_events):
+        for event in (decode(message.value) for message in messages):
+            # A worker on Kafka may send some minutes again. The fold itself drops repeats within a minute.
+            if (time_ms := parse_time(event.time) - MINUTE_MS) >= newest_ms:
+                newest_ms = time_ms
+                records += [] if event.data.node in stale else [Found(time_ms=time_ms, event=event)]
+    return sorted(records, key=_TIME)
+
+
+async def decide(records: Sequence[Change], period: Period) -> Trial:
+    """Only a rule on demand needs the whole fleet fold, to ask where waiting jobs could go."""
+    is_timed = not any(isinstance(each, Ruled) and each.rule and each.rule.on_demand for each in records)
+    trial, fold = Trial(period.end_ms), TimedFold(records) if is_timed else FleetFold()
+    for count, outputs in enumerate(steps(fold, records, period.closed_ms)):
         for each in outputs:
             if isinstance(each, Event):
                 trial.add(each)
@@ -89,22 +99,15 @@ async def rerun(done: Folded, changes: Changes) -> Trial:
     return trial
 
 
-class _TimedFold(FleetFold):
-    """Only a rule on demand asks where waiting jobs could go. Without one, that search is left out."""
-
-    def next_minute_ms(self, from_ms: int) -> int:
-        return from_ms if self.reclaim.is_busy() and not self.is_stopped else LATEST_MS
-
-    def step(
-        self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]
-    ) -> list[Event | Repeat | Change]:
-        changes = in_order(records)
-        for change in changes:
-            self.cluster.apply(change)
-        self.is_stopped = any(isinstance(change, Stop) for change in changes)
-        found = [change.event for change in changes if isinstance(change, Found)]
-        end_ms = start_ms + MINUTE_MS
-        return [*found, *(() if self.is_stopped else self.reclaim.step(changes, self.cluster, (), end_ms))]
+def with_consent(records: Iterable[Change], uids: Collection[str], consent: Consent) -> Iterator[Change]:
+    """The records for deciding on these pods alone, had their rules given the consent."""
+    for each in records:
+        if isinstance(each, Ruled) and each.uid in uids and each.rule:
+            yield replace(each, rule=replace(each.rule, consents=(*each.rule.consents, consent)))
+        elif isinstance(each, Found):
+            yield from [each] if each.event.data.pod_uid in uids else []
+        elif not isinstance(each, Ruled | Resident | PendingPod) or each.uid in uids:
+            yield each
 
 
 def _judged_differently(done: Folded, changes: Changes) -> set[str]:
@@ -121,15 +124,6 @@ def _judged_differently(done: Folded, changes: Changes) -> set[str]:
     for pod in (*Changes.of(done, done.settings).pods(), *changes.pods()):
         yardsticks[pod.node, pod.uid].add(yardstick(pod.rule))
     return {node for (node, _), each in yardsticks.items() if len(each) > 1}
-
-
-def _each_once(found: Iterable[Found]) -> Iterator[Found]:
-    """A worker on Kafka may send some minutes again. The fold itself drops repeats within a minute."""
-    newest_ms = 0
-    for each in found:
-        if each.time_ms >= newest_ms:
-            newest_ms = each.time_ms
-            yield each
 
 
 def _valid(records: Iterable[Any], kind: Any) -> Iterator[Any]:

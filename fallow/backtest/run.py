@@ -1,16 +1,11 @@
 """Sends one history through the folds, and has each set of policies decide on it."""
 
-import tempfile
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
-from connectors.history.recording import write_history
-from connectors.recording.period import Period
 from fallow.backtest.candidates import SUGGESTED, Candidate
 from fallow.backtest.figures import Backtest, Column, column_of
 from fallow.backtest.rerun import Changes, rerun
@@ -19,7 +14,6 @@ from fallow.folding import Folded, Source, folded_here, ignored, unused_prices
 from schemas.errors import FallowError
 from schemas.events import Event
 from schemas.ledger_events import LedgerStatement
-from schemas.settings import PrometheusSettings
 from schemas.times import format_time
 from sinks.ledger.totals import Totals
 
@@ -62,24 +56,6 @@ async def over_recording(source: Source, candidates: Sequence[Candidate], progre
         history_lacks=[],
         cannot_know=CANNOT_KNOW,
     )
-
-
-async def over_prometheus(
-    prometheus: PrometheusSettings, period: Period, candidates: Sequence[Candidate], progress: Progress
-) -> Backtest:
-    labels = [key for each in candidates for policy in each.settings.policies for key in policy.match.labels]
-    task = progress.add_task("Querying", total=1)
-    with tempfile.TemporaryDirectory(prefix="fallow-history-") as folder:
-        history = await write_history(
-            Path(folder),
-            candidates[0].settings,
-            prometheus,
-            period,
-            labels=labels,
-            progress=lambda share: progress.advance(task, share),
-        )
-        answer = await over_recording(Source(Path(folder), *history.period), candidates, progress)
-    return replace(answer, source=history.source, history_lacks=history.lacks)
 
 
 async def _column(name: str, done: Folded) -> Column:

@@ -1,0 +1,114 @@
+"""The fleet fold's reclaim, for rules that go by time alone, at a fraction of its cost.
+
+Under such rules no workload affects another. So each gets a `Reclaim` of its own, which is stepped only in
+the minutes when it has news or one of its times comes. The events are the fleet fold's, but for `surge`,
+which takes the whole fleet to count.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from schemas.custody import workload_key
+from schemas.events import Event
+from schemas.fleet import Found, Ruled
+from schemas.lifecycle import Change, Stop
+from schemas.objects import PendingPod, Resident, key_of
+from schemas.times import LATEST_MS, MINUTE_MS, ceil_to, parse_time
+from streams.folds.cluster import Cluster, Transition, in_order
+from streams.folds.reclaim.fold import Reclaim
+from streams.folds.reclaim.lanes import timed_steps
+
+
+@dataclass
+class _Group:
+    """One owner's GPU pods, or those of several owners that share a Kueue Workload."""
+
+    cluster: Cluster = field(default_factory=Cluster)
+    reclaim: Reclaim = field(default_factory=Reclaim)
+
+    def follow(self, transition: Transition) -> None:
+        before, after, _ = transition
+        if after:
+            self.cluster.apply(after)
+        elif isinstance(before, Resident):
+            del self.cluster.residents[before.key]
+        elif before:
+            del self.cluster.pending_pods[before.key]
+
+    def times_ms(self) -> Iterator[int]:
+        """Every time that a step of the reclaim compares with the present."""
+        for spell in self.reclaim.spells.open.values():
+            if spell.action.due:
+                yield parse_time(spell.action.due)
+        for unit in self.reclaim.units(self.cluster).values() if self.reclaim.is_busy() else ():
+            yield from (member.pod.do_not_disrupt_until_ms for member in unit.members)
+            yield unit.snooze.until_ms if unit.snooze else 0
+            if rule := unit.rule:
+                for step, after_ms in timed_steps(rule).items():
+                    if (clock_ms := unit.clock_ms(step, rule)) is not None:
+                        yield clock_ms + rule.warning_ms(after_ms)
+
+
+class TimedFold:
+    """It is told at the start of all the records that it will get, since they say which pods go together."""
+
+    def __init__(self, records: Iterable[Change]) -> None:
+        self._group_of = _group_keys(records)  # by pod UID
+        self._groups: dict[str, _Group] = defaultdict(_Group)
+        self._due_ms: dict[str, int] = {}  # the next minute of each group that needs one
+        self._cluster = Cluster()
+
+    def next_minute_ms(self, from_ms: int) -> int:
+        return min(self._due_ms.values(), default=LATEST_MS)
+
+    def step(self, start_ms: int, records: Sequence[Change]) -> list[Event]:
+        changes = in_order(records)
+        news: dict[str, list[Change]] = {key: [] for key, ms in self._due_ms.items() if ms <= start_ms}
+        for change in changes:
+            if isinstance(change, Found | Ruled):
+                uid = change.uid if isinstance(change, Ruled) else change.event.data.pod_uid
+                news.setdefault(self._group_of.get(uid, uid), []).append(change)
+                continue
+            for transition in self._cluster.apply(change):
+                pod = transition.after or transition.before
+                if isinstance(pod, Resident | PendingPod) and (key := self._group_of.get(pod.uid)):
+                    self._groups[key].follow(transition)
+                    news.setdefault(key, [])
+
+        found: list[Event] = [change.event for change in changes if isinstance(change, Found)]
+        if any(isinstance(change, Stop) for change in changes):  # a minute that is cut short decides nothing
+            self._due_ms.clear()
+            return found
+        decided = [event for key in news for event in self._step_group(key, news[key], start_ms + MINUTE_MS)]
+        return [*found, *sorted(decided, key=lambda event: event.subject)]
+
+    def _step_group(self, key: str, changes: list[Change], end_ms: int) -> Sequence[Event]:
+        group = self._groups[key]
+        group.cluster.rules = self._cluster.rules
+        events = group.reclaim.step(changes, group.cluster, (), end_ms)
+        self._due_ms.pop(key, None)
+        if times_ms := [time_ms for time_ms in group.times_ms() if time_ms > end_ms]:
+            self._due_ms[key] = ceil_to(min(times_ms), MINUTE_MS) - MINUTE_MS
+        elif group == _Group(Cluster(rules=self._cluster.rules)):
+            del self._groups[key]
+        return events
+
+
+def _group_keys(records: Iterable[Change]) -> dict[str, str]:
+    """By union-find over each GPU pod, its owner and its Kueue Workload."""
+    parents: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while key in parents:
+            key = parents[key]
+        return key
+
+    uids = set()
+    for pod in (each for each in records if isinstance(each, Resident | PendingPod)):
+        if owner := pod.owner if isinstance(pod, PendingPod) else pod.custody and pod.custody.owner:
+            uids.add(pod.uid)
+            owners = root(f"owner {workload_key(pod.namespace, owner)}")
+            linked = [pod.uid, *([f"workload {key_of(pod.namespace, pod.workload)}"] if pod.workload else [])]
+            parents |= dict.fromkeys(set(map(root, linked)) - {owners}, owners)
+    return {uid: root(uid) for uid in uids}
