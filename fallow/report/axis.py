@@ -23,9 +23,9 @@ class Axis(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.index(self.period.end_ms - 1) + 1
+        return self.step_of(self.period.end_ms - 1) + 1
 
-    def index(self, time_ms: int) -> int:
+    def step_of(self, time_ms: int) -> int:
         return time_ms // self.step_ms - self.period.start_ms // self.step_ms
 
     def start_ms(self, index: int) -> int:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import pygal
+import pygal  # type: ignore[import-untyped]
 from markupsafe import Markup
-from pygal.etree import etree
+from pygal.etree import etree  # type: ignore[import-untyped]
 
 from fallow.report.axis import Axis
 from fallow.report.traces import Trace
@@ -37,11 +37,11 @@ def fleet_chart(totals: Totals, axis: Axis) -> Chart:
     """The mean number of GPUs in each state. The axis has steps of whole hours."""
     gpus = [dict.fromkeys(STATES, 0.0) for _ in range(axis.steps)]
     for hour, breakdown in totals.hours.items():
-        index = axis.index(parse_time(f"{hour}:00:00Z"))
+        index = axis.step_of(parse_time(f"{hour}:00:00Z"))
         hours = (axis.start_ms(index + 1) - axis.start_ms(index)) / HOUR_MS
         for state, total in breakdown.states.items():
             gpus[index][state] += float(total.gpu_hours) / hours
-    return _draw(_stack(gpus), axis, 860, 230, ticks=8, min_scale=2, max_scale=6)
+    return _draw(_stack(gpus), axis, 860, 230, ticks=8, include_x_axis=True, min_scale=2, max_scale=6)
 
 
 def pod_chart(trace: Trace) -> Chart:

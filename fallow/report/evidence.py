@@ -6,21 +6,23 @@ from typing import NamedTuple
 from rich.progress import Progress
 
 from fallow.backtest.candidates import with_suggested
-from fallow.backtest.rerun import Changes, rerun
+from fallow.backtest.rerun import Changes, decide, fleet_records, with_consent
 from fallow.backtest.trial import Trial
 from fallow.folding import Folded
-from fallow.report.policies import PolicySet, policy_set
+from fallow.report.policies import PolicySet, Result, policy_set
 from fallow.report.summary import Summary
 from fallow.report.traces import Trace, traces_of
 from sinks.ledger.totals import PodName
 
 MOST_CHARTS = 6
+LEAST_IDLE_PERCENT = 10  # a large job that pauses now and then is no offender
 
 
 class Evidence(NamedTuple):
     threshold_percent: float
     traces: dict[PodName, Trace]  # of the pods whose idle time cost most, dearest first
     suggested: PolicySet | None  # None if no pod was measured, since zeros would read as a result
+    with_bare_pods: Result | None  # what more they would do with consent to stop pods that have no owner
     own: PolicySet | None  # also None if the config has no policies
 
 
@@ -28,13 +30,32 @@ async def gather(done: Folded, summary: Summary, own: Trial, progress: Progress)
     """`own` has been given the events of `done`."""
     settings, spend = done.settings, summary.spend
     if not spend.is_measured:
-        return Evidence(settings.threshold_percent, {}, None, None)
+        return Evidence(settings.threshold_percent, {}, None, None, None)
     task = progress.add_task("Reporting", total=3)
     changes = Changes.of(done, with_suggested(settings))
+    traces = traces_of(_offenders(summary), done, changes)
     progress.advance(task)
-    suggested = policy_set(changes.settings, await rerun(done, changes))
+    records = await fleet_records(done, changes)
     progress.advance(task)
-    traces = traces_of(list(islice(spend.idle_pods, MOST_CHARTS)), done, changes)
+    suggested, with_bare_pods = await decide(records, done.period), None
+    # JupyterHub's notebooks are bare pods, and often most of what is idle.
+    if bare := {pod.uid for each in suggested.withheld if each.reason == "bare_pod" for pod in each.pods}:
+        trial = await decide(list(with_consent(records, bare, "evict_bare_pods")), done.period)
+        with_bare_pods = policy_set(changes.settings, trial).total
     progress.advance(task)
-    own_set = policy_set(settings, own) if settings.policies else None
-    return Evidence(settings.threshold_percent, traces, suggested, own_set)
+    return Evidence(
+        settings.threshold_percent,
+        traces,
+        policy_set(changes.settings, suggested),
+        with_bare_pods if with_bare_pods and with_bare_pods.steps else None,
+        policy_set(settings, own) if settings.policies else None,
+    )
+
+
+def _offenders(summary: Summary) -> list[PodName]:
+    offenders = (
+        name
+        for name, idle in summary.spend.idle_pods.items()
+        if 100 * idle.exact.gpu_seconds >= LEAST_IDLE_PERCENT * summary.totals.pods[name].gpu_seconds
+    )
+    return list(islice(offenders, MOST_CHARTS))

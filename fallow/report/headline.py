@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from fallow.report.evidence import Evidence
 from fallow.report.lines import Line
-from fallow.report.policies import PolicySet
 from fallow.report.spare import SpareNode
 from fallow.report.spend import Spend
 from fallow.report.summary import Summary
@@ -27,38 +27,37 @@ class Headline(NamedTuple):
     tiles: list[Tile]
 
 
-def headline_of(summary: Summary, spare: list[SpareNode], suggested: PolicySet | None) -> Headline:
+def headline_of(summary: Summary, spare: list[SpareNode], evidence: Evidence) -> Headline:
     spend, length = summary.spend, format_length(summary.period.end_ms - summary.period.start_ms)
     if not spend.whole.exact.gpu_seconds:
         return Headline("No GPU time was booked.", ["The notes below say what was read."], [])
-    tiles = [_idle(spend), _unheld(spend), _spare(spend, spare), _released(spend, suggested)]
+    tiles = [_idle(spend), _unheld(spend), _spare(spend, spare), _released(spend, evidence)]
     return Headline(_sentence(spend, length), _doubts(spend), tiles)
 
 
 def _sentence(spend: Spend, length: str) -> str:
     whole, unused = spend.whole, spend.together(*_HELD_QUIET, *_UNHELD)
-    of_all = f"the {spend.brief(whole)} {'spent on GPUs ' * spend.is_priced}in {length}"
+    of_all = f"the {spend.brief(whole)} {'spent ' * spend.is_priced}in {length}"
     if 2 * spend.weight(spend.states["unmeasured"].exact) > spend.weight(whole.exact):
-        return f"{spend.share('unmeasured')} of {of_all} could not be measured."
+        return f"GPU use was not measured for {spend.share('unmeasured')} of {of_all}."
     if not spend.weight(unused.exact):
-        return f"None of {of_all} is known to have gone unused."
-    went = "paid for GPUs that did no work" if spend.is_priced else "did no work"
-    return f"{spend.brief(unused)} {went}: {spend.share(*_HELD_QUIET, *_UNHELD)} of {of_all}."
+        return f"Of {of_all}, nothing is known to have gone unused."
+    came_to = f"{'cost' if spend.is_priced else 'took'} {spend.brief(unused)}"
+    return f"GPUs that did no work {came_to}: {spend.share(*_HELD_QUIET, *_UNHELD)} of {of_all}."
 
 
 def _doubts(spend: Spend) -> list[str]:
     whole, unmeasured = spend.whole.exact, spend.states["unmeasured"]
     doubts = []
     if whole.unpriced_gpu_seconds:
-        share = format_share(whole.unpriced_gpu_seconds, whole.gpu_seconds)
-        so = "is in no cost" if spend.is_priced else "shares are of time and not of money"
-        doubts.append(f"{share} of the GPU time has no price, and {so}.")
+        share = format_share(whole.unpriced_gpu_seconds, whole.gpu_seconds).replace("100%", "All")
+        so = "and is in no cost" if spend.is_priced else "so shares are of time and not of money"
+        doubts.append(f"{share} of the GPU time has no price, {so}.")
     if whole.list_price_cost:
-        doubts.append(
-            f"{format_share(whole.list_price_cost, whole.cost)} of the cost is estimated from list prices."
-        )
+        share = format_share(whole.list_price_cost, whole.cost).replace("100%", "All")
+        doubts.append(f"{share} of the cost is estimated from list prices.")
     if spend.weight(unmeasured.exact):
-        doubts.append(f"For {spend.brief(unmeasured)}, nothing says whether the GPUs worked.")
+        doubts.append(f"The {spend.brief(unmeasured)} that went unmeasured is not counted as unused.")
     return doubts
 
 
@@ -89,14 +88,16 @@ def _spare(spend: Spend, spare: list[SpareNode]) -> Tile:
     return Tile("nodes", "Nodes that could go", f"{len(spare):,}", remark)
 
 
-def _released(spend: Spend, suggested: PolicySet | None) -> Tile:
+def _released(spend: Spend, evidence: Evidence) -> Tile:
     title = "Suggested policies release"
-    if suggested is None:
+    if evidence.suggested is None:
         return Tile("policies", title, "Unknown", "No pod's GPU was measured.")
-    total = suggested.total
-    remark = f"By stopping idle work {counted(total.steps, 'time')}."
-    if not total.steps:
-        remark = "They would have stopped nothing."
-    elif total.judged:
-        remark += f" {format_share(total.woke, total.judged)} of it woke again within an hour."
-    return Tile("policies", title, spend.brief(total.released), remark)
+    total = evidence.suggested.total
+    remark = f"From {counted(total.steps, 'stop')}." if total.steps else ""
+    if total.judged:
+        remark += f" {format_share(total.woke, total.judged)} woke again within an hour."
+    if more := evidence.with_bare_pods:
+        remark += f" {spend.brief(more.released)} more if pods with no owner may be stopped."
+    return Tile(
+        "policies", title, spend.brief(total.released), remark.strip() or "They would have stopped nothing."
+    )

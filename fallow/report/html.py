@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fallow.report import words
 from fallow.report.axis import Axis
 from fallow.report.charts import fleet_chart, pod_chart
-from fallow.report.evidence import Evidence
+from fallow.report.evidence import LEAST_IDLE_PERCENT, Evidence
 from fallow.report.headline import headline_of
 from fallow.report.lines import Line
 from fallow.report.spare import MOST_NEEDED_PERCENT, spare_nodes
@@ -36,7 +36,7 @@ def write_report(summary: Summary, evidence: Evidence, path: Path) -> None:
         summary=summary,
         spend=spend,
         evidence=evidence,
-        headline=headline_of(summary, spare, evidence.suggested),
+        headline=headline_of(summary, spare, evidence),
         spare=spare,
         waits=summary.stranded.waits(summary.period.end_ms),
         step_ms=axis.step_ms,
@@ -50,7 +50,8 @@ def _bounded(value: object) -> object:
     """Names come from annotations, which may be huge, or hold characters that turn the text around."""
     if type(value) is not str:  # a number, or markup that the templates made
         return value
-    return printable(value[:_MOST_CHARACTERS]) + "\N{HORIZONTAL ELLIPSIS}" * (len(value) > _MOST_CHARACTERS)
+    shown = words.NO_BREAK.join(map(printable, value[:_MOST_CHARACTERS].split(words.NO_BREAK)))
+    return shown + "\N{HORIZONTAL ELLIPSIS}" * (len(value) > _MOST_CHARACTERS)
 
 
 _PAGES = Environment(
@@ -71,6 +72,7 @@ _PAGES.filters |= {
 _PAGES.globals |= {
     "MOST_ROWS": MOST_ROWS,
     "MOST_NEEDED_PERCENT": MOST_NEEDED_PERCENT,
+    "LEAST_IDLE_PERCENT": LEAST_IDLE_PERCENT,
     "MEANINGS": _MEANINGS,
     "sum_of": Line.sum,
 }

@@ -34,10 +34,10 @@ class Line(NamedTuple):
 
     @property
     def marked_cost(self) -> str:
-        """As in `fallow ledger savings`, ~ rests on list prices and * leaves unpriced time out."""
+        """≈ rests on list prices, and * leaves unpriced time out."""
         if self.is_unpriced:
             return "unpriced"
-        before, after = "~" * bool(self.exact.list_price_cost), "*" * bool(self.exact.unpriced_gpu_seconds)
+        before, after = "≈" * bool(self.exact.list_price_cost), "*" * bool(self.exact.unpriced_gpu_seconds)
         return f"{before}{self.cost:,.2f}{after}"
 
     def split(self, named: Iterable[tuple[str, Total]], within: Sequence["Line"] = ()) -> list["Line"]:

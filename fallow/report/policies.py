@@ -34,7 +34,8 @@ _SPARED = {
 class Result(NamedTuple):
     """Of one policy, or of all."""
 
-    does: str
+    whom: str
+    what: str
     warnings: int
     steps: int
     woke: int
@@ -55,19 +56,19 @@ class PolicySet(NamedTuple):
 
 def policy_set(settings: Settings, trial: Trial) -> PolicySet:
     column = column_of("", trial)
-    does: dict[str, list[str]] = defaultdict(list)  # two policies may have one name
-    for index, (policy, rule) in enumerate(zip(settings.policies, settings.reclaim_rules(), strict=True)):
-        does[rule.name].append(f"{_whom(policy.match, is_first=index == 0)}: {_what(policy)}.")
+    alike: dict[str, list[Policy]] = defaultdict(list)  # two policies may have one name
+    for policy, rule in zip(settings.policies, settings.reclaim_rules(), strict=True):
+        alike[rule.name].append(policy)
     total = Line.of("Total", _total(column.total.released))
     released = {
-        name: _total(column.rules[name].released) if name in column.rules else Total() for name in does
+        name: _total(column.rules[name].released) if name in column.rules else Total() for name in alike
     }
     return PolicySet(
         [
-            _result(" ".join(does[each.name]), column.rules.get(each.name), each)
+            _result(alike[each.name], settings, column.rules.get(each.name), each)
             for each in total.split(released.items())
         ],
-        _result("", column.total, total),
+        _result([], settings, column.total, total),
         [
             Spared(_SPARED.get(each.reason, f"the reason {each.reason} forbade it"), each.workloads)
             for each in sorted(column.withheld, key=lambda each: -len(each.workloads))
@@ -75,12 +76,15 @@ def policy_set(settings: Settings, trial: Trial) -> PolicySet:
     )
 
 
-def _result(does: str, tally: Tally | None, released: Line) -> Result:
+def _result(policies: Sequence[Policy], settings: Settings, tally: Tally | None, released: Line) -> Result:
+    whom = "; ".join(_whom(each.match, is_first=each is settings.policies[0]) for each in policies)
+    what = "; ".join(map(_what, policies)).capitalize()
     if tally is None:
-        return Result(does, 0, 0, 0, 0, released)
+        return Result(whom, what, 0, 0, 0, 0, released)
     steps: list[Outcomes] = [tally.reclaim, tally.share]
     return Result(
-        does,
+        whom,
+        what,
         warnings=tally.notices + tally.warnings,
         steps=sum(each.decisions for each in steps),
         woke=sum(each.woke for each in steps),

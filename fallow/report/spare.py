@@ -41,11 +41,13 @@ def spare_nodes(summary: Summary) -> list[SpareNode]:
     reasons |= {each.node: _CANDIDATES[each.reason] for each in summary.consolidations.candidates()}
     for blocked in summary.consolidations.blocked():
         reasons.pop(blocked.node, None)
-    nodes = [
-        SpareNode(Line.of(node, totals.nodes[node].total), why, totals.nodes[node].states["busy"].gpu_seconds)
-        for node, why in sorted(reasons.items())
+    names = sorted(reasons, key=lambda node: (-summary.spend.weight(totals.nodes[node].total), node))
+    parts = [(node, totals.nodes[node].total) for node in names]
+    whole = Line.sum("", [Line.of(*part) for part in parts])
+    return [
+        SpareNode(line, reasons[line.name], totals.nodes[line.name].states["busy"].gpu_seconds)
+        for line in Line.of("", whole.exact).split(parts)
     ]
-    return sorted(nodes, key=lambda node: -summary.spend.weight(node.line.exact))
 
 
 def _hardly_worked(node: Breakdown) -> bool:

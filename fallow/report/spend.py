@@ -4,12 +4,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from fallow.report.lines import Line, percents
-from fallow.report.words import format_share
+from fallow.report.words import NO_BREAK, format_share
 from schemas.ledger import STATES, State
 from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED
 from sinks.ledger.totals import Breakdown, PodName, Total, Totals
 
-_WHOLE_FROM = 100  # a sentence gives amounts of this size with no decimals
+_WHOLE_FROM = 10  # a sentence gives amounts of this size with no decimals
 
 
 class Team(NamedTuple):
@@ -67,7 +67,8 @@ class Spend:
         """For a sentence."""
         by_cost = self.is_priced and not line.is_unpriced
         amount, unit = (line.cost, self.currency) if by_cost else (line.gpu_hours, "GPU-hours")
-        return f"{amount:,.0f} {unit}" if amount >= _WHOLE_FROM or not amount else f"{amount:,} {unit}"
+        figure = f"{amount:,.0f}" if amount >= _WHOLE_FROM or not amount else f"{amount:,}"
+        return f"{figure}{NO_BREAK}{unit}"
 
     def _largest_first(self, total: Total) -> tuple[Decimal, Decimal]:
         return -self.weight(total), -total.gpu_seconds

@@ -44,12 +44,8 @@ class Step:
 class Trace:
     axis: Axis
     steps: list[Step]
-    team: str = ""
     gpus: float = 0.0  # the most cards that it held
     is_shared: bool = False  # other pods' work on the same card cannot be told from its own
-
-    def time_ms(self, state: State | None = None) -> int:
-        return sum(step.state_ms[state] if state else step.state_ms.total() for step in self.steps)
 
 
 def traces_of(names: Collection[PodName], done: Folded, changes: Changes) -> dict[PodName, Trace]:
@@ -131,9 +127,8 @@ def _add(trace: Trace, pod: Pod, stretch: Stretch, tracks: list[Track], rules: R
     start_ms, end_ms = stretch.start_ms, stretch.end_ms
     if not trace.axis.period.start_ms <= start_ms < trace.axis.period.end_ms:
         return
-    step = trace.steps[trace.axis.index(start_ms)]
+    step = trace.steps[trace.axis.step_of(start_ms)]
     if not step.state_ms:
-        trace.team = pod.team
         trace.gpus = max(trace.gpus, float(cards_held(pod, stretch.node, stretch.sharers)))
     quiet: State = "standby" if standby_reason(pod, start_ms) else "idle"
     for track in tracks:

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_time
 
+NO_BREAK = "\N{NO-BREAK SPACE}"
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _UNITS = (("day", DAY_MS), ("hour", HOUR_MS), ("minute", MINUTE_MS), ("second", SECOND_MS))
 

@@ -56,11 +56,20 @@ class Breakdown:
         self.states[state].add(part)
 
 
+@dataclass(slots=True)
+class Held:
+    """All of a pod's time."""
+
+    team: str = ""  # its last
+    gpu_seconds: Decimal = Decimal(0)
+
+
 class Totals:
     def __init__(self) -> None:
         self.overall = Breakdown()
         self.teams: dict[str | None, Breakdown] = defaultdict(Breakdown)  # None: held by no pod
         self.idle_pods: dict[PodName, Total] = defaultdict(Total)
+        self.pods: dict[PodName, Held] = defaultdict(Held)
         self.nodes: dict[str, Breakdown] = defaultdict(Breakdown)
         self.node_spans_ms: dict[str, tuple[int, int]] = {}  # from its first booked time to its last
         self.provisional = Total()
@@ -108,6 +117,9 @@ class Totals:
             self.nodes[statement.node].add(entry.state, part)
             self._changes[start_ms].add(entry.state, Total.of(entry))
             self._changes[start_ms + hours * HOUR_MS].add(entry.state, Total.of(entry, -1))
+            if entry.pod:
+                held = self.pods[entry.namespace, entry.pod]
+                held.team, held.gpu_seconds = entry.team, held.gpu_seconds + part.gpu_seconds
             if entry.state == "idle":
                 self.idle_pods[entry.namespace, entry.pod].add(part)
             if statement.provisional:
