@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import TextIO
 
 _OUR_PACKAGES = ("fallow", "connectors", "streams", "sinks")
+_REPEAT_AFTER_SECONDS = 60
 
 # What this process is. Only `fallow run` knows.
 _identity: dict[str, str | None] = {"role": None, "cluster": None}
@@ -37,15 +38,34 @@ class _JsonHandler(logging.StreamHandler[TextIO]):
             _log_stray(f"a record of {record.name} could not be written: {record.msg}", error)
 
 
+class _FewerRetries(logging.Filter):
+    """While a broker is down, aiokafka logs each failed attempt, many times a second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logged_at: dict[tuple[str, int], float] = {}  # by the line of source that logs
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("aiokafka"):
+            return True
+        place = record.pathname, record.lineno
+        if is_due := abs(record.created - self._logged_at.get(place, 0)) >= _REPEAT_AFTER_SECONDS:
+            self._logged_at[place] = record.created
+        return is_due
+
+
 def start_logging(*, verbose: bool, as_json: bool = False) -> None:
     logging.Formatter.converter = time.gmtime
+    handler = _JsonHandler() if as_json else logging.StreamHandler()
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(name)s: %(message)s",
         datefmt="%Y-%m-%dT%H:%M:%SZ",
         level=logging.INFO if verbose else logging.ERROR,
-        handlers=[_JsonHandler() if as_json else logging.StreamHandler()],
+        handlers=[handler],
     )
-    if not verbose:  # it reports as errors the retries that every new consumer group goes through
+    if not verbose:
+        handler.addFilter(_FewerRetries())
+        # It reports as errors the retries that every new consumer group goes through.
         logging.getLogger("aiokafka.consumer.group_coordinator").setLevel(logging.CRITICAL)
     for name in (*_OUR_PACKAGES, "py.warnings"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -19,7 +19,8 @@ class Untidy:
 start_logging(verbose=False, as_json=True)
 name_process(["worker", "ledger"], "lab")
 logging.getLogger("fallow.run").info("pod %s", 'a"\\n\\x1b[2J\\u2028\\udc80')
-logging.getLogger("aiokafka.conn").error("from a library")
+for attempt in range(100):
+    logging.getLogger("aiokafka.conn").error("from a library")
 logging.getLogger("aiokafka.conn").error("%d brokers", "no")
 warnings.warn("a warning")
 (thread := threading.Thread(target=lambda: [][0])).start()
@@ -30,7 +31,7 @@ with exit_on_error():
 """
 
 
-def test_tracebacks_warnings_and_libraries():
+def test_tracebacks_warnings_and_a_library_that_repeats_itself():
     done = subprocess.run([sys.executable, "-c", NOISY], env=environment(), capture_output=True, text=True)
     ours, library, garbled, warning, thread, finaliser, bug = map(json.loads, done.stderr.splitlines())
 

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from urllib.parse import urlencode
 
@@ -77,15 +78,22 @@ def live(control_plane, tmp_path_factory):
         names = {metric.name for metric in metrics.ALL}
         eventually(lambda: names <= {sample.name for sample in monitor.samples()}, "every metric")
         since = time.time()
-        # A rate needs two samples.
-        eventually(lambda: query(prometheus, f"timestamp(up offset 2s) > {since}"), "scrapes")
-        yield SimpleNamespace(monitor=monitor, prometheus=prometheus, exporter=exporter, log=log)
+        at = eventually(lambda: good_scrapes(prometheus, since)[1:], "two scrapes, for a rate")[0]
+        yield SimpleNamespace(
+            monitor=monitor, query=partial(query, prometheus, at), exporter=exporter, log=log
+        )
 
 
-def query(prometheus, expression):
+def good_scrapes(prometheus, since):
+    """Their times. On a busy machine some time out."""
+    found = query(prometheus, time.time(), "up[1m]")
+    return [at for series in found for at, is_up in series["values"] if at > since and is_up == "1"]
+
+
+def query(prometheus, at, expression):
     """With the dashboard's variables filled in."""
     filled = expression.replace("$cluster", "lab").replace("$__rate_interval", "1m")
-    with open_url(f"{prometheus.url}/api/v1/query?{urlencode({'query': filled})}") as response:
+    with open_url(f"{prometheus.url}/api/v1/query?{urlencode({'query': filled, 'time': at})}") as response:
         return json.load(response)["data"]["result"]
 
 
@@ -103,9 +111,9 @@ def test_promtool_finds_no_fault_with_the_metrics(live):
 
 
 def test_prometheus_has_every_metric_and_every_role(live):
-    found = {series["metric"]["__name__"] for series in query(live.prometheus, '{__name__=~"fallow_.+"}')}
+    found = {series["metric"]["__name__"] for series in live.query('{__name__=~"fallow_.+"}')}
     assert found == {metric.name for metric in metrics.ALL}
-    assert {series["metric"]["role"] for series in query(live.prometheus, "fallow_role_info")} == set(Role)
+    assert {series["metric"]["role"] for series in live.query("fallow_role_info")} == set(Role)
 
 
 def test_every_series_that_an_alert_or_a_panel_names_is_there(live):
@@ -114,12 +122,12 @@ def test_every_series_that_an_alert_or_a_panel_names_is_there(live):
     for expression in expressions:
         named = list(selectors(expression))
         assert named, expression
-        assert [each for each in named if not query(live.prometheus, each)] == []
+        assert [each for each in named if not live.query(each)] == []
 
 
 def test_every_panel_has_something_to_show_and_the_labels_for_its_legend(live):
     for title, target in TARGETS:
-        found = query(live.prometheus, target["expr"])
+        found = live.query(target["expr"])
         assert found, title
         labels = {label for series in found for label in series["metric"]}
         assert set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", ""))) <= labels, title
@@ -127,7 +135,7 @@ def test_every_panel_has_something_to_show_and_the_labels_for_its_legend(live):
 
 def test_no_critical_alert_s_condition_holds_while_all_is_well(live):
     critical = [alert for alert in ALERTS if alert["labels"]["severity"] == "critical"]
-    assert [alert["alert"] for alert in critical if query(live.prometheus, alert["expr"])] == []
+    assert [alert["alert"] for alert in critical if live.query(alert["expr"])] == []
 
 
 def test_it_is_not_ready_while_no_exporter_gives_samples(live):
