@@ -73,12 +73,15 @@ async def pod(request: web.Request) -> web.Response:
 @_pages.get("/topology")
 async def topology(request: web.Request) -> web.Response:
     model, query = request.app[MODEL], read(request, TopologyQuery)
+    waiting = await model.waiting(read(request, WaitingQuery, "jobs.", page_size=_JOBS_ON_A_PAGE))
+    plans = (job.stranded.unblock for job in waiting.jobs.rows if job.stranded)
     return render(
         request,
         "topology",
         answer=await model.topology(query),
         query=query,
-        waiting=await model.waiting(read(request, WaitingQuery, "jobs.", page_size=_JOBS_ON_A_PAGE)),
+        waiting=waiting,
+        planned={(step.namespace, step.pod) for plan in plans for step in plan},
         shapes=await model.shapes(read(request, ShapesQuery)),
     )
 

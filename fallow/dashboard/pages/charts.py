@@ -9,7 +9,7 @@ from fallow.dashboard.answers.common import Line, UsageChart
 from fallow.dashboard.answers.control import FrameworkRow
 from fallow.dashboard.answers.costs import Costs
 from fallow.dashboard.answers.overview import FleetChart, FreeNodes
-from fallow.dashboard.pages.formats import counted
+from fallow.dashboard.pages.formats import counted, number
 
 _MOST_SERIES = 8  # there are no more colours that stay apart
 
@@ -24,6 +24,16 @@ class Chart(Struct):
 
     def is_empty(self) -> bool:
         return all(value is None for _, values in self.series for value in values)
+
+    def in_words(self) -> str:
+        """For those who cannot see it."""
+        known = ((name, [value for value in values if value is not None]) for name, values in self.series)
+        return " ".join(
+            f"{name}: from {number(min(values))} to {number(max(values))}{self.unit}, "
+            f"last {number(values[-1])}{self.unit}."
+            for name, values in known
+            if values
+        )
 
 
 def allocation(chart: FleetChart) -> Chart:

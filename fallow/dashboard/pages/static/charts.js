@@ -4,6 +4,7 @@
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8a939c"];
 const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
 const PATTERNS = ["", "/", ".", "\\", "-", "x", "|", "+"];
+const [MINUTE, DAY] = ["%H:%M\n%b %-d", "%b %-d"];
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
 
 const drawn = new Set();
@@ -68,18 +69,18 @@ function line(values, index) {
 
 function layout(chart, style) {
   const font = { family: style.fontFamily, size: 11, color: style.color };
-  const axis = { automargin: true, fixedrange: true, gridcolor: style.borderColor, zeroline: false };
-  const clock = chart.step_seconds < 86400 ? " %H:%M" : "";
+  const axis = { automargin: true, fixedrange: true, gridcolor: style.borderColor, zerolinecolor: style.borderColor };
+  const isDaily = chart.step_seconds >= 86400;
   return {
     font,
     paper_bgcolor: style.backgroundColor,
     plot_bgcolor: style.backgroundColor,
-    margin: { l: 44, r: 14, t: 28, b: 38 },
+    margin: { l: 44, r: 14, t: 8, b: 40 },
     barmode: "relative",
     hovermode: "x unified",
     hoverlabel: { font, namelength: -1, bgcolor: style.backgroundColor, bordercolor: style.borderColor },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal", maxheight: 0.4 },
+    legend: { orientation: "h", x: 0, y: 1, yref: "container", yanchor: "top", traceorder: "normal", maxheight: 0.4 },
     // A series that the reader hid stays hidden after a refresh, as long as the series are the same.
     uirevision: JSON.stringify(chart.series.map(([name]) => name)),
     xaxis: {
@@ -87,12 +88,14 @@ function layout(chart, style) {
       type: "date",
       showgrid: false,
       tickangle: 0,
-      hoverformat: `%Y-%m-%d${clock} ${chart.zone}`,
+      ticklabelstandoff: 4,
+      hoverformat: `%Y-%m-%d${isDaily ? "" : " %H:%M"} ${chart.zone}`,
       tickformatstops: [
-        { dtickrange: [null, 86399999], value: "%H:%M\n%b %-d" },
-        { dtickrange: [86400000, null], value: "%b %-d" },
+        { dtickrange: [null, 86399999], value: isDaily ? DAY : MINUTE },
+        { dtickrange: [86400000, null], value: DAY },
       ],
       ...(chart.kind === "lines" && chart.times.length > 1 && { range: [chart.times[0], chart.times.at(-1)] }),
+      ...(chart.kind === "bars" && chart.times.length <= 6 && { tickvals: chart.times, tickformat: isDaily ? DAY : MINUTE }),
       spikecolor: style.color,
       spikethickness: -2,
     },

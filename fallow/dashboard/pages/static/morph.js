@@ -7,6 +7,7 @@ export function morph(old, fresh) {
   } else if (old.nodeType !== Node.ELEMENT_NODE) {
     old.nodeValue = fresh.nodeValue;
   } else if (old.dataset.chart && fresh.dataset.chart) {
+    old.ariaLabel = fresh.ariaLabel;
     old.dataset.chart = fresh.dataset.chart; // the rest of it is plotly's
   } else {
     copyAttributes(old, fresh);

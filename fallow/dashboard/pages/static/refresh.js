@@ -7,7 +7,8 @@ const PATIENCE_MS = 20_000;
 const OLD_AFTER_MS = 120_000; // past the time of the next refresh
 
 const byId = (id) => document.getElementById(id);
-const intervalMs = () => 1000 * Number(byId("interval")?.value ?? 0);
+const intervalSeconds = () => localStorage.getItem("fallow.refresh") ?? "30";
+const intervalMs = () => 1000 * Number(intervalSeconds());
 
 let loadedAt = Date.now();
 let underWay, timer;
@@ -41,6 +42,7 @@ async function load(signal) {
   if (!fresh || response.status >= 500) return `Fallow answered with error ${response.status}.`;
   keepingFocus(() => morph(byId("page"), fresh));
   loadedAt = Date.now();
+  showInterval();
   drawCharts();
 }
 
@@ -51,6 +53,10 @@ function keepingFocus(change) {
   if (focused.isConnected) return;
   const twin = byId(focused.id) ?? [...document.links].find((each) => each.href === focused.href);
   (twin ?? byId("main")).focus({ preventScroll: true });
+}
+
+function showInterval() {
+  if (byId("interval")) byId("interval").value = intervalSeconds(); // an error page has none
 }
 
 function schedule() {
@@ -69,12 +75,12 @@ const resetFilters = () => document.querySelectorAll("form.filter").forEach((for
 
 export function keepFresh() {
   if (!byId("interval")) return;
-  byId("interval").value = localStorage.getItem("fallow.refresh") ?? "30";
+  showInterval();
   schedule();
 
   document.addEventListener("click", (event) => {
     if (event.target.closest("#refresh")) refresh();
-    const link = event.target.closest("#main a, .heading a");
+    const link = event.target.closest("#page a:not([href^='#'])");
     if (link?.pathname !== location.pathname || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     go(new URL(link.href)).then(resetFilters);
