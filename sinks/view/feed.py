@@ -13,15 +13,16 @@ from schemas.times import LATEST_MS, MINUTE_MS
 
 log = logging.getLogger(__name__)
 
+_FIRST_STEP = 16
 _TURN_BYTES = 64 * 1024  # read between two turns of the event loop
 
 
 class Feed:
     """Gives each message of a single-partition topic to `take`, decoded as `kind`."""
 
-    def __init__(self, bus: Bus, topic: str, kind: Any, take: Callable[[Any], None], *, step: int) -> None:
-        """`step` is how many messages to go back at a time."""
-        self._bus, self._topic, self._take, self._step = bus, topic, take, step
+    def __init__(self, bus: Bus, topic: str, kind: Any, take: Callable[[Any], None]) -> None:
+        self._bus, self._topic, self._take = bus, topic, take
+        self._step = _FIRST_STEP  # messages to go back at a time. It grows to what one fetch brings.
         self._decode = msgspec.json.Decoder(kind).decode
         self._start = self._end = 0  # the offsets between them have been read
         self._has_warned = False
@@ -52,6 +53,7 @@ class Feed:
         offset, unpaused_bytes, is_kept = start, 0, False
         while offset < end and (messages := await self._bus.fetch(self._topic, 0, offset)):
             is_kept |= messages[0].offset == start
+            self._step = max(self._step, len(messages))
             for message in messages:
                 if message.offset < end:
                     self._pass_on(message)

@@ -21,12 +21,12 @@ class View:
     def __init__(self, bus: Bus, topics: Topics) -> None:
         self.usage, self.trend = Usage(topics.partitions), Trend(topics.partitions)
         self.resources, self.jobs, self.log, self.standing = Resources(), JobHistory(), Log(), Standing()
-        self._usage = Feed(bus, topics.usage, Batch[NodeUsage], self.usage.take, step=32)
-        self._census = Feed(bus, topics.census, Batch[Census], self.trend.take, step=2000)
-        self._resources = Feed(bus, topics.resources, Batch[Consumption], self.resources.take, step=32)
-        self._control = Feed(bus, topics.control, ControlRecord, self._take_record, step=2000)
-        self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event, step=1000)
-        self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take, step=2000)
+        self._usage = Feed(bus, topics.usage, Batch[NodeUsage], self.usage.take)
+        self._census = Feed(bus, topics.census, Batch[Census], self.trend.take)
+        self._resources = Feed(bus, topics.resources, Batch[Consumption], self.resources.take)
+        self._control = Feed(bus, topics.control, ControlRecord, self._take_record)
+        self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event)
+        self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take)
         self._histories = self._census, self._usage, self._actions, self._jobs
 
     @property
