@@ -1,10 +1,13 @@
-"""`fallow doctor`, run as a user runs it."""
+"""The command: its output, its exit status and its time."""
 
 import asyncio
 import json
 import os
 from uuid import uuid4
 
+from typer.testing import CliRunner
+
+from fallow.cli import app
 from fallow.doctor.checks import ok
 from fallow.doctor.patience import Patience
 from tests.doctor.clinic import (
@@ -21,6 +24,10 @@ from tests.support.command import fallow, write_config
 from tests.support.exporter import run_exporter
 from tests.support.metrics_api import run_metrics_api
 from tests.support.objects import node
+
+
+def doctor_here(*arguments):
+    return CliRunner().invoke(app, ["doctor", *map(str, arguments)], catch_exceptions=False)
 
 
 def statuses(done):
@@ -53,16 +60,12 @@ def test_a_healthy_setup_passes_under_the_manuals_roles(cluster, account, kafka,
 
 def test_a_warning_fails_only_a_strict_run(cluster, tmp_path):
     cluster.create(node("n1"))
-    config = write_config(
-        tmp_path, kubernetes={"kubeconfig": cluster.kubeconfig}, dashboard={"enabled": False}
-    )
+    section = {"kubeconfig": cluster.kubeconfig}
+    config = write_config(tmp_path, state_dir=tmp_path, kubernetes=section, dashboard={"enabled": False})
     with run_exporter(card_lines) as port:
         cluster.create(exporter_pod("n1", port))
-        plain, strict = (
-            fallow("doctor", "-c", config, "--timeout", "1m", *more, cwd=tmp_path)
-            for more in ([], ["--strict"])
-        )
-    assert (plain.returncode, strict.returncode) == (0, 1)
+        plain, strict = (doctor_here("-c", config, "--timeout", "1m", *more) for more in ([], ["--strict"]))
+    assert (plain.exit_code, strict.exit_code) == (0, 1)
     assert (
         '\nprices:\n  - {match: {nvidia.com/gpu.product: "NVIDIA-A10G"}, gpu_hour: PRICE}\n' in plain.stdout
     )
@@ -70,9 +73,9 @@ def test_a_warning_fails_only_a_strict_run(cluster, tmp_path):
 
 
 def test_a_bad_config_is_a_fault_like_any_other(tmp_path):
-    done = fallow("doctor", "-c", write_config(tmp_path, clustr="lab"), "-o", "json")
+    done = doctor_here("-c", write_config(tmp_path, clustr="lab"), "-o", "json")
     answer = json.loads(done.stdout)
-    assert (done.returncode, answer["faults"], statuses(done)) == (1, 1, {"config": "fault"})
+    assert (done.exit_code, answer["faults"], statuses(done)) == (1, 1, {"config": "fault"})
     assert "Did you mean cluster?" in answer["checks"][0]["summary"]
 
 

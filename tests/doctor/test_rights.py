@@ -166,7 +166,7 @@ def test_an_exec_plugin_that_fails(check, cluster, tmp_path):
         "kubernetes"
     ]
     assert found.status == "fault"
-    assert "kubectl auth whoami" in found.remedy
+    assert "cannot load Kubernetes credentials" in found.summary
 
 
 def test_credentials_that_are_refused(check, cluster, tmp_path):
