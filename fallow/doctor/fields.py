@@ -11,8 +11,8 @@ from schemas.settings import DcgmSettings
 # The classic name of each signal, which every version of the exporter takes.
 _NAMES = {field.signal: name for name, field in reversed(fields_by_name().items())}
 _ADD = (
-    "Add to the exporter's list of counters, which is dcgmExporter.config.data in the GPU Operator's Helm "
-    "values and customMetrics in dcgm-exporter's. Either replaces the whole default list:"
+    "Add to the exporter's list of counters: dcgmExporter.config.data in the GPU Operator's Helm values, "
+    "beside a name and create: true, or customMetrics in dcgm-exporter's. Either replaces the default list:"
 )
 
 
