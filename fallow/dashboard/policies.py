@@ -19,6 +19,8 @@ from schemas.policies import Framework, Policy, Rule, Tuning
 from schemas.settings import Settings
 from schemas.times import MINUTE_MS, SECOND_MS, ceil_to, format_time
 
+_ANY_FRAMEWORK = (*get_args(Framework), "other")
+
 api = Routes()
 
 
@@ -49,7 +51,7 @@ class Editor:
 
     def _row(self, policy: Policy, configured: Rule) -> PolicyInForce:
         rule, edit = self.edits.in_force(configured), self.edits.on(configured)
-        frameworks = policy.match.framework or [*get_args(Framework), "other"]
+        frameworks = policy.match.framework or _ANY_FRAMEWORK
         return PolicyInForce(
             rule=rule.name,
             revision=self.revision(configured),

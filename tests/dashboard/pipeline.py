@@ -22,7 +22,7 @@ class Pipeline:
     """Times are minutes. The connector takes a turn every half minute."""
 
     def __init__(self, bus, monkeypatch):
-        self.bus, self.minute = bus, 0
+        self.bus, self.minute, self.is_watching = bus, 0, True
         self.listeners, self._objects, self._activity = [], [], {}
         self._task, self._slept, self._woken = None, asyncio.Queue(), asyncio.Queue()
         for module in (connector, sending):
@@ -34,7 +34,10 @@ class Pipeline:
             self._show(each)
 
     def is_healthy(self):
-        return True
+        return self.is_watching
+
+    def trouble(self):
+        return "a watch is down"
 
     async def start(self, settings):
         """Or starts again."""

@@ -72,6 +72,21 @@ async def test_a_request_does_not_come_back_with_the_connector(pipeline, visitor
     assert await pipeline.stories() == {}
 
 
+@pytest.mark.parametrize(
+    ("activity", "back_at", "stories"), [(0.0, 11, {"idle": [(12, "planned")]}), (0.9, 11, {}), (0.0, 15, {})]
+)
+async def test_a_held_up_request_lasts_ten_idle_minutes(pipeline, visitor, activity, back_at, stories):
+    pipeline.is_watching = False
+    assert (await visitor.post("/actions/reclaim", about("idle")))[0] == 202
+    pipeline.set_activity("idle", activity)
+    await pipeline.run_to(6)
+    pipeline.set_activity("idle", 0.0)
+    await pipeline.run_to(back_at)
+    pipeline.is_watching = True
+    await pipeline.run_to(20)
+    assert await pipeline.stories() == stories
+
+
 async def test_a_snooze_outranks_a_request(pipeline, visitor):
     assert (await visitor.post("/actions/snooze", about("idle", seconds=3600)))[0] == 202
     assert (await visitor.post("/actions/reclaim", about("idle")))[0] == 202
