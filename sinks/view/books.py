@@ -24,7 +24,7 @@ _MOST_NODE_HOURS_BY_HOUR = 5000
 class Contents(NamedTuple):
     months: list[Month]  # newest first
     booked_until_ms: int
-    mark: tuple[object, ...]  # changes with any booking
+    mark: tuple[object, ...]  # with any booking, it or `booked_until_ms` changes
 
 
 class Period(NamedTuple):
@@ -59,6 +59,7 @@ def read_contents(connection: sql.Connection, cluster: str) -> Contents:
         sql.func.max(postings.key),
         sql.func.sum(ledger.positions.c.last_offset),
         sql.func.max(ledger.closes.c.month),
+        sql.func.count(ledger.savings.c.id),
     )
     mark = tuple(connection.scalar(sql.select(each)) for each in marks)
     return Contents(months, connection.scalar(until_ms) or 0, mark)

@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
 _REST_FACTOR = 10  # it rests for this many times as long as it has read
+_OLD_MONTH_SECONDS = 900  # months before the last two seldom change, and are read no more often than this
 _MONTHS_AHEAD = 13  # read before anybody asks
 
 
 class _Month(NamedTuple):
     contents: Contents  # of the ledger when it was read
     fields: dict[str, Any]
+    read_at: float
 
 
 class Accountant:
@@ -82,11 +84,12 @@ class Accountant:
             yield path
 
     def _is_current(self, month: Month) -> bool:
-        """A closed month's costs stay as they are, and its savings settle within hours."""
-        known = self._months.get(month)
-        if known and known.fields["closed"] and month not in self.contents.months[:2]:
-            return True
-        return known is not None and known.contents.mark == self.contents.mark
+        if (known := self._months.get(month)) is None:
+            return False
+        may_wait = (
+            month not in self.contents.months[:2] and time.monotonic() < known.read_at + _OLD_MONTH_SECONDS
+        )
+        return may_wait or known.contents == self.contents
 
     async def _read(self, month: Month | None) -> None:
         async with self._reading:
@@ -99,7 +102,7 @@ class Accountant:
                 return
             self.problem = None
             if month:
-                self._months[month] = _Month(self.contents, fields)
+                self._months[month] = _Month(self.contents, fields, time.monotonic())
             self._months = {name: each for name, each in self._months.items() if name in self.contents.months}
 
     def _query(self, month: Month | None) -> tuple[Contents, dict[str, Any]]:

@@ -1,0 +1,392 @@
+"""Times every page and API route of `fallow run --role dashboard`, on Kafka, with a simulated fleet.
+
+The present goes through the real connector code and folds. The history repeats one of its minutes: a day of
+each pod's use and 30 days of the fleet's, with 30 days of jobs and actions and two months of the ledger.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from benchmarks import ledger as month
+from connectors.bus.kafka import kafka_bus
+from connectors.bus.kafka_topics import ensure_topics
+from connectors.bus.reader import read_topic
+from connectors.bus.sqlite import SqliteBus
+from connectors.kubernetes.kinds import parse_object
+from connectors.kubernetes.records import Records
+from connectors.kubernetes.sighting import Sighting
+from connectors.writer import Writer
+from fallow.config import load_settings
+from fallow.storage import ledger_location, topic_specs
+from schemas.batches import Batch, encode_timed, pack
+from schemas.bus import Message
+from schemas.ids import derive_id
+from schemas.jobs import Finished, JobEnded, JobStarted, Started, Wait
+from schemas.samples import Holder, Reading, Scrape
+from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, format_time
+from schemas.usage import Census, Consumption, NodeUsage
+from sinks.ledger.booking import book
+from sinks.ledger.store import Ledger
+from streams.local_runner import run_local
+from streams.stage import FleetStage, NodeStage
+from tests.support import objects
+from tests.support.command import running, write_config
+from tests.support.kafka import run_kafka
+from tests.support.queues import waiting_pod
+
+CARDS, RACK_NODES, RACK = 8, 16, "example.com/rack"
+OTHER_PODS_A_NODE = 10
+GPUS_A_WAITING_JOB = 50
+JOBS_A_GPU_DAY, ACTIONS_A_GPU_DAY, SHAPES = 1, 0.25, 30
+FIRST_MINUTES, NEW_MINUTES = 6, 5
+START_MS = month.END_MS - 6 * HOUR_MS
+RANGES = "24h", "30d"
+LARGEST = "namespace=namespace-0&kind=PyTorchJob&name=pretrain"
+ROUTES = [
+    *(f"{page}?range={each}" for page in ("/", "/control", "/topology") for each in RANGES),
+    "/control?search=train&sort=gpu_percent",
+    f"/workload?{LARGEST}",
+    "/pods",
+    "/pod?namespace=namespace-0&name=pretrain-0",
+    "/costs",
+    "/costs?month=2026-08",
+    "/actions",
+    "/actions?search=team-7",
+    *(f"/api/v1/{name}?range={each}" for name in ("overview", "frameworks", "shapes") for each in RANGES),
+    *(f"/api/v1/{name}?page_size=500" for name in ("nodes", "workloads", "pods", "topology", "waiting")),
+    "/api/v1/workloads/namespace-0/PyTorchJob/pretrain",
+    "/api/v1/pods/namespace-0/pretrain-0",
+    "/api/v1/costs",
+    "/api/v1/actions?page_size=500&search=team-7",
+    "/api/v1/freshness",
+    "/api/v1/policies",
+]
+
+
+class Fleet:
+    """A tenth of its nodes run one job. Of the other cards about 85% are held, and a fifth of those idle."""
+
+    def __init__(self, gpus):
+        self.rng, self.objects = random.Random(1), []
+        self.cards = {}  # by node: each card's holder, and whether it works
+        for number in range(month.NAMESPACES):
+            self._add(
+                objects.kube("v1", "Namespace", f"namespace-{number}", labels={"team": f"team-{number % 50}"})
+            )
+        nodes, names = gpus // CARDS, count()
+        pretrain = self._add(objects.kube("kubeflow.org/v1", "PyTorchJob", "namespace-0/pretrain"))
+        for number in range(nodes):
+            node = self._node(number)
+            if number < max(1, nodes // 10):
+                self._pod(f"namespace-0/pretrain-{number}", node, CARDS, owner=pretrain)
+            while (left := CARDS - len(self.cards[node])) and self.rng.random() > 0.06:
+                size = min(left, self.rng.choice([1, 1, 1, 1, 2, 2, 4]))
+                labels = {"fallow/framework": self.rng.choice(["notebook", "serving", "training"])}
+                self._pod(f"{self._namespace()}/train-{next(names)}", node, size, labels=labels)
+            for index in range(OTHER_PODS_A_NODE):
+                self._add(objects.pod(f"{self._namespace()}/agent-{number}-{index}", node, {"cpu": "100m"}))
+        for number in range(gpus // GPUS_A_WAITING_JOB):
+            self._add(
+                waiting_pod(f"{self._namespace()}/next-{number}", {objects.GPU: 8, "cpu": 100 + number % 80})
+            )
+
+    def scrapes(self, time_ms):
+        def values(holder, works):
+            return {"gpu": self.rng.uniform(0.3, 1) * works, "memory_mib": 30_000.0 * bool(holder)}
+
+        return [
+            Scrape(
+                time_ms,
+                node,
+                [
+                    Reading(f"GPU-{node}-{index}", values(holder, works), holders=(holder,) if holder else ())
+                    for index, (holder, works) in enumerate(held + [(None, False)] * (CARDS - len(held)))
+                ],
+            )
+            for node, held in self.cards.items()
+        ]
+
+    def consumptions(self, time_ms):
+        pods = {(holder.namespace, holder.pod) for held in self.cards.values() for holder, _ in held}
+        return [
+            Consumption(
+                time_ms=time_ms, namespace=namespace, name=name, cpu_millicores=900, memory_bytes=2**34
+            )
+            for namespace, name in [*(("", node) for node in self.cards), *sorted(pods)]
+        ]
+
+    def _namespace(self):
+        return f"namespace-{self.rng.randrange(month.NAMESPACES)}"
+
+    def _add(self, obj):
+        obj["metadata"] |= {
+            "uid": derive_id(len(self.objects)),
+            "creationTimestamp": format_time(START_MS - DAY_MS),
+        }
+        self.objects.append(obj)
+        return obj
+
+    def _node(self, number):
+        name, model = f"node-{number:04d}", list(month.POOLS)[number % len(month.POOLS)]
+        labels = {
+            RACK: f"rack-{number // RACK_NODES}",
+            "nvidia.com/gpu.product": model,
+            "nvidia.com/gpu.memory": "81920",
+        }
+        self._add(
+            objects.node(
+                name, CARDS, labels=labels, resources={objects.GPU: CARDS, "cpu": 192, "memory": "2Ti"}
+            )
+        )
+        self.cards[name] = []
+        return name
+
+    def _pod(self, name, node, cards, **metadata):
+        self._add(
+            objects.pod(name, node, {objects.GPU: cards, "cpu": 8 * cards, "memory": "64Gi"}, **metadata)
+        )
+        works = "owner" in metadata or self.rng.random() > 0.2
+        self.cards[node] += [(Holder(*name.split("/")), works)] * cards
+
+
+class Pipeline:
+    """The folds run here, on a scratch bus, and what they write is passed on."""
+
+    def __init__(self, fleet, settings, scratch):
+        self.fleet, self.topics, self.scratch = fleet, settings.topics(), scratch
+        self.until_ms, self._offsets = START_MS, defaultdict(int)
+        self._records = Records(settings)
+        self._records.enforce(settings.reclaim_rules(), START_MS, START_MS - 2 * DAY_MS)
+        self._records.view.add(settings.fleet_rules(START_MS))
+        for obj in fleet.objects:
+            self._records.see(Sighting(parse_object(obj), START_MS))
+
+    async def minutes(self, minutes):
+        """The messages of the next minutes, by topic."""
+        topics, start_ms = self.topics, self.until_ms
+        self.until_ms += minutes * MINUTE_MS
+        scrapes = [
+            each for ms in range(start_ms, self.until_ms, MINUTE_MS) for each in self.fleet.scrapes(ms)
+        ]
+        lifecycle, things = self._records.drain()
+        for topic, partitions, records in [
+            (topics.samples, topics.partitions, scrapes),
+            (topics.lifecycle, topics.partitions, lifecycle),
+            (topics.objects, 1, things),
+            (topics.resources, 1, self.fleet.consumptions(self.until_ms)),
+        ]:
+            writer = Writer(self.scratch, topics, topic, range(partitions))
+            await writer.resume(START_MS)
+            await writer.write(records, self.until_ms)
+        await run_local(self.scratch, topics, kinds=[NodeStage, FleetStage], until_ms=self.until_ms)
+        found = defaultdict(list)
+        for topic in (
+            topics.usage,
+            topics.census,
+            topics.resources,
+            topics.action_events,
+            topics.fleet_checkpoints,
+        ):
+            async for stored in read_topic(self.scratch, topic, self._offsets[topic]):
+                found[topic] += [Message(topic, 0, each.key, each.value) for each in stored]
+                self._offsets[topic] = stored[-1].offset + 1
+        return found
+
+
+def earlier_minutes(messages, kind, length_ms):
+    """The first minute of each writer, again for each minute before it."""
+    minutes = defaultdict(list)
+    for batch in (msgspec.json.decode(each.value, type=Batch[kind]) for each in messages):
+        minutes[batch.writer] += [record for record in batch.records if record.time_ms == START_MS]
+    drafts = [each for writer, own in minutes.items() for each in pack(encode_timed(own), 0, writer)]
+    for time_ms in range(START_MS - length_ms, START_MS, MINUTE_MS):
+        for draft in drafts:
+            dated = draft.replace(b"%d" % START_MS, b"%d" % time_ms)
+            dated = dated.replace(b'"watermark_ms":0', b'"watermark_ms":%d' % (time_ms + MINUTE_MS))
+            yield Message(messages[0].topic, 0, None, dated)
+
+
+def earlier_actions(messages, gpus):
+    drafts = [json.loads(each.value) for each in messages]
+    for index, time_ms in enumerate(spread(gpus * ACTIONS_A_GPU_DAY)):
+        event = drafts[index % len(drafts)] | {"id": derive_id("action", index), "time": format_time(time_ms)}
+        yield Message(messages[0].topic, 0, None, msgspec.json.encode(event))
+
+
+def earlier_jobs(topic, gpus):
+    rng = random.Random(2)
+    for index, time_ms in enumerate(spread(gpus * JOBS_A_GPU_DAY)):
+        job = "", "pod", "namespace-1", f"job-{index}", str(index), "team-1", f"{index % SHAPES + 1} x 8 GPUs"
+        head, seconds = {"source": "", "subject": "", "time": format_time(time_ms)}, rng.expovariate(1 / 600)
+        for event in (
+            JobStarted(
+                id=derive_id("started", index), **head, data=Started(*job, Wait(seconds, seconds, 0, 0, 0))
+            ),
+            JobEnded(
+                id=derive_id("ended", index), **head, data=Finished(*job, "succeeded", head["time"], 8, 0)
+            ),
+        ):
+            yield Message(topic, 0, None, msgspec.json.encode(event))
+
+
+def spread(a_day):
+    return range(START_MS - 30 * DAY_MS, START_MS, round(DAY_MS / a_day))
+
+
+def book_hours(settings, gpus, hours_ms):
+    events = month.events(gpus // CARDS, hours_ms)
+    with closing(Ledger(ledger_location(settings))) as ledger:
+        while batch := list(islice(events, month.STATEMENTS_AT_ONCE)):
+            with ledger.writing() as connection:
+                assert not book(connection, ledger.calendar, batch)
+
+
+async def write_history(bus, pipeline, gpus):
+    topics, present = pipeline.topics, await pipeline.minutes(FIRST_MINUTES)
+    for history in (
+        earlier_minutes(present[topics.usage], NodeUsage, DAY_MS),
+        earlier_minutes(present[topics.census], Census, 30 * DAY_MS),
+        earlier_actions(present[topics.action_events], gpus),
+        earlier_jobs(topics.jobs, gpus),
+    ):
+        # About a minute at a time, since larger batches would compress better than live ones do.
+        while messages := list(islice(history, topics.partitions)):
+            await bus.send(messages)
+    for messages in present.values():
+        await bus.send(messages)
+
+
+class Visitor:
+    def __init__(self, http, process):
+        self.http, self.seconds, self.cpu_seconds = http, defaultdict(list), defaultdict(list)
+        self._schedule = Path(f"/proc/{process.pid}/schedstat")
+
+    def loop_seconds(self):
+        """The CPU time of the dashboard's main thread."""
+        return int(self._schedule.read_text().split()[0]) / 1e9
+
+    async def freshness(self):
+        async with self.http.get("/api/v1/freshness") as response:
+            return await response.json()
+
+    async def until(self, holds):
+        """Asks for everything, one request after another, until the freshness `holds`, and then once more."""
+        is_last = False
+        while not is_last:
+            is_last = holds(await self.freshness())
+            for route in ROUTES:
+                began, cpu_before = time.perf_counter(), self.loop_seconds()
+                async with self.http.get(route) as response:
+                    await response.read()
+                assert response.status == 200, route
+                self.seconds[route].append(time.perf_counter() - began)
+                self.cpu_seconds[route].append(self.loop_seconds() - cpu_before)
+
+    def take_seconds(self):
+        seconds, self.seconds = self.seconds, defaultdict(list)
+        return seconds
+
+
+def as_of(freshness, source):
+    return next(each["as_of"] for each in freshness["sources"] if each["name"] == source)
+
+
+def usage_of(process):
+    """Its CPU seconds so far, and its peak memory in MB."""
+    ticks = Path(f"/proc/{process.pid}/stat").read_text().split()[13:15]
+    peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return sum(map(int, ticks)) / 100, int(peak_kib) * 1024 / 1e6
+
+
+async def measure(process, log, bus, pipeline, settings, gpus):
+    began = time.perf_counter()
+    while not (url := re.search(r"dashboard is at (http://[\d.:]+)", log.read_text())):
+        assert process.poll() is None
+        await asyncio.sleep(0.05)
+    async with aiohttp.ClientSession(url[1]) as http:
+        visitor = Visitor(http, process)
+        for what, holds in {
+            "the present": lambda it: as_of(it, "objects"),
+            "all history": lambda it: not it["reading_history"],
+        }.items():
+            while not holds(await visitor.freshness()):
+                await asyncio.sleep(0.1)
+            seconds, cpu_seconds = time.perf_counter() - began, usage_of(process)[0]
+            print(f"  from the start to {what}: {seconds:.1f} s, {cpu_seconds:.1f} s of CPU", flush=True)
+            await visitor.until(lambda _: True)
+            if what == "the present":
+                starting = visitor.take_seconds()
+        overview = await (await http.get("/api/v1/overview?range=30d")).json()
+        assert set(overview["chart"]["total_cards"]) == {gpus // CARDS * CARDS}
+
+        for minute in range(NEW_MINUTES):
+            hour_ms = START_MS + minute * HOUR_MS
+            for messages in (new := await pipeline.minutes(1)).values():
+                if messages is new[pipeline.topics.fleet_checkpoints]:
+                    book_hours(settings, gpus, [hour_ms])
+                await bus.send(messages)
+            wanted = format_time(pipeline.until_ms), format_time(hour_ms + HOUR_MS)
+            await visitor.until(
+                lambda it, wanted=wanted: (as_of(it, "objects"), as_of(it, "ledger")) == wanted
+            )
+    print(f"  peak memory: {usage_of(process)[1]:,.0f} MB")
+    print(f"  {'ms':<58}  at start    median   slowest  CPU, med  CPU, max")
+    for route, seconds in visitor.seconds.items():
+        figures, cpu = [starting[route][0]], visitor.cpu_seconds[route]
+        figures += [statistics.median(seconds), max(seconds), statistics.median(cpu), max(cpu)]
+        print(f"  {route[:57]:<58}" + "".join(f"{each * 1000:10.0f}" for each in figures))
+    every = [each for seconds in (*starting.values(), *visitor.seconds.values()) for each in seconds]
+    print(f"  slowest of {len(every):,} requests: {max(every) * 1000:.0f} ms")
+
+
+async def run(folder, brokers, gpus):
+    config = write_config(
+        folder,
+        cluster="bench",
+        state_dir=str(folder),
+        window="2m",
+        topology=[RACK],
+        prices=[{"gpu_hour": 2}],
+        policies=[{"reclaim_after": "8m", "evict_bare_pods": True}],
+        kafka={"brokers": brokers},
+    )
+    settings, fleet = load_settings(config, {}), Fleet(gpus)
+    await ensure_topics(settings.kafka, topic_specs(settings))
+    # Three hours of each day are enough to give a month most of its rollups, which are all that is read.
+    book_hours(settings, gpus, range(month.START_MS - 31 * DAY_MS, START_MS, 8 * HOUR_MS))
+    with closing(SqliteBus(folder / "scratch.db", topic_specs(settings), durable=False)) as scratch:
+        async with kafka_bus(settings.kafka) as bus:
+            await write_history(bus, pipeline := Pipeline(fleet, settings, scratch), gpus)
+            pods = len({holder for held in fleet.cards.values() for holder, _ in held})
+            print(f"{gpus:,} GPUs on {len(fleet.cards):,} nodes, with {pods:,} GPU pods", flush=True)
+            with running(
+                log := folder / "dashboard.log", "run", "-c", config, "--role", "dashboard"
+            ) as process:
+                await measure(process, log, bus, pipeline, settings, gpus)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, default=10_000)
+    gpus = parser.parse_args().gpus
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kafka").mkdir()
+        with run_kafka(Path(folder) / "kafka") as broker:
+            asyncio.run(run(Path(folder), broker.brokers, gpus))
+
+
+if __name__ == "__main__":
+    main()
