@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from connectors.bus.reader import read_topic
 from connectors.recording.period import Period
 from connectors.writer import clamp
+from fallow.backtest.rulings import RulingFold
 from fallow.backtest.timed import TimedFold
 from fallow.backtest.trial import Trial
 from fallow.folding import Folded
@@ -69,11 +70,14 @@ async def rerun(done: Folded, changes: Changes) -> Trial:
 async def fleet_records(done: Folded, changes: Changes) -> list[Change]:
     """What the fleet fold would have got, less the tallies. The oldest comes first."""
     stale, records = _judged_differently(done, changes), list[Change](changes.objects)
+    rules = changes.settings.rules(0)
     for node, lifecycle in changes.by_node.items():
-        scrapes = done.recording.scrapes_of(node, done.period) if node in stale else ()
-        inputs = heapq.merge([changes.settings.rules(0)], lifecycle, scrapes, key=_TIME)
-        for outputs in steps(NodeFold(), inputs, done.period.closed_ms):
-            records += [each for each in outputs if isinstance(each, Ruled | Found)]
+        if node in stale:
+            inputs = heapq.merge([rules], lifecycle, done.recording.scrapes_of(node, done.period), key=_TIME)
+            minutes = steps(NodeFold(), inputs, done.period.closed_ms)
+        else:
+            minutes = steps(RulingFold(rules), lifecycle, done.period.closed_ms)
+        records += [each for outputs in minutes for each in outputs if isinstance(each, Ruled | Found)]
         await asyncio.sleep(0)  # so that Ctrl-C is heard
 
     decode, newest_ms = msgspec.json.Decoder(IdleEvent).decode, 0

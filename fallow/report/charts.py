@@ -73,7 +73,7 @@ def _draw(layers: Sequence[_Layer], axis: Axis, width: int, height: int, ticks: 
         margin_right=14,
         margin_top=6,
         xrange=axis.period,
-        x_labels=[{"value": ms, "label": _label(ms)} for ms in axis.round_times_ms(ticks)],
+        x_labels=_time_labels(axis.round_times_ms(ticks)),
         show_x_labels=bool(axis.round_times_ms(ticks)),
         truncate_label=-1,
         show_legend=False,
@@ -103,5 +103,9 @@ def _corners(layer: _Layer, axis: Axis) -> Iterator[tuple[int, float | None]]:
         yield from ((axis.start_ms(start), level), (axis.start_ms(end), level))
 
 
-def _label(time_ms: int) -> str:
-    return format_clock(time_ms) if time_ms % DAY_MS else format_day(time_ms)
+def _time_labels(times_ms: Sequence[int]) -> list[dict[str, object]]:
+    """At least one names the day."""
+    labels = {ms: format_clock(ms) if ms % DAY_MS else format_day(ms) for ms in times_ms}
+    if labels and all(ms % DAY_MS for ms in labels):
+        labels[times_ms[0]] = f"{format_day(times_ms[0])} {labels[times_ms[0]]}"
+    return [{"value": ms, "label": label} for ms, label in labels.items()]

@@ -10,7 +10,7 @@ from fallow.report.charts import fleet_chart, pod_chart
 from fallow.report.evidence import LEAST_IDLE_PERCENT, Evidence
 from fallow.report.headline import headline_of
 from fallow.report.lines import Line
-from fallow.report.spare import MOST_NEEDED_PERCENT, spare_nodes
+from fallow.report.spare import MOST_NEEDED_PERCENT, peak_percent, spare_nodes
 from fallow.report.summary import Summary
 from fallow.text import printable
 from schemas.ledger import State
@@ -74,5 +74,6 @@ _PAGES.globals |= {
     "MOST_NEEDED_PERCENT": MOST_NEEDED_PERCENT,
     "LEAST_IDLE_PERCENT": LEAST_IDLE_PERCENT,
     "MEANINGS": _MEANINGS,
+    "peak_percent": peak_percent,
     "sum_of": Line.sum,
 }

@@ -1,13 +1,14 @@
 """Nodes that could go: those that Karpenter could remove, and any others that hardly worked."""
 
 from decimal import Decimal
+from math import ceil
 from typing import NamedTuple
 
 from fallow.report.lines import Line
 from fallow.report.summary import Summary
 from schemas.ledger import State
 from schemas.times import DAY_MS
-from sinks.ledger.totals import Breakdown
+from sinks.ledger.totals import Breakdown, Totals
 
 MOST_NEEDED_PERCENT = 5
 _MAY_BE_NEEDED: tuple[State, ...] = ("busy", "standby", "unmeasured", "stranded")
@@ -57,3 +58,11 @@ def _hardly_worked(node: Breakdown) -> bool:
 
 def _mostly(node: Breakdown) -> str:
     return _MOSTLY[max(_MOSTLY, key=lambda state: node.states[state].gpu_seconds)]
+
+
+def peak_percent(totals: Totals, *states: State) -> int:
+    """The largest share of an hour's GPU time that was in these states, rounded up."""
+    return max(
+        ceil(100 * sum(hour.states[state].gpu_seconds for state in states) / hour.total.gpu_seconds)
+        for hour in totals.hours.values()
+    )

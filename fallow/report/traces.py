@@ -12,11 +12,12 @@ from operator import attrgetter
 
 from connectors.recording.period import Period
 from fallow.backtest.rerun import Changes
+from fallow.backtest.rulings import forget_ended, next_ending_minute_ms, walk_minute
 from fallow.folding import Folded
 from fallow.minutes import steps
 from fallow.report.axis import Axis
 from schemas.ledger import State
-from schemas.lifecycle import Ended, LifecycleRecord, Pod, Rules, Stop
+from schemas.lifecycle import Ended, LifecycleRecord, Pod, Rules
 from schemas.samples import Scrape
 from schemas.times import MINUTE_MS, floor_to
 from sinks.ledger.totals import PodName
@@ -95,29 +96,25 @@ class _Watch:
 
     def next_minute_ms(self, from_ms: int) -> int:
         is_wanted = self.devices or any(self._is_named(each.pod) for each in self.occupancy.holdings.values())
-        return from_ms if is_wanted else floor_to(self.occupancy.next_end_ms(), MINUTE_MS)
+        return from_ms if is_wanted else next_ending_minute_ms(self.occupancy)
 
     def step(
         self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]
     ) -> list[tuple[Pod, Stretch, list[Track]]]:
-        occupancy = self.occupancy
-        end_ms = next((each.time_ms for each in records if isinstance(each, Stop)), start_ms + MINUTE_MS)
-        scrapes = [each for each in records if isinstance(each, Scrape)]
-        spans = measure(self.devices, scrapes, start_ms, self.rules)
-        changes = [each for each in records if not isinstance(each, Scrape | Rules | Stop)]
-        changes.sort(key=lambda change: (change.time_ms, change.sequence))
-        stretches = occupancy.walk(changes, start_ms, end_ms)
-        held = list(self._held(stretches))
-        tracks = tracks_of(occupancy, stretches, Attribution(self.devices, spans, self.rules)) if held else {}
-
-        if occupancy.machine and not occupancy.machine.lasts_past(end_ms - 1):
-            occupancy.machine = None
-        for uid in [uid for uid, each in occupancy.holdings.items() if not each.lasts_past(end_ms - 1)]:
-            occupancy.depart(uid, end_ms)
-        return [(pod, stretch, tracks[pod.uid]) for pod, stretch in held]
-
-    def _held(self, stretches: list[Stretch]) -> Iterator[tuple[Pod, Stretch]]:
-        return ((pod, stretch) for stretch in stretches for pod, _ in stretch.stays if self._is_named(pod))
+        spans = measure(
+            self.devices, [each for each in records if isinstance(each, Scrape)], start_ms, self.rules
+        )
+        changes = [each for each in records if not isinstance(each, Scrape)]
+        # Of the other pods, only one with DRA devices can bear on these, by sharing one.
+        stretches = [
+            each._replace(stays=[stay for stay in each.stays if stay.pod.devices or self._is_named(stay.pod)])
+            for each in walk_minute(self.occupancy, start_ms, changes)
+        ]
+        tracks = tracks_of(self.occupancy, stretches, Attribution(self.devices, spans, self.rules))
+        forget_ended(self.occupancy, start_ms + MINUTE_MS)
+        return [
+            (pod, each, tracks[pod.uid]) for each in stretches for pod, _ in each.stays if self._is_named(pod)
+        ]
 
     def _is_named(self, pod: Pod) -> bool:
         return (pod.namespace, pod.name) in self.names

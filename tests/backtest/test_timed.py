@@ -1,19 +1,22 @@
-"""The short cut for rules that go by time alone, against the fleet fold itself."""
+"""The short cut for rules that go by time alone, against the node and fleet folds themselves."""
 
 import asyncio
 import random
+from itertools import chain
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 from rich.progress import Progress
 
+from connectors.bus.reader import read_topic
 from fallow.backtest.rerun import Changes, fleet_records
 from fallow.backtest.timed import TimedFold
 from fallow.config import load_settings
 from fallow.folding import Source, folded
 from fallow.minutes import steps
 from schemas.actions import ActionEvent
-from streams.folds.fleet import FleetFold
+from schemas.events import Event
 from tests.support.objects import kube
 from tests.support.scene import at, ms
 
@@ -55,25 +58,26 @@ def populate(scene, chance):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_it_decides_as_the_fleet_fold_does(scene, seed):
+def test_it_decides_as_the_whole_pipeline_does(scene, seed):
     populate(scene, random.Random(seed))
 
-    async def read():
-        settings = load_settings(scene.folder / "fallow.yaml", {})
-        async with folded(
-            Source(scene.recording, ms(0), ms(MINUTES)), settings, Progress(disable=True)
-        ) as done:
-            return await fleet_records(done, Changes.of(done, done.settings)), done.period.closed_ms
+    def by_id(events):
+        actions = (each for each in events if isinstance(each, ActionEvent))
+        return {each.id: replace(each, data=replace(each.data, surge=None)) for each in actions}
 
-    def actions(fold):
-        events = (each for outputs in steps(fold, records, end_ms) for each in outputs)
-        return {
-            e.id: replace(e, data=replace(e.data, surge=None)) for e in events if isinstance(e, ActionEvent)
-        }
+    async def both():
+        source, settings = (
+            Source(scene.recording, ms(0), ms(MINUTES)),
+            load_settings(scene.folder / "fallow.yaml", {}),
+        )
+        async with folded(source, settings, Progress(disable=True)) as done:
+            topic = read_topic(done.bus, done.settings.topics().action_events)
+            told = [msgspec.json.decode(each.value, type=Event) async for batch in topic for each in batch]
+            records = await fleet_records(done, Changes.of(done, done.settings))
+            return by_id(told), by_id(chain(*steps(TimedFold(records), records, done.period.closed_ms)))
 
-    records, end_ms = asyncio.run(read())
-    expected = actions(FleetFold())
-    assert actions(TimedFold(records)) == expected
+    expected, decided = asyncio.run(both())
+    assert decided == expected
     assert {event.data.reason for event in expected.values()} >= {
         "snoozed",
         "do_not_disrupt",

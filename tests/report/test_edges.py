@@ -2,7 +2,7 @@
 
 import re
 
-from tests.report.reading import Report, number
+from tests.report.reading import Report, number, outlines
 from tests.support.objects import kube
 
 DAY = 1440
@@ -21,7 +21,7 @@ def test_with_no_prices_it_speaks_of_time(scene):
     hold(scene, "busy", 90)
     report = Report(scene.replay())
     assert report.headline == "GPUs that did no work took 1.0 GPU-hours: 50% of the 2.0 GPU-hours in 1 hour."
-    assert not re.search("USD|None|Cost,", report.source)
+    assert not re.search("USD|None(?! was)|Cost,", report.source)
 
 
 def test_a_few_priced_nodes_do_not_speak_for_the_fleet(scene):
@@ -129,3 +129,20 @@ def test_the_longest_period(scene):
     )
     assert "14:30" in [each.text for each in report.pod_charts()["ml/a"].iter("text")]
     assert len(report.source) < 40_000
+
+
+def test_a_pod_that_moves_keeps_one_chart_and_its_neighbours_stay_out_of_it(scene):
+    scene.node("n1", 2)
+    scene.node("n2")
+    scene.pod("ml/neighbour", "n1")
+    scene.gpu("n1", 1, "ml/neighbour", 100, every=1)
+    for node, start, end, percent in (("n1", 0, 20, 0), ("n2", 40, 60, 60)):
+        scene.pod("ml/book-0", node, start=start, end=end)
+        scene.gpu(node, 0, "ml/book-0", percent, start=start, end=end, every=1)
+    (chart,) = Report(scene.replay()).pod_charts().values()
+    assert outlines(chart, "mean", 60) == [[(0, 0), (20, 0)], [(40, 60), (60, 60)]]
+
+
+def test_the_same_history_gives_the_same_bytes(scene):
+    hold(scene, "n1", 0)
+    assert Report(scene.replay()).source == Report(scene.replay()).source

@@ -145,3 +145,10 @@ def test_a_pods_chart_shows_its_samples_and_breaks_where_there_were_none(report)
 def test_the_fleets_chart_counts_from_zero_to_all_its_gpus(report):
     (outline,) = outlines(report.part("states").find(".//svg"), "free", MINUTES)
     assert set(outline) == {(0, 0), (0, 8), (360, 8), (360, 0)}
+
+
+def test_it_says_how_much_of_the_fleet_was_ever_needed(report):
+    # In the first hour 20 + 40 + 60 + 60 + 53 of 480 GPU-minutes were busy.
+    assert "more than 49% of the fleet's GPU time busy or unmeasured. Pods held at most 75%." in report.text(
+        "nodes"
+    )
