@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
+from pathlib import Path
 
 from aiohttp import web
 
+from fallow.dashboard.answering.accountant import BusyError
 from fallow.dashboard.answers.common import Freshness
 from fallow.dashboard.answers.control import (
     Frameworks,
@@ -38,6 +40,7 @@ from fallow.dashboard.answers.topology import (
 from fallow.dashboard.context import MODEL
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.routes import Refusal, Routes
+from sinks.ledger.store import LedgerUnavailable
 
 _CHUNK_BYTES = 256 * 1024
 _MEDIA_TYPES = {
@@ -84,7 +87,7 @@ async def workload(request: web.Request, query: WorkloadQuery) -> WorkloadDetail
     """One workload, with its pods and their use over time
     A bare pod has the kind Pod.
     """
-    with _or_not_found():
+    with _refusing():
         return await request.app[MODEL].workload(query)
 
 
@@ -97,7 +100,7 @@ async def pods(request: web.Request, query: PodsQuery) -> Pods:
 @api.get("/pods/{namespace}/{name}")
 async def pod(request: web.Request, query: PodQuery) -> PodDetail:
     """One pod, with its use over time"""
-    with _or_not_found():
+    with _refusing():
         return await request.app[MODEL].pod(query)
 
 
@@ -130,16 +133,9 @@ async def costs(request: web.Request, query: CostsQuery) -> Costs:
 @api.get("/costs/export", *_MEDIA_TYPES.values())
 async def export(request: web.Request, query: ExportQuery) -> web.StreamResponse:
     """A month of this cluster, as `fallow ledger export` writes it"""
-    with _or_not_found():
-        exported = request.app[MODEL].export(query)
-    async with exported as path:
-        response = web.StreamResponse(headers={"Content-Disposition": f'attachment; filename="{path.name}"'})
-        response.content_type, response.content_length = _MEDIA_TYPES[path.suffix], path.stat().st_size
-        await response.prepare(request)
-        with path.open("rb") as file:
-            while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
-                await response.write(chunk)
-    return response
+    with _refusing():
+        async with request.app[MODEL].export(query) as path:
+            return await _send(request, path)
 
 
 @api.get("/actions")
@@ -149,8 +145,21 @@ async def actions(request: web.Request, query: ActionsQuery) -> Actions:
 
 
 @contextmanager
-def _or_not_found() -> Iterator[None]:
+def _refusing() -> Iterator[None]:
     try:
         yield
     except NotFoundError as error:
         raise Refusal(HTTPStatus.NOT_FOUND, str(error)) from None
+    except (BusyError, LedgerUnavailable) as error:
+        raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+
+
+async def _send(request: web.Request, path: Path) -> web.StreamResponse:
+    """A `FileResponse` would open the file only after the handler, by when it has gone."""
+    response = web.StreamResponse(headers={"Content-Disposition": f'attachment; filename="{path.name}"'})
+    response.content_type, response.content_length = _MEDIA_TYPES[path.suffix], path.stat().st_size
+    await response.prepare(request)
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            await response.write(chunk)
+    return response

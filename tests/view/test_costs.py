@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from decimal import Decimal
 
 import pytest
@@ -13,7 +13,7 @@ from connectors.bus.sqlite import SqliteBus
 from fallow.cli import app
 from fallow.config import load_settings
 from fallow.dashboard.answering import accountant
-from fallow.dashboard.answers.costs import CostsQuery
+from fallow.dashboard.answers.costs import CostsQuery, ExportQuery
 from fallow.dashboard.model import Model
 from sinks.ledger.store import Ledger
 from tests.dashboard.visits import visiting
@@ -177,3 +177,18 @@ async def test_exports_are_the_commands_files(books, tmp_path):
     for name, form in ("csv", "csv"), ("parquet", "parquet"), ("focus.csv", "focus"):
         books.command("export", str(path := tmp_path / f"own.{name}"), "--month", "2026-09", "--format", form)
         assert files[f"fallow-lab-2026-09.{name}"] == path.read_bytes()
+
+
+async def test_only_a_few_exports_may_be_under_way_and_none_leaves_a_file(books):
+    booked(books.ledger, statement())
+    model = await books.model()
+    async with visiting(model.settings, books.bus, model) as visitor:
+        async with AsyncExitStack() as stack:
+            paths = [
+                await stack.enter_async_context(model.export(ExportQuery(month="2026-09"))) for _ in range(4)
+            ]
+            status, body = await visitor.get("/costs/export?month=2026-09")
+            assert (status, "4 exports are under way" in body["error"]) == (503, True)
+        assert not any(path.parent.exists() for path in paths)
+        async with visitor.http.get("/api/v1/costs/export?month=2026-09") as response:
+            assert (response.status, response.content_type) == (200, "text/csv")

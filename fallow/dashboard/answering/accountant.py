@@ -26,7 +26,12 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 5
 _REST_FACTOR = 10  # it rests for this many times as long as it has read
 _OLD_MONTH_SECONDS = 900  # months before the last two seldom change, and are read no more often than this
+_MOST_EXPORTS = 4  # that wait, are being written or are being sent. Each may take gigabytes of disk.
 _MONTHS_AHEAD = 13  # read before anybody asks
+
+
+class BusyError(FallowError):
+    pass
 
 
 class _Month(NamedTuple):
@@ -42,6 +47,7 @@ class Accountant:
         self._settings = settings
         self._months: dict[Month, _Month] = {}
         self._reading, self._exporting = asyncio.Lock(), asyncio.Lock()
+        self._exports = asyncio.Semaphore(_MOST_EXPORTS)
 
     async def run(self) -> None:
         while True:
@@ -77,11 +83,14 @@ class Accountant:
                 selection = Selection(month, clusters=(settings.cluster,))
                 export(ledger, selection, path, Format(wanted), settings.ledger.overhead)
 
-        with tempfile.TemporaryDirectory(prefix="fallow-export-") as folder:
-            path = Path(folder) / f"fallow-{settings.cluster}-{month}.{ending}"
-            async with self._exporting:
-                await asyncio.to_thread(write, path)
-            yield path
+        if self._exports.locked():
+            raise BusyError(f"{_MOST_EXPORTS} exports are under way. Try again when one has finished.")
+        async with self._exports:
+            with tempfile.TemporaryDirectory(prefix="fallow-export-") as folder:
+                path = Path(folder) / f"fallow-{settings.cluster}-{month}.{ending}"
+                async with self._exporting:
+                    await asyncio.to_thread(write, path)
+                yield path
 
     def _is_current(self, month: Month) -> bool:
         if (known := self._months.get(month)) is None:
