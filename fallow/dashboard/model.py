@@ -204,7 +204,7 @@ class Model:
             if await checkpoint.read_newer():
                 self._is_drawn = False
                 pods = checkpoint.fold.cluster.residents.values()
-                view.usage.show(checkpoint.until_ms - MINUTE_MS, {pod.uid for pod in pods if pod.custody})
+                view.usage.show(checkpoint.until_ms - MINUTE_MS, {pod.uid for pod in pods})
             if await view.read_newer(max(0, checkpoint.until_ms - MINUTE_MS)) or not self._is_drawn:
                 view.standing.forget_old(checkpoint.until_ms)
                 kinds = self.settings.kinds()

@@ -52,6 +52,7 @@ class Stretch:
 
     def __init__(self, places: list[tuple[_Block | None, slice]]) -> None:
         self._places = places
+        self._known: dict[Series, list[float]] = {}
         self._minutes = [sum(map(bool, block.writers[part])) if block else 0 for block, part in places]
         self._series = {series for block in {block for block, _ in places} if block for series in block.sums}
 
@@ -75,10 +76,16 @@ class Stretch:
         return {series[1:] for series in self._series if len(series) == 3}
 
     def _sums(self, series: Iterable[Series]) -> list[float]:
-        return [
-            sum(sum(block.sums[each][part]) for each in series if each in block.sums) if block else 0.0
-            for block, part in self._places
-        ]
+        zeros = [0.0] * len(self._places)
+        return list(map(sum, zip(zeros, *map(self._sums_of, series), strict=True)))
+
+    def _sums_of(self, series: Series) -> list[float]:
+        if series not in self._known:
+            self._known[series] = [
+                sum(block.sums[series][part]) if block and series in block.sums else 0.0
+                for block, part in self._places
+            ]
+        return self._known[series]
 
 
 def _add(sums: "dict[Series, array[float]]", minute: int, census: Census) -> None:

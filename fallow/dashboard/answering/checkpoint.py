@@ -15,6 +15,8 @@ from streams.stage import Snapshot
 
 
 class Checkpoint:
+    """Of the bound pods, its fold has only those that hold GPUs."""
+
     def __init__(self, bus: Bus, topics: Topics) -> None:
         self.fold = FleetFold()
         self.until_ms = 0  # the end of the last minute that it has decided
@@ -37,6 +39,8 @@ class Checkpoint:
         if saved is None:
             return False
         self.fold, self._folded_until_ms = saved.fold, saved.folded_until_ms
+        cluster = self.fold.cluster
+        cluster.residents = {key: pod for key, pod in cluster.residents.items() if pod.custody}
         # The minute in which a replay stops decides nothing.
         self.until_ms = saved.folded_until_ms - MINUTE_MS * self.fold.is_stopped
         self._table = {

@@ -44,8 +44,7 @@ def sites_of(
     """All nodes, with or without GPUs."""
     residents: dict[str, list[Resident]] = defaultdict(list)
     for pod in fold.cluster.residents.values():
-        if pod.custody:
-            residents[pod.node].append(pod)
+        residents[pod.node].append(pod)
     sites = []
     for name, host in sorted(fold.cluster.hosts.items()):
         pods = sorted(residents[name], key=lambda pod: pod.key)

@@ -77,7 +77,7 @@ def _cpu_and_memory(sites: list[Site]) -> CpuAndMemory:
 
 
 def _chart(steps: Steps, trend: Stretch) -> FleetChart:
-    every, held = usage_chart(steps, trend.loads()), trend.loads(trend.frameworks())
+    every, held = usage_chart(steps, trend.loads()), trend.loads(sorted(trend.frameworks()))
     total, allocated = trend.means(("cards",)), trend.means(("allocated",))
     return FleetChart(
         step_seconds=every.step_seconds,
