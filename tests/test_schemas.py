@@ -1,5 +1,6 @@
 """The published JSON Schemas match the types, and what is really sent matches them."""
 
+import asyncio
 import json
 import sqlite3
 from contextlib import closing
@@ -8,13 +9,17 @@ import jsonschema
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
+from schemas.batches import encode_timed, pack
+from schemas.bus import Message
 from schemas.control import Paused
 from schemas.errors import FallowError
 from schemas.generate import FOLDER, MESSAGE_TYPES, schema_files
 from schemas.topics import Topics
+from schemas.usage import Consumption
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
 from tests.support.scene import at, ms
+from tests.view.lab import folded_scene
 
 
 def test_the_committed_schemas_are_those_of_the_types():
@@ -40,10 +45,20 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
     (scene.recording / "karpenter.log").write_text(json.dumps(line))
     letters = scene.replay().dead_letters
 
-    prefix = sent[0].topic.removesuffix(".lifecycle")
-    sent.append(Paused(id="1", sent_ms=ms(0), paused=True).message(Topics(prefix)))  # which no replay writes
+    async def with_usage():
+        async with folded_scene(scene, 5):
+            pass
+
+    # No replay writes the rest.
+    asyncio.run(with_usage())
+    topics, used = Topics("t"), Consumption(time_ms=ms(0), name="n1", cpu_millicores=1, memory_bytes=1)
+    sent.append(Paused(id="1", sent_ms=ms(0), paused=True).message(topics))
+    sent += [Message(topics.resources, 0, None, batch) for batch in pack(encode_timed([used]), ms(0))]
     for topic in MESSAGE_TYPES:
-        values = [json.loads(message.value) for message in sent if message.topic == f"{prefix}.{topic}"]
+        own = (
+            each for each in sent if each.topic.endswith(f".{topic}") and ".checkpoints." not in each.topic
+        )
+        values = [json.loads(message.value) for message in own]
         values = values or (letters if topic == "dead-letters" else [])
         assert values, topic
         validator = jsonschema.Draft202012Validator(json.loads((FOLDER / f"{topic}.v1.json").read_text()))

@@ -206,3 +206,16 @@ async def test_mig_instances_have_their_own_share_and_memory(scene):
         "free": 0.1429,
         "unavailable": 0.4286,
     }
+
+
+async def test_metering_changes_no_event_and_no_statement(scene):
+    """The samples end at 90, so by 300 every node has slept for hours."""
+    build(scene)
+    outputs = []
+    for usage in False, True:
+        async with folded_scene(scene, 300, usage=usage) as (settings, bus):
+            topics = settings.topics()
+            outputs.append([await stored(bus, each) for each in (*topics.events, topics.jobs, topics.ledger)])
+            answer = await (await model_of(settings, bus)).overview(OverviewQuery(range="1h"))
+    assert outputs[0] == outputs[1]
+    assert (answer.chart.allocated_cards, answer.cards.by_state.unmeasured) == ([6.5] * 60, 6.5)
