@@ -9,6 +9,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from connectors.bus.reader import read_topic
 from connectors.recording.period import Period
+from connectors.recording.reader import with_lead_in
 from connectors.writer import clamp
 from fallow.backtest.rulings import RulingFold
 from fallow.backtest.timed import TimedFold
@@ -25,11 +27,11 @@ from fallow.folding import Folded
 from fallow.minutes import steps
 from schemas.events import Event, IdleEvent
 from schemas.fleet import Found, Ruled
-from schemas.lifecycle import Change, LifecycleRecord, Pod
+from schemas.lifecycle import Change, LifecycleRecord, Pod, Rules
 from schemas.objects import ObjectRecord, PendingPod, Resident
 from schemas.policies import Consent, Rule
 from schemas.settings import Settings
-from schemas.times import MINUTE_MS, parse_time
+from schemas.times import DAY_MS, MINUTE_MS, floor_to, parse_time
 from streams.folds.fleet import FleetFold
 from streams.folds.node import NodeFold
 from streams.stage import MINUTES_AT_ONCE
@@ -73,11 +75,10 @@ async def fleet_records(done: Folded, changes: Changes) -> list[Change]:
     rules = changes.settings.rules(0)
     for node, lifecycle in changes.by_node.items():
         if node in stale:
-            inputs = heapq.merge([rules], lifecycle, done.recording.scrapes_of(node, done.period), key=_TIME)
-            minutes = steps(NodeFold(), inputs, done.period.closed_ms)
+            parts = _folded_again(done, node, lifecycle, rules)
         else:
-            minutes = steps(RulingFold(rules), lifecycle, done.period.closed_ms)
-        records += [each for outputs in minutes for each in outputs if isinstance(each, Ruled | Found)]
+            parts = steps(RulingFold(rules), lifecycle, done.period.closed_ms)
+        records += [each for outputs in parts for each in outputs if isinstance(each, Ruled | Found)]
         await asyncio.sleep(0)  # so that Ctrl-C is heard
 
     decode, newest_ms = msgspec.json.Decoder(IdleEvent).decode, 0
@@ -112,6 +113,27 @@ def with_consent(records: Iterable[Change], uids: Collection[str], consent: Cons
             yield from [each] if each.event.data.pod_uid in uids else []
         elif not isinstance(each, Ruled | Resident | PendingPod) or each.uid in uids:
             yield each
+
+
+def _folded_again(
+    done: Folded, node: str, lifecycle: list[LifecycleRecord], rules: Rules
+) -> Iterator[list[Any]]:
+    """The node fold's outputs. Samples that are columns take the same fast way as they did at first."""
+    fold, sampled = NodeFold(), with_lead_in(done.period)
+    fold.step(0, [rules])
+    if not (shelf := done.recording.shelves.get(node)):
+        inputs = heapq.merge(lifecycle, done.recording.scrapes_of(node, done.period), key=_TIME)
+        yield from steps(fold, inputs, sampled.closed_ms)
+        return
+    from streams.folds.runs import fold_columns  # a replay has no need of numpy
+
+    minutes = {
+        ms: list(alike) for ms, alike in groupby(lifecycle, lambda each: floor_to(each.time_ms, MINUTE_MS))
+    }
+    for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, DAY_MS):
+        end_ms = min(start_ms + DAY_MS, sampled.closed_ms)
+        columns = shelf.columns(max(start_ms, sampled.start_ms), min(end_ms, sampled.end_ms))
+        yield fold_columns(fold, node, minutes, columns, start_ms, end_ms)
 
 
 def _judged_differently(done: Folded, changes: Changes) -> set[str]:
