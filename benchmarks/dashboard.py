@@ -320,6 +320,7 @@ async def measure(process, log, bus, pipeline, settings, gpus):
         visitor = Visitor(http, process)
         for what, holds in {
             "the present": lambda it: as_of(it, "objects"),
+            "the costs": lambda it: as_of(it, "ledger"),
             "all history": lambda it: not it["reading_history"],
         }.items():
             while not holds(await visitor.freshness()):

@@ -9,7 +9,7 @@ from msgspec import convert
 from msgspec.structs import asdict
 
 from connectors.clock import now_ms
-from fallow.dashboard.answering.accountant import Accountant
+from fallow.dashboard.answering.accountant import STILL_READING, Accountant
 from fallow.dashboard.answering.checkpoint import Checkpoint
 from fallow.dashboard.answering.control import chart_of, framework_rows, pod_page, with_last_hour
 from fallow.dashboard.answering.freshness import SourceName, freshness_of
@@ -175,9 +175,9 @@ class Model:
         accountant = self._accountant
         months = accountant.contents.months
         month = query.month or next(iter(months), None)
-        fields = await accountant.fields_of(month) if month else {}
-        if not fields and accountant.problem:
-            return Costs(freshness=self._freshness("ledger"), problem=accountant.problem)
+        fields = accountant.fields_of(month) if month else {}
+        if not fields and (accountant.problem or month in months):
+            return Costs(freshness=self._freshness("ledger"), problem=accountant.problem or STILL_READING)
         return Costs(freshness=self._freshness("ledger"), months=months, **fields or {"month": month})
 
     async def actions(self, query: ActionsQuery) -> Actions:

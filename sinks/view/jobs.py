@@ -5,7 +5,7 @@ from collections import defaultdict
 from hashlib import blake2b
 
 from schemas.jobs import JobEvent, JobStarted
-from schemas.times import HOUR_MS, floor_to, parse_time
+from schemas.times import DAY_MS, HOUR_MS, ceil_to, floor_to, parse_time
 from schemas.usage import FLEET_HISTORY_MS
 
 CAUSES = ("shortage", "fragmentation", "quota", "other")
@@ -20,6 +20,15 @@ class Tally:
         self.waits_seconds = array("d")  # of each that started
         self.wait_seconds: dict[str, float] = defaultdict(float)  # of them all, by cause
         self.gpu_hours: dict[str, float] = defaultdict(float)  # by outcome
+
+    def take(self, event: JobEvent) -> None:
+        if isinstance(event, JobStarted):
+            self.waits_seconds.append(event.data.wait_seconds.total)
+            for cause in CAUSES:
+                self.wait_seconds[cause] += getattr(event.data.wait_seconds, cause)
+        else:
+            self.gpu_hours[event.data.outcome] += event.data.gpu_hours - event.data.retried_gpu_hours
+            self.gpu_hours["retried"] += event.data.retried_gpu_hours
 
     def add(self, other: "Tally") -> None:
         self.waits_seconds += other.waits_seconds
@@ -37,6 +46,7 @@ class _Hour:
 class JobHistory:
     def __init__(self) -> None:
         self._hours: dict[int, _Hour] = {}
+        self._days: dict[int, dict[str, Tally]] = {}  # the same again, so that a month is quick to add up
 
     def take(self, event: JobEvent) -> None:
         # An event's time is the end of its minute.
@@ -45,23 +55,21 @@ class JobHistory:
             hour = self._hours[hour_ms] = _Hour()
             oldest_ms = max(self._hours) - FLEET_HISTORY_MS
             self._hours = {ms: each for ms, each in self._hours.items() if ms >= oldest_ms}
+            self._days = {ms: each for ms, each in self._days.items() if ms >= oldest_ms}
         if (digest := blake2b(event.id.encode(), digest_size=8).digest()) in hour.digests:
             return
         hour.digests += digest
-        tally = hour.shapes[event.data.shape]
-        if isinstance(event, JobStarted):
-            tally.waits_seconds.append(event.data.wait_seconds.total)
-            for cause in CAUSES:
-                tally.wait_seconds[cause] += getattr(event.data.wait_seconds, cause)
-        else:
-            tally.gpu_hours[event.data.outcome] += event.data.gpu_hours - event.data.retried_gpu_hours
-            tally.gpu_hours["retried"] += event.data.retried_gpu_hours
+        hour.shapes[event.data.shape].take(event)
+        if (day_ms := floor_to(hour_ms, DAY_MS)) not in self._days:
+            self._days[day_ms] = defaultdict(Tally)
+        self._days[day_ms][event.data.shape].take(event)
 
     def since(self, hour_ms: int) -> dict[str, Tally]:
         """By shape."""
         tallies: dict[str, Tally] = defaultdict(Tally)
-        for start_ms, hour in sorted(self._hours.items()):
-            if start_ms >= hour_ms:
-                for shape, tally in hour.shapes.items():
-                    tallies[shape].add(tally)
+        day_ms = ceil_to(hour_ms, DAY_MS)
+        hours = (hour.shapes for ms, hour in sorted(self._hours.items()) if hour_ms <= ms < day_ms)
+        for shapes in *hours, *(shapes for ms, shapes in sorted(self._days.items()) if ms >= day_ms):
+            for shape, tally in shapes.items():
+                tallies[shape].add(tally)
         return tallies

@@ -157,6 +157,8 @@ async def test_a_slow_ledger_holds_up_no_request(books, monkeypatch):
     reading = asyncio.create_task(model.catch_up())
     assert await asyncio.to_thread(began.wait, 120)
     assert (await model.costs(CostsQuery())).totals[0].cost == "3.00"
+    just_started = Model(model.settings, books.bus)
+    assert "still being read" in (await just_started.costs(CostsQuery())).problem
     may_end.set()
     await reading
     assert (await model.costs(CostsQuery())).totals[0].cost == "6.00"

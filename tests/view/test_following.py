@@ -9,6 +9,7 @@ import pytest
 
 from connectors.bus.sqlite import SqliteBus
 from fallow.dashboard import model as model_module
+from fallow.dashboard.answering.jobs import shape_rows
 from fallow.dashboard.answers.control import PodQuery, WorkloadQuery
 from fallow.dashboard.answers.costs import ActionsQuery
 from fallow.dashboard.answers.overview import OverviewQuery, WorkloadsQuery
@@ -17,10 +18,12 @@ from schemas.batches import Batch, encode_timed, pack
 from schemas.bus import Message
 from schemas.control import Acted, Paused, ReclaimNow, Snoozed, Undone
 from schemas.custody import Owner
+from schemas.jobs import JobStarted, Started, Wait
 from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS
 from schemas.topics import Topics
 from schemas.usage import Census, Load, NodeUsage, PodUsage
 from sinks.view import log
+from sinks.view.jobs import JobHistory
 from sinks.view.steps import Steps
 from sinks.view.view import View
 from tests.support.scene import at, ms
@@ -258,3 +261,15 @@ async def test_minutes_of_which_retention_has_taken_some_partitions_are_left_out
     bus.discard(TOPICS.census, 0, 5)
     await read_all(view := View(bus, TOPICS))
     assert view.trend_over(Steps(10 * MINUTE_MS, MINUTE_MS, ms(10))).means(("cards",)) == [None] * 6 + [8] * 4
+
+
+def test_waits_are_counted_from_the_hour_asked_for_across_days():
+    history = JobHistory()
+    for hour in range(72):
+        job = Started("", "pod", "lab", "p", "u", None, "1 x 1 GPU", Wait(hour, hour, 0, 0, 0))
+        # The end of an hour's last minute.
+        history.take(JobStarted(id=str(hour), source="", subject="", time=at(60 * hour + 60), data=job))
+    for first in 0, 5, 10, 70:
+        (row,) = shape_rows(history.since(ms(60 * first)))
+        assert (row.started, row.wait_seconds.shortage) == (72 - first, sum(range(first, 72)))
+    assert (row.wait_p50_seconds, row.wait_p95_seconds) == (70, 71)

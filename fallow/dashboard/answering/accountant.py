@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
 _REST_FACTOR = 10  # it rests for this many times as long as it has read
-_OLD_MONTH_SECONDS = 900  # months before the last two seldom change, and are read no more often than this
+_OLD_MONTH_SECONDS = 3600  # months before the last two seldom change, and are read no more often than this
 _MOST_EXPORTS = 4  # that wait, are being written or are being sent. Each may take gigabytes of disk.
-_MONTHS_AHEAD = 13  # read before anybody asks
+STILL_READING = "the ledger is still being read. Try again in a moment."
 
 
 class BusyError(FallowError):
@@ -35,7 +35,7 @@ class BusyError(FallowError):
 
 
 class _Month(NamedTuple):
-    contents: Contents  # of the ledger when it was read
+    contents: Contents  # of the ledger, just before it was read
     fields: dict[str, Any]
     read_at: float
 
@@ -43,7 +43,7 @@ class _Month(NamedTuple):
 class Accountant:
     def __init__(self, settings: Settings) -> None:
         self.contents = Contents([], 0, ())
-        self.problem: str | None = None  # why the ledger could not be read the last time
+        self.problem: str | None = STILL_READING  # why its newest figures are not known
         self._settings = settings
         self._months: dict[Month, _Month] = {}
         self._reading, self._exporting = asyncio.Lock(), asyncio.Lock()
@@ -56,20 +56,20 @@ class Accountant:
             await asyncio.sleep(max(_POLL_SECONDS, min(60, _REST_FACTOR * (time.monotonic() - began))))
 
     async def catch_up(self) -> None:
-        await self._read(None)
-        for month in sorted({*self.contents.months[:_MONTHS_AHEAD], *self._months}, reverse=True):
-            if self.problem is None and not self._is_current(month):
-                await self._read(month)
+        async with self._reading:
+            try:
+                await self._read()
+            except FallowError as error:
+                if str(error) != self.problem:
+                    log.info("the dashboard has no new costs: %s", error)
+                self.problem = str(error)
 
     def booked_until_ms(self) -> int:
         """Of the figures that are shown."""
-        shown = self._months.get(self.contents.months[0]) if self.contents.months else None
-        return (shown.contents if shown else self.contents).booked_until_ms
+        return max((each.contents.booked_until_ms for each in self._months.values()), default=0)
 
-    async def fields_of(self, month: Month) -> dict[str, Any]:
-        """Empty if the ledger has nothing in that month, or cannot be read."""
-        if month in self.contents.months and month not in self._months:
-            await self._read(month)
+    def fields_of(self, month: Month) -> dict[str, Any]:
+        """Empty if the ledger has nothing in that month, or it has not been read."""
         return self._months[month].fields if month in self._months else {}
 
     @asynccontextmanager
@@ -92,37 +92,32 @@ class Accountant:
                     await asyncio.to_thread(write, path)
                 yield path
 
-    def _is_current(self, month: Month) -> bool:
+    async def _read(self) -> None:
+        contents = await asyncio.to_thread(self._read_contents)
+        for month in contents.months:
+            if not self._is_current(month, contents):
+                fields = await asyncio.to_thread(self._read_month, month)
+                self._months[month] = _Month(contents, fields, time.monotonic())
+            self.contents, self.problem = contents, None  # as soon as the newest month can be shown
+        self.contents, self.problem = contents, None
+        self._months = {month: self._months[month] for month in contents.months}
+
+    def _is_current(self, month: Month, contents: Contents) -> bool:
         if (known := self._months.get(month)) is None:
             return False
-        may_wait = (
-            month not in self.contents.months[:2] and time.monotonic() < known.read_at + _OLD_MONTH_SECONDS
+        is_old = month not in contents.months[:2]
+        return known.contents == contents or (
+            is_old and time.monotonic() < known.read_at + _OLD_MONTH_SECONDS
         )
-        return may_wait or known.contents == self.contents
 
-    async def _read(self, month: Month | None) -> None:
-        async with self._reading:
-            try:
-                self.contents, fields = await asyncio.to_thread(self._query, month)
-            except FallowError as error:
-                if str(error) != self.problem:
-                    log.info("the dashboard has no new costs: %s", error)
-                self.problem = str(error)
-                return
-            self.problem = None
-            if month:
-                self._months[month] = _Month(self.contents, fields, time.monotonic())
-            self._months = {name: each for name, each in self._months.items() if name in self.contents.months}
+    def _read_contents(self) -> Contents:
+        with closing(self._open()) as ledger, ledger.reading() as connection:
+            return read_contents(connection, self._settings.cluster)
 
-    def _query(self, month: Month | None) -> tuple[Contents, dict[str, Any]]:
+    def _read_month(self, month: Month) -> dict[str, Any]:
         cluster, overhead = self._settings.cluster, self._settings.ledger.overhead
         with closing(self._open()) as ledger, ledger.reading() as connection:
-            contents = read_contents(connection, cluster)
-            if month is None:
-                return contents, {}
-            return contents, month_fields(
-                month, read_month(connection, ledger.calendar, cluster, month, overhead)
-            )
+            return month_fields(month, read_month(connection, ledger.calendar, cluster, month, overhead))
 
     def _open(self) -> Ledger:
         return Ledger(ledger_location(self._settings), self._settings.ledger.time_zone, create=False)
