@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -76,12 +77,29 @@ def measure(url: str, hours: int, out: Path) -> str:
     command = [Path(sys.executable).with_name("fallow"), "audit", "--prometheus", url, *period, "--out", out]
     began, served = time.perf_counter(), _cpu_seconds(url)
     process = subprocess.Popen([*command, "--no-kubeconfig"])
-    _, status, usage = os.wait4(process.pid, 0)
+    peak_bytes = 0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        peak_bytes = max(peak_bytes, _resident_bytes(process.pid))
+        time.sleep(0.1)
+    _, status, usage = ended
     if status:
         sys.exit("the audit failed")
+    peak_mib = max(peak_bytes, usage.ru_maxrss * 1024) / 2**20
     return (
-        f"{time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:.0f} MiB. CPU time: "
+        f"{time.perf_counter() - began:.0f} s, {peak_mib:.0f} MiB in all its processes. CPU time: "
         f"Fallow {usage.ru_utime + usage.ru_stime:.0f} s, Prometheus {_cpu_seconds(url) - served:.0f} s"
+    )
+
+
+def _resident_bytes(pid: int) -> int:
+    """Of a process and all below it. What they share is counted for each."""
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:  # it has just ended
+        return 0
+    return pages * resource.getpagesize() + sum(
+        _resident_bytes(int(child)) for child in " ".join(lists).split()
     )
 
 

@@ -1,11 +1,15 @@
 """Stands in for the node stages where the samples are columns, which are too many to send through a topic."""
 
 import asyncio
+import heapq
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from operator import itemgetter
 
 from connectors.recording.columns import Shelf
 from connectors.recording.period import Period
+from fallow.pool import process_pool
 from schemas.batches import encode_timed, pack
 from schemas.bus import Message
 from schemas.lifecycle import LifecycleRecord
@@ -15,7 +19,10 @@ from streams.folds.node import NodeFold
 from streams.folds.runs import fold_columns
 from streams.inbox import Cursor, Inbox
 
+SAMPLES_FOR_A_POOL = 1_000_000  # fewer are folded before its processes would have started
+
 _Changes = dict[int, list[LifecycleRecord]]  # by minute
+_Encoded = list[tuple[int, bytes]]  # each with its time, oldest first
 
 
 async def fleet_messages(
@@ -35,17 +42,29 @@ async def fleet_messages(
     for fold in folds.values():
         fold.step(0, rules)
 
-    for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, DAY_MS):
-        end_ms, encoded = min(start_ms + DAY_MS, sampled.closed_ms), list[tuple[int, bytes]]()
-        read = max(start_ms, sampled.start_ms), min(end_ms, sampled.end_ms)
-        for node, fold in folds.items():
-            columns = shelves[node].columns(*read) if node in shelves else []
-            encoded += encode_timed(fold_columns(fold, node, changes[node], columns, start_ms, end_ms))
-            advance((end_ms - start_ms) / len(folds))
-            await asyncio.sleep(0)  # so that Ctrl-C is heard
-        encoded.sort(key=lambda each: each[0])
-        for batch in pack(encoded, end_ms):
-            yield Message(topics.fleet, 0, None, batch)
+    async def fold_day(pool: Executor, node: str, day: Period) -> _Encoded:
+        own = {ms: records for ms, records in changes[node].items() if day.start_ms <= ms < day.end_ms}
+        shelf = shelves[node].between(*day) if node in shelves else None
+        work = pool.submit(_fold_day, folds[node], node, own, shelf, day, sampled)
+        folds[node], encoded = await asyncio.wrap_future(work)
+        advance((day.end_ms - day.start_ms) / len(folds))
+        return encoded
+
+    samples = sum(entry.samples for shelf in shelves.values() for entry in shelf.between(*sampled).entries)
+    with process_pool() if samples > SAMPLES_FOR_A_POOL else ThreadPoolExecutor(1) as pool:
+        for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, DAY_MS):
+            day = Period(start_ms, min(start_ms + DAY_MS, sampled.closed_ms))
+            each = await asyncio.gather(*(fold_day(pool, node, day) for node in folds))
+            for batch in pack(heapq.merge(*each, key=itemgetter(0)), day.end_ms):
+                yield Message(topics.fleet, 0, None, batch)
+
+
+def _fold_day(
+    fold: NodeFold, node: str, changes: _Changes, shelf: Shelf | None, day: Period, sampled: Period
+) -> tuple[NodeFold, _Encoded]:
+    read = max(day.start_ms, sampled.start_ms), min(day.end_ms, sampled.end_ms)
+    outputs = fold_columns(fold, node, changes, shelf.columns(*read) if shelf else [], *day)
+    return fold, list(encode_timed(outputs))
 
 
 def _by_node(inbox: Inbox) -> dict[str, _Changes]:

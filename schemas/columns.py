@@ -1,6 +1,6 @@
 """A device's readings as arrays, for a history that is too long to take one sample at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -33,13 +33,9 @@ class Column(NamedTuple):
         row: Floats = self.values[SIGNALS.index(signal)]
         return row
 
-    def readings(self, which: slice | list[int]) -> Iterator[tuple[int, Reading]]:
+    def readings(self, indexes: Iterable[int]) -> Iterator[tuple[int, Reading]]:
         """Each with its time."""
-        for time_ms, row, index in zip(
-            self.times_ms[which].tolist(),
-            self.values[:, which].T.tolist(),
-            self.label_indexes[which].tolist(),
-            strict=True,
-        ):
+        for index in indexes:
+            row, labels = self.values[:, index].tolist(), self.labels[self.label_indexes.item(index)]
             values = {signal: value for signal, value in zip(SIGNALS, row, strict=True) if value >= 0}
-            yield time_ms, Reading(self.uuid, values, self.instance, *self.labels[index])
+            yield self.times_ms.item(index), Reading(self.uuid, values, self.instance, *labels)

@@ -79,8 +79,8 @@ class Client:
     async def pages(
         self, read: Callable[[int, int], Awaitable[P]], period: Period, page_ms: int, longest_ms: int
     ) -> AsyncIterator[P]:
-        """A page that cannot be had is an error, and never a gap. The length of one is its weight."""
-        (start_ms, end_ms), backoff, failures = period, Backoff(), 0
+        """A page that cannot be had is an error, and never a gap. Its `len` is taken for bytes."""
+        (start_ms, end_ms), backoff, failures, was_refused = period, Backoff(), 0, False
         while start_ms < end_ms:
             until_ms = min(start_ms + page_ms, end_ms)
             try:
@@ -93,14 +93,15 @@ class Client:
                     reason = str(error) or "timed out"
                     what = f"cannot read {self.name} from {format_time(start_ms)} on: {reason}"
                     raise FallowError("\n".join(filter(None, [what, _ADVICE.get(status)]))) from error
-                page_ms = ceil_to((until_ms - start_ms) // 2, MINUTE_MS)
+                page_ms, was_refused = ceil_to((until_ms - start_ms) // 2, MINUTE_MS), True
                 if status != _TOO_LARGE:
                     await backoff.wait()
                 continue
             yield page
-            page_ms = min(
-                longest_ms, ceil_to(page_ms * (5 if len(page) < _ENOUGH_BYTES else 3) // 4, MINUTE_MS)
-            )
+            # After a refusal it grows slowly, or every other page would be refused.
+            is_light = len(page) < _ENOUGH_BYTES // 2 and not was_refused
+            growth = 2 if is_light else 1.25 if len(page) < _ENOUGH_BYTES else 0.75
+            page_ms = min(longest_ms, ceil_to(int(page_ms * growth), MINUTE_MS))
             start_ms, failures = until_ms, 0
             backoff.reset()
 

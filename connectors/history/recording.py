@@ -76,10 +76,9 @@ async def write_history(
         file.writelines(msgspec.json.encode(event) + b"\n" for event in events)
 
     notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
-    start_ms, lacking = max(
-        (floor_to(samples.first_ms, MINUTE_MS), "DCGM samples"), (state.period.start_ms, "kube_node_info")
-    )
-    if start_ms > period.start_ms:
+    sampled_ms, watched_ms = floor_to(samples.first_ms, MINUTE_MS), state.period.start_ms
+    if (start_ms := max(sampled_ms, watched_ms)) > period.start_ms:
+        lacking = "kube_node_info" if watched_ms > sampled_ms else "DCGM samples"
         notes.append(
             f"Prometheus has no {lacking} before {format_time(start_ms)}, so the period starts there. For a "
             "longer one, raise its --storage.tsdb.retention.time, or give the URL of a long-term store."

@@ -5,7 +5,7 @@ Its series hardly ever change, so Prometheus is asked only for the minutes in wh
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,9 @@ from connectors.recording.period import Period
 from schemas.times import HOUR_MS, MINUTE_MS
 
 _PAGE_MS = 6 * HOUR_MS
+_LINGERS_MS = (
+    7 * MINUTE_MS
+)  # more than a minute and the five for which a series stands unless it is marked stale
 # Where these narrow the DCGM series, they name the exporter and not the cluster.
 _OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "endpoint")
 _GPUS = 'resource=~"nvidia_com_(gpu|mig_).*"'
@@ -108,6 +111,15 @@ class Life:
     spans: list[tuple[int, int | None]] = field(default_factory=list)
 
 
+_SeriesId = frozenset[tuple[str, str]]
+
+
+class _End(NamedTuple):
+    series: _SeriesId
+    missed_ms: int  # the first whole minute without it
+    last_ms: int  # its last sample
+
+
 class State:
     def __init__(self, client: Client, match: dict[str, str], period: Period) -> None:
         self.lives: dict[Identity, Life] = defaultdict(Life)
@@ -139,33 +151,67 @@ class State:
             await together(read(kind, metric) for metric in others)
 
     async def _read(self, kind: Kind, metric: Metric) -> None:
-        name = kind.metric_name(metric.name)
-        now = f"{name}{{{','.join(filter(None, [metric.matcher, *self._matchers]))}}}"
-        before, start_ms, end_ms = f"{now} offset 1m", *self.period
-        begun = await self._points(kind, metric, now, start_ms - MINUTE_MS, start_ms)
-        begun += await self._points(kind, metric, f"{now} unless {now} == {before}", start_ms, end_ms)
+        name, start_ms = kind.metric_name(metric.name), self.period.start_ms
+        now = self._selector(name, metric.matcher)
+        at_start = partial(self._client.by_minute, now)
+        begun = await self._points(kind, metric, at_start, Period(start_ms - MINUTE_MS, start_ms))
+        begun += await self._points(kind, metric, partial(self._news, now), self.period)
         for life, fact in begun:
             life.facts.append(fact)
         if kind.ends and metric.name == "info":
-            # A series lingers for five minutes unless it is marked stale, so take its last sample's own time.
-            ended = await self._points(kind, metric, f"timestamp({before}) unless {now}", start_ms, end_ms)
-            ends: dict[frozenset[tuple[str, str]], list[Fact]] = defaultdict(list)
-            for _, fact in ended:
-                ends[frozenset(fact.labels.items())].append(fact)
+            missed = partial(self._client.by_minute, f"{now} offset 1m unless {now}")
+            gone = [fact for _, fact in await self._points(kind, metric, missed, self.period)]
+            ends: dict[_SeriesId, list[_End]] = defaultdict(list)
+            async for page in self._client.pages(
+                partial(self._ends, kind, gone), self.period, HOUR_MS, HOUR_MS
+            ):
+                for end in page:
+                    ends[end.series].append(end)
             for life, fact in begun:
-                later = (end for end in ends[frozenset(fact.labels.items())] if end.time_ms > fact.time_ms)
-                last_ms = next((max(fact.time_ms, round(end.value * 1000)) for end in later), None)
+                later = (end for end in ends[_id_of(fact.labels)] if end.missed_ms > fact.time_ms)
+                last_ms = next((max(fact.time_ms, end.last_ms) for end in later), None)
                 life.spans.append((fact.time_ms, last_ms))
 
+    def _selector(self, name: str, matcher: str) -> str:
+        return f"{name}{{{','.join(filter(None, [matcher, *self._matchers]))}}}"
+
+    async def _news(self, now: str, start_ms: int, end_ms: int) -> list[Series]:
+        """Where a series began or changed. Most never change, and comparing their values is the dear part."""
+        length_ms = end_ms - start_ms + _LINGERS_MS
+        (changed,) = await self._client.each([f"max(changes({now}[{length_ms}ms])) > 0"], end_ms)
+        old = f"{now} == {now} offset 1m" if changed else f"{now} offset 1m"
+        return await self._client.by_minute(f"{now} unless {old}", start_ms, end_ms)
+
+    async def _ends(self, kind: Kind, gone: list[Fact], start_ms: int, end_ms: int) -> list[_End]:
+        """Of the series that were missed in this time.
+
+        PromQL's `timestamp` would say when each was last stored, but costs more than all other queries.
+        """
+        facts = [fact for fact in gone if start_ms < fact.time_ms <= end_ms]
+        names = json.dumps("|".join({fact.labels[kind.name_label].replace(".", r"\.") for fact in facts}))
+        moved = f"exported_{kind.name_label}"
+        keys = {moved if moved in fact.labels else kind.name_label for fact in facts}
+        selectors = [self._selector(kind.metric_name("info"), f"{key}=~{names}") for key in keys]
+        queries = [f"{each}[{end_ms - start_ms + _LINGERS_MS}ms]" for each in selectors]
+        stored = {
+            _id_of(_own_labels(series.metric)): [round(seconds * 1000) for seconds, _ in series.decoded()]
+            for found in await self._client.each(queries, end_ms)
+            for series in found
+        }
+        ends = []
+        for missed_ms, _, labels, _ in facts:
+            earlier_ms = (time_ms for time_ms in stored.get(_id_of(labels), ()) if time_ms < missed_ms)
+            ends.append(_End(_id_of(labels), missed_ms, max(earlier_ms, default=missed_ms - _LINGERS_MS)))
+        return ends
+
     async def _points(
-        self, kind: Kind, metric: Metric, query: str, start_ms: int, end_ms: int
+        self, kind: Kind, metric: Metric, read: Callable[[int, int], Awaitable[list[Series]]], period: Period
     ) -> list[tuple[Life, Fact]]:
         points = []
-        read = partial(self._client.by_minute, query)
-        async for page in self._client.pages(read, Period(start_ms, end_ms), _PAGE_MS, _PAGE_MS):
+        async for page in self._client.pages(read, period, _PAGE_MS, _PAGE_MS):
             for series in page:
                 self.found.add(kind.metric_name(metric.name))
-                labels = _own_labels(series)
+                labels = _own_labels(series.metric)
                 if life := self._life(kind, metric, labels):
                     slot = (metric.name, *(labels.get(key, "") for key in metric.by))
                     points += [
@@ -192,9 +238,13 @@ class State:
         return self.lives[identity] if name and matters else None
 
 
-def _own_labels(series: Series) -> dict[str, str]:
+def _id_of(labels: dict[str, str]) -> _SeriesId:
+    return frozenset(labels.items())
+
+
+def _own_labels(metric: dict[str, str]) -> dict[str, str]:
     """Unless told to honour labels, Prometheus puts its target's in their place and moves them aside."""
-    labels = {key: text for key, text in series.metric.items() if key != "__name__"}
+    labels = {key: text for key, text in metric.items() if key != "__name__"}
     moved = {
         key.removeprefix("exported_"): text for key, text in labels.items() if key.startswith("exported_")
     }

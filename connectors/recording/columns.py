@@ -89,7 +89,10 @@ class Shelf(NamedTuple):
         """Oldest first, with one reading in each."""
         for from_ms in range(start_ms, end_ms, _SCRAPES_AT_ONCE_MS):
             each = (
-                [Scrape(time_ms, self.node, [reading]) for time_ms, reading in column.readings(slice(None))]
+                [
+                    Scrape(time_ms, self.node, [reading])
+                    for time_ms, reading in column.readings(range(len(column.times_ms)))
+                ]
                 for column in self.columns(from_ms, min(from_ms + _SCRAPES_AT_ONCE_MS, end_ms))
             )
             yield from heapq.merge(*each, key=attrgetter("time_ms"))
@@ -102,6 +105,7 @@ def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[s
         rows = db.execute("SELECT series, first_ms, last_ms, samples, rowid FROM pieces")
         known: dict[bytes, Series] = {}
         entries = [_Entry(known.get(raw) or known.setdefault(raw, decode(raw)), *rest) for raw, *rest in rows]
+    entries.sort(key=attrgetter("first_ms"))
     nodes = [locate(entry.series, entry.last_ms) for entry in entries]
     # A free card has no pod to be found by, but it is on the node of the others of its exporter.
     neighbours: dict[str, set[str]] = defaultdict(set)
@@ -133,9 +137,11 @@ def column_of(pieces: list[Piece]) -> Column:
 
     own = [Labels(series.slices, (series.holder,) if series.holder else ()) for series, _, _ in pieces]
     times_ms = np.concatenate([piece.times_ms for piece in pieces])
-    order = times_ms.argsort(kind="stable")
-    times_ms, values = times_ms[order], np.hstack([piece.values for piece in pieces])[:, order]
-    label_indexes = np.repeat(list(map(index_of, own)), [len(piece.times_ms) for piece in pieces])[order]
+    values = np.hstack([piece.values for piece in pieces])
+    label_indexes = np.repeat(list(map(index_of, own)), [len(piece.times_ms) for piece in pieces])
+    if (np.diff(times_ms) < 0).any():
+        order = times_ms.argsort(kind="stable")
+        times_ms, values, label_indexes = times_ms[order], values[:, order], label_indexes[order]
 
     firsts = np.flatnonzero(np.diff(times_ms, prepend=-1))
     if len(firsts) < len(times_ms):

@@ -1,5 +1,6 @@
 """`fallow audit`: where the GPU money went, from what Prometheus remembers."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,8 @@ from fallow.commands.history_options import Since, Url, period_of, prometheus_of
 from fallow.options import Config, End, Start, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a week's records stay to the end, and hold no cycles to find
 
 
 def audit(
@@ -38,6 +41,8 @@ def audit(
     prometheus = prometheus_of(url, settings.dcgm.prometheus)
     period = period_of(start_ms, end_ms, since, now_ms() - prometheus.delay.ms)
     out.mkdir(parents=True, exist_ok=True)  # so that a failure comes before the work
+
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     async def run() -> Summary:
         reading = history_of(prometheus, period, settings, progress, ask_cluster=not no_kubeconfig)

@@ -5,6 +5,7 @@ A minute is plain if the device was measured throughout, with the same signals a
 """
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from schemas.columns import Column, Floats, Ints
 from schemas.lifecycle import Rules
 from schemas.samples import ACTIVITY_SIGNALS, FROZEN_AFTER_MS, Reading
 from streams.folds.devices import Device
-from streams.folds.window import ACTIVITY_SCALE, STALLED_UNDER, DeviceMinute
+from streams.folds.window import ACTIVITY_SCALE, STALLED_UNDER, DeviceMinute, enough_activity_ms
 
 Bools = NDArray[np.bool_]
 
@@ -29,6 +30,7 @@ class Minutes:
         # For each reading, the last at which the counter was seen to move, or 0.
         has_moved = np.abs(np.diff(energy_mj, prepend=np.nan)) > 0
         self._moved = np.maximum.accumulate(np.where(has_moved, np.arange(len(times_ms)), 0))
+        self._turns: dict[tuple[float, int], Bools] = {}
         self.is_plain = ~self._in_doubt(edges_ms, rules)
 
         # Each piece lies within one minute, and has one reading standing.
@@ -51,6 +53,23 @@ class Minutes:
     def busy_minutes(self, run: slice, threshold: float) -> int:
         return int(np.count_nonzero(self._peaks[run] >= threshold))
 
+    def turns(self, threshold: float, window_minutes: int) -> Bools:
+        """The minutes whose window may lead to another finding than the one before, if both are plain."""
+        if (key := (threshold, window_minutes)) not in self._turns:
+
+            def in_window(values: NDArray[Any]) -> Floats:
+                return np.convolve(values, np.ones(window_minutes))[: len(values)]
+
+            is_busy = self._peaks >= threshold
+            # Floats cannot tell which side of the threshold a mean is on if it is very near.
+            surplus = in_window(self._activity_ms) / enough_activity_ms(*key) - 1
+            turns = (np.abs(surplus) < 1e-9) | (in_window(is_busy & self._is_at_rest) == window_minutes)
+            turns |= np.roll(turns, 1) | np.diff([in_window(is_busy) > 0, surplus < 0], prepend=False).any(
+                axis=0
+            )
+            self._turns[key] = turns
+        return self._turns[key]
+
     def summaries(self, run: slice, threshold: float) -> list[DeviceMinute]:
         """Of plain minutes."""
         peaks = self._peaks[run]
@@ -64,9 +83,9 @@ class Minutes:
         """Leaves the device as all the readings of these plain minutes would."""
         first, last = int(self.firsts[run.start]), int(self.firsts[run.stop]) - 1
         moved = int(self._moved[last])
-        for time_ms, reading in self.column.readings(
-            sorted(i for i in {moved - 1, moved, last} if i >= first)
-        ):
+        # The reading before the counter moved is needed only if the device would not see that it has.
+        before = moved - (device.energy_mj == self.column.signal("energy_mj")[moved].item())
+        for time_ms, reading in self.column.readings(sorted(i for i in {before, moved, last} if i >= first)):
             device.take(time_ms, reading)
 
     def _in_doubt(self, edges_ms: Ints, rules: Rules) -> Bools:

@@ -6,6 +6,7 @@ attributed and booked once. Every other minute goes through the node fold as it 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def fold_columns(
     with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
 
     out: list[NodeOutput] = []
-    minute = 0
+    minute = runs_since = 0
     while True:
         due = (fold.next_minute_ms(start_ms + minute * MINUTE_MS) - start_ms) // MINUTE_MS
         if (minute := min(max(minute, due), with_records[bisect_left(with_records, minute)])) == count:
@@ -56,17 +57,17 @@ def fold_columns(
                 breaks[bisect_right(breaks, minute)], (_steady_until_ms(state) - start_ms) // MINUTE_MS
             )
             plain = {each.device: each for each in devices if each.is_plain[minute]}
-            if (found := _fold_run(fold, node, plain, slice(minute, stop), now_ms)) is not None:
+            if (found := _fold_run(fold, node, plain, slice(minute, stop), now_ms, runs_since)) is not None:
                 out += found
                 minute = stop
                 continue
         scrapes = [
             Scrape(time_ms, node, [reading])
             for each in devices
-            for time_ms, reading in each.column.readings(slice(*each.firsts[minute : minute + 2]))
+            for time_ms, reading in each.column.readings(range(each.firsts[minute], each.firsts[minute + 1]))
         ]
         out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
-        minute += 1
+        minute = runs_since = minute + 1
 
 
 class _RunTrack(Track):
@@ -103,9 +104,12 @@ def _is_simple(state: NodeState, plain: dict[str, Minutes], run: slice) -> bool:
 
 
 def _fold_run(
-    fold: NodeFold, node: str, plain: dict[str, Minutes], run: slice, start_ms: int
+    fold: NodeFold, node: str, plain: dict[str, Minutes], run: slice, start_ms: int, runs_since: int
 ) -> list[FleetRecord] | None:
-    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour."""
+    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour.
+
+    No minute has been taken by itself from `runs_since` on.
+    """
     state, rules = fold.nodes[node], fold.rules
     assert rules
     if run.stop <= run.start or rules.usage or rules.provisional_minutes or not _is_simple(state, plain, run):
@@ -128,7 +132,7 @@ def _fold_run(
     states.book(state.books, stretch, {uid: list(map(counted, own)) for uid, own in tracks.items()}, rules)
     out: list[FleetRecord] = []
     for uid, holding in state.occupancy.holdings.items():
-        out += _findings(holding, tracks[uid], plain, run, stretch, rules)
+        out += _findings(holding, tracks[uid], plain, run, runs_since, stretch, rules)
     out.sort(key=lambda record: record.time_ms)
     if end_ms % HOUR_MS == 0:
         out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
@@ -144,19 +148,25 @@ def _findings(
     tracks: list[Track],
     plain: dict[str, Minutes],
     run: slice,
+    runs_since: int,
     stretch: Stretch,
     rules: Rules,
 ) -> list[Found]:
-    rules, window = holding.ruling.applied_to(rules), holding.window
-    threshold, found = rules.threshold, []
-    summaries = {
-        track.device: plain[track.device].summaries(run, threshold) for track in tracks if track.spans
-    }
-    is_measured = len(summaries) == len(tracks)
-    for index, time_ms in enumerate(range(stretch.start_ms, stretch.end_ms, MINUTE_MS)):
-        minutes = {device: own[index] for device, own in summaries.items()}
-        window.take(minutes, tracks, rules, is_measured=is_measured)
-        worked = any(minute.peak >= threshold for minute in minutes.values())
-        for event in findings.decide(holding, stretch.node, {}, worked, time_ms + MINUTE_MS, rules):
-            found.append(Found(time_ms=time_ms, event=event))
+    """The window gets every minute, and decides in those in which anything can come of it."""
+    rules = holding.ruling.applied_to(rules)
+    devices = [plain[track.device] for track in tracks if track.spans]
+    summaries = {each.device: each.summaries(run, rules.threshold) for each in devices}
+    may_turn = np.arange(run.start, run.stop) < runs_since + rules.window_minutes
+    for each in devices:
+        may_turn |= each.turns(rules.threshold, rules.window_minutes)[run]
+    may_turn[-1] = True
+
+    found = []
+    for low, high in pairwise([0, *(np.flatnonzero(may_turn) + 1).tolist()]):
+        minutes = {device: own[low:high] for device, own in summaries.items()}
+        holding.window.take(minutes, tracks, rules, is_measured=len(devices) == len(tracks))
+        worked = any(own[-1].peak >= rules.threshold for own in minutes.values())
+        end_ms = stretch.start_ms + high * MINUTE_MS
+        for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules):
+            found.append(Found(time_ms=end_ms - MINUTE_MS, event=event))
     return found

@@ -30,16 +30,16 @@ class Window(Struct):
     peak_power_watts: float = 0.0  # of any of its devices, over the pod's life
 
     def add(self, tracks: list[Track], start_ms: int, rules: Rules) -> None:
-        minutes = {track.device: _summarise(track, rules) for track in tracks}
+        minutes = {track.device: [_summarise(track, rules)] for track in tracks}
         is_measured = all(track.measured_ms(start_ms, start_ms + MINUTE_MS) == MINUTE_MS for track in tracks)
         self.take(minutes, tracks, rules, is_measured=is_measured)
 
     def take(
-        self, minutes: dict[str, DeviceMinute], tracks: list[Track], rules: Rules, *, is_measured: bool
+        self, minutes: dict[str, list[DeviceMinute]], tracks: list[Track], rules: Rules, *, is_measured: bool
     ) -> None:
-        """`minutes` sum up the tracks, by device."""
-        for minute in minutes.values():
-            self.peak_power_watts = max(self.peak_power_watts, minute.power_watts or 0.0)
+        """`minutes` sum up the tracks by device, for one minute or for several that were measured alike."""
+        watts = [minute.power_watts or 0.0 for own in minutes.values() for minute in own]
+        self.peak_power_watts = max([self.peak_power_watts, *watts])
         if not is_measured:
             minutes = {}
         # What held for every card that a replica could be on holds for the one that now names it.
@@ -47,8 +47,8 @@ class Window(Struct):
             self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
         if minutes.keys() != self.devices.keys():
             self.devices = {device: [] for device in sorted(minutes)}
-        for device, minute in minutes.items():
-            self.devices[device].append(minute)
+        for device, own in minutes.items():
+            self.devices[device] += own
             del self.devices[device][: -rules.window_minutes]
 
     def is_whole(self, rules: Rules) -> bool:
@@ -60,7 +60,7 @@ class Window(Struct):
         everything = [minute for minutes in self.devices.values() for minute in minutes]
         if all(minute.peak < rules.threshold for minute in everything):
             return "idle"
-        enough = round(rules.threshold * ACTIVITY_SCALE) * rules.window_minutes * MINUTE_MS
+        enough = enough_activity_ms(rules.threshold, rules.window_minutes)
         if any(sum(minute.activity_ms for minute in minutes) < enough for minutes in self.devices.values()):
             return "underused"
         if all(m.spinning and (m.power_watts or 0.0) < self.peak_power_watts / 2 for m in everything):
@@ -80,6 +80,11 @@ class Window(Struct):
             for device, minutes in self.devices.items()
         ]
         return Evidence(rules.window_minutes, _percent(rules.threshold), devices)
+
+
+def enough_activity_ms(threshold: float, window_minutes: int) -> int:
+    """A device with less than this in a window is underused."""
+    return round(threshold * ACTIVITY_SCALE) * window_minutes * MINUTE_MS
 
 
 def _summarise(track: Track, rules: Rules) -> DeviceMinute:

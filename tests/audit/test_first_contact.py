@@ -23,7 +23,7 @@ MOST_SAMPLES = 100
 
 def fill(scene):
     scene.node("n1", 2, labels={"tier": "gold"})
-    for index, name in enumerate(["ml/stays", "ml/gone"]):
+    for index, name in enumerate(["default/stays", "default/gone"]):
         scene.pod(name, "n1", labels={"team": "vision"})
         fields = {"DEV_POWER_USAGE": 60}
         scene.gpu("n1", index, name, 0, end=MINUTES, fields=fields)
@@ -126,8 +126,8 @@ def test_progress_is_told_in_lines_where_there_is_no_terminal(monkeypatch, capsy
 
 def test_the_kubeconfig_adds_labels_and_prices_of_what_still_exists(scene, cluster, start_prometheus):
     node = cluster.create(objects.node("n1", 2, labels={"tier": "gold"}))
-    pod = cluster.create(objects.pod("ml/stays", "n1", labels={"team": "speech"}))
-    cluster.create(objects.pod("ml/gone", "n1", labels={"team": "a namesake"}))
+    pod = cluster.create(objects.pod("default/stays", "n1", labels={"team": "speech"}))
+    cluster.create(objects.pod("default/gone", "n1", labels={"team": "namesake"}))
     fill(scene)
     scene.events[0]["object"]["spec"] = node["spec"] | {"providerID": "metal://1"}
     scene.events[1]["object"]["metadata"]["uid"] = pod["metadata"]["uid"]

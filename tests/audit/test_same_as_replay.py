@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.recording.period import Period
+from fallow import node_columns
 from fallow.config import load_settings
 from fallow.folding import Source, folded_here
 from fallow.history import history_of
@@ -35,7 +36,8 @@ def assert_same(audited, replayed):
     assert audited.cost() == replayed.cost() > 0
 
 
-def test_the_labs_history(scene, start_prometheus):
+def test_the_labs_history(scene, start_prometheus, monkeypatch):
+    monkeypatch.setattr(node_columns, "SAMPLES_FOR_A_POOL", 0)  # as for a large fleet
     add_lab(scene)
     replayed = scene.replay(LAB_MINUTES)
     audited = audit(scene, start_prometheus(stored(scene, LAB_MINUTES)).url, LAB_MINUTES)
