@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fallow.dashboard.answers.common import Line, UsageChart
 from fallow.dashboard.answers.control import FrameworkRow
-from fallow.dashboard.answers.costs import Costs
+from fallow.dashboard.answers.costs import Costs, TeamCosts
 from fallow.dashboard.answers.overview import FleetChart, FreeNodes
 from fallow.dashboard.pages.formats import counted, number
 
@@ -15,12 +15,13 @@ _MOST_SERIES = 8  # there are no more colours that stay apart
 
 
 class Chart(Struct):
-    kind: Literal["lines", "bars"]  # bars are stacked
+    kind: Literal["lines", "bars", "areas"]  # the last two are stacked
     unit: str  # written after each value
     times: list[str]
     step_seconds: int
     series: list[tuple[str, Line]]
     zone: str = "UTC"
+    number_format: str = ",.2~f"  # as d3-format reads it
 
     def is_empty(self) -> bool:
         return all(value is None for _, values in self.series for value in values)
@@ -68,22 +69,25 @@ def by_framework(frameworks: Sequence[FrameworkRow]) -> Chart:
 
 def free_nodes(chart: FleetChart, groups: Sequence[FreeNodes]) -> Chart:
     series = [(f"{counted(each.free_cards, 'card')} free", each.trend) for each in groups]
-    return Chart("bars", " nodes", chart.times, chart.step_seconds, _few(series, "More free"))
+    return Chart("areas", " nodes", chart.times, chart.step_seconds, _few(series, "More free"))
 
 
-def by_team(costs: Costs, currency: str, figure: Literal["cost", "released", "realised"]) -> Chart:
-    """A team keeps its place, and so its colour, in the charts of all three figures."""
-    series: list[tuple[str, Line]] = [
-        (
-            each.team,
-            [None if amount is None else float(amount) for amount in getattr(each, f"{figure}_over_time")],
-        )
-        for each in costs.teams
-        if each.currency == currency
-    ]
-    step_seconds = 3600 if costs.step == "hour" else 86400
+def by_team(
+    costs: Costs, teams: Sequence[TeamCosts], figure: Literal["cost", "released", "realised"]
+) -> Chart:
+    """`teams` have one currency. Each keeps its place, and so its colour, in the charts of all figures."""
+
+    def over_time(team: TeamCosts) -> Line:
+        return [None if each is None else float(each) for each in getattr(team, f"{figure}_over_time")]
+
     return Chart(
-        "bars", f" {currency}", costs.periods, step_seconds, _few(series, "All others"), costs.time_zone
+        kind="bars",
+        unit=f" {teams[0].currency}",
+        times=costs.periods,
+        step_seconds=3600 if costs.step == "hour" else 86400,
+        series=_few([(team.team, over_time(team)) for team in teams], "All others"),
+        zone=costs.time_zone,
+        number_format=",.2f",
     )
 
 

@@ -1,5 +1,6 @@
 """Figures as the pages write them. Each is a Jinja filter, and writes what is not known as a dash."""
 
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from itertools import groupby
@@ -10,6 +11,7 @@ from schemas.scheduling import HOSTNAME
 from schemas.times import SECOND_MS, Duration
 
 UNKNOWN = "\N{EN DASH}"
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[\d.]+Z")
 
 
 def number(value: float | None, decimals: int = 2) -> str:
@@ -69,6 +71,11 @@ def moment(timestamp: str | None) -> str:
     return UNKNOWN if timestamp is None else f"{timestamp[:10]} {timestamp[11:16]}"
 
 
+def prose(text: str) -> str:
+    """An event's summary, with its times written like the page's others."""
+    return _TIMESTAMP.sub(lambda found: f"{moment(found[0])} UTC", text)
+
+
 def share(part: float, whole: float) -> str:
     return percent(100 * part / whole) if part and whole else UNKNOWN
 
@@ -100,6 +107,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
     for each in (
         *(number, fixed, counted, percent, share, size, money),
-        *(span, setting, moment, level, words, sentence, trail),
+        *(span, setting, moment, level, words, prose, sentence, trail),
     )
 }

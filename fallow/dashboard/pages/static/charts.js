@@ -4,7 +4,7 @@
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8a939c"];
 const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
 const PATTERNS = ["", "/", ".", "\\", "-", "x", "|", "+"];
-const [MINUTE, DAY] = ["%H:%M\n%b %-d", "%b %-d"];
+const FEWEST_BARS = 14;
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
 
 const drawn = new Set();
@@ -38,8 +38,8 @@ function draw(element) {
     x: chart.times,
     y: values,
     visible: values.some((value) => value !== null),
-    hovertemplate: `%{y:,.${chart.unit === "%" ? 1 : 2}~f}${plain(chart.unit)}`,
-    ...(chart.kind === "bars" ? bars(chart, index, style) : line(values, index)),
+    hovertemplate: `%{y:${chart.number_format}}${plain(chart.unit)}`,
+    ...{ lines, bars, areas }[chart.kind]({ values, index, chart, style }),
   }));
   drawn.add(element);
   Plotly.react(element, traces, layout(chart, style), CONFIG);
@@ -48,23 +48,40 @@ function draw(element) {
 // plotly reads tags, entities and %{templates} in labels. It decodes numeric entities after all of those.
 const plain = (text) => text.replace(/[<>&%$]/g, (char) => `&#${char.codePointAt(0)};`);
 
-function bars(chart, index, style) {
-  const [color, fgcolor] = [COLOURS[index], style.backgroundColor];
-  const pattern = { shape: PATTERNS[index], bgcolor: color, fgcolor, fgopacity: 0.5, size: 6, solidity: 0.15 };
-  const width = chart.step_seconds * 1000 * (chart.times.length > 62 ? 1 : 0.8);
-  return { type: "bar", width, marker: { color, pattern, line: { width: 0 } } };
+function pattern(index, style) {
+  const [bgcolor, fgcolor] = [COLOURS[index], style.backgroundColor];
+  return { shape: PATTERNS[index], bgcolor, fgcolor, fgopacity: 0.5, size: 6, solidity: 0.15 };
 }
 
-function line(values, index) {
+function bars({ index, chart, style }) {
+  const marker = { color: COLOURS[index], pattern: pattern(index, style), line: { width: 0 } };
+  return { type: "bar", width: 800 * chart.step_seconds, marker };
+}
+
+function areas({ index, style }) {
+  const line = { color: COLOURS[index], width: 0, shape: "hv" };
+  return { mode: "lines", stackgroup: "all", line, fillcolor: line.color, fillpattern: pattern(index, style) };
+}
+
+function lines({ values, index }) {
   // A value between two gaps has no line to lie on, so it gets a dot.
   const size = values.map((_, at) => (values[at - 1] == null && values[at + 1] == null ? 5 : 0));
   const hasDots = size.some((each, at) => each && values[at] !== null);
   return {
     mode: hasDots ? "lines+markers" : "lines",
     marker: { size, opacity: 1, line: { width: 0 } },
-    line: { color: COLOURS[index], width: 1.75, dash: DASHES[index % DASHES.length] },
+    line: { color: COLOURS[index], width: 2, dash: DASHES[index % DASHES.length] },
     cliponaxis: false,
   };
+}
+
+// It has room for some bars to come, so that the first of a month does not fill the chart.
+function barRange({ times, step_seconds }) {
+  // The times are wall-clock times in the chart's zone, which plotly takes as they are written.
+  const [first, last] = [times[0], times.at(-1)].map((each) => Date.parse(each.includes("T") ? `${each}Z` : each));
+  const stepMs = 1000 * step_seconds;
+  const ends = [first - stepMs / 2, Math.max(last, first + (FEWEST_BARS - 1) * stepMs) + stepMs / 2];
+  return ends.map((each) => new Date(each).toISOString());
 }
 
 function layout(chart, style) {
@@ -91,11 +108,10 @@ function layout(chart, style) {
       ticklabelstandoff: 4,
       hoverformat: `%Y-%m-%d${isDaily ? "" : " %H:%M"} ${chart.zone}`,
       tickformatstops: [
-        { dtickrange: [null, 86399999], value: isDaily ? DAY : MINUTE },
-        { dtickrange: [86400000, null], value: DAY },
+        { dtickrange: [null, 86399999], value: "%H:%M\n%b %-d" },
+        { dtickrange: [86400000, null], value: "%b %-d" },
       ],
-      ...(chart.kind === "lines" && chart.times.length > 1 && { range: [chart.times[0], chart.times.at(-1)] }),
-      ...(chart.kind === "bars" && chart.times.length <= 6 && { tickvals: chart.times, tickformat: isDaily ? DAY : MINUTE }),
+      range: chart.kind === "bars" ? barRange(chart) : [chart.times[0], chart.times.at(-1)],
       spikecolor: style.color,
       spikethickness: -2,
     },
