@@ -5,13 +5,15 @@ import shlex
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from fallow.commands import fabric, ledger
+from fallow.commands.audit import audit
 from fallow.commands.backtest import backtest
+from fallow.commands.demo import demo
+from fallow.commands.doctor import doctor
 from fallow.commands.explain import explain
 from fallow.commands.fit import fit
 from fallow.commands.jobs import jobs
@@ -19,16 +21,21 @@ from fallow.commands.nodes import nodes
 from fallow.commands.prices import prices
 from fallow.commands.reaper import pause, restore, resume, snooze
 from fallow.commands.rehearse import rehearse
-from fallow.config import load_settings
-from fallow.options import Config, End, Format, Kafka, Output, Start, duration_option, echo_json, settings_of
-from fallow.process import exit_on_error, run_until_signalled, start_logging
+from fallow.commands.replay import replay
+from fallow.logs import start_logging
+from fallow.options import (
+    Config,
+    Format,
+    Kafka,
+    Monitoring,
+    Output,
+    duration_option,
+    echo_json,
+    settings_of,
+)
+from fallow.process import exit_on_error, run_until_signalled
 from fallow.roles import Role
-from schemas.errors import FallowError
-from schemas.settings import Settings
 from schemas.times import Duration
-
-if TYPE_CHECKING:
-    from fallow.replay import Replay
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(ledger.app, name="ledger")
@@ -47,58 +54,18 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also log what the libraries do.")] = False,
+    log_format: Annotated[
+        Format, typer.Option(envvar="FALLOW_LOG_FORMAT", help="With json, each log line is an object.")
+    ] = Format.TEXT,
 ) -> None:
     """Account for every GPU-second in a Kubernetes cluster."""
-    start_logging(verbose=verbose)
+    start_logging(verbose=verbose, as_json=log_format is Format.JSON)
 
 
-@app.command()
-def demo(
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write.")] = Path("fallow-demo"),
-) -> None:
-    """Replay a simulated day of a mixed fleet. Needs no cluster and no broker."""
-    from fallow.demo.recording import write_demo
-    from fallow.replay import Replay
-
-    folder, config = write_demo(out)
-    _replay(Replay(folder, out, simulated=True), load_settings(config, {}))
-
-
-@app.command()
-def replay(
-    folder: Annotated[Path, typer.Argument(help="The recording.")],
-    out: Annotated[
-        Path, typer.Option(metavar="FOLDER", help="Where to write the events, ledger and report.")
-    ],
-    config: Config = None,
-    start_ms: Start = None,
-    end_ms: End = None,
-    kafka: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Go through throw-away topics and Faust.")
-    ] = None,
-) -> None:
-    """Account for a recording, by default over its whole span."""
-    from fallow.replay import Replay
-
-    settings = settings_of(config)
-    settings.kafka.brokers = kafka  # a config shared with `fallow run` must not send a replay to its broker
-    _replay(Replay(folder, out, start_ms, end_ms, config), settings)
-
-
-def _replay(job: "Replay", settings: Settings) -> None:
-    from rich.progress import Progress
-
-    from fallow.replay import EVENTS, JOBS, LEDGER, REPORT, replay
-    from fallow.report.terminal import print_summary
-
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        summary = run_until_signalled(replay(job, settings, progress))
-    if summary is None:
-        raise FallowError("interrupted. Nothing was written.")
-    summary.notes += settings.notices()
-    print_summary(summary, Console())
-    print(f"Wrote {job.out / REPORT}, with {LEDGER}, {EVENTS} and {JOBS} beside it.")
+app.command()(demo)
+app.command()(audit)
+app.command()(doctor)
+app.command()(replay)
 
 
 @app.command()
@@ -130,11 +97,15 @@ def run(
     shard: Annotated[
         str | None, typer.Option(metavar="INDEX/COUNT", help="Be one of several DCGM connectors.")
     ] = None,
+    monitoring: Monitoring = None,
 ) -> None:
     """Account for a live cluster. With no broker, it is one process with its state in SQLite."""
     from fallow.run import run
 
-    run_until_signalled(run(settings_of(config, kafka), role or [], shard))
+    settings = settings_of(config, kafka)
+    if monitoring:
+        settings.monitoring.enabled, settings.monitoring.listen = True, monitoring
+    run_until_signalled(run(settings, role or [], shard))
 
 
 @app.command()
