@@ -48,6 +48,7 @@ class Host(Named, kw_only=True):
     card_slices: Positive = 7
     pools: dict[str, Pool] = {}
     price: Price | None = None
+    reserved: bool = False  # its labels say that it is paid for whether it runs or not
     provider_id: str = ""
 
     def cards_in(self, resource: str, units: int) -> Fraction:

@@ -5,6 +5,7 @@ from typing import Any
 
 from connectors.kubernetes import objects
 from connectors.kubernetes.objects import NodeObject, Object, true_condition
+from connectors.prices.labels import purchase_of
 from schemas.lifecycle import Node
 from schemas.objects import Host
 from schemas.quantities import to_resources
@@ -64,5 +65,6 @@ def host_record(node: NodeObject, gpus: Node | None) -> Host:
             gpus.pools,
             gpus.price,
         )
+        host.reserved = purchase_of(labels) == "committed"
         host.allocatable |= {resource: pool.allocatable for resource, pool in gpus.pools.items()}
     return host

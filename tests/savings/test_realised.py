@@ -198,12 +198,13 @@ def test_one_launch_is_spent_once_and_on_the_latest_departure(farm):
     }
 
 
-def test_a_launch_while_the_node_drains_counts_too(farm):
+@pytest.mark.parametrize("launched", [33, 38], ids=["before it is chosen", "while it drains"])
+def test_a_launch_before_the_node_has_gone_counts_too(farm, launched):
     farm.pool()
     farm.node("n", end=40)
     farm.reclaimed("a", "n", 30)
     farm.decide(36, "empty", "n")
-    farm.node("new", start=38)
+    farm.node("new", start=launched)
     assert farm.run().totals("realised") == {}
 
 
@@ -229,3 +230,12 @@ def test_under_cluster_autoscaler_its_taint_shows_the_cause(farm, case):
     farm.node("in-any-group", start=120, labels=UNMANAGED)
     expected = {("a", "n"): (60, 120, 60, 1, "capacity_back")} if case == "unneeded" else {}
     assert farm.run().totals("realised") == expected
+
+
+@pytest.mark.parametrize(("capacity_type", "is_realised"), [("on-demand", True), ("reserved", False)])
+def test_a_reserved_node_realises_nothing_even_with_no_price(farm, capacity_type, is_realised):
+    farm.scene.config["prices"] = []
+    farm.pool()
+    farm.remove(36, farm.node("n", "own-make", labels={"karpenter.sh/capacity-type": capacity_type}))
+    farm.reclaimed("a", "n", 30)
+    assert bool(farm.run().totals("realised")) == is_realised

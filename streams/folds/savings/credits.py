@@ -105,7 +105,8 @@ class Credits(Struct):
             shares = site.shares(removal.decided_ms)
             running = {spell: str(share) for spell, share in shares.items() if spell in self.cases}
             currency = host.price.currency if host.price and removal.per_hour is not None else None
-            departure = Departure(removal, site.pool, host.cards, currency, running)
+            acted_ms = min((self.cases[spell].action.sent_ms for spell in running), default=now_ms)
+            departure = Departure(removal, acted_ms, site.pool, host.cards, currency, running)
             self.departures = [each for each in (*self.departures, departure) if each.shares]
             for launch in self.launches:
                 departure.take_back(launch, roster)

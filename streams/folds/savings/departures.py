@@ -25,6 +25,7 @@ class Launch(Struct):
 
 class Departure(Struct):
     removal: NodeRemoved
+    acted_ms: int  # of its first action. A node that is launched after that may be in its place.
     pool: str  # empty under Cluster Autoscaler, whose node groups often differ only by zone
     gross_cards: int
     currency: str | None
@@ -38,7 +39,7 @@ class Departure(Struct):
 
     def take_back(self, launch: Launch, roster: Roster) -> None:
         """Uses the launch up, as far as it takes. The actions lose in proportion."""
-        is_related = self.pool in ("", launch.pool) and launch.launched_ms >= self.removal.decided_ms
+        is_related = self.pool in ("", launch.pool) and launch.launched_ms >= self.acted_ms
         if not is_related or launch.is_replacement(roster):
             return
         # A node that gave way to one with as many cards is measured by its own.

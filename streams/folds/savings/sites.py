@@ -103,7 +103,7 @@ class Site(Struct, kw_only=True, omit_defaults=True):
     def scale_down(self) -> NodeRemoved | None:
         """Of a node that has gone: its removal by an autoscaler, if that stopped a payment."""
         host, price = self.host, self.host.price
-        if price and price.committed:
+        if price.committed if price else host.reserved:
             return None
         if self.pool or not self.tainted_ms:
             return self.removal
