@@ -1,6 +1,7 @@
 """The config's `ledger` and `attribution` sections."""
 
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from msgspec import field
 
@@ -56,7 +57,22 @@ class Assignment(Section):
             raise ValueError("a name may have at most 200 characters")
 
 
-def assigned(mapping: list[Assignment], key: str, namespace: str, workload: str, team: str) -> str:
-    """The value of `key` in the first entry that matches and has one."""
-    values = (getattr(each, key) for each in mapping if each.match.covers(namespace, workload, team))
-    return next(filter(None, values), "")
+class Payer(NamedTuple):
+    workload: str  # empty where nothing names one, and the top owner stands for it
+    team: str
+    cost_centre: str
+
+
+def assigned(mapping: list[Assignment], namespace: str, owner: str, payer: Payer) -> Payer:
+    """Fills in each empty name from the first entry that matches and has one, until none is left to fill."""
+
+    def first(key: str, known: Payer) -> str:
+        # An entry that renames a workload must go on matching it, so both names count.
+        names = known.workload or owner, owner
+        matching = (e for e in mapping if any(e.match.covers(namespace, name, known.team) for name in names))
+        return next(filter(None, (getattr(each, key) for each in matching)), "")
+
+    for key in Payer._fields:
+        if not getattr(payer, key) and (name := first(key, payer)):
+            return assigned(mapping, namespace, owner, payer._replace(**{key: name}))
+    return payer

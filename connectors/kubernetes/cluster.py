@@ -150,7 +150,7 @@ class Cluster:
         self._uncounted.pop(node.metadata.name, None)
         earlier = known.record if isinstance(known.record, Node) else None
         # The labels go while a driver restarts. Without them, replicas and MIG instances look like cards.
-        known.discovered = discovery_labels(node) or known.discovered
+        known.discovered = discovery_labels(node.metadata.labels) or known.discovered
         metadata = msgspec.structs.replace(node.metadata, labels=node.metadata.labels | known.discovered)
         offer = self._slices.offer(metadata.name)
         record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, offer)

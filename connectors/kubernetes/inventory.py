@@ -47,9 +47,8 @@ def first_label(labels: dict[str, str], keys: tuple[str, ...]) -> str:
     return next((labels[key] for key in keys if labels.get(key)), "")
 
 
-def discovery_labels(node: NodeObject) -> dict[str, str]:
+def discovery_labels(labels: dict[str, str]) -> dict[str, str]:
     """What NVIDIA's feature discovery says of the node, if it counts any devices."""
-    labels = node.metadata.labels
     if not _number(labels, _COUNT_LABEL):
         return {}
     return {key: value for key, value in labels.items() if key.startswith("nvidia.com/")}

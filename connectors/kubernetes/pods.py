@@ -4,7 +4,7 @@ from connectors.kubernetes.custody import Custodian
 from connectors.kubernetes.dra_holdings import Held
 from connectors.kubernetes.objects import PodObject, instant
 from connectors.kubernetes.owners import Owners
-from connectors.kubernetes.payers import Payer
+from schemas.ledger_settings import Payer
 from schemas.lifecycle import Pod
 
 

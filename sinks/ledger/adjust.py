@@ -4,65 +4,26 @@ A command says what each hour should be, so running it again books nothing, and 
 is finished by running it again.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any, NamedTuple
 
-import msgspec
 import sqlalchemy as sql
 from msgspec.structs import astuple, replace
 
-from schemas.apportion import split
-from schemas.billing import Calendar, Month
+from schemas.billing import Month
 from schemas.errors import FallowError
 from schemas.ids import derive_id
-from schemas.ledger import Adjustment, Capacity, Correction, Entry
+from schemas.ledger import Adjustment, Correction, Entry
 from schemas.ledger_events import LedgerCorrection
-from schemas.prices import Price
 from schemas.times import format_time
-from sinks.ledger.amounts import Sums, microseconds_of, money_text, nanos_of, seconds_text
+from sinks.ledger.amounts import Sums
 from sinks.ledger.months import Months
 from sinks.ledger.outbox import book_and_post
-from sinks.ledger.postings import described_by
-from sinks.ledger.selection import LINES, Selection
+from sinks.ledger.selection import Selection
+from sinks.ledger.stated import Stated, netted, next_page
 from sinks.ledger.store import Ledger
-from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
-
-_HOURS_AT_ONCE = 500  # to a transaction, so that the ledger role never waits long
-_DESCRIPTION = [
-    *(table.c[name] for table in (machines, tenants, prices) for name in described_by(table)),
-    entries.c.state,
-    entries.c.estimated,
-]
-_FIELDS = [str(column.name) for column in _DESCRIPTION]
-_description_of = attrgetter(*_FIELDS)
-
-
-@dataclass
-class Stated:
-    """A final statement, with its entries as its corrections have left them. They have no ids."""
-
-    id: str
-    cluster: str
-    node: str
-    start_ms: int
-    end_ms: int
-    usage_month: Month
-    billing_month: Month
-    capacity: list[Capacity]  # as it was first stated; empty if that was before the ledger kept it
-    entries: list[Entry]
-    corrections: int
-
-
-class Rate(NamedTuple):
-    """What a part of one machine's hour should cost."""
-
-    node_uid: str
-    price: Price | None
-    weight: int  # that part's size, beside the machine's other rates
-    nanos: int | None
+from sinks.ledger.tables import adjustments
 
 
 @dataclass
@@ -83,13 +44,22 @@ Restate = Callable[[Stated], list[Entry] | None]
 
 
 def adjust(
-    ledger: Ledger, selection: Selection, adjustment: Adjustment, restate: Restate, *, dry_run: bool = False
+    ledger: Ledger,
+    selection: Selection,
+    adjustment: Adjustment,
+    restate: Restate,
+    *,
+    dry_run: bool = False,
+    change: Change | None = None,
 ) -> Change:
-    """`restate` gives all the entries that an hour should have, or None. A month means the hours in it."""
-    change, after = Change(), (0, 0)
+    """`restate` gives all the entries that an hour should have, or None. A month means the hours in it.
+
+    What is booked is added to `change`, if there is one.
+    """
+    change, after = change or Change(), (0, 0)
     while True:
         with ledger.reading() if dry_run else ledger.writing() as connection:
-            page, after = _page(connection, ledger.calendar, selection, after)
+            page, after = next_page(connection, ledger.calendar, selection, after)
             if not page:
                 return change
             months, events = Months(connection), []
@@ -107,134 +77,13 @@ def adjust(
                 )
 
 
-def stated_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> Iterator[Stated]:
-    """Oldest first. A month means the hours in it."""
-    page, after = _page(connection, calendar, selection, (0, 0))
-    while page:
-        yield from page
-        page, after = _page(connection, calendar, selection, after)
-
-
 def adjustments_made(connection: sql.Connection) -> list[Adjustment]:
     rows = connection.execute(adjustments.select().order_by(adjustments.c.made_ms))
     return [Adjustment(row.id, row.kind, format_time(row.made_ms), row.made_by, row.reason) for row in rows]
 
 
-def at_rates(old: Sequence[Entry], rates: Sequence[Rate]) -> list[Entry]:
-    """The ledger does not know when in the hour a pod ran, so each gets its share of each rate.
-
-    The entries of a machine that has no rate stay as they are.
-    """
-    machine_uids = {rate.node_uid for rate in rates}
-    new = [entry for entry in old if entry.node_uid not in machine_uids]
-    for uid in sorted(machine_uids):
-        own = [rate for rate in rates if rate.node_uid == uid]
-        holders = _merged(
-            [_priced(entry, None, microseconds_of(entry), None) for entry in old if entry.node_uid == uid]
-        )
-        times = [split(microseconds_of(holder), [rate.weight for rate in own]) for holder in holders]
-        for rate, parts in zip(own, zip(*times, strict=True), strict=True):
-            costs = [None] * len(parts) if rate.nanos is None else split(rate.nanos, parts)
-            new += [
-                _priced(holder, rate.price, microseconds, nanos)
-                for holder, microseconds, nanos in zip(holders, parts, costs, strict=True)
-            ]
-    return new
-
-
-def _priced(entry: Entry, price: Price | None, microseconds: int, nanos: int | None) -> Entry:
-    return replace(
-        entry,
-        gpu_seconds=seconds_text(microseconds),
-        cost=None if nanos is None else money_text(nanos),
-        currency=price and price.currency,
-        node_hour_price=price and price.node_hour,
-        price_source=price and price.source,
-        price_name=price and price.name,
-        purchase=price and price.purchase,
-        list_price=bool(price and price.list_price),
-    )
-
-
-class _Net:
-    """Adds up entries that have the same description."""
-
-    def __init__(self) -> None:
-        self._sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0])
-
-    def add(self, description: tuple[Any, ...], microseconds: int, nanos: int | None) -> None:
-        sums = self._sums[description]
-        sums[0] += microseconds
-        sums[1] += nanos or 0
-
-    def entries(self) -> list[Entry]:
-        """In an order that does not depend on the database."""
-        found = []
-        for description, (microseconds, nanos) in sorted(self._sums.items(), key=lambda item: repr(item[0])):
-            fields = dict(zip(_FIELDS, description, strict=True))
-            cost = money_text(nanos) if fields["currency"] else None
-            if microseconds or nanos:
-                found.append(Entry(id="", gpu_seconds=seconds_text(microseconds), cost=cost, **fields))
-        return found
-
-
-def _merged(lines: Sequence[Entry]) -> list[Entry]:
-    net = _Net()
-    for entry in lines:
-        net.add(_description_of(entry), microseconds_of(entry), nanos_of(entry))
-    return net.entries()
-
-
-def _page(
-    connection: sql.Connection, calendar: Calendar, selection: Selection, after: tuple[int, int]
-) -> tuple[list[Stated], tuple[int, int]]:
-    """The next statements, and the place to go on from."""
-    start_ms, end_ms = selection.hours_ms(calendar)
-    hours = Selection(None, None, end_ms, selection.clusters)
-    heads = connection.execute(
-        postings.select()
-        .where(*hours.where(), postings.c.start_ms >= max(after[0], start_ms or 0))
-        .where(sql.tuple_(postings.c.start_ms, postings.c.key) > after)
-        .where(postings.c.kind == "usage", ~postings.c.provisional)
-        .order_by(postings.c.start_ms, postings.c.key)
-        .limit(_HOURS_AT_ONCE)
-    ).all()
-    if not heads:
-        return [], after
-    nets: dict[str, _Net] = defaultdict(_Net)
-    posted: dict[str, set[int]] = defaultdict(set)
-    amounts = entries.c.gpu_microseconds, entries.c.cost_nanos
-    lines = (
-        sql.select(postings.c.statement_id, postings.c.key, *amounts, *_DESCRIPTION)
-        .select_from(LINES)
-        .where(postings.c.start_ms.between(heads[0].start_ms, heads[-1].start_ms))
-        .where(postings.c.statement_id.in_([head.id for head in heads]))
-    )
-    for statement_id, key, microseconds, nanos, *description in connection.execute(lines):
-        nets[statement_id].add(tuple(description), microseconds, nanos)
-        posted[statement_id].add(key)
-    page = [
-        Stated(
-            *(
-                head.id,
-                head.cluster,
-                head.node,
-                head.start_ms,
-                head.end_ms,
-                head.usage_month,
-                head.billing_month,
-            ),
-            capacity=msgspec.json.decode(head.capacity or "[]", type=list[Capacity]),
-            entries=nets[head.id].entries(),
-            corrections=len(posted[head.id]) - 1,
-        )
-        for head in heads
-    ]
-    return page, (heads[-1].start_ms, heads[-1].key)
-
-
 def _correction(hour: Stated, wanted: list[Entry], adjustment: Adjustment, month: Month) -> Correction | None:
-    old, new = ({astuple(entry): entry for entry in each} for each in (hour.entries, _merged(wanted)))
+    old, new = ({astuple(entry): entry for entry in each} for each in (hour.entries, netted(wanted)))
     reverses = [entry for key, entry in old.items() if key not in new]
     books = [entry for key, entry in new.items() if key not in old]
     if not (reverses or books):

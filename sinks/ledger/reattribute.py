@@ -6,20 +6,21 @@ from functools import cache
 from msgspec.structs import replace
 
 from schemas.ledger import HELD_STATES, Entry
-from schemas.ledger_settings import Assignment, assigned
-from sinks.ledger.adjust import Restate, Stated
+from schemas.ledger_settings import Assignment, Payer, assigned
+from sinks.ledger.adjust import Restate
+from sinks.ledger.stated import Stated
 
-_Names = tuple[str, str, str]  # workload, team and cost centre
-_Rename = Callable[[str, str, str, str], _Names]
+_Rename = Callable[[str, str, str, str], Payer]
 
 
 def by_mapping(mapping: list[Assignment]) -> Restate:
     """Fills in only what is unattributed, since labels outrank the mapping."""
 
-    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> _Names:
-        workload = workload or assigned(mapping, "workload", namespace, workload, team)
-        team = team or assigned(mapping, "team", namespace, workload, team)
-        return workload, team, cost_centre or assigned(mapping, "cost_centre", namespace, workload, team)
+    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> Payer:
+        # An owner is named Kind/name, and a label's value cannot have a slash.
+        payer = Payer("" if "/" in workload else workload, team, cost_centre)
+        payer = assigned(mapping, namespace, workload, payer)
+        return payer._replace(workload=payer.workload or workload)
 
     return _restate(rename)
 
@@ -27,10 +28,10 @@ def by_mapping(mapping: list[Assignment]) -> Restate:
 def by_order(order: Assignment) -> Restate:
     """Overrides whatever the matching entries have."""
 
-    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> _Names:
+    def rename(namespace: str, workload: str, team: str, cost_centre: str) -> Payer:
         if not order.match.covers(namespace, workload, team):
-            return workload, team, cost_centre
-        return order.workload or workload, order.team or team, order.cost_centre or cost_centre
+            return Payer(workload, team, cost_centre)
+        return Payer(order.workload or workload, order.team or team, order.cost_centre or cost_centre)
 
     return _restate(rename)
 

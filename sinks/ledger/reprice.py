@@ -10,13 +10,15 @@ from itertools import pairwise
 import msgspec
 import sqlalchemy as sql
 
+from connectors.kubernetes.inventory import discovery_labels
 from connectors.prices import price_changes_ms, price_of
 from schemas.apportion import apportion
 from schemas.ledger import Entry
 from schemas.prices import Price
 from schemas.settings import Settings
-from sinks.ledger.adjust import Rate, Stated, at_rates
 from sinks.ledger.amounts import Sums, exact_nanos, instant_ms
+from sinks.ledger.rates import Rate, at_rates
+from sinks.ledger.stated import Stated
 from sinks.ledger.store import Ledger
 from sinks.ledger.tables import node_labels
 
@@ -96,7 +98,13 @@ class Repricer:
             .order_by(node_labels.c.since_ms)
         )
         with self._ledger.reading() as connection:
-            return [(since_ms, msgspec.json.decode(text)) for since_ms, text in connection.execute(query)]
+            rows = connection.execute(query).all()
+        versions, discovered = [], dict[str, str]()
+        for since_ms, text in rows:
+            labels = msgspec.json.decode(text)
+            discovered = discovery_labels(labels) or discovered  # as the connector bridges a driver's restart
+            versions.append((since_ms, labels | discovered))
+        return versions
 
 
 def _terms(price: Price | None) -> tuple[str | None, str | None, str | None, bool]:

@@ -35,10 +35,12 @@ class Annals(Struct):
             return []
         events: list[LedgerEvent] = []
         arrived = set()
+        relabelled: dict[tuple[str, str], LedgerNode] = {}  # of several at one instant, the last holds
         for transition in transitions:
             thing = transition.after or transition.before
             if isinstance(thing, Host):
-                events += self._relabel(thing, transition, rules, end_ms)
+                for event in self._relabel(thing, transition, rules, end_ms):
+                    relabelled[thing.uid, event.data.since] = event
             elif isinstance(thing, Resident) and (thing.needs.gpus or thing.devices):
                 if transition.before is None:
                     arrived.add(thing.uid)
@@ -48,7 +50,7 @@ class Annals(Struct):
                 is_news = thing.uid not in arrived or happened_ms > rules.time_ms
                 if (ending := self._ending(thing, transition, cluster)) and is_news:
                     events.append(_ending_event(thing, *ending, rules.cluster, end_ms))
-        return events
+        return [*relabelled.values(), *events]
 
     def _relabel(
         self, host: Host, transition: Transition, rules: FleetRules, end_ms: int

@@ -5,7 +5,7 @@ import pytest
 from fallow.config import load_settings
 from schemas.ledger_settings import Assignment, Whose
 from schemas.prices import Price
-from sinks.ledger import adjust, reprice
+from sinks.ledger import reprice, stated
 from sinks.ledger.reattribute import by_mapping
 from tests.ledger.statements import (
     adjusted,
@@ -131,7 +131,7 @@ def test_one_that_was_cut_short_is_finished_by_running_it_again(ledger, monkeypa
             raise KeyboardInterrupt
         return move("red", "blue")(hour)
 
-    monkeypatch.setattr(adjust, "_HOURS_AT_ONCE", 2)
+    monkeypatch.setattr(stated, "_HOURS_AT_ONCE", 2)
     booked(
         ledger,
         *(statement(node=f"n{index}", price="3") for index in range(5)),
@@ -142,3 +142,25 @@ def test_one_that_was_cut_short_is_finished_by_running_it_again(ledger, monkeypa
     assert (costs(ledger, "team")["blue"], verdict_of(ledger).faults) == ("2.00", [])
     assert adjusted(ledger, move("red", "blue")).corrected == 3
     assert costs(ledger, "team") == {"blue": "5.00", "red": "1.00", "(platform)": "12.00"}
+
+
+def test_a_driver_restart_does_not_take_a_nodes_price_away(ledger, repriced):
+    discovered = {"nvidia.com/gpu.count": "3", "nvidia.com/gpu.product": "A10G"}
+    booked(ledger, statement(price="3"), labels(**discovered), labels(since="2026-09-17T14:30:00Z"))
+    change, _ = repriced({"match": {"nvidia.com/gpu.product": "A10G"}, "node_hour": 3}, {"node_hour": 99})
+    assert (change.looked_at, change.corrected) == (1, 0)
+
+
+def test_the_mapping_renames_an_owner_as_a_live_run_does_but_no_labelled_workload(ledger):
+    held = [(tenant("a", ""), "busy", 1), (tenant("b", "", workload="own-name"), "busy", 2)]
+    booked(ledger, statement(price="3", held=held))
+    mapping = [
+        Assignment(match=Whose(team="blue"), workload="tuning"),
+        Assignment(match=Whose(namespace="lab"), team="blue"),
+        Assignment(match=Whose(workload="Job/a"), cost_centre="7"),
+    ]
+    assert [adjusted(ledger, by_mapping(mapping)).corrected for _ in range(2)] == [1, 0]
+    assert costs(ledger, "workload", "team", "cost-centre") == {
+        "lab/tuning/blue/7": "1.00",
+        "lab/own-name/blue/(unattributed)": "2.00",
+    }

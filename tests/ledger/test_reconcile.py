@@ -19,11 +19,11 @@ from schemas.ledger import Adjustment
 from schemas.prices import Price
 from schemas.settings import Settings
 from schemas.times import HOUR_MS, MINUTE_MS, parse_time
-from sinks.ledger.adjust import stated_hours
 from sinks.ledger.close import DOUBTS, Request, close_month
 from sinks.ledger.reconcile import run
 from sinks.ledger.reconcile.shares import Stretch, share_out
 from sinks.ledger.selection import Selection
+from sinks.ledger.stated import stated_hours
 from sinks.ledger.tables import entries
 from sinks.ledger.verify import verify
 from tests.bills.simulated import START_MS, at, cur, focus, google, write

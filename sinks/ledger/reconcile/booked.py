@@ -13,10 +13,10 @@ from schemas.billing import Calendar
 from schemas.ledger import Entry
 from schemas.times import HOUR_MS, LATEST_MS, floor_to
 from sinks.ledger import tables
-from sinks.ledger.adjust import Stated, stated_hours
 from sinks.ledger.amounts import instant_ms
 from sinks.ledger.reconcile.shares import Stretch
 from sinks.ledger.selection import Selection
+from sinks.ledger.stated import Stated, stated_hours
 
 
 class Machine(NamedTuple):

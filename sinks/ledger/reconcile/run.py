@@ -17,13 +17,15 @@ from schemas.ledger import Adjustment, Entry
 from schemas.prices import Price
 from schemas.settings import Settings
 from schemas.times import HOUR_MS
-from sinks.ledger.adjust import Change, Rate, Stated, adjust, at_rates
+from sinks.ledger.adjust import Change, adjust
 from sinks.ledger.amounts import NANOS
+from sinks.ledger.rates import Rate, at_rates
 from sinks.ledger.reconcile.booked import Booked, Machine, known_instances, machines_of, read_booked
 from sinks.ledger.reconcile.result import Reconciliation, WhyUnbilled
 from sinks.ledger.reconcile.shares import Stretch, share_out
 from sinks.ledger.reconcile.tally import Tally, account_for
 from sinks.ledger.selection import Selection
+from sinks.ledger.stated import Stated
 from sinks.ledger.store import Ledger
 
 _PRICE_DIGITS = 6  # so that hours whose costs differ by a remainder have one price
