@@ -17,7 +17,7 @@ from sinks.ledger.report import Report, Row
 
 def print_report(report: Report, console: Console) -> None:
     if not report.rows:
-        console.print(Text(f"No GPU time was booked for {report.selection}."))
+        console.print(Text(f"{_heading(report)}: no GPU time is booked."))
         return
     console.print(Text(_heading(report), "dim"), soft_wrap=True)
     for total in report.totals:
@@ -58,6 +58,7 @@ def report_document(report: Report) -> dict[str, Any]:
         "clusters": selection.clusters or None,
         "close": report.close and msgspec.to_builtins(report.close),
         "overhead": report.overhead,
+        "doubts": report.doubts,
         "rows": [described(row) for row in report.rows],
         "totals": [described(row) for row in report.totals],
     }
@@ -110,16 +111,4 @@ def _notes(report: Report) -> list[str]:
     notes = report.overhead_in_words() if any(each.is_of_holder for each in report.by) else []
     if report.before:
         notes.append(f"Before is {'' if report.before.month else 'the hours '}{report.before}.")
-    notes += [
-        f"{money(nanos):,.2f} {total.currency} is at list prices, and so an estimate."
-        for total in report.totals
-        if (nanos := total.figures.list_price_nanos) > 0
-    ]
-    for part, words in {
-        "unpriced_microseconds": "have no price, and are in no cost",
-        "estimated_microseconds": "are of pods or nodes that went while nobody watched",
-        "provisional_microseconds": "are provisional: their hour is still open",
-    }.items():
-        if (microseconds := sum(getattr(total.figures, part) for total in report.totals)) > 0:
-            notes.append(f"{gpu_hours(microseconds):,.2f} GPU-hours {words}.")
-    return notes
+    return notes + report.doubts

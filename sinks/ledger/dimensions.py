@@ -28,6 +28,7 @@ class Dimension(StrEnum):
     NODE = "node"
     KIND = "kind"
     MONTH = "month"
+    USAGE_MONTH = "usage-month"
     DAY = "day"
 
     @property
@@ -85,6 +86,7 @@ OF_ENTRIES: dict[Dimension, sql.ColumnElement[str]] = {
     Dimension.NODE: postings.c.node,
     Dimension.KIND: _kind(postings.c.kind, postings.c.billing_month, postings.c.usage_day),
     Dimension.MONTH: postings.c.billing_month,
+    Dimension.USAGE_MONTH: postings.c.usage_month,
     Dimension.DAY: postings.c.usage_day,
 }
 
@@ -92,5 +94,6 @@ OF_ROLLUPS: dict[Dimension, sql.ColumnElement[str]] = {
     **{each: rollups.c[each.field] for each in Dimension if each.field in rollups.c},
     Dimension.KIND: _kind(rollups.c.kind, rollups.c.billing_month, rollups.c.usage_day),
     Dimension.MONTH: rollups.c.billing_month,
+    Dimension.USAGE_MONTH: sql.func.substr(rollups.c.usage_day, 1, 7),
     Dimension.DAY: rollups.c.usage_day,
 }

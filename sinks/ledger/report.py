@@ -1,7 +1,7 @@
 """A period's cost by any dimensions, in cents that add up, beside the period before."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
@@ -14,11 +14,13 @@ from schemas.ledger import HELD_STATES, Close, Overhead
 from sinks.ledger.amounts import NANOS
 from sinks.ledger.cells import Cell, read_cells
 from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.doubts import doubts_in_words
 from sinks.ledger.months import closed_months
-from sinks.ledger.overhead import POOL, RULES, spread
+from sinks.ledger.overhead import POOL, RULES, Charge, spread
 from sinks.ledger.selection import Selection
 
 _CENT_DIGITS = 2
+_DATES = {Dimension.DAY, Dimension.MONTH, Dimension.USAGE_MONTH}
 # A name is unique only within these.
 _WITHIN = {Dimension.WORKLOAD: Dimension.NAMESPACE, Dimension.POD: Dimension.NAMESPACE}
 
@@ -80,11 +82,18 @@ class Report:
     totals: list[Row]  # one for each currency
     before: Selection | None  # None if nothing was booked then
     close: Close | None  # if the period is a month that has been closed
-    overhead: list[Overhead]  # the rules used: more than one only across months
+    rules: dict[Overhead, list[Month]]  # of overhead, with the months of use that each was applied to
+    doubts: list[str]  # what is less than certain, in words
     time_zone: str
 
+    @property
+    def overhead(self) -> list[Overhead]:
+        return list(self.rules)
+
     def overhead_in_words(self) -> list[str]:
-        return [RULES[rule] for rule in self.overhead]
+        if len(self.rules) == 1:
+            return [RULES[rule] for rule in self.rules]
+        return [f"For hours of {', '.join(months)}: {RULES[rule]}" for rule, months in self.rules.items()]
 
 
 def build_report(
@@ -102,23 +111,39 @@ def build_report(
     closes = closed_months(connection)
 
     def rule_of(month: Month) -> Overhead:
-        return closes[month].overhead if month in closes and not override else overhead
+        closed_with = min((each for each in closes if each >= month), default=None)
+        return closes[closed_with].overhead if closed_with and not override else overhead
 
-    finest = list(dict.fromkeys([*by, *POOL, Dimension.TEAM, Dimension.STATE, Dimension.KIND]))
-    before = selection.before() if compare and not {Dimension.DAY, Dimension.MONTH}.intersection(by) else None
+    def charges(period: Selection, own: list[Cell]) -> Iterator[Charge]:
+        corrected = [month for month in _usage_months(own) if period.month and month < period.month]
+        billed_before = [
+            cell
+            for month in corrected
+            if rule_of(month) != "platform"
+            for cell in read_cells(connection, calendar, period.used_in(month, calendar), finest)
+            if cell.names[Dimension.MONTH] < (period.month or "")
+        ]
+        return spread(own, billed_before, rule_of)
+
+    finest = list(
+        dict.fromkeys([*by, *POOL, Dimension.MONTH, Dimension.TEAM, Dimension.STATE, Dimension.KIND])
+    )
+    before = selection.before() if compare and _DATES.isdisjoint(by) else None
     cells = list(read_cells(connection, calendar, selection, finest))
     earlier = list(read_cells(connection, calendar, before, finest)) if before else []
     # Unpriced time shares a row with priced time, as long as there is no doubt which.
     currencies = {cell.currency for cell in (*cells, *earlier)} - {""}
     usual = currencies.pop() if len(currencies) == 1 else ""
 
-    rows, totals = _rows(spread(cells, rule_of), by, usual)
-    if earlier:
-        for own, others in zip((rows, totals), _rows(spread(earlier, rule_of), by, usual), strict=True):
+    rows, totals = _rows(charges(selection, cells), by, usual)
+    if before and earlier:
+        for own, others in zip((rows, totals), _rows(charges(before, earlier), by, usual), strict=True):
             for key in own.keys() | {key for key, row in others.items() if row.cost}:
                 own.setdefault(key, Row(*key)).cost_before = others.get(key, Row(*key)).cost
-    is_by_date = by[:1] in ((Dimension.DAY,), (Dimension.MONTH,))
-    months = sorted({cell.names[Dimension.MONTH] for cell in cells})
+    is_by_date = not _DATES.isdisjoint(by[:1])
+    rules: dict[Overhead, list[Month]] = {}
+    for month in _usage_months(cells):
+        rules.setdefault(rule_of(month), []).append(month)
     return Report(
         selection,
         by,
@@ -126,13 +151,18 @@ def build_report(
         sorted(totals.values(), key=lambda row: row.currency),
         before if earlier else None,
         closes.get(selection.month or ""),
-        list(dict.fromkeys(map(rule_of, months))),
+        rules,
+        list(doubts_in_words(cells)),
         calendar.name,
     )
 
 
+def _usage_months(cells: list[Cell]) -> list[Month]:
+    return sorted({cell.names[Dimension.USAGE_MONTH] for cell in cells})
+
+
 def _rows(
-    cells: Iterable[tuple[Cell, bool]], by: Sequence[Dimension], usual_currency: str
+    cells: Iterable[Charge], by: Sequence[Dimension], usual_currency: str
 ) -> tuple[dict[_Key, Row], dict[_Key, Row]]:
     sums: dict[_Key, Figures] = defaultdict(Figures)
     wholes: dict[str, Figures] = defaultdict(Figures)

@@ -44,6 +44,10 @@ class Selection:
             None if self.end_ms is None else ceil_to(self.end_ms, HOUR_MS),
         )
 
+    def used_in(self, month: Month, calendar: Calendar) -> "Selection":
+        """The same clusters' hours in a month, whenever they were billed."""
+        return Selection(None, calendar.month_start_ms(month), calendar.month_end_ms(month), self.clusters)
+
     def before(self) -> Self | None:
         """The month before, or the range of the same length. An open-ended range has none."""
         if self.month:

@@ -1,6 +1,6 @@
 """Proves that the ledger adds up, and lists what in it is less than certain."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -12,10 +12,11 @@ import sqlalchemy as sql
 from schemas.billing import Calendar, Month
 from schemas.ledger import Capacity, ClosedTotal
 from schemas.times import format_time
-from sinks.ledger.amounts import Sums, gpu_hours, instant_ms, money, money_text, seconds_text
+from sinks.ledger.amounts import Sums, instant_ms, money_text, seconds_text
 from sinks.ledger.cells import Cell, read_cells, sum_entries
 from sinks.ledger.clusters import known_clusters
 from sinks.ledger.dimensions import OF_ROLLUPS, Dimension
+from sinks.ledger.doubts import estimates_by_pool, unpriced_by_pool
 from sinks.ledger.gaps import Span, cluster_gaps, in_words
 from sinks.ledger.months import closed_months
 from sinks.ledger.outbox import waiting
@@ -23,6 +24,7 @@ from sinks.ledger.selection import Selection
 from sinks.ledger.tables import entries, postings, prices
 
 _MOST_FAULTS = 1000
+_AT_THE_SAME_COST = ("reattribute", "backfill")
 _CAPACITY = msgspec.json.Decoder(list[Capacity])
 
 
@@ -54,6 +56,8 @@ def verify(connection: sql.Connection, calendar: Calendar, selection: Selection)
         unpublished={name: count for name, count in waiting(connection).items() if is_chosen(name)},
     )
     holes = _check_postings(connection, selection, verdict)
+    for head in _overdrawn(connection, selection):
+        verdict.fault(f"{_place(head)}: a correction reverses time that is not booked")
     for cluster, passed_ms in verdict.passed_ms.items():
         gaps = sorted(cluster_gaps(connection, calendar, selection, cluster, passed_ms))
         verdict.gaps += [f"{cluster} {what} {in_words(span)}" for span, what in gaps]
@@ -71,7 +75,7 @@ def verify(connection: sql.Connection, calendar: Calendar, selection: Selection)
         now, then = month_totals(connection, calendar, month), close.totals
         for cluster in sorted({total.cluster for total in set(now) ^ set(then) if is_chosen(total.cluster)}):
             verdict.fault(f"{cluster}'s total for {month} is not the one that the month was closed with")
-    _list_doubts(cells, verdict)
+    verdict.estimates, verdict.unpriced = list(estimates_by_pool(cells)), list(unpriced_by_pool(cells))
     return verdict
 
 
@@ -96,15 +100,19 @@ def _check_postings(
     for head, sums in _sums(connection, selection):
         if head.kind != "usage":
             verdict.corrections += 1
-            if sums.microseconds or (head.kind == "reattribute" and any(sums.nanos.values())):
+            if sums.microseconds or (head.kind in _AT_THE_SAME_COST and any(sums.nanos.values())):
                 verdict.fault(f"{_place(head)}: a correction by {head.kind} does not book what it reverses")
             continue
         verdict.statements += 1
         if head.capacity is None:
             verdict.unproved += 1
             continue
-        capacity = _CAPACITY.decode(head.capacity)
-        if sums != (due := Sums.of_capacity(capacity)):
+        try:
+            due = Sums.of_capacity(capacity := _CAPACITY.decode(head.capacity))
+        except ValueError as error:
+            verdict.fault(f"{_place(head)}: its cards and prices cannot be read ({error})")
+            continue
+        if sums != due:
             verdict.fault(f"{_place(head)}: the entries have {_words(sums)}, but the node had {_words(due)}")
         for each in capacity:
             start_ms = instant_ms(each.start)
@@ -143,50 +151,34 @@ def _sums(connection: sql.Connection, selection: Selection) -> Iterator[tuple[An
         yield rows[0], Sums(sum(int(row[-2] or 0) for row in rows), nanos)
 
 
+def _overdrawn(connection: sql.Connection, selection: Selection) -> Iterable[Any]:
+    """The hours in which somebody is left with less than no time, as when a statement has gone."""
+    ends_ms = sql.func.min(postings.c.start_ms), sql.func.max(postings.c.start_ms)
+    first_ms, last_ms = connection.execute(
+        sql.select(*ends_ms).where(*selection.where(), postings.c.kind != "usage")
+    ).one()
+    if first_ms is None:
+        return []
+    place = postings.c["cluster", "node", "start_ms"]
+    return connection.execute(
+        sql.select(*place)
+        .distinct()
+        .join(entries, entries.c.posting == postings.c.key)
+        .where(
+            *Selection(clusters=selection.clusters).where(), postings.c.start_ms.between(first_ms, last_ms)
+        )
+        .group_by(*place, *entries.c["machine", "tenant", "price", "state", "estimated"])
+        .having(sql.func.sum(entries.c.gpu_microseconds) < 0)
+        .order_by(*place)
+    )
+
+
 def _summed(cells: Iterable[Cell]) -> dict[tuple[Any, ...], tuple[int, int]]:
     sums: dict[tuple[Any, ...], tuple[int, int]] = defaultdict(lambda: (0, 0))
     for names, *marks, microseconds, nanos in cells:
         key = names[Dimension.DAY], *names.values(), *marks
         sums[key] = sums[key][0] + microseconds, sums[key][1] + nanos
     return sums
-
-
-def _list_doubts(cells: list[Cell], verdict: Verdict) -> None:
-    listed, unseen, unpriced = (_Net() for _ in range(3))
-    for cell in cells:
-        for net, applies in (
-            (listed, cell.list_price),
-            (unseen, cell.estimated),
-            (unpriced, not cell.currency),
-        ):
-            if applies and not cell.provisional:
-                net.add(cell)
-    verdict.estimates += [f"{what}, for {cost}, at a list price" for what, cost in listed.left()]
-    verdict.estimates += [
-        f"{what} of pods or nodes that went while nobody watched" for what, _ in unseen.left()
-    ]
-    verdict.unpriced += [what for what, _ in unpriced.left()]
-
-
-class _Net:
-    """By month of use, so that an adjustment that takes back one month's estimate hides no other's."""
-
-    def __init__(self) -> None:
-        self._microseconds, self._nanos = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
-
-    def add(self, cell: Cell) -> None:
-        names = cell.names
-        pool = f" in pool {names[Dimension.NODE_POOL]}" if names[Dimension.NODE_POOL] else ""
-        place = f"{names[Dimension.CLUSTER]}, {names[Dimension.GPU_MODEL] or 'GPUs'}{pool}"
-        key = place, names[Dimension.DAY][:7], cell.currency
-        self._microseconds[key] += cell.microseconds
-        self._nanos[key] += cell.nanos
-
-    def left(self) -> Iterator[tuple[str, str]]:
-        for key, microseconds in sorted((+self._microseconds).items()):
-            place, month, currency = key
-            hours = f"{gpu_hours(microseconds):,.2f}"
-            yield f"{place}, {month}: {hours} GPU-hours", f"{money(self._nanos[key]):,.2f} {currency}"
 
 
 def _place(head: Any) -> str:

@@ -255,7 +255,7 @@ def test_the_summary_says_how_far_the_figures_can_be_trusted(ledger, exported):
     for line in (
         "2026-09, from 2026-09-01 00:00 to 2026-10-01 00:00 (UTC)",
         "Closed by finance on 2026-10-02 08:00",
-        "5.67 USD is an estimate from list prices.",
+        "5.67 USD is at list prices, and so an estimate.",
         "3.00 GPU-hours have no price",
         "Accepted at the close: unpriced",
     ):

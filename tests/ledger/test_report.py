@@ -4,8 +4,22 @@ from decimal import Decimal
 
 import pytest
 
-from schemas.prices import Price
-from tests.ledger.statements import booked, closed, costs, ending, report_of, statement, tenant, watched
+from schemas.prices import Price, PriceRule
+from schemas.settings import Settings
+from sinks.ledger.reprice import Repricer
+from tests.ledger.statements import (
+    adjusted,
+    booked,
+    closed,
+    costs,
+    ending,
+    labels,
+    move,
+    report_of,
+    statement,
+    tenant,
+    watched,
+)
 
 RED, BLUE, NOBODY = (
     tenant("a", "red", cost_centre="41"),
@@ -131,3 +145,50 @@ def test_charges_split_by_how_the_pod_had_ended_by_the_months_end(ledger):
         "failed_start": "3.00",
         "running": "4.00",
     }
+
+
+@pytest.fixture
+def spread_september(ledger):
+    """Red and blue share 4.00 of overhead in a closed September. Only green uses October."""
+    booked(
+        ledger,
+        statement(cards=8, price="8", held=[(RED, "busy", 3), (BLUE, "idle", 1)]),
+        labels(),
+        statement(start="2026-10-05T00:00:00Z", price="30", team="green"),
+        *watched("2026-09-30T23:00", "2026-10-01T00:00"),
+    )
+    closed(ledger, overhead="gpu-hours")
+    return ledger
+
+
+def test_a_late_price_for_a_closed_month_is_borne_by_that_months_users_and_rule(spread_september):
+    ledger = spread_september
+    adjusted(ledger, Repricer(ledger, Settings(prices=[PriceRule(node_hour=Decimal(16))])), "reprice")
+    october = {"green": "10.00", "(platform)": "20.00", "red": "6.00", "blue": "2.00"}
+    assert costs(ledger, "team", month="2026-10") == october
+    assert costs(ledger, "usage-month", month="2026-10") == {"2026-09": "8.00", "2026-10": "30.00"}
+    words = report_of(ledger, "team", month="2026-10").overhead_in_words()
+    assert [each[:21] for each in words] == ["For hours of 2026-09:", "For hours of 2026-10:"]
+
+
+def test_a_teams_overhead_moves_with_its_hours_of_a_closed_month(spread_september):
+    ledger = spread_september
+    adjusted(ledger, move("red", "blue"))
+    assert costs(ledger, "team", month="2026-09") == {"red": "6.00", "blue": "2.00"}
+    october = costs(ledger, "team", month="2026-10", overhead="even")
+    assert october == {"green": "30.00", "blue": "6.00", "red": "-6.00"}
+    assert costs(ledger, "team", start="2026-09-01", end="2026-10-01") == {"blue": "8.00"}
+    assert costs(ledger, "month", "team", overhead="even").items() >= {
+        (f"2026-10/{team}", cost) for team, cost in october.items()
+    }
+
+
+def test_settling_a_closed_months_estimate_hides_no_estimate_of_the_open_one(ledger):
+    listed = Price("9", "USD", "list", list_price=True)
+    booked(ledger, statement(price=listed), labels(), *watched("2026-09-30T23:00", "2026-10-01T00:00"))
+    closed(ledger)
+    booked(ledger, statement(start="2026-10-05T00:00:00Z", price=listed))
+    adjusted(ledger, Repricer(ledger, Settings(prices=[PriceRule(node_hour=Decimal(3))])), "reprice")
+    assert report_of(ledger, "team", month="2026-10").doubts == [
+        "9.00 USD is at list prices, and so an estimate."
+    ]

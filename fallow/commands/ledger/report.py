@@ -27,7 +27,7 @@ def report(
         typer.Option(
             metavar="NAME",
             help="team (the default), cost-centre, namespace, workload, pod, outcome, state, cluster, "
-            "node-pool, gpu-model, node, kind, month or day. May be repeated.",
+            "node-pool, gpu-model, node, kind, month, usage-month or day. May be repeated.",
         ),
     ] = None,
     overhead: OverheadOption = None,

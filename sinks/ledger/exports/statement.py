@@ -188,17 +188,7 @@ def _method(report: Report) -> list[str]:
 
 
 def _doubts(report: Report) -> Iterator[str]:
-    for total in report.totals:
-        if total.figures.list_price_nanos:
-            amount = in_cents({(): total.figures.list_price_nanos})[()]
-            yield f"{amount:,} {total.currency} is an estimate from list prices."
-    for name, words in (
-        ("unpriced_microseconds", "have no price, and are in no cost above"),
-        ("estimated_microseconds", "are estimated, since a pod or node went while nobody watched"),
-        ("provisional_microseconds", "are provisional, since their hour has not ended"),
-    ):
-        if microseconds := sum(getattr(total.figures, name) for total in report.totals):
-            yield f"{gpu_hours(microseconds):,.2f} GPU-hours {words}."
+    yield from report.doubts
     if close := report.close:
         yield from (f"Accepted at the close: {each}" for each in close.accepted)
         yield from (f"The close did not wait for the cluster {each}." for each in close.retired)
