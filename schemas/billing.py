@@ -1,7 +1,7 @@
 """Billing months and days. An hour belongs whole to the day, and so to the month, in which it starts."""
 
 import re
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time
 from typing import Annotated
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -42,9 +42,6 @@ class Calendar:
     def day_start_ms(self, day: date) -> int:
         """Of its first hour: that is 00:30 in a zone that is half an hour off UTC."""
         return ceil_to(self.instant_ms(datetime.combine(day, time())), HOUR_MS)
-
-    def day_end_ms(self, day: date) -> int:
-        return self.day_start_ms(day + timedelta(days=1))
 
     def month_start_ms(self, month: Month) -> int:
         return self.day_start_ms(date.fromisoformat(f"{month}-01"))

@@ -1,5 +1,6 @@
 """What the ledger holds: a statement for each node and hour, and what is added to them later."""
 
+from enum import StrEnum
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -15,9 +16,17 @@ HELD_STATES = STATES[:4]
 
 # Who bears the cost of what no pod held.
 Overhead = Literal["platform", "gpu-hours", "even"]
-AdjustmentKind = Literal["reprice", "reattribute", "reconcile"]
+AdjustmentKind = Literal["reprice", "reattribute", "reconcile", "backfill"]
 # `retried` ends one attempt of a pod that goes on. `unknown` is a pod that went while nobody watched.
 PodOutcome = Literal["succeeded", "failed", "failed_start", "preempted", "retried", "stopped", "unknown"]
+
+
+class Doubt(StrEnum):
+    """What a month may be closed in spite of."""
+
+    GAPS = "gaps"
+    ESTIMATES = "estimates"
+    UNPRICED = "unpriced"
 
 
 class Entry(Struct, kw_only=True, gc=False):

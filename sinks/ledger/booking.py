@@ -217,6 +217,8 @@ def _book_close(connection: sql.Connection, calendar: Calendar, part: ClosePart)
         for node, start, end in part.covered
     ]
     connection.execute(insert_into(connection, tables.closes).on_conflict_do_nothing(), row_of_close)
+    told = {"cluster": part.cluster, "month": close.month}
+    connection.execute(insert_into(connection, tables.told).on_conflict_do_nothing(), told)
     if spans:
         connection.execute(insert_into(connection, tables.covered).on_conflict_do_nothing(), spans)
     if part.part == 0:

@@ -8,20 +8,19 @@ import sqlalchemy as sql
 
 from schemas.billing import Calendar, Month
 from schemas.errors import FallowError
-from schemas.ids import derive_id
-from schemas.ledger import Close, ClosePart, Overhead
+from schemas.ledger import Close, Doubt, Overhead
 from schemas.ledger_events import LedgerClose
-from schemas.times import Timestamp, format_time
+from schemas.times import Timestamp, format_time, parse_time
 from sinks.ledger.clusters import known_clusters
-from sinks.ledger.gaps import Span
+from sinks.ledger.gaps import Span, in_words
 from sinks.ledger.months import closed_months
-from sinks.ledger.outbox import book_and_post
+from sinks.ledger.outbox import book_and_post, close_event
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
 from sinks.ledger.tables import hours, postings, rollups
 from sinks.ledger.verify import Verdict, month_totals, verify
 
-DOUBTS = ("gaps", "estimates", "unpriced")
+DOUBTS = tuple(each.value for each in Doubt)
 _SPANS_AT_ONCE = 1000  # to a message, which must stay well under Kafka's limit
 _MOST_ACCEPTED = 100  # of each kind, for the same reason
 
@@ -55,6 +54,7 @@ def close_month(ledger: Ledger, request: Request) -> Close:
                 f"the ledger is damaged, so {month} cannot be closed: {verdict.faults[0]}. "
                 "`fallow ledger verify` lists all faults, and `fallow ledger rebuild` makes a sound copy."
             )
+        verdict.gaps += _after_retirement(calendar, month, retired)
         if kinds := [kind for kind in DOUBTS if getattr(verdict, kind) and kind not in request.accept]:
             raise NotAccepted(month, verdict, kinds)
         close = Close(
@@ -118,6 +118,13 @@ def _check_passed(
     return {name: format_time(passed_ms[name]) for name in behind}
 
 
+def _after_retirement(calendar: Calendar, month: Month, retired: dict[str, Timestamp]) -> Iterator[str]:
+    """Its nodes may have been paid for a while longer. That is said once, in the month in which it went."""
+    for cluster, passed in retired.items():
+        if calendar.month_start_ms(month) < (passed_ms := parse_time(passed)):
+            yield f"{cluster} was not watched {in_words((passed_ms, calendar.month_end_ms(month)))}"
+
+
 def _accepted(verdict: Verdict) -> Iterator[str]:
     for kind in DOUBTS:
         items = getattr(verdict, kind)
@@ -145,11 +152,4 @@ def _events(close: Close, cluster: str, spans: dict[str, list[Span]]) -> Iterato
         (node, format_time(start), format_time(end)) for node in sorted(spans) for start, end in spans[node]
     ]
     for part, start in enumerate(range(0, max(1, len(covered)), _SPANS_AT_ONCE)):
-        summary = f"{close.by} has closed {close.month}."
-        yield LedgerClose(
-            id=derive_id(cluster, LedgerClose.type_name(), close.month, close.closed, part),
-            source=f"/fallow/{cluster}",
-            subject=close.month,
-            time=close.closed,
-            data=ClosePart(summary, close, cluster, part, covered[start : start + _SPANS_AT_ONCE]),
-        )
+        yield close_event(close, cluster, part, covered[start : start + _SPANS_AT_ONCE])

@@ -1,5 +1,6 @@
 """Finds time that should be in the ledger and is not."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import sqlalchemy as sql
@@ -26,6 +27,21 @@ def in_words(span: Span) -> str:
     return f"from {format_time(span[0])} to {format_time(span[1])}"
 
 
+def watched_spans(connection: sql.Connection, cluster: str, within: Span) -> list[Span]:
+    marks = sql.select(hours.c.start_ms, hours.c.end_ms).where(*_marks_in(cluster, within))
+    return merged((max(start, within[0]), min(end, within[1])) for start, end in connection.execute(marks))
+
+
+def between(spans: list[Span], within: Span) -> list[Span]:
+    """What is left of `within` without the spans, which lie in it in order."""
+    edges = [within[0], *(edge for span in spans for edge in span), within[1]]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+
+
+def _marks_in(cluster: str, span: Span) -> tuple[sql.ColumnElement[bool], ...]:
+    return hours.c.cluster == cluster, hours.c.end_ms > span[0], hours.c.start_ms < span[1]
+
+
 def cluster_gaps(
     connection: sql.Connection, calendar: Calendar, selection: Selection, cluster: str, passed_ms: int
 ) -> Iterator[tuple[Span, str]]:
@@ -36,14 +52,8 @@ def cluster_gaps(
     if first_ms is None or first_ms >= end_ms:
         return
     start_ms = first_ms if start_ms is None else start_ms
-    marks = connection.execute(
-        hours.select().where(hours.c.cluster == cluster, hours.c.end_ms > start_ms, hours.c.start_ms < end_ms)
-    ).all()
-    cursor_ms = start_ms
-    for from_ms, to_ms in [*merged((mark.start_ms, mark.end_ms) for mark in marks), (end_ms, end_ms)]:
-        if cursor_ms < from_ms:
-            yield (cursor_ms, from_ms), "was not watched"
-        cursor_ms = to_ms
+    for span in between(watched_spans(connection, cluster, (start_ms, end_ms)), (start_ms, end_ms)):
+        yield span, "was not watched"
 
     number = (postings.c.start_ms // sql.literal_column(str(HOUR_MS), sql.Integer)).label("hour")
     counts = sql.select(number, postings.c.provisional, sql.func.count()).group_by(
@@ -54,11 +64,11 @@ def cluster_gaps(
         (hour * HOUR_MS, provisional): count
         for hour, provisional, count in connection.execute(counts.where(*within, postings.c.kind == "usage"))
     }
-    short = [
-        (mark.start_ms, mark.end_ms)
-        for mark in marks
-        if booked.get((floor_to(mark.start_ms, HOUR_MS), False), 0) < mark.statements
-    ]
+    # An hour has two marks where a backfill meets the live run.
+    sent = Counter[int]()
+    for mark in connection.execute(hours.select().where(*_marks_in(cluster, (start_ms, end_ms)))):
+        sent[floor_to(mark.start_ms, HOUR_MS)] += mark.statements
+    short = [(ms, ms + HOUR_MS) for ms, count in sent.items() if booked.get((ms, False), 0) < count]
     for span in merged(short):
         yield span, "sent statements that are not booked (see its dead letters)"
     unfinished = [

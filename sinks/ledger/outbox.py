@@ -12,13 +12,17 @@ import sqlalchemy as sql
 
 from schemas.billing import Calendar
 from schemas.bus import Bus, Message
-from schemas.ledger_events import LedgerEvent, ledger_key
+from schemas.ids import derive_id
+from schemas.ledger import Close, ClosePart
+from schemas.ledger_events import LedgerClose, LedgerEvent, LedgerStatement, ledger_key
+from schemas.times import Timestamp
 from schemas.topics import Topics
 from sinks.ledger.booking import book
 from sinks.ledger.store import Ledger
-from sinks.ledger.tables import outbox
+from sinks.ledger.tables import closes, outbox, told
 
 _AT_ONCE = 200
+_NEWCOMERS_PART = -1  # so that compaction never takes it for a part that names statements
 
 
 def book_and_post(
@@ -37,7 +41,30 @@ def book_and_post(
     ]
     if rows:
         connection.execute(outbox.insert(), rows)
+    tell_newcomers(connection, calendar, events)
     return refusals
+
+
+def tell_newcomers(connection: sql.Connection, calendar: Calendar, events: Sequence[LedgerEvent]) -> None:
+    """A cluster that joins after a close needs it on its own topic, in case that is rebuilt first."""
+    for cluster in sorted({each.data.cluster for each in events if isinstance(each, LedgerStatement)}):
+        known = sql.select(told.c.month).where(told.c.cluster == cluster)
+        untold = sql.select(closes.c.record).where(closes.c.month.not_in(known))
+        for record in connection.scalars(untold).all():
+            close = msgspec.json.decode(record, type=Close)
+            book_and_post(connection, calendar, [close_event(close, cluster, _NEWCOMERS_PART, [])])
+
+
+def close_event(
+    close: Close, cluster: str, part: int, covered: list[tuple[str, Timestamp, Timestamp]]
+) -> LedgerClose:
+    return LedgerClose(
+        id=derive_id(cluster, LedgerClose.type_name(), close.month, close.closed, part),
+        source=f"/fallow/{cluster}",
+        subject=close.month,
+        time=close.closed,
+        data=ClosePart(f"{close.by} has closed {close.month}.", close, cluster, part, covered),
+    )
 
 
 def waiting(connection: sql.Connection) -> dict[str, int]:

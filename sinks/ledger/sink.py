@@ -15,7 +15,7 @@ from schemas.errors import FallowError
 from schemas.ledger_events import CLOSE_KEY_PREFIX, LedgerEvent
 from schemas.topics import Topics
 from sinks.ledger.booking import book
-from sinks.ledger.outbox import publish
+from sinks.ledger.outbox import publish, tell_newcomers
 from sinks.ledger.store import Ledger, LedgerUnavailable
 from sinks.ledger.tables import positions
 
@@ -66,10 +66,13 @@ async def book_topic(
             await asyncio.to_thread(_book_all, ledger, topic, closes, None)
     async for messages in read_topic(bus, topic, offset, follow=follow):
         # In a thread, so that a slow disk does not hold up the roles that share this process.
-        letters = await asyncio.to_thread(_book_all, ledger, topic, messages, Position.of(messages[-1]))
+        position = Position.of(messages[-1])
+        letters = await asyncio.to_thread(_book_all, ledger, topic, messages, position)
         for letter in letters:
             log.error("not booked: %s", letter)
-        await bus.send([letter.message(topics) for letter in letters])
+        if letters:  # the position waits for them, so that a crash loses none
+            await bus.send([letter.message(topics) for letter in letters])
+            await asyncio.to_thread(_book_all, ledger, topic, [], position)
         refused += len(letters)
     return refused
 
@@ -106,7 +109,8 @@ def _book_all(
             refused.append((message, str(error)))
     with ledger.writing() as connection:
         refused += [(decoded[index], why) for index, why in book(connection, ledger.calendar, events).items()]
-        if position:
+        tell_newcomers(connection, ledger.calendar, events)
+        if position and not refused:
             _save_position(connection, topic, position)
     refused.sort(key=lambda pair: pair[0].offset)
     return [DeadLetter.of(f"{topic}/0", message.offset, why, message.value) for message, why in refused]

@@ -112,6 +112,9 @@ closes = Table(
     *_required(Text, "record"),  # the whole close, as JSON
 )
 
+# The clusters whose topic has a month's close, or is about to.
+told = Table("told", metadata, *_required(Text, "cluster", "month", primary_key=True))
+
 # The statements that a closed month holds, as stretches of each node's time.
 covered = Table(
     "covered",

@@ -44,6 +44,8 @@ def test_a_month_with_no_doubts_closes_as_it_is(september):
         ("DELETE FROM entries WHERE posting = 1 AND state = 'free'", "have 3600 GPU-seconds"),
         ("DELETE FROM entries WHERE posting = 1", "have 0 GPU-seconds"),
         ("DELETE FROM entries WHERE posting = 2 AND line = 0", "does not book what it reverses"),
+        ("DELETE FROM postings WHERE key = 1", "reverses time that is not booked"),
+        ("UPDATE postings SET capacity = '[{' WHERE key = 1", "cannot be read"),
         ("UPDATE tenants SET team = 'other' WHERE team = 'blue'", "rollups of 2026-09-17"),
         ("UPDATE rollups SET cost_units = 0", "rollups of 2026-09-17"),
         ("UPDATE postings SET node = 'n1' WHERE node = 'n2'", "booked twice"),
@@ -114,7 +116,9 @@ def test_it_waits_for_every_cluster_that_is_not_retired(september):
         closed(september)
     with pytest.raises(FallowError, match="no cluster prd"):
         closed(september, retired=["prd"])
-    assert closed(september, retired=["prod"]).retired == {"prod": "2026-09-30T23:00:00Z"}
+    close = closed(september, retired=["prod"])
+    assert close.retired == {"prod": "2026-09-30T23:00:00Z"}
+    assert "gaps: prod was not watched from 2026-09-30T23:00:00Z to 2026-10-01T00:00:00Z" in close.accepted
     booked(september, *watched("2026-10-31T23:00", "2026-12-01"))
     assert closed(september, "2026-10").retired.keys() == {"prod"}
     booked(september, hour("2026-11-05T00:00:00Z", 0, "prod"))

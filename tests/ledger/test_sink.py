@@ -14,8 +14,20 @@ from schemas.errors import FallowError
 from schemas.prices import Price
 from schemas.topics import Topics
 from sinks.ledger import sink
+from sinks.ledger.outbox import publish
 from sinks.ledger.store import Ledger
-from tests.ledger.statements import adjusted, costs, event, lines_of, move, statement, verdict_of
+from tests.ledger.statements import (
+    adjusted,
+    booked,
+    closed,
+    costs,
+    event,
+    lines_of,
+    move,
+    statement,
+    verdict_of,
+    watched,
+)
 
 TOPICS = Topics("t")
 
@@ -160,3 +172,13 @@ async def test_the_role_waits_out_a_crash_of_postgresql_and_sends_what_commands_
         role.cancel()
         await asyncio.wait([role])
         assert verdict_of(ledger).faults == []
+
+
+async def test_a_cluster_that_joins_after_a_close_can_be_rebuilt_first(bus, new_ledger):
+    ledger, rebuilt = new_ledger(), new_ledger()
+    closed(booked(ledger, statement(cluster="old"), *watched("2026-09-30T23:00", "2026-10-01", "old")))
+    await deliver(bus, ledger, statement(price="3"))
+    await publish(ledger, "lab", bus, TOPICS)
+    await sink.book_topic(bus, TOPICS, rebuilt)
+    assert costs(rebuilt, "month", "kind") == {"2026-10/late": "3.00"}
+    assert verdict_of(rebuilt).unpublished == {}

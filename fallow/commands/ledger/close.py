@@ -1,6 +1,5 @@
 """`fallow ledger verify` and `close`."""
 
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -15,17 +14,13 @@ from fallow.commands.ledger.options import (
     To,
     month_option,
     opened,
+    require_config,
     selection_of,
     user_name,
 )
 from fallow.commands.ledger.publishing import publish_now
 from fallow.options import Config, Format, Output, echo_json
-
-
-class Doubt(StrEnum):
-    GAPS = "gaps"
-    ESTIMATES = "estimates"
-    UNPRICED = "unpriced"
+from schemas.ledger import Doubt
 
 
 def verify(
@@ -71,6 +66,8 @@ def close(
     from fallow.report.verdict import print_close, print_doubts
     from sinks.ledger.close import NotAccepted, Request, close_month
 
+    if not overhead:
+        require_config(config, location, "says who bears the overhead, unless --overhead does")
     with opened(config, location) as (settings, ledger):
         rule = overhead or settings.ledger.overhead
         try:

@@ -67,6 +67,12 @@ def opened(
         yield settings, ledger
 
 
+def require_config(config: Path | None, location: str | None, why: str) -> None:
+    """A ledger that is named by hand was hardly written with the defaults, and a booking is for good."""
+    if location and not config:
+        raise FallowError(f"give --config as well: it {why}.")
+
+
 def selection_of(
     ledger: "Ledger", month: str | None, start: str | None, end: str | None, clusters: list[str] | None = None
 ) -> "Selection":

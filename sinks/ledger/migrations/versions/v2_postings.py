@@ -101,6 +101,7 @@ def _create_tables() -> None:
         *_required(Text, "record"),
         _keyed_by("closes", "month"),
     )
+    op.create_table("told", *_required(Text, "cluster", "month"), _keyed_by("told", "cluster", "month"))
     op.create_table(
         "covered",
         *_required(Text, "cluster", "node"),
