@@ -1,51 +1,64 @@
-"""Books a recording in the ledger, for the time before Fallow ran or for a gap."""
+"""Books a recording in the ledger, for the time before Fallow ran or for an outage."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 
 import msgspec
-import sqlalchemy as sql
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.clock import now_ms
-from fallow.folding import Source, folded_here, unused_prices
-from schemas.ledger_events import LedgerEvent, LedgerStatement
+from connectors.recording.period import Period
+from fallow.folding import Folded, Source, folded_here, unused_prices
+from fallow.report.adjustment import change_lines
+from schemas.ledger import Adjustment
+from schemas.ledger_events import LedgerEvent
 from schemas.settings import Settings
-from schemas.times import HOUR_MS, floor_to, parse_time
-from sinks.ledger.outbox import book_and_post
+from schemas.times import format_time
+from sinks.ledger.backfill.booker import Booked, Booker
+from sinks.ledger.backfill.spans import latest_end_ms, parts_of
 from sinks.ledger.store import Ledger
-from sinks.ledger.tables import postings
 
 
-async def backfill(source: Source, settings: Settings, ledger: Ledger, progress: Progress) -> list[str]:
-    """Returns what there is to say of it."""
+async def backfill(
+    source: Source,
+    period: Period,
+    settings: Settings,
+    ledger: Ledger,
+    adjustment: Adjustment,
+    progress: Progress,
+    *,
+    dry_run: bool = False,
+) -> list[str]:
+    """`period` is what the source has seen. Returns what there is to say."""
+    with ledger.reading() as connection:
+        limit_ms = latest_end_ms(connection, settings.cluster, settings.topics().ledger, now_ms())
+        parts = parts_of(connection, settings.cluster, (period.start_ms, min(period.end_ms, limit_ms)))
+    booker, notes = Booker(ledger, settings.cluster, adjustment, dry_run=dry_run), []
+    for part in parts:
+        # Each is folded apart, so that its statements end where the ledger's begin.
+        own = replace(source, start_ms=part.span[0], end_ms=part.span[1])
+        async with folded_here(own, settings, progress) as done:
+            await booker.take(part, _ledger_events(done))
+            notes = unused_prices(done.recording) + done.letters.notes()
+    if limit_ms < period.end_ms:
+        notes.append(f"The time from {format_time(limit_ms)} is left to `fallow run`, which may yet book it.")
+    heading = f"Cluster {settings.cluster}, {period}, in {ledger.name}:"
+    return [heading, *_in_words(booker.booked, adjustment, dry_run=dry_run), *notes]
+
+
+async def _ledger_events(done: Folded) -> AsyncIterator[list[LedgerEvent]]:
     decode = msgspec.json.Decoder(LedgerEvent).decode
-    open_hour_ms = floor_to(now_ms(), HOUR_MS)  # which a running Fallow may be about to state
-    booked = known = held_back = 0
-    refusals: list[str] = []
-    async with folded_here(source, settings, progress) as done:
-        async for messages in read_topic(done.bus, done.settings.topics().ledger):
-            events: list[LedgerEvent] = [decode(message.value) for message in messages]
-            past = [event for event in events if parse_time(event.time) <= open_hour_ms]
-            held_back += len(_statement_ids(events)) - len(ids := _statement_ids(past))
-            with ledger.writing() as connection:
-                query = sql.select(postings.c.id).where(postings.c.id.in_(ids), ~postings.c.provisional)
-                old = set(connection.scalars(query))
-                new = [
-                    each for each in past if not (isinstance(each, LedgerStatement) and each.data.id in old)
-                ]
-                refused = book_and_post(connection, ledger.calendar, new)
-            known += len(old)
-            booked += len(_statement_ids([each for index, each in enumerate(new) if index not in refused]))
-            refusals += [
-                f"{new[index].subject} at {new[index].time}: {why}" for index, why in refused.items()
-            ]
-        lines = [
-            f"Booked {booked:,} node-hours of cluster {settings.cluster}, {done.period}, in {ledger.name}."
-        ]
-        lines += [f"Already there: {known:,}."] * bool(known)
-        lines += [f"Left out, since their hour is not over: {held_back:,}."] * bool(held_back)
-        lines += [f"Refused: {len(refusals):,}. The first is {each}." for each in refusals[:1]]
-        return lines + unused_prices(done.recording) + done.letters.notes()
+    async for messages in read_topic(done.bus, done.settings.topics().ledger):
+        yield [decode(message.value) for message in messages]
 
 
-def _statement_ids(events: list[LedgerEvent]) -> list[str]:
-    return [event.data.id for event in events if isinstance(event, LedgerStatement)]
+def _in_words(booked: Booked, adjustment: Adjustment, *, dry_run: bool) -> Iterator[str]:
+    yield f"{'Would book' if dry_run else 'Booked'} {booked.new.total():,} node-hours that were missing."
+    if booked.late:
+        yield f"{booked.late:,} of them are of a closed month, and land in {min(booked.new)}."
+    if booked.change.looked_at:
+        yield from change_lines(booked.change, adjustment, dry_run=dry_run)
+    yield from (f"{count:,} node-hours {why}." for why, count in booked.left_alone.items())
+    if booked.refusals:
+        yield f"Refused: {len(booked.refusals):,}. The first is {booked.refusals[0]}."

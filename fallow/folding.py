@@ -168,6 +168,18 @@ async def _fold(
         await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
 
 
+def own_period(source: Source, settings: Settings, progress: Progress) -> Period:
+    """Reads a recording only to learn its span."""
+    paths = find_files(source.folder, [*source.leave_out, Path(settings.fabric_path())])
+    with (
+        tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder,
+        closing(Letters(Path(folder) / DEAD_LETTERS)) as letters,
+        closing(Spool(Path(folder) / "spool.db", settings.topics())) as spool,
+    ):
+        recording = Recording(settings, settings.topics(), spool, letters.add)
+        return _read(source, paths, recording, letters, progress)
+
+
 def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
     names = [printable(str(path.relative_to(folder))) for path in paths if format_of(path) is None]
     return [f"Not read, because of the name's ending: {_first_few(names)}."] if names else []

@@ -17,6 +17,12 @@ class Period(NamedTuple):
         """The watermark that closes the minute in which the period ends."""
         return floor_to(self.end_ms, MINUTE_MS) + MINUTE_MS
 
+    def within(self, start_ms: int | None, end_ms: int | None) -> "Period":
+        part = Period(max(self.start_ms, start_ms or 0), min(self.end_ms, end_ms or self.end_ms))
+        if part.end_ms <= part.start_ms:
+            raise FallowError(f"the recording covers {self}, which lies outside --from and --to.")
+        return part
+
     def __str__(self) -> str:
         return f"{format_time(self.start_ms)} to {format_time(self.end_ms)}"
 

@@ -21,6 +21,8 @@ def show_change(
 def change_lines(change: Change, adjustment: Adjustment, *, dry_run: bool) -> Iterator[str]:
     if not change.corrected:
         yield f"Nothing to correct in {change.looked_at:,} node-hours."
+        if adjustment.kind == "reattribute" and change.looked_at:
+            yield "Names must match in letter case. `fallow ledger report --by team,workload` lists them."
         return
     yield (
         f"{'Would correct' if dry_run else 'Corrected'} {change.corrected:,} of {change.looked_at:,} "
@@ -30,7 +32,7 @@ def change_lines(change: Change, adjustment: Adjustment, *, dry_run: bool) -> It
         old, new = money(change.reversed_nanos[currency]), money(change.booked_nanos[currency])
         if adjustment.kind == "reattribute":
             yield f"  Moved: {new:,.2f} {currency}"
-        else:
+        elif adjustment.kind != "backfill":
             yield f"  Was {old:,.2f}, is {new:,.2f}: {new - old:+,.2f} {currency}"
     for (usage_month, billing_month), count in sorted(change.landed.items()):
         if usage_month != billing_month:

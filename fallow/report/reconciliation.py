@@ -28,7 +28,8 @@ def show_reconciliation(
         return
     console, bill = Console(), found.bill
     files = f"{len(bill.files):,} files" if len(bill.files) > 1 else "1 file"
-    heading = f"A bill of {bill.lines:,} lines in {files}, from {bill.period_start} to {bill.period_end}"
+    lines = "1 line" if bill.lines == 1 else f"{bill.lines:,} lines"
+    heading = f"A bill of {lines} in {files}, from {bill.period_start} to {bill.period_end}"
     console.print(Text(heading, "dim"), soft_wrap=True)
     tables = [table for table in _tables(found) if table.rows]
     for table in tables:

@@ -1,4 +1,4 @@
-"""The fleet fold: sees each minute of the whole cluster at once, and alone writes the ledger.
+"""The fleet fold: sees each minute of the whole cluster at once, and alone writes the ledger's costs.
 
 It is called with the node folds' findings and tallies and with the records of the objects topic, in
 any order and with any repeats. Waiting jobs are judged on the cluster as the minute leaves it.

@@ -43,7 +43,7 @@ def test_a_months_end(scene, run, new_location, request):
     if "://" in location:
         scene.config["kafka"] = {"brokers": request.getfixturevalue("kafka").brokers, "prefix": uuid4().hex}
     scene.node("n1", 2, start=END - 180)
-    scene.pod("lab/train", "n1", start=END - 180)
+    scene.pod("lab/train", "n1", start=END - 180, end=END + 60)
     scene.write()
     settings = load_settings(
         scene.folder / "fallow.yaml", {"FALLOW_STATE_DIR": str(scene.folder / "fallow-state")}
@@ -66,7 +66,9 @@ def test_a_months_end(scene, run, new_location, request):
     assert by_team(run, "2026-09") == {"(unattributed)": "5.00"}
     run("export", "closed.csv", "--month", "2026-09")
 
-    assert "Already there: 3." in run("import", "recording", "--from", at(END - 180), "--to", at(END + 60))
+    assert "Nothing to correct in 3 node-hours." in run(
+        "import", "recording", "--from", at(END - 180), "--to", at(END + 60)
+    )
     scene.config |= {
         "prices": [{"node_hour": 6}],
         "attribution": [{"match": {"namespace": "l*"}, "team": "red"}],
@@ -76,7 +78,7 @@ def test_a_months_end(scene, run, new_location, request):
     )
     assert "land in 2026-10" in run("reattribute", "--from", "2026-09-01")
     assert by_team(run, "2026-09") == {"(unattributed)": "5.00"}
-    assert by_team(run, "2026-10") == {"red": "11.00", "(platform)": "8.50", "(unattributed)": "-2.50"}
+    assert by_team(run, "2026-10") == {"red": "20.00", "(platform)": "2.00", "(unattributed)": "-5.00"}
     assert "a new contract" in run("history")
 
     copy = new_location()
@@ -119,6 +121,7 @@ def test_verify_fails_on_damage(small, scene):
         ("reprice", "say which hours"),
         ("reattribute --month 2026-09 --to-team red", "say both"),
         ("reattribute --month 2026-09", "no `attribution`"),
+        ("reattribute --month 2026-09 --team red --to-team (platform)", "not a name to charge"),
         ("rebuild --ledger new.db", "there is no fallow-state/topics.db"),
     ],
 )
@@ -126,3 +129,9 @@ def test_a_mistake_gets_a_message_and_books_nothing(small, run, arguments, messa
     before = lines_of(small)
     assert message in run(*arguments.split(), fails=True)
     assert lines_of(small) == before
+
+
+@pytest.mark.parametrize("arguments", ["reprice --month 2026-09", "import .", "close 2026-09"])
+def test_a_ledger_that_is_named_by_hand_is_not_booked_by_the_default_config(small, scene, arguments):
+    done = fallow("ledger", *arguments.split(), "--ledger", small.name, cwd=scene.folder)
+    assert (done.returncode, "give --config as well" in done.stderr) == (1, True)

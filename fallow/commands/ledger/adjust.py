@@ -16,6 +16,7 @@ from fallow.commands.ledger.options import (
     Reason,
     To,
     opened,
+    require_config,
     selection_of,
     user_name,
 )
@@ -51,6 +52,7 @@ def reprice(
     from sinks.ledger.reprice import Repricer
 
     adjustment = new_adjustment("reprice", reason)
+    require_config(config, location, "has the prices")
     with opened(config, location) as (settings, ledger):
         selection = _own_cluster(_period(ledger, month, start, end, None), settings, ledger)
         repricer = Repricer(ledger, settings)
@@ -80,13 +82,15 @@ def reattribute(
     output: Output = Format.TEXT,
 ) -> None:
     """Move charges to another team or cost centre. With none named, apply the config's mapping."""
-    from sinks.ledger.dimensions import UNATTRIBUTED
+    from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED
     from sinks.ledger.reattribute import by_mapping, by_order
 
     adjustment = new_adjustment("reattribute", reason)
     given = {"namespace": namespace, "workload": workload, "team": team}
     match = {key: text.removeprefix(UNATTRIBUTED) for key, text in given.items() if text is not None}
     to_team, to_cost_centre = to_team.strip(), to_cost_centre.strip()
+    if made_up := {PLATFORM, UNATTRIBUTED}.intersection((to_team, to_cost_centre)):
+        raise FallowError(f"{made_up.pop()} is a row of the reports, and not a name to charge.")
     if bool(match) != bool(to_team or to_cost_centre):
         raise FallowError(
             "say both what to move, with --namespace, --workload or --team, "

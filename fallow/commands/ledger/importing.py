@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from fallow.commands.ledger.options import From, Location, To, opened, selection_of
+from fallow.commands.ledger.adjust import new_adjustment
+from fallow.commands.ledger.options import (
+    DryRun,
+    From,
+    Location,
+    Reason,
+    To,
+    opened,
+    require_config,
+    selection_of,
+)
 from fallow.commands.ledger.publishing import publish_now
 from fallow.options import Config
 from fallow.process import run_until_signalled
@@ -17,24 +27,32 @@ def import_recording(
     folder: Annotated[Path, typer.Argument(help="A recording, as `fallow replay` takes it.")],
     start: From = None,
     end: To = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
     location: Location = None,
     config: Config = None,
 ) -> None:
-    """Book a recording's hours. Those that the ledger already has stay as they are."""
+    """Book the hours of a recording that the ledger lacks, and mend those in which Fallow was blind."""
     from rich.progress import Progress
 
     from fallow.backfill import backfill
-    from fallow.folding import Source
+    from fallow.folding import Source, own_period
 
     if not folder.is_dir():  # before a ledger is created for nothing
         raise FallowError(f"{folder} is not a folder.")
-    errors = Console(stderr=True)
+    require_config(config, location, "has the cluster's name and prices")
+    errors, adjustment = Console(stderr=True), new_adjustment("backfill", reason)
+    source = Source(folder, leave_out=[config] if config else [])
     with opened(config, location, create=True) as (settings, ledger):
-        period = selection_of(ledger, None, start, end)
-        source = Source(folder, period.start_ms, period.end_ms, [config] if config else [])
+        wanted = selection_of(ledger, None, start, end)
         with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-            lines = run_until_signalled(backfill(source, settings, ledger, progress))
+            # A replay may carry the last state on past the recording's end. A ledger must not.
+            period = own_period(source, settings, progress).within(wanted.start_ms, wanted.end_ms)
+            lines = run_until_signalled(
+                backfill(source, period, settings, ledger, adjustment, progress, dry_run=dry_run)
+            )
         if lines is None:
             raise FallowError("interrupted. Run it again to book the rest.")
         print(*lines, sep="\n")
-        publish_now(settings, ledger)
+        if not dry_run:
+            publish_now(settings, ledger)
