@@ -21,6 +21,13 @@ def is_trip(record: Paused) -> bool:
     return _BREAKER in record.id
 
 
+def original(record: Paused) -> Paused | None:
+    """What a copy is of. None for one that only says that the reaper was never paused."""
+    if record.id == _COPY:
+        return record if record.paused else None
+    return replace(record, id=record.id.removeprefix(_COPY))
+
+
 class Switch:
     def __init__(self) -> None:
         self.position: Paused | None = None

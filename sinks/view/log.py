@@ -9,6 +9,7 @@ from msgspec import Struct
 from schemas.actions import ActionEvent
 from schemas.control import AboutWorkload, ControlRecord, Edited, Paused, ReclaimNow, Restore, Snoozed
 from schemas.times import SECOND_MS, floor_to, format_time, parse_time
+from sinks.reaper.switch import original
 
 MOST_ENTRIES = 50_000
 
@@ -66,6 +67,10 @@ class Log:
         )
 
     def take_record(self, record: ControlRecord) -> None:
+        if isinstance(record, Paused):
+            if (first := original(record)) is None:
+                return
+            record = first
         if told := _told(record):
             entry = Entry(id=record.id, time_ms=record.sent_ms, type=told[0], summary=told[1])
             entry.by = record.by or None
