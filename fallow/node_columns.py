@@ -35,7 +35,7 @@ async def fleet_messages(
     """What the one partition's stage would send. `advance` is told of each number of milliseconds folded."""
     inbox = Inbox(topics.lifecycle, 0, LifecycleRecord, Cursor(0, [0]))
     for offset, message in enumerate(lifecycle):
-        for letter in inbox.offer(offset, message.value, 0):
+        for letter in inbox.offer(offset, message.value or b"", 0):
             yield letter.message(topics)
     rules, changes = inbox.take(0), _by_node(inbox)
     folds = {node: NodeFold() for node in sorted(changes)}

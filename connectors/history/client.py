@@ -26,10 +26,11 @@ _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minu
 _TOO_LARGE = 422
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CREDENTIALS = "Put user:password@ in the URL, or set url with token_file or headers under dcgm.prometheus."
+_PATH = "Give the API's own URL, up to /api/v1/query. On Mimir that ends in /prometheus."
 _ADVICE = {
     401: _CREDENTIALS,
     403: _CREDENTIALS,
-    404: "The URL must be the part before /api/v1/query. On Mimir that ends in /prometheus.",
+    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405), _PATH),
     _TOO_LARGE: "If one minute is too much for it, narrow the series with dcgm.prometheus.match.",
 }
 
@@ -92,7 +93,8 @@ class Client:
                 if failures > _MOST_FAILURES or not (may_pass or self._has_answered):
                     reason = str(error) or "timed out"
                     what = f"cannot read {self.name} from {format_time(start_ms)} on: {reason}"
-                    raise FallowError("\n".join(filter(None, [what, _ADVICE.get(status)]))) from error
+                    advice = _PATH if isinstance(error, msgspec.DecodeError) else _ADVICE.get(status)
+                    raise FallowError(f"{what}\n{advice}" if advice else what) from error
                 page_ms, was_refused = ceil_to((until_ms - start_ms) // 2, MINUTE_MS), True
                 if status != _TOO_LARGE:
                     await backoff.wait()

@@ -97,8 +97,9 @@ class SampleReader:
             ],
             end_ms,
         )
-        names = [*api.names_of(_STORED), *(name for name, found in zip(videos, used, strict=True) if found)]
-        ranges = [f"{selector}[{length_ms + SECOND_MS}ms]" for selector in api.selectors(names)]
+        groups = [api.names_of([signal]) for signal in _STORED]
+        groups += [[name] for name, found in zip(videos, used, strict=True) if found]
+        ranges = [f"{each}[{length_ms + SECOND_MS}ms]" for names in groups for each in api.selectors(names)]
         stored = [series for found in await client.each(ranges, end_ms) for series in found]
         if not stored:
             return _Page(Period(start_ms, end_ms), self._interval_ms, [], [])

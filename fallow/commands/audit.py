@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from connectors.clock import now_ms
-from fallow.commands.history_options import Since, Url, period_of, prometheus_of
+from fallow.commands.history_options import Since, Url, check_since, period_of, prometheus_of
 from fallow.options import Config, End, Start, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
@@ -37,6 +37,7 @@ def audit(
     from fallow.report.summary import Summary
     from fallow.report.terminal import print_summary
 
+    check_since(since, start_ms)
     settings = settings_of(config)
     prometheus = prometheus_of(url, settings.dcgm.prometheus)
     period = period_of(start_ms, end_ms, since, now_ms() - prometheus.delay.ms)

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from connectors.clock import now_ms
 from connectors.recording.period import Period
-from fallow.commands.history_options import Since, Url, period_of, prometheus_of
+from fallow.commands.history_options import Since, Url, check_since, period_of, prometheus_of
 from fallow.options import Config, End, Format, Output, Start, echo_json, settings_of
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
@@ -45,6 +45,7 @@ def backtest(
 
     if folder and (url or since):
         raise typer.BadParameter("a recording takes --from and --to, but not --prometheus or --since")
+    check_since(since, start_ms)
     settings, files = settings_of(config), files or []
     if not (folder or url or settings.dcgm.prometheus):
         raise typer.BadParameter("give a recording or --prometheus URL")

@@ -28,6 +28,11 @@ Since = Annotated[
 ]
 
 
+def check_since(since: Duration | None, start_ms: int | None) -> None:
+    if since and start_ms is not None:
+        raise typer.BadParameter("give --since or --from, not both")
+
+
 def prometheus_of(url: str | None, configured: PrometheusSettings | None) -> PrometheusSettings:
     if url is None:
         if configured is None:
@@ -48,8 +53,6 @@ def prometheus_of(url: str | None, configured: PrometheusSettings | None) -> Pro
 
 def period_of(start_ms: int | None, end_ms: int | None, since: Duration | None, settled_ms: int) -> Period:
     """It ends no later than the samples have had time to be stored."""
-    if since and start_ms is not None:
-        raise typer.BadParameter("give --since or --from, not both")
     latest_ms = floor_to(settled_ms, MINUTE_MS)
     end_ms = latest_ms if end_ms is None else min(end_ms, latest_ms)
     if start_ms is None:

@@ -133,9 +133,9 @@ def test_the_kubeconfig_adds_labels_and_prices_of_what_still_exists(scene, clust
     scene.events[1]["object"]["metadata"]["uid"] = pod["metadata"]["uid"]
     cluster.patch(node, {"spec": {"providerID": "metal://1"}})
     url = start_prometheus(stored(scene, MINUTES, labels=False)).url
-    cluster.grant("auditor", [{"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list"]}])
+    cluster.grant("fallow", [{"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list"]}])
 
-    result = audit(scene, url, MINUTES, kubeconfig=cluster.kubeconfig_for("auditor"))
+    result = audit(scene, url, MINUTES, kubeconfig=cluster.kubeconfig_for("fallow"))
     assert {(row["pod"], row["team"], row["cost"]) for row in result.rows} == {
         ("stays", "speech", "1"),
         ("gone", "", "1"),

@@ -78,7 +78,8 @@ def hard_scene(folder):
     scene.gpu("n1", 3, "ml/frozen", 0, fields=lambda m: {counter: 30 if 30 < m < 40 else m}, **span)
     hung = fields(lambda m: 0.9 * (m < 19.7 or 45.5 < m < 46), lambda m: 400 if m < 19.7 else 90)
     scene.gpu("n1", 4, "ml/hung", 100, fields=hung, **span)
-    scene.gpu("n1", 5, "ml/blank", lambda minute: 2**31 - 16 if 30 < minute < 34 else 1, **span)
+    blanks = {30: 2**31 - 16, 31: "NaN", 32: "+Inf", 33: -1}
+    scene.gpu("n1", 5, "ml/blank", lambda minute: blanks.get(int(minute), 1), **span)
     finish(scene, scene.pod("ml/book-0", "n1"), 24.5)
     scene.pod("ml/book-0", "n1", start=24.5)
     scene.gpu("n1", 6, "ml/book-0", 0, **span)
