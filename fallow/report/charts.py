@@ -54,7 +54,7 @@ def pod_chart(trace: Trace) -> Chart:
     means = [None if step.mean is None else 100 * step.mean for step in trace.steps]
     layers = [*_stack(band), _Layer("peak", peaks), _Layer("mean", means, is_filled=False)]
     labels = [{"value": percent, "label": f"{percent}%"} for percent in (0, 50, 100)]
-    return _draw(layers, trace.axis, 420, 135, ticks=7, range=(-_BAND_PERCENT, 100), y_labels=labels)
+    return _draw(layers, trace.axis, 420, 135, ticks=6, range=(-_BAND_PERCENT, 100), y_labels=labels)
 
 
 def _stack(steps: Sequence[Mapping[State, float]]) -> list[_Layer]:

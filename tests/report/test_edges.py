@@ -51,6 +51,7 @@ def test_what_was_not_measured_is_not_called_waste(scene):
     report = Report(scene.replay())
     assert report.headline == "GPU use was not measured for 100% of the 1.00 USD spent in 1 hour."
     assert [figure for figure, _ in report.tiles.values()] == ["Unknown", "0 USD", "0", "Unknown"]
+    assert "Idle share" not in report.text("teams")
 
 
 def test_with_no_gpus_it_says_why(scene):
