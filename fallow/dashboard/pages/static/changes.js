@@ -6,6 +6,7 @@
 import { refresh } from "./refresh.js";
 
 const PATIENCE_MS = 30_000; // longer than Fallow waits for the control topic
+const READ_BACK_MS = 3000; // by then the dashboard has read the request from that topic
 
 export function offerChanges() {
   document.addEventListener("click", ({ target }) => {
@@ -22,6 +23,7 @@ function open(opener) {
   const values = JSON.parse(opener.dataset.values);
   const form = dialog.querySelector("form");
   form.reset();
+  tell("");
   for (const field of form.elements) if (field.name in values) field.value = values[field.name];
   for (const slot of form.querySelectorAll("[data-text]")) slot.textContent = values[slot.dataset.text];
   form.querySelector("[role=alert]").hidden = true;
@@ -44,6 +46,7 @@ async function submit(event) {
     tell(sentence(answer.error ?? answer.message));
   }
   refresh();
+  setTimeout(refresh, READ_BACK_MS);
 }
 
 async function post(form) {
