@@ -88,7 +88,7 @@ def read_month(
         return MonthBooks(teams, states, saved(whole), "hour", periods)
     for name in days:
         day = date.fromisoformat(name)
-        hours_of_day = between(calendar.day_start_ms(day), calendar.day_end_ms(day))
+        hours_of_day = between(calendar.day_start_ms(day), calendar.day_start_ms(day + timedelta(days=1)))
         # A late cost is billed in this month, but a saving stays in the month of its hour.
         periods.append(
             Period(name, by_day.get(name, []), saved(hours_of_day).rows if name.startswith(month) else [])
