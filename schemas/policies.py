@@ -67,13 +67,14 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def tuned(self, tuning: Tuning) -> "Rule":
         """The config's `apply_to_running` speaks for the config's settings, and not for these."""
-        return replace(
+        tuned = replace(
             self,
             id=derive_id(self.id, tuning),
             priority=tuning.priority,
             window_minutes=tuning.window_minutes,
             apply_to_running=False,
         )
+        return self._with_own_lead_time(tuned)
 
     def is_like(self, other: "Rule") -> bool:
         """Whether the two do the same, whatever they match and are called."""
@@ -99,11 +100,17 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             consents=tuple(consent for consent in other.consents if consent in self.consents),
         )
         step_ms = merged.reclaim_after_ms or merged.share_after_ms
-        if step_ms and (lead_ms := self.lead_time_ms(step_ms)) > merged.lead_time_ms(step_ms):
+        if step_ms and self.lead_time_ms(step_ms) > merged.lead_time_ms(step_ms):
             merged = replace(merged, warn_after_ms=self.warn_after_ms, lead_ms=self.lead_ms)
-            if lead_ms > merged.lead_time_ms(step_ms):  # a longer window has put off the warning
-                merged = replace(merged, lead_ms=lead_ms)
+            merged = self._with_own_lead_time(merged)
         return other if merged == other else replace(merged, id=derive_id(replace(merged, id="")))
+
+    def _with_own_lead_time(self, other: "Rule") -> "Rule":
+        """A longer window puts off the warning. Unless it puts off the step too, nobody can answer."""
+        step_ms = other.reclaim_after_ms or other.share_after_ms
+        if step_ms and (lead_ms := self.lead_time_ms(step_ms)) > other.lead_time_ms(step_ms):
+            return replace(other, lead_ms=lead_ms)
+        return other
 
 
 class Traits(NamedTuple):

@@ -89,6 +89,15 @@ async def test_a_longer_threshold_does_not_cut_a_running_pod_s_warning_short(pip
     assert await pipeline.stories() == {"running": [(29, "warned"), (49, "planned")]}
 
 
+async def test_nor_that_of_a_pod_that_starts_afterwards(pipeline):
+    await pipeline.start(editable(TIMED))
+    await edit(pipeline, idle_threshold_seconds=30 * 60)
+    await pipeline.run_to(2)
+    pipeline.add_pod("new")
+    await pipeline.run_to(53)
+    assert await pipeline.stories() == {"new": [(32, "warned"), (52, "planned")]}
+
+
 async def test_a_stricter_edit_leaves_a_warning_as_it_was_given(pipeline):
     await pipeline.start(editable(TIMED | {"priority": 9000}))
     pipeline.add_pod("warned")
