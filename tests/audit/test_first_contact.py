@@ -126,21 +126,29 @@ def test_progress_is_told_in_lines_where_there_is_no_terminal(monkeypatch, capsy
 
 def test_the_kubeconfig_adds_labels_and_prices_of_what_still_exists(scene, cluster, start_prometheus):
     node = cluster.create(objects.node("n1", 2, labels={"tier": "gold"}))
-    pod = cluster.create(objects.pod("default/stays", "n1", labels={"team": "speech"}))
+    deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web", "uid": "d"}}
+    template = {"metadata": {"labels": {"app": "web"}}, "spec": {"containers": [objects.container({})]}}
+    spec = {"selector": {"matchLabels": {"app": "web"}}, "template": template, "replicas": 0}
+    owner = cluster.create(
+        objects.kube("apps/v1", "ReplicaSet", "default/web-1", owner=deployment, spec=spec)
+    )
+    pod = cluster.create(objects.pod("default/stays", "n1", labels={"team": "speech"}, owner=owner))
     cluster.create(objects.pod("default/gone", "n1", labels={"team": "namesake"}))
     fill(scene)
     scene.events[0]["object"]["spec"] = node["spec"] | {"providerID": "metal://1"}
     scene.events[1]["object"]["metadata"]["uid"] = pod["metadata"]["uid"]
     cluster.patch(node, {"spec": {"providerID": "metal://1"}})
     url = start_prometheus(stored(scene, MINUTES, labels=False)).url
-    cluster.grant("fallow", [{"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list"]}])
+    kinds = ["nodes", "pods", "replicasets"]
+    cluster.grant("fallow", [{"apiGroups": ["", "apps"], "resources": kinds, "verbs": ["list"]}])
 
     result = audit(scene, url, MINUTES, kubeconfig=cluster.kubeconfig_for("fallow"))
-    assert {(row["pod"], row["team"], row["cost"]) for row in result.rows} == {
-        ("stays", "speech", "1"),
-        ("gone", "", "1"),
+    assert {(row["pod"], row["team"], row["workload"], row["cost"]) for row in result.rows} == {
+        ("stays", "speech", "Deployment/web", "1"),
+        ("gone", "", "", "1"),
     }
     assert {row["node_uid"] for row in result.rows} == {node["metadata"]["uid"]}
+    assert result.dead_letters == []
     assert "still has 1 of 1 nodes and 1 of 2 pods" in result.printed
     assert "Could not list namespaces, deployments," in result.printed
 
