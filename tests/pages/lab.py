@@ -54,11 +54,13 @@ class Lab(NamedTuple):
 
 
 @asynccontextmanager
-async def running_lab(folder, *, suffix="", simulated=True, is_read=True, **dashboard):
-    """`suffix` is added to every name, label and annotation that people choose."""
+async def running_lab(folder, *, suffix="", simulated=True, is_read=True, more=None, **dashboard):
+    """`suffix` is added to every name, label and annotation that people choose. `more` alters the scene."""
     scene = Scene(folder)
     acted = _build(scene, suffix)
     scene.config["dashboard"] = {"listen": "127.0.0.1:0"} | dashboard
+    if more:
+        more(scene)
     scene.write()
     source = Source(scene.recording, ms(0), END_MS, usage=True, relayed=[relayed(acted, acted.sent_ms)])
     async with folded(source, load_settings(folder / "fallow.yaml", {}), Progress(disable=True)) as done:

@@ -11,6 +11,7 @@ from schemas.bus import Message
 from schemas.times import HOUR_MS, MINUTE_MS
 from schemas.usage import Consumption
 from tests.pages.lab import END_MS, PAGES
+from tests.support.objects import GPU
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -164,6 +165,22 @@ async def test_the_topology(tab):
     await expect(tab.page.get_by_label("State", exact=True)).to_have_value("idle")
 
 
+async def test_a_shared_card_is_divided_by_state(own_lab):
+    def share(scene):
+        labels = {f"{GPU}.replicas": "4", f"{GPU}.sharing-strategy": "time-slicing"}
+        scene.node("sliced", 1, labels=labels, resources={GPU: 4})
+        scene.pod("lab/small", "sliced", {GPU: 1})
+
+    _, tab = await own_lab(more=share)
+    await tab.visit("/topology?search=sliced")
+    assert await tab.text(".rack h3") == "No topology labels"
+    assert "25% unmeasured: lab/small" in await tab.page.locator(".divided").get_attribute("title")
+    whole, held = [
+        await tab.page.locator(each).bounding_box() for each in (".divided", ".divided .unmeasured")
+    ]
+    assert held["width"] / whole["width"] == pytest.approx(0.25, abs=0.02)
+
+
 async def test_no_state_is_told_by_colour_alone(tab):
     await tab.visit("/topology")
     looks = await tab.page.locator(".legend .card").evaluate_all(
@@ -201,6 +218,29 @@ async def test_the_costs_and_their_export(tab):
     await expect(tab.page.get_by_text("The ledger has no entries for 2026-01")).to_be_visible()
     await tab.page.get_by_label("Month").select_option("2026-09")
     await expect(tab.page.locator("#cost-USD .legendtext")).to_have_count(3)
+
+
+async def test_what_is_unpriced_is_never_shown_as_zero(own_lab):
+    _, tab = await own_lab(more=lambda scene: scene.config.update(prices=[]))
+    await tab.visit("/costs")
+    figures = await tab.figures(".totals")
+    assert (figures["Cost"], figures["GPU-hours"]) == ("unpriced", "22.0 with 22.0 unpriced")
+    assert "0.00" not in await tab.text("main")
+    await tab.visit("/topology")
+    assert (await tab.figures(".job"))["Strands"] == "unpriced GPUs"
+
+
+async def test_teams_past_the_colours_are_charted_together(own_lab):
+    def crowd(scene):
+        scene.node("crowded", 8)
+        for team in range(8):
+            scene.pod(f"lab/of-{team}", "crowded", labels={"team": f"team-{team}"})
+
+    _, tab = await own_lab(more=crowd)
+    await tab.visit("/costs")
+    series = await tab.series("#cost-USD")
+    assert (len(series), series["All others"]) == (8, [4, 4])
+    assert sum(map(sum, series.values())) == pytest.approx(38)
 
 
 async def test_the_log_of_actions(tab):
