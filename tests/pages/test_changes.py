@@ -77,9 +77,11 @@ async def test_an_admin_signs_in_edits_a_policy_and_resets_it(own_lab):
 
 async def test_an_edit_does_not_overwrite_one_that_its_maker_has_not_seen(own_lab, browser):
     lab, slow = await own_lab(anonymous="admin", edit_policies=True)
+    await slow.skip_charts()
     await slow.visit("/control")
     await press(slow, "Edit rule servers")
     async with open_tab(browser, lab.url) as quick:
+        await quick.skip_charts()
         await quick.visit("/control")
         await press(quick, "Edit rule servers")
         await quick.page.get_by_label("Priority").fill("9100")
@@ -93,6 +95,7 @@ async def test_an_edit_does_not_overwrite_one_that_its_maker_has_not_seen(own_la
 
 async def test_editing_is_off_by_default_and_buttons_fit_each_workload(own_lab):
     _, tab = await own_lab(anonymous="admin")
+    await tab.skip_charts()
     await tab.visit("/control")
     assert await tab.page.locator("main button").evaluate_all("all => all.map((each) => each.ariaLabel)") == [
         f"Reclaim {NOTEBOOK}",
@@ -105,6 +108,7 @@ async def test_editing_is_off_by_default_and_buttons_fit_each_workload(own_lab):
 
 async def test_a_snooze_by_keyboard_alone(own_lab):
     lab, tab = await own_lab(anonymous="admin")
+    await tab.skip_charts()
     await tab.visit("/workload?namespace=speech&kind=StatefulSet&name=notebook")
     keys, button = tab.page.keyboard, tab.page.get_by_role("button", name=f"Snooze {NOTEBOOK}")
     for key in ("Tab", "Enter", "Tab", "Tab"):  # the link that skips to the content, and then Reclaim
@@ -132,6 +136,7 @@ async def test_a_snooze_by_keyboard_alone(own_lab):
 
 async def test_reclaim_and_restore_ask_first_and_are_logged(own_lab):
     lab, tab = await own_lab(anonymous="admin")
+    await tab.skip_charts()
     await tab.visit("/control")
     await press(tab, f"Reclaim {NOTEBOOK}")
     await tab.page.keyboard.press("Enter")  # a second press must land on Cancel

@@ -65,6 +65,7 @@ async def test_in_a_charts_legend_and_hover_text(own_lab):
 async def test_in_dialogs_and_their_answers(own_lab):
     lab, tab = await own_lab(suffix=MARKUP, anonymous="admin")
     page, about = tab.page, f"StatefulSet speech{MARKUP}/notebook{MARKUP}"
+    await tab.skip_charts()
     await tab.visit("/control")
     await page.locator("[data-dialog=snooze]").first.click()
     assert await tab.text("#snooze h2") == f"Snooze {about}"

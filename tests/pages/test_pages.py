@@ -93,6 +93,7 @@ async def test_the_overview_with_the_metrics_api(own_lab):
     batches = pack(encode_timed(used), END_MS)
     await lab.bus.send([Message(lab.settings.topics().resources, 0, b"", each) for each in batches])
     await lab.model.catch_up()
+    await tab.skip_charts()
     await tab.visit("/?nodes.search=n1&workloads.search=trainer")
     figures = await tab.figures("#cpu-and-memory")
     assert (figures["CPU in use"], figures["Memory in use"]) == ("25%", "50%")

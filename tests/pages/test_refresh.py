@@ -78,6 +78,7 @@ async def test_a_table_is_sorted_paged_and_searched_apart_from_the_other(tab):
         await tab.settle()
         return await tab.texts("#nodes td:first-child")
 
+    await tab.skip_charts()
     await tab.visit("/?nodes.page_size=2")
     await tab.follow("Node", "#nodes")
     assert await nodes() == ["n1", "n2"]

@@ -17,8 +17,9 @@ _FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-_IS_SETTLED = """() => !document.getElementById("main").ariaBusy
-    && [...document.querySelectorAll("[data-chart]")].every((each) => each.querySelector(".legendtext"))"""
+_NO_PLOTLY = {"content_type": "text/javascript", "body": "var Plotly = { react() {}, purge() {} };"}
+_IS_SETTLED = """(withCharts) => !document.getElementById("main").ariaBusy
+    && !(withCharts && document.querySelector("[data-chart]:not(:has(.legendtext))"))"""
 
 
 @asynccontextmanager
@@ -33,10 +34,9 @@ async def run_chromium():
 
 
 @asynccontextmanager
-async def open_tab(browser, url, **options):
+async def open_tab(browser, url):
     """It fails at its end if the console showed an error, or if anything was asked of another origin."""
-    options = {"viewport": {"width": 1280, "height": 720}} | options
-    async with await browser.new_context(base_url=url, **options) as context:
+    async with await browser.new_context(base_url=url) as context:
         context.set_default_timeout(_PATIENCE_MS)
         tab = Tab(await context.new_page(), url)
         yield tab
@@ -45,7 +45,7 @@ async def open_tab(browser, url, **options):
 
 class Tab:
     def __init__(self, page, url):
-        self.page, self.url, self.problems = page, url, []
+        self.page, self.problems, self._with_charts = page, [], True
         page.on("console", lambda line: line.type in ("error", "warning") and self.problems.append(line.text))
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on("request", lambda sent: sent.url.startswith(f"{url}/") or self.problems.append(sent.url))
@@ -55,6 +55,11 @@ class Tab:
         assert any(text in each for each in self.problems), self.problems
         self.problems[:] = [each for each in self.problems if text not in each]
 
+    async def skip_charts(self):
+        """For a test that looks at none, since plotly.js takes a new tab seconds to load."""
+        self._with_charts = False
+        await self.page.route("**/plotly-*.js", lambda route: route.fulfill(**_NO_PLOTLY))
+
     async def visit(self, path):
         """Gives the status."""
         response = await self.page.goto(path)
@@ -63,7 +68,7 @@ class Tab:
 
     async def settle(self):
         """Waits until no refresh is under way and every chart is drawn."""
-        await self.page.wait_for_function(_IS_SETTLED, polling=50)
+        await self.page.wait_for_function(_IS_SETTLED, arg=self._with_charts, polling=50)
 
     async def follow(self, name, within="body"):
         await self.page.locator(within).get_by_role("link", name=name, exact=True).first.click()
