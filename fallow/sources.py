@@ -74,7 +74,7 @@ async def _run_watching(
     async with asyncio.TaskGroup() as tasks:
         if Role.KUBERNETES in roles:
             tasks.create_task(KubernetesConnector(settings, bus, watcher, lifecycle).run())
-            if not recorder:
+            if settings.dashboard.enabled and not recorder:
                 consumption = ConsumptionReader(api, bus, topics)
                 watcher.listeners.append(lambda sighting, _: consumption.see(sighting))
                 tasks.create_task(consumption.run())

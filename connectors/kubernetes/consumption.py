@@ -66,7 +66,17 @@ class ConsumptionReader:
         wanted = set(self._gpu_pods.values())
         if records := await asyncio.to_thread(list, _records(items, wanted, time_ms)):
             batches = pack(encode_timed(records), time_ms)
-            await self._bus.send([Message(self._topic, 0, None, batch) for batch in batches])
+            await self._send([Message(self._topic, 0, None, batch) for batch in batches])
+
+    async def _send(self, messages: list[Message]) -> None:
+        try:
+            await self._bus.send(messages)
+        except Exception as error:  # accounting shares this process, and matters more
+            if self._topic not in self._failing:
+                log.warning("CPU and memory use could not be written to %s: %r", self._topic, error)
+            self._failing.add(self._topic)
+        else:
+            self._failing.discard(self._topic)
 
     async def _list(self, plural: str) -> list[object]:
         try:

@@ -1,12 +1,15 @@
 """What the live connectors give the dashboard: GPU usage, and CPU and memory from metrics.k8s.io."""
 
+import asyncio
 import json
 import logging
 from contextlib import asynccontextmanager, closing
+from unittest.mock import AsyncMock
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from aiokafka.errors import TopicAuthorizationFailedError
 
 from connectors.bus.sqlite import SqliteBus
 from connectors.kubernetes import consumption
@@ -16,6 +19,8 @@ from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from fallow.config import load_settings
 from fallow.dashboard.answers.overview import NodesQuery, OverviewQuery, WorkloadsQuery
+from fallow.roles import Role
+from fallow.sources import run_sources
 from fallow.storage import topic_specs
 from schemas.settings import KubernetesSettings
 from tests.dashboard.pipeline import Pipeline
@@ -107,6 +112,30 @@ async def test_without_the_metrics_api_they_are_not_available(lab, tmp_path, cap
     answer = await lab.model.overview(OverviewQuery())
     assert (answer.cpu_and_memory.cpu_percent, answer.freshness.status) == (None, "fresh")
     assert [each.name for each in answer.freshness.sources if each.status == "missing"] == ["resources"]
+
+
+async def test_a_topic_that_refuses_them_does_not_stop_the_connector(lab, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(
+        lab.bus, "send", AsyncMock(side_effect=[TopicAuthorizationFailedError()] * 2 + [None])
+    )
+    async with reading(lab, tmp_path, {"nodes": [node_metrics("a1", "1", "1Gi")], "pods": []}) as reader:
+        for _ in range(3):
+            await reader.read()
+    assert (lab.bus.send.await_count, caplog.text.count("could not be written")) == (3, 1)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+async def test_they_are_asked_for_only_with_the_dashboard_on(cluster, tmp_path, monkeypatch, enabled):
+    monkeypatch.setattr(consumption.ConsumptionReader, "read", read := AsyncMock())
+    settings = load_settings(None, {"FALLOW_STATE_DIR": str(tmp_path)})
+    settings.kubernetes.kubeconfig, settings.dashboard.enabled = str(cluster.kubeconfig), enabled
+    with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
+        async with asyncio.timeout(120), asyncio.TaskGroup() as tasks:
+            sources = tasks.create_task(run_sources(settings, bus, [Role.KUBERNETES], []))
+            while not await bus.end_offset(settings.topics().lifecycle, 0):
+                await asyncio.sleep(0.05)
+            sources.cancel()
+    assert read.called == enabled
 
 
 async def test_the_live_connector_switches_usage_on(tmp_path, monkeypatch):
