@@ -138,6 +138,16 @@ async def test_a_ledger_that_is_away_is_named_and_its_last_figures_stay(books, t
     assert (await model.costs(CostsQuery())).totals[0].cost == "3.00"
 
 
+async def test_any_fault_in_reading_the_ledger_stays_on_the_costs_page(books, caplog):
+    booked(books.ledger, statement(price="3"))
+    with books.ledger.writing() as connection:
+        connection.exec_driver_sql("DELETE FROM calendar")
+    model = await books.model()
+    await model.catch_up()
+    assert "the log says why" in (await model.costs(CostsQuery())).problem
+    assert caplog.text.count("the dashboard has no new costs") == 1
+
+
 async def test_a_slow_ledger_holds_up_no_request(books, monkeypatch):
     booked(books.ledger, statement(price="3"))
     model, read_month, began, may_end = (

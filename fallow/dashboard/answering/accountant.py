@@ -27,6 +27,7 @@ _POLL_SECONDS = 5
 _REST_FACTOR = 10  # it rests for this many times as long as it has read
 _OLD_MONTH_SECONDS = 3600  # months before the last two seldom change, and are read no more often than this
 _MOST_EXPORTS = 4  # that wait, are being written or are being sent. Each may take gigabytes of disk.
+_FAULT = "the ledger could not be read; the log says why."
 STILL_READING = "the ledger is still being read. Try again in a moment."
 
 
@@ -63,6 +64,10 @@ class Accountant:
                 if str(error) != self.problem:
                     log.info("the dashboard has no new costs: %s", error)
                 self.problem = str(error)
+            except Exception:  # the other pages need no ledger, and must go on
+                if self.problem != _FAULT:
+                    log.exception("the dashboard has no new costs")
+                self.problem = _FAULT
 
     def booked_until_ms(self) -> int:
         """Of the figures that are shown."""
