@@ -35,11 +35,11 @@ class Feed:
         if end == self._end:
             return False
         if not self._end or end < self._end:  # the second is a topic that was made anew
-            self._start = self._end = end
+            self._start = end
             await self.read_older()
         else:
             await self._read(self._end, end)
-            self._end = end
+        self._end = end  # only now, so that a read that fails is made again
         return True
 
     async def read_older(self) -> None:

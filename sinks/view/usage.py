@@ -24,6 +24,10 @@ class Usage:
         """From now on, older minutes count only as the history of these pods."""
         self._shown_ms, self._present = minute_ms, pod_uids
 
+    @property
+    def has_whole_history(self) -> bool:
+        return self.reach.from_ms <= self._shown_ms - POD_HISTORY_MS
+
     def take(self, batch: Batch[NodeUsage]) -> None:
         self.reach.see(batch)
         present = self._present

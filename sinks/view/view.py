@@ -27,11 +27,10 @@ class View:
         self._control = Feed(bus, topics.control, ControlRecord, self._take_record)
         self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event)
         self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take)
-        self._histories = self._census, self._usage, self._actions, self._jobs
 
     @property
     def has_older(self) -> bool:
-        return any(feed.has_older for feed in self._histories)
+        return bool(self._unfinished())
 
     async def read_newer(self, minute_ms: int) -> bool:
         """Reads all that a picture of that minute needs. Returns whether more than usage has changed."""
@@ -48,12 +47,16 @@ class View:
 
     async def read_older(self) -> None:
         """A little more of each history."""
-        for feed in self._histories:
-            if feed.has_older:
-                await feed.read_older()
+        for feed in self._unfinished():
+            await feed.read_older()
 
     def trend_over(self, steps: Steps) -> Stretch:
         return self.trend.over(steps, is_whole=self._census.is_whole)
+
+    def _unfinished(self) -> list[Feed]:
+        # Kafka drops only whole segments, so it may have a week of usage, where a day is shown.
+        usage = [] if self.usage.has_whole_history else [self._usage]
+        return [feed for feed in (self._census, *usage, self._actions, self._jobs) if feed.has_older]
 
     def _take_record(self, record: ControlRecord) -> None:
         self.log.take_record(record)

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from contextlib import closing
+from unittest.mock import AsyncMock
 
 import msgspec
 import pytest
@@ -228,6 +229,31 @@ async def test_a_start_reads_only_the_end_of_a_long_history(bus, monkeypatch):
     assert len(fetched) < 2 * len(minutes_ms)
     known = view.usage.history.gpu_percents("p", minutes_ms)
     assert known == [None] * (2950 - 1440) + [50] * (1440 + 50)
+
+
+async def test_usage_that_the_topic_has_kept_for_over_a_day_is_not_read(bus, monkeypatch):
+    await bus.send([usage(ms(minute), "n", "p") for minute in range(7 * 1440)])
+    view, fetch, offsets = View(bus, Topics("t")), bus.fetch, []
+
+    async def noting(topic, partition, offset):
+        offsets.append(offset)
+        return await fetch(topic, partition, offset)
+
+    monkeypatch.setattr(bus, "fetch", noting)
+    view.usage.show(ms(7 * 1440 - 1), {"p"})
+    await read_all(view, ms(7 * 1440 - 1))
+    assert 5 * 1440 < min(offsets) < 6 * 1440
+
+
+async def test_a_first_read_that_fails_loses_no_history(bus, monkeypatch):
+    snooze = Snoozed(id="s", sent_ms=ms(0), until_ms=ms(600), namespace="lab", owner=Owner("Pod", "nb"))
+    await bus.send([snooze.message(TOPICS)])
+    view = View(bus, TOPICS)
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(bus, "fetch", AsyncMock(side_effect=ConnectionError))
+        await read_all(view)
+    await read_all(view)
+    assert [each.until_ms for each in view.standing.snoozes.values()] == [ms(600)]
 
 
 async def test_pods_and_nodes_that_have_gone_are_forgotten(bus):
