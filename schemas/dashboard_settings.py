@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from schemas.sections import Name, Section
+from schemas.sections import Name, Section, split_address
 
 AccessRole = Literal["viewer", "admin"]
 _HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
@@ -70,11 +70,7 @@ class DashboardSettings(Section):
             raise ValueError("each of hosts must be a name such as fallow.example.com, with no port")
 
     def address(self) -> tuple[str, int]:
-        """Port 0 is any free one."""
-        match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", self.listen or DEFAULT_LISTEN)
-        if not match or int(match[3]) > 65535:
-            raise ValueError(f"listen must be HOST:PORT, such as {DEFAULT_LISTEN}")
-        return match[1] or match[2], int(match[3])
+        return split_address(self.listen or DEFAULT_LISTEN, example=DEFAULT_LISTEN)
 
     def is_on_loopback(self) -> bool:
         return is_loopback(self.address()[0])
