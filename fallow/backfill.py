@@ -1,4 +1,4 @@
-"""Books a recording in the ledger, for the time before Fallow ran or for an outage."""
+"""Books a recording or a history in the ledger, for the time before Fallow ran or for an outage."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
 from connectors.clock import now_ms
+from connectors.history.recording import History
 from connectors.recording.period import Period
 from fallow.folding import Folded, Source, folded_here, unused_prices
 from fallow.report.adjustment import change_lines
@@ -17,6 +18,7 @@ from schemas.settings import Settings
 from schemas.times import format_time
 from sinks.ledger.backfill.booker import Booked, Booker
 from sinks.ledger.backfill.spans import latest_end_ms, parts_of
+from sinks.ledger.gaps import between
 from sinks.ledger.store import Ledger
 
 
@@ -45,6 +47,25 @@ async def backfill(
         notes.append(f"The time from {format_time(limit_ms)} is left to `fallow run`, which may yet book it.")
     heading = f"Cluster {settings.cluster}, {period}, in {ledger.name}:"
     return [heading, *_in_words(booker.booked, adjustment, dry_run=dry_run), *notes]
+
+
+async def backfill_history(
+    history: History,
+    source: Source,
+    settings: Settings,
+    ledger: Ledger,
+    adjustment: Adjustment,
+    progress: Progress,
+    *,
+    dry_run: bool,
+) -> list[str]:
+    """A report may guess what went on while kube-state-metrics was silent. In the ledger it stays a gap."""
+    lines = []
+    for span in between([(start, end) for start, end in history.silences], history.period):
+        lines += await backfill(
+            source, Period(*span), settings, ledger, adjustment, progress, dry_run=dry_run
+        )
+    return lines
 
 
 async def _ledger_events(done: Folded) -> AsyncIterator[list[LedgerEvent]]:

@@ -17,7 +17,7 @@ _NEVER = (
     "alone, a policy may reclaim what it would spare in a live cluster, and pods that get GPUs through DRA "
     "are left out. A recording from `fallow record` has all of these."
 )
-_WITHOUT = {
+WITHOUT = {
     "kube_pod_owner": "every pod counts as a bare pod",
     "kube_pod_status_phase": "a pod that has finished holds its GPUs until it is deleted",
     "kube_replicaset_owner": "a Deployment's pods may be put down to its ReplicaSet",
@@ -67,7 +67,7 @@ def state_lacks(
 ) -> list[str]:
     """`is_completed` if the cluster has been asked about the objects that it still has."""
     notes = [
-        f"No {name} was found, so {result}." for name, result in _WITHOUT.items() if name not in state.found
+        f"No {name} was found, so {result}." for name, result in WITHOUT.items() if name not in state.found
     ]
     kinds = {identity.kind for identity in state.lives}
     keys = {
@@ -89,15 +89,18 @@ def state_lacks(
     return [*notes, *_silence(state, period), _NEVER]
 
 
-def _silence(state: State, period: Period) -> list[str]:
+def silences(state: State, period: Period) -> list[Period]:
     """A cluster always has nodes, so while it has none, kube-state-metrics was not being scraped."""
     spans = merged(span for each, life in state.lives.items() if each.kind == "Node" for span in life.spans)
-    gaps = [
-        (start_ms, end_ms)
+    return [
+        Period(start_ms, end_ms)
         for (_, start_ms), (end_ms, _) in pairwise([(0, period.start_ms), *spans, (period.end_ms, 0)])
         if end_ms - start_ms > _GAP_MS
     ]
-    if not gaps:
+
+
+def _silence(state: State, period: Period) -> list[str]:
+    if not (gaps := silences(state, period)):
         return []
     length = Duration(sum(end_ms - start_ms for start_ms, end_ms in gaps) // MINUTE_MS * MINUTE_MS)
     return [

@@ -8,7 +8,7 @@ import msgspec
 
 from connectors.history.client import Client, connect, together
 from connectors.history.keys import Keys
-from connectors.history.lacks import samples_lack, state_lacks
+from connectors.history.lacks import samples_lack, silences, state_lacks
 from connectors.history.objects import Document, watch_events
 from connectors.history.present import Present
 from connectors.history.samples import SampleReader
@@ -23,7 +23,7 @@ from schemas.times import MINUTE_MS, ceil_to, floor_to, format_time
 # Starts a part of the work, given its name and size. What it returns is told of each amount done.
 Begin = Callable[[str, float], Callable[[float], None]]
 
-_NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
+NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
 
 
 class History(NamedTuple):
@@ -31,6 +31,7 @@ class History(NamedTuple):
     period: Period  # from where the data starts, if that is later than what was asked for
     columns: Path  # the samples, in the folder beside the watch events
     lacks: list[str]
+    silences: list[Period]  # in which nothing is known of pods and nodes
 
 
 async def write_history(
@@ -86,7 +87,7 @@ async def write_history(
         period = period._replace(start_ms=start_ms)
     notes += samples_lack(samples, period) + present.notes
     notes += state_lacks(state, period, matched - present.label_keys(), is_completed=bool(present))
-    return History(client.name, period, columns, notes)
+    return History(client.name, period, columns, notes, silences(state, period))
 
 
 def _events(state: State, keys: Keys, kind: str | None = None) -> Iterator[Document]:
@@ -96,12 +97,12 @@ def _events(state: State, keys: Keys, kind: str | None = None) -> Iterator[Docum
 
 
 def _check(state: State, client: Client, period: Period) -> None:
-    missing = [name for name in _NEEDED if name not in state.found]
+    missing = [name for name in NEEDED if name not in state.found]
     if state.found.isdisjoint(["kube_node_status_allocatable", "kube_node_status_capacity"]):
         missing.append("kube_node_status_allocatable")
-    if missing == [_NEEDED[-1]]:
+    if missing == [NEEDED[-1]]:
         raise FallowError(
-            f"{client.name} has no {_NEEDED[-1]} for nvidia.com GPUs from {period}. Either no pod asked for "
+            f"{client.name} has no {NEEDED[-1]} for nvidia.com GPUs from {period}. Either no pod asked for "
             "one, or kube-state-metrics is older than 2.0 or does not give that metric."
         )
     if missing:

@@ -20,7 +20,7 @@ _LINGERS_MS = (
     7 * MINUTE_MS
 )  # more than a minute and the five for which a series stands unless it is marked stale
 # Where these narrow the DCGM series, they name the exporter and not the cluster.
-_OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "endpoint")
+OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "endpoint")
 _GPUS = 'resource=~"nvidia_com_(gpu|mig_).*"'
 _NODE_RESOURCES = 'resource=~"nvidia_com_(gpu|mig_).*|cpu|memory|pods"'
 
@@ -129,7 +129,7 @@ class State:
         self._matchers = [
             f"{key}={json.dumps(value, ensure_ascii=False)}"
             for key, value in match.items()
-            if key not in _OF_A_TARGET
+            if key not in OF_A_TARGET
         ]
         self.namespaces: set[str] = set()  # that have had GPU pods
 

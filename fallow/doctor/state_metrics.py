@@ -2,9 +2,9 @@
 
 import asyncio
 
-from connectors.history.lacks import _WITHOUT
-from connectors.history.recording import _NEEDED
-from connectors.history.state import _OF_A_TARGET
+from connectors.history.lacks import WITHOUT
+from connectors.history.recording import NEEDED
+from connectors.history.state import OF_A_TARGET
 from fallow.doctor.checks import Check, count, ok
 from fallow.doctor.store import Store, selector
 
@@ -13,10 +13,10 @@ NAME = "kube-state-metrics"
 
 async def check_state_metrics(store: Store, match: dict[str, str]) -> list[Check]:
     """Only history needs it, so nothing here is a fault."""
-    match = {key: text for key, text in match.items() if key not in _OF_A_TARGET}
-    needed = [*_NEEDED, "kube_node_status_allocatable"]
+    match = {key: text for key, text in match.items() if key not in OF_A_TARGET}
+    needed = [*NEEDED, "kube_node_status_allocatable"]
     # These others are absent where a cluster has no such object.
-    useful = [name for name in _WITHOUT if name.startswith("kube_pod_")]
+    useful = [name for name in WITHOUT if name.startswith("kube_pod_")]
     names = [*needed, *useful, "kube_node_labels"]
     queries = (store.series(f"topk(1, {name}{selector(match)})") for name in names)
     found = dict(zip(names, await asyncio.gather(*queries), strict=True))
@@ -26,7 +26,7 @@ async def check_state_metrics(store: Store, match: dict[str, str]) -> list[Check
         return [Check(NAME, "warning", summary, remedy, subjects=missing)]
     checks = []
     if missing := [name for name in useful if not found[name]]:
-        summary = " ".join(f"With no {name}, in history {_WITHOUT[name]}." for name in missing)
+        summary = " ".join(f"With no {name}, in history {WITHOUT[name]}." for name in missing)
         remedy = "Take them off its --metric-denylist, and out of Prometheus's metric_relabel_configs."
         checks.append(Check(NAME, "warning", summary, remedy, subjects=missing))
     if not any(key.startswith("label_") for series in found["kube_node_labels"] for key in series.metric):
