@@ -1,5 +1,6 @@
 """The map: domains, their nodes, and each node's cards."""
 
+import re
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ def topology(picture: Picture, query: TopologyQuery, freshness: Freshness) -> To
         domains[tuple(site.host.labels.get(level, "") for level in levels)].append(site)
     found = [
         (path, site)
-        for path, sites in sorted(domains.items(), key=lambda each: (not any(each[0]), each[0]))
+        for path, sites in sorted(domains.items(), key=lambda each: _order(each[0]))
         for site in sites
         if query.state is None or site.cards.get(query.state, 0) > _CRUMB
         if wanted in "\n".join([site.row.name, site.row.gpu_model or "", _name(path)]).lower()
@@ -80,3 +81,8 @@ def _cards(site: Site) -> list[Card]:
 def _card(parts: list[CardPart]) -> Card:
     states = dict.fromkeys(part.state for part in parts)
     return Card(max(states, key=lambda state: sum(it.share for it in parts if it.state == state)), parts)
+
+
+def _order(path: tuple[str, ...]) -> tuple[bool, list[str]]:
+    """rack-2 comes before rack-10, and nodes that are in no domain come last."""
+    return not any(path), [re.sub(r"\d+", lambda digits: digits[0].zfill(12), name) for name in path]

@@ -129,6 +129,6 @@ def _row(
         snooze_reason=snooze.reason or None if snooze else None,
         reclaim_due=parts.reclaim_due,
         reclaimed=Reclaimed(deed.action, format_time(deed.sent_ms), deed.did, deed.spell) if deed else None,
-        can_reclaim=is_idle and rule is not None,
+        can_reclaim=is_idle and rule is not None and "standby" not in states,
         can_restore=deed is not None,
     )
