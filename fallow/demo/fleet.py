@@ -18,13 +18,16 @@ prices:  # the other nodes get bundled list prices
     gpu_hour: 1.40
     committed: true
 policies:
-  - match: {framework: notebook}
+  - name: notebooks
+    match: {framework: notebook}
     reclaim_after: 8h
     on_demand: {idle_threshold: 10m}
     evict_bare_pods: true
-  - match: {namespace: research}
+  - name: research
+    match: {namespace: research}
     priority: 9000
-  - match: {namespace: serving}
+  - name: serving
+    match: {namespace: serving}
     reclaim_after: 8h
 """
 
@@ -196,7 +199,12 @@ FLEET = [
                 phase="Failed",
             ),
             SimulatedPod("research/finetune-0", list(range(4)), _trains_then_hangs, start=9 * 60 - 6),
-            SimulatedPod("notebooks/jupyter-eval", [6, 7], _working((0, 1.5), percent=55)),
+            SimulatedPod(
+                "notebooks/jupyter-eval",
+                [6, 7],
+                _working((0, 1.5), percent=55),
+                owner="Notebook/jupyter-eval",
+            ),
         ],
     ),
     SimulatedNode(
