@@ -24,6 +24,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.openb
 	$(BIN)/python -m benchmarks.ledger
+	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.dashboard
 
 # Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
 soak: .venv/.installed-dev
