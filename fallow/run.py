@@ -27,7 +27,7 @@ _EXPIRE_EVERY_SECONDS = 3600
 async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -> None:
     from fallow.monitoring.listener import monitored
 
-    roles = _roles(settings, chosen)
+    roles = roles_to_run(settings, chosen)
     dcgm_partitions = _shard_partitions(shard, roles, settings.topics().partitions)
     name_process(roles, settings.cluster)
     with monitored(settings, roles):
@@ -124,7 +124,7 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
         await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
 
 
-def _roles(settings: Settings, chosen: Collection[Role]) -> list[Role]:
+def roles_to_run(settings: Settings, chosen: Collection[Role]) -> list[Role]:
     if chosen and not settings.kafka.brokers:
         raise FallowError("--role needs Kafka, for the roles to reach one another. Pass --kafka HOST:PORT.")
     lacking = {

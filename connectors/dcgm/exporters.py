@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 * 1024 * 1024
 MAX_BODY_LINES = 100_000  # a bad line is slow to reject, and all other exporters wait meanwhile
-_LONGEST_SCRAPE_SECONDS = 10
+LONGEST_SCRAPE_SECONDS = 10
 _DEAD_LETTERS_PER_SCRAPE = 10
 
 # Gets each scrape as it came: its lines, its instant, and its node if that is known.
@@ -51,7 +51,7 @@ class Scraper:
         await self._writer.write([], round_ms)
         readiness.confirm("dcgm")
         timeout = aiohttp.ClientTimeout(
-            total=min(_LONGEST_SCRAPE_SECONDS, 0.8 * self._settings.interval.seconds)
+            total=min(LONGEST_SCRAPE_SECONDS, 0.8 * self._settings.interval.seconds)
         )
         # No limit on connections: a hanging exporter must not use up the time of those behind it.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2 * self._settings.interval.seconds)
@@ -92,7 +92,7 @@ class Scraper:
         self, session: aiohttp.ClientSession, url: str, node: str | None, time_ms: int
     ) -> list[Scrape]:
         try:
-            lines = await _download(session, url)
+            lines = await download(session, url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             # The watermark still moves on: the time of a dead exporter's pods is unmeasured.
             self._report(url, f"cannot scrape: {str(error) or 'no answer in time'}")
@@ -129,7 +129,7 @@ def _shown(target: str) -> str:
     return str(URL(target).with_user(None)) if "://" in target else target
 
 
-async def _download(session: aiohttp.ClientSession, url: str) -> list[str]:
+async def download(session: aiohttp.ClientSession, url: str) -> list[str]:
     # Exporters are found by name, so a redirect from one could point anywhere.
     async with session.get(url, allow_redirects=False) as response:
         if response.status != 200:

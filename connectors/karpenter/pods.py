@@ -27,7 +27,7 @@ async def follow_pods(
             listed_ms = now_ms()
             pods = await _list_pods(settings, api, is_first_contact=not has_listed)
             is_ready = {
-                found: _is_ready(pod) for pod in pods if (found := _container(pod, settings.container))
+                found: _is_ready(pod) for pod in pods if (found := started_container(pod, settings.container))
             }
             if not is_ready and (logs or not has_listed):
                 _warn_of_no_pods(settings)
@@ -67,7 +67,7 @@ async def _list_pods(settings: KarpenterSettings, api: Kubernetes, *, is_first_c
         await backoff.wait()
 
 
-def _container(pod: Any, name: str) -> Container | None:
+def started_container(pod: Any, name: str) -> Container | None:
     """None until the container has started once, and so has a log."""
     metadata = pod["metadata"]
     for status in pod.get("status", {}).get("containerStatuses", ()):

@@ -35,7 +35,7 @@ def doctor(
 
     from fallow.doctor.checks import Check, sentence
     from fallow.doctor.report import print_checks, tally
-    from fallow.run import _roles
+    from fallow.run import roles_to_run
 
     timeout = timeout or _DEFAULT_TIMEOUT
     if not SECOND_MS <= timeout.ms <= HOUR_MS:
@@ -44,7 +44,7 @@ def doctor(
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
         settings = settings_of(config, kafka)
-        roles = _roles(settings, role or [])
+        roles = roles_to_run(settings, role or [])
     except FallowError as error:
         checks = [Check("config", "fault", sentence(error), "Correct that. Nothing else was checked.")]
     else:

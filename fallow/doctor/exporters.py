@@ -7,7 +7,7 @@ import aiohttp
 from yarl import URL
 
 from connectors.clock import now_ms
-from connectors.dcgm.exporters import _LONGEST_SCRAPE_SECONDS, _download
+from connectors.dcgm.exporters import LONGEST_SCRAPE_SECONDS, download
 from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
 from connectors.kubernetes.directory import Directory
@@ -38,7 +38,7 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
 
     async def scrape(session: aiohttp.ClientSession, url: str, node: str | None) -> None:
         try:
-            lines = await _download(session, url)
+            lines = await download(session, url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             troubles[url] = reason(error)
             return
@@ -52,7 +52,7 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
         else:
             sampled.take(samples, time_ms, node)
 
-    connectors_seconds = min(_LONGEST_SCRAPE_SECONDS, 0.8 * dcgm.interval.seconds)
+    connectors_seconds = min(LONGEST_SCRAPE_SECONDS, 0.8 * dcgm.interval.seconds)
     timeout = aiohttp.ClientTimeout(total=min(connectors_seconds, patience.timeout_seconds))
     async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
         await asyncio.gather(*(scrape(session, url, node) for url, node in targets.items()))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from connectors.karpenter.parse import parse_line
-from connectors.karpenter.pods import _container
+from connectors.karpenter.pods import started_container
 from connectors.kubernetes.client import ApiError, Kubernetes
 from fallow.doctor.checks import Check, count, ok, reason, skipped
 from fallow.doctor.patience import Patience
@@ -41,7 +41,7 @@ async def check_log_of_pods(api: Kubernetes, settings: KarpenterSettings, patien
             return [skipped(NAME, "It needs the rights of rbac.karpenter.")]
         summary = f"Cannot list Karpenter's pods: {reason(error)}."
         return [Check(NAME, "fault", summary, "Check karpenter.namespace and karpenter.selector.")]
-    if not (started := [found for pod in pods if (found := _container(pod, settings.container))]):
+    if not (started := [found for pod in pods if (found := started_container(pod, settings.container))]):
         return [await _not_found(api, settings, has_pods=bool(pods))]
 
     checks, seconds = [], patience.timeout_seconds

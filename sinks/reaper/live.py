@@ -20,8 +20,8 @@ BUDGETS = Resource("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets")
 SCALED_OBJECTS = Resource("ScaledObject", "keda.sh/v1alpha1", "scaledobjects")
 WORKLOADS = Resource("Workload", "kueue.x-k8s.io/v1beta2", "workloads", older=("v1beta1",))
 POD_METRICS = Resource("PodMetrics", "metrics.k8s.io/v1beta1", "pods")
-_AUTOSCALERS = Resource("HorizontalPodAutoscaler", "autoscaling/v2", "horizontalpodautoscalers")
-_CRON_JOBS = Resource("CronJob", "batch/v1", "cronjobs")
+AUTOSCALERS = Resource("HorizontalPodAutoscaler", "autoscaling/v2", "horizontalpodautoscalers")
+CRON_JOBS = Resource("CronJob", "batch/v1", "cronjobs")
 _PAGE_ITEMS = 500
 
 CLUSTER_ERRORS = (*REQUEST_ERRORS, *SHAPE_ERRORS)
@@ -77,7 +77,7 @@ class Namespace:
     def resource_of(self, kind: str, api_version: str = "") -> Resource | None:
         """None if it is not in the table. Volcano's Job, for one, is not the Job that is."""
         known = self.kinds.get(kind)
-        others = {"Pod": PODS, "CronJob": _CRON_JOBS}
+        others = {"Pod": PODS, "CronJob": CRON_JOBS}
         resource = Resource(kind, known.api_version, known.plural) if known else others.get(kind)
         if resource and api_version and api_version.rpartition("/")[0] != resource.api.rpartition("/")[0]:
             return None
@@ -127,7 +127,7 @@ class Namespace:
 
     async def surroundings(self) -> list[Object]:
         """What else can speak for a pod: the Namespace itself, and its autoscalers."""
-        scalers = [*await self.all(_AUTOSCALERS), *await self.all(SCALED_OBJECTS)]
+        scalers = [*await self.all(AUTOSCALERS), *await self.all(SCALED_OBJECTS)]
         itself = await self.api.get(f"/api/v1/namespaces/{quote(self.name, safe='')}")
         return [parse_object(itself), *(parse_object(each.document) for each in scalers)]
 

@@ -22,8 +22,8 @@ def to_check(settings: Settings) -> list[Need]:
     always = [
         live.PODS,
         live.BUDGETS,
-        live._AUTOSCALERS,
-        live._CRON_JOBS,
+        live.AUTOSCALERS,
+        live.CRON_JOBS,
         live.SCALED_OBJECTS,
         live.WORKLOADS,
     ]
