@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from connectors.bus.sqlite import SqliteBus
 from fallow.logs import name_process
-from fallow.monitoring.probes import probe_api_server, probe_topics
+from fallow.monitoring.probes import probe_api_server, probing_topics
 from fallow.roles import SOURCE_ROLES, Role
 from fallow.storage import ledger_location, open_bus, sole_use_of_state, topic_specs, topics_file
 from schemas.bus import Bus
@@ -45,7 +45,7 @@ async def _run(
 
         await ensure_topics(settings.kafka, topic_specs(settings))
     with nullcontext() if brokers else sole_use_of_state(settings):
-        async with open_bus(settings) as bus, asyncio.TaskGroup() as tasks:
+        async with open_bus(settings) as bus, probing_topics(settings, bus), asyncio.TaskGroup() as tasks:
             log.info(
                 "running %s for cluster %s on %s",
                 ", ".join(roles),
@@ -77,7 +77,6 @@ async def _run(
                 from fallow.dashboard.app import run_dashboard
 
                 tasks.create_task(run_dashboard(settings, bus, is_asked_for=bool(chosen)))
-            tasks.create_task(probe_topics(settings, bus))
             if isinstance(bus, SqliteBus):
                 tasks.create_task(_expire(settings, bus))
 

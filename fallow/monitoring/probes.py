@@ -1,7 +1,8 @@
 """Asks after what the roles depend on, but may have no cause to use for a long time."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
 
 from schemas import metrics, readiness
@@ -12,8 +13,9 @@ EVERY_SECONDS = 2
 PATIENCE_SECONDS = 5
 
 
-async def probe_topics(settings: Settings, bus: Bus) -> None:
-    """Checks that the bus answers, by asking how far behind each sink is."""
+@asynccontextmanager
+async def probing_topics(settings: Settings, bus: Bus) -> AsyncIterator[None]:
+    """Checks that the bus answers, by asking how far behind each sink is. It does not outlive the roles."""
     topics = settings.topics()
 
     async def ask() -> None:
@@ -23,7 +25,12 @@ async def probe_topics(settings: Settings, bus: Bus) -> None:
             if topic in ends:
                 metrics.SINK_LAG.set(max(0, ends[topic] - offset), sink, topics.short_name(topic))
 
-    await keep_probing("topics", settings.kafka.brokers or "the topics' file", ask)
+    probe = asyncio.create_task(keep_probing("topics", settings.kafka.brokers or "the topics' file", ask))
+    try:
+        yield
+    finally:
+        probe.cancel()
+        await asyncio.wait([probe])
 
 
 async def probe_api_server(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from schemas.times import format_time
 from sinks.ledger.store import Ledger
 from tests.audit.stores import audit, stored
 from tests.ledger.statements import costs, verdict_of
@@ -30,4 +31,7 @@ def test_it_books_what_prometheus_saw_once_and_leaves_a_silence_as_a_gap(scene, 
                 "(platform)/free": "1.49",
             }
         verdict = verdict_of(ledger)
-    assert (verdict.faults, verdict.gaps) == ([], [f"lab was not watched from {at(70)} to {at(101)}"])
+    assert (verdict.faults, verdict.gaps) == (
+        [],
+        [f"lab was not watched from {format_time(ms(70) - 1)} to {at(101)}"],
+    )
