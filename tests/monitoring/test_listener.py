@@ -119,6 +119,5 @@ async def test_a_sink_s_lag_is_what_it_has_not_read(settings):
     async with open_bus(settings) as bus:
         await bus.send([Message(topic, 0, bytes([key]), b"{}") for key in range(5)])
         metrics.READ_OFFSETS["ledger", topic] = 2
-        probing = asyncio.create_task(probes.probe_topics(settings, bus))
-        assert await until(lambda: metrics.SINK_LAG.values) == {("ledger", "ledger"): 3}
-        probing.cancel()
+        async with probes.probing_topics(settings, bus):
+            assert await until(lambda: metrics.SINK_LAG.values) == {("ledger", "ledger"): 3}
