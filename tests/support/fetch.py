@@ -117,8 +117,11 @@ def fetch_once(name, fetch):
     CACHE.mkdir(parents=True, exist_ok=True)
     folder = CACHE / name
     marker = folder / ".fetched"
-    with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # another test run may be fetching the same
+    if marker.exists():
+        return folder
+    with (CACHE / "fetch.lock").open("w") as lock:
+        # One at a time: another process may want the same, and two runs of micromamba can fail on its cache.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not marker.exists():
             shutil.rmtree(folder, ignore_errors=True)
             fetch(folder)
