@@ -17,6 +17,7 @@ KUBERNETES_VERSION = "1.34.3"
 ETCD_VERSION = "3.4.16"
 POSTGRESQL_VERSION = "17.10"
 PROMETHEUS_VERSION = "2.34.0"
+HELM_VERSION = "4.2.0"
 
 _KAFKA_POM = f"""\
 <project>
@@ -74,6 +75,10 @@ def kube_controller_manager():
 
 def etcd():
     return _conda_programs("etcd", ETCD_VERSION) / "etcd"
+
+
+def helm():
+    return _conda_programs("kubernetes-helm", HELM_VERSION) / "helm"
 
 
 def prometheus():
