@@ -81,6 +81,10 @@ class Server:
             self._process.wait()
             self._process = None
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def frozen(self):
         return frozen(self._process)
 

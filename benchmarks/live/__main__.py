@@ -1,0 +1,169 @@
+"""Runs the real `fallow run` on Kafka against a simulated cluster, in real time: `python -m benchmarks.live`.
+
+`together` has every role in one process, beside a Prometheus that scrapes the same exporters.
+`apart` has a process for each role, two DCGM shards and two workers, and ends by killing a worker.
+docs/performance.md says how each figure is taken.
+"""
+
+import argparse
+import statistics
+
+from benchmarks.live.rig import PROMETHEUS, rigged
+from benchmarks.live.timeline import Timeline, minute_ends_ms
+from connectors.clock import now_ms
+from schemas.times import MINUTE_MS, SECOND_MS, ceil_to
+from tests.support.command import eventually
+
+WINDOW_MINUTES = 2  # with the default of 10, a short run would be over before its first finding
+# Counted this far into a minute, when that minute's scrapes and the last one's folds and bookings are done.
+_TALLY_AT_MS = 55 * SECOND_MS
+_KILL_BEFORE_MS = 200  # before a minute ends, so that the partitions have something to produce at once
+_APART = {
+    "kubernetes": ["kubernetes"],
+    "dcgm 0/2": ["dcgm", "--shard", "0/2"],
+    "dcgm 1/2": ["dcgm", "--shard", "1/2"],
+    "worker 1": ["worker"],
+    "worker 2": ["worker"],
+    "ledger": ["ledger"],
+    "reaper": ["reaper"],
+    "dashboard": ["dashboard"],
+}
+
+
+def stages_of(rig, name):
+    lags = (each for each in rig.monitor(name).samples() if each.name == "fallow_stage_lag_seconds")
+    return {(each.labels["stage"], int(each.labels["partition"])): each.value for each in lags}
+
+
+def measure(rig, minutes):
+    """Two tallies, that many minutes apart, once the burst of first findings is over."""
+    began_ms = now_ms()
+    rig.wait_until_ready()
+    print(f"Every role was ready after {(now_ms() - began_ms) / 1000:.0f} s.", flush=True)
+    first_round_ms = ceil_to(now_ms(), rig.settings.dcgm.interval.ms)
+    from_ms = ceil_to(first_round_ms, MINUTE_MS) + WINDOW_MINUTES * MINUTE_MS + _TALLY_AT_MS
+    rig.sleep_until(from_ms)
+    first = rig.tally()
+    rig.sleep_until(from_ms + minutes * MINUTE_MS)
+    return first, rig.tally()
+
+
+def kill_a_worker(rig):
+    """The one that has the fleet fold. Returns when, the minute that was about to end, and its partitions."""
+    workers = {name: stages_of(rig, name) for name in rig.fallow if name.startswith("worker")}
+    (victim,) = (name for name, stages in workers.items() if ("fleet", 0) in stages)
+    partitions = {partition for stage, partition in workers.pop(victim) if stage == "node"}
+    (heir,) = workers
+    end_ms = ceil_to(now_ms() + SECOND_MS, MINUTE_MS)
+    rig.sleep_until(end_ms - _KILL_BEFORE_MS)
+    rig.fallow.pop(victim).kill()
+    killed_ms = now_ms()
+
+    def has_caught_up():
+        rig.sleep_until(now_ms() + 5 * SECOND_MS)
+        since_seconds = (now_ms() - end_ms) / 1000
+        return stages_of(rig, heir).get(("fleet", 0), float("inf")) < since_seconds + 30
+
+    eventually(has_caught_up, "the other worker to take over", 600)
+    return killed_ms, end_ms, partitions
+
+
+def show_costs(rig, gpus, first, last):
+    seconds = (last.time_ms - first.time_ms) / 1000
+    cpu = {name: usage.cpu_seconds - first.usages[name].cpu_seconds for name, usage in last.usages.items()}
+    print(f"\n{'Over ' + format(seconds, '.0f') + ' s':<22}  CPU-s  of a core  MB at first  at last     peak")
+    for name, usage in last.usages.items():
+        memory = f"{first.usages[name].resident_mb:13,.0f}{usage.resident_mb:9,.0f}{usage.peak_mb:9,.0f}"
+        print(f"{name:<22}{cpu[name]:7.1f}{cpu[name] / seconds:11.1%}{memory}")
+    print(f"{'All of these':<22}{sum(cpu.values()):7.1f}{sum(cpu.values()) / seconds:11.1%}\n")
+
+    samples = last.gpu_samples - first.gpu_samples
+    due = gpus * seconds / rig.settings.dcgm.interval.seconds
+    ours = [name for name in cpu if name in _APART or name == "Fallow"]
+    own_cpu = sum(cpu[name] for name in ours)
+    rate, share = samples["fallow"] / own_cpu, samples["fallow"] / due
+    print(f"Fallow: {rate:,.0f} GPU samples per CPU-second; it scraped {share:.1%} of those due")
+    print(f"  {own_cpu / seconds * 3600 / gpus * 1000:.1f} ms of CPU for each GPU-hour")
+    if PROMETHEUS in cpu:
+        their_rate, share = samples["prometheus"] / cpu[PROMETHEUS], samples["prometheus"] / due
+        print(
+            f"Prometheus: {their_rate:,.0f} GPU samples per CPU-second; it scraped {share:.1%} of those due"
+        )
+        memory = sum(last.usages[name].peak_mb for name in ours) / last.usages[PROMETHEUS].peak_mb
+        print(f"Fallow has {rate / their_rate:.2f} times its rate, in {memory:.2f} times its peak memory")
+
+    print("\nBytes on the broker's disk for each GPU-hour, compressed and with one replica")
+    written = last.topic_bytes - first.topic_bytes
+    for topic, size_bytes in [*written.most_common(), ("all", written.total())]:
+        print(f"  {topic:<28}{size_bytes / gpus / seconds * 3600:10,.0f}")
+
+
+def show_work(rig):
+    """A pipeline that dropped its samples would be cheap, so this shows what became of them."""
+    booked = rig.booked_gpu_seconds()
+    assert booked.get("busy"), f"the ledger holds {booked}"
+    shares = ", ".join(f"{state} {seconds / sum(booked.values()):.1%}" for state, seconds in booked.items())
+    print(f"\nThe ledger holds {sum(booked.values()) / 3600:,.0f} GPU-hours, with the start-up: {shares}")
+
+
+def show_times(rig, timeline, first, last):
+    ends_ms = minute_ends_ms(first.time_ms, last.time_ms)
+    lags = [(timeline.passed_ms([rig.settings.topics().relay], ms) - ms) / 1000 for ms in ends_ms]
+    print("Seconds from each minute's end until it was decided:", ", ".join(f"{each:.2f}" for each in lags))
+    latencies_ms = timeline.event_latencies_ms(first.time_ms, last.time_ms)
+    assert len(latencies_ms) > 1, "too few findings to time"
+    cuts = statistics.quantiles(latencies_ms, n=100, method="inclusive")
+    print(
+        f"From the last input to the event, for {len(latencies_ms):,} events in {len(ends_ms)} minutes: "
+        f"median {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, slowest {max(latencies_ms)} ms"
+    )
+    print(f"The largest message has {timeline.largest_message_bytes / 1000:,.0f} kB before compression")
+
+
+def show_takeover(rig, timeline, killed_ms, end_ms, partitions):
+    topics = rig.settings.topics()
+    nodes_ms, fleet_ms = (
+        timeline.passed_ms([topics.fleet], end_ms, partitions) - killed_ms,
+        timeline.passed_ms([topics.relay], end_ms) - killed_ms,
+    )
+    print(
+        f"After kill -9 of a worker, its {len(partitions)} node partitions had produced the next minute in "
+        f"{nodes_ms / 1000:.1f} s, and its fleet fold in {fleet_ms / 1000:.1f} s. "
+        f"kafka.session_timeout is {rig.settings.kafka.session_timeout.seconds:.0f} s of that."
+    )
+
+
+def run(rig, layout, gpus, minutes):
+    if layout == "together":
+        rig.start_prometheus()
+        rig.start_fallow("Fallow")
+    else:
+        for name, arguments in _APART.items():
+            rig.start_fallow(name, "--role", *arguments)
+    first, last = measure(rig, minutes)
+    takeover = kill_a_worker(rig) if layout == "apart" else None
+    show_costs(rig, gpus, first, last)
+    show_work(rig)
+    if layout == "together":
+        print(f"Prometheus's query returns {rig.ask_prometheus('count(gpu_idle)'):,.0f} cards")
+    timeline = Timeline(rig.settings)
+    show_times(rig, timeline, first, last)
+    if takeover:
+        show_takeover(rig, timeline, *takeover)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layout", choices=["together", "apart"])
+    parser.add_argument("--gpus", type=int, default=10_000)
+    # Each divides an hour, so that the open hour is booked exactly once in that time.
+    parser.add_argument("--minutes", type=int, default=10, choices=[1, 2, 3, 5, 10, 15], help="to measure")
+    options = parser.parse_args()
+    print(f"Simulated: {options.gpus:,} GPUs, with the roles {options.layout}", flush=True)
+    ledger = {"provisional_every": f"{options.minutes}m"}
+    with rigged(options.gpus, window=f"{WINDOW_MINUTES}m", ledger=ledger) as rig:
+        run(rig, options.layout, options.gpus, options.minutes)
+
+
+if __name__ == "__main__":
+    main()
