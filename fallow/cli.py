@@ -22,6 +22,7 @@ from fallow.commands.prices import prices
 from fallow.commands.reaper import pause, restore, resume, snooze
 from fallow.commands.rehearse import rehearse
 from fallow.commands.replay import replay
+from fallow.commands.simulate import simulate
 from fallow.logs import start_logging
 from fallow.options import (
     Config,
@@ -102,10 +103,7 @@ def run(
     """Account for a live cluster. With no broker, it is one process with its state in SQLite."""
     from fallow.run import run
 
-    settings = settings_of(config, kafka)
-    if monitoring:
-        settings.monitoring.enabled, settings.monitoring.listen = True, monitoring
-    run_until_signalled(run(settings, role or [], shard))
+    run_until_signalled(run(settings_of(config, kafka, monitoring), role or [], shard))
 
 
 @app.command()
@@ -180,6 +178,7 @@ app.command()(jobs)
 app.command()(nodes)
 app.command()(prices)
 app.command()(rehearse)
+app.command()(simulate)
 app.command()(snooze)
 app.command()(restore)
 app.command()(pause)

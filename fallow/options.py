@@ -66,8 +66,11 @@ At = Annotated[
 Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
 
 
-def settings_of(config: Path | None, kafka: str | None = None) -> Settings:
-    return load_settings(config, os.environ, kafka)
+def settings_of(config: Path | None, kafka: str | None = None, monitoring: str | None = None) -> Settings:
+    settings = load_settings(config, os.environ, kafka)
+    if monitoring:
+        settings.monitoring.enabled, settings.monitoring.listen = True, monitoring
+    return settings
 
 
 def check_at(at_ms: int | None, recording: Path | None) -> None:

@@ -91,6 +91,9 @@ class SimulatedNode:
     exporter_down: range = range(0)
     cordoned: bool = False
 
+    def runs_in(self, minute: int) -> bool:
+        return self.start <= minute < (self.end or DAY_MINUTES)
+
 
 def _working(*hours: tuple[float, float], percent: float = 70) -> Behaviour:
     def load(minute: int) -> Load:
@@ -106,6 +109,11 @@ def _trains_then_hangs(minute: int) -> Load:
 
 def _rare_requests(minute: int) -> Load:
     return Load(35 if minute % 10 == 0 else 0)
+
+
+def _in_turns(card: int) -> Behaviour:
+    """With the default window, one of eight such pods opens or closes a finding in every minute."""
+    return lambda minute: Load(65 if (minute - 2 * card) % 16 < 4 else 0)
 
 
 def _instance(kind: str) -> dict[str, str]:
@@ -318,3 +326,12 @@ NEW_RACK = [
     ),
     _new_racked("l4-3", [], cordoned=True),
 ]
+
+# The day's story has an event every quarter of an hour or so. Whoever follows it live gets one each minute.
+CLASSROOM = SimulatedNode(
+    "l4-class",
+    "NVIDIA-L4",
+    8,
+    {"fleet": "on-prem"},
+    [SimulatedPod(f"notebooks/jupyter-student-{card}", [card], _in_turns(card)) for card in range(8)],
+)

@@ -1,6 +1,6 @@
 """What only a live cluster has, simulated for the dashboard: the reaper's deeds, and CPU and memory use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from fallow.demo.fleet import (
     POD_MEMORY_GIB,
     RECLAIMED,
     TEAMS,
+    SimulatedNode,
     SimulatedPod,
 )
 from fallow.demo.objects import START_MS
@@ -43,9 +44,7 @@ def relayed_deeds() -> list[Reported]:
 
 async def write_live_topics(bus: Bus, topics: Topics) -> None:
     """Once the day has been folded."""
-    messages = [
-        Message(topics.resources, 0, None, batch) for batch in pack(encode_timed(_consumptions()), _END_MS)
-    ]
+    messages = consumption_messages(topics, SERVED_FLEET, DAY_MINUTES - 1, _END_MS)
     planned = {
         event.subject: event
         async for stored in read_topic(bus, topics.action_events)
@@ -67,6 +66,14 @@ async def write_live_topics(bus: Bus, topics: Topics) -> None:
     await bus.send(messages)
 
 
+def consumption_messages(
+    topics: Topics, fleet: Sequence[SimulatedNode], minute: int, time_ms: int
+) -> list[Message]:
+    """For the resources topic, in that minute of the day."""
+    batches = pack(encode_timed(_consumptions(fleet, minute, time_ms)), time_ms)
+    return [Message(topics.resources, 0, None, batch) for batch in batches]
+
+
 def _deeds() -> Iterator[Acted]:
     for pod in (pod for node in SERVED_FLEET for pod in node.pods if pod.name in RECLAIMED):
         namespace, _, name = pod.name.partition("/")
@@ -85,23 +92,23 @@ def _deeds() -> Iterator[Acted]:
         )
 
 
-def _consumptions() -> Iterator[Consumption]:
-    for node in (node for node in SERVED_FLEET if node.end is None):
-        pods = [_of_pod(pod) for pod in node.pods if pod.runs_in(DAY_MINUTES - 1)]
+def _consumptions(fleet: Sequence[SimulatedNode], minute: int, time_ms: int) -> Iterator[Consumption]:
+    for node in (node for node in fleet if node.runs_in(minute)):
+        pods = [_of_pod(pod, minute, time_ms) for pod in node.pods if pod.runs_in(minute)]
         yield from pods
         yield Consumption(
-            time_ms=_END_MS,
+            time_ms=time_ms,
             name=node.name,
             cpu_millicores=400 + sum(pod.cpu_millicores for pod in pods),
             memory_bytes=3 * _GIB + sum(pod.memory_bytes for pod in pods),
         )
 
 
-def _of_pod(pod: SimulatedPod) -> Consumption:
+def _of_pod(pod: SimulatedPod, minute: int, time_ms: int) -> Consumption:
     namespace, _, name = pod.name.partition("/")
-    work = pod.behaviour(DAY_MINUTES - 1).percent / 100
+    work = pod.behaviour(minute).percent / 100
     return Consumption(
-        time_ms=_END_MS,
+        time_ms=time_ms,
         name=name,
         namespace=namespace,
         cpu_millicores=5 + round(950 * POD_CORES * work),

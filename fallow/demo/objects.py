@@ -114,7 +114,8 @@ def _node(node: SimulatedNode) -> Object:
         "conditions": [{"type": "Ready", "status": "True"}],
     }
     described = kube("v1", "Node", node.name, node.start, labels=node.labels | discovered)
-    return described | {"spec": {"unschedulable": node.cordoned}, "status": status}
+    spec = {"unschedulable": node.cordoned, "providerID": f"simulated://{node.name}"}
+    return described | {"spec": spec, "status": status}
 
 
 def _pod(pod: SimulatedPod, node: SimulatedNode) -> Object:

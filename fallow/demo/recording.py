@@ -23,7 +23,8 @@ def write_demo(out: Path, fleet: Sequence[SimulatedNode] = FLEET) -> tuple[Path,
             print(json.dumps({"time": at(max(minute, 0)), "type": change, "object": obj}), file=file)
     with gzip.open(folder / "dcgm.prom.gz", "wt", encoding="utf-8", compresslevel=1) as file:
         for minute in range(DAY_MINUTES):
-            file.write("".join(line for node in fleet for line in _scrape(node, minute)))
+            time_ms = START_MS + minute * MINUTE_MS
+            file.write("".join(line for node in fleet for line in exposition(node, minute, time_ms)))
     (folder / "karpenter.log").write_text(
         "".join(f"{json.dumps(line)}\n" for line in karpenter_log()), "utf-8"
     )
@@ -34,8 +35,9 @@ def write_demo(out: Path, fleet: Sequence[SimulatedNode] = FLEET) -> tuple[Path,
     return folder, config
 
 
-def _scrape(node: SimulatedNode, minute: int) -> Iterator[str]:
-    if minute in node.exporter_down or not node.start <= minute < (node.end or DAY_MINUTES):
+def exposition(node: SimulatedNode, minute: int, time_ms: int) -> Iterator[str]:
+    """What its exporter shows in that minute of the day."""
+    if minute in node.exporter_down or not node.runs_in(minute):
         return
     # Of the pods that share a card, the exporter names only the last.
     holders = {device: pod for pod in node.pods if pod.runs_in(minute) for device in pod.devices}
@@ -52,7 +54,7 @@ def _scrape(node: SimulatedNode, minute: int) -> Iterator[str]:
         if node.mig_profiles:
             del values["DEV_GPU_UTIL"]
         for field, value in values.items():
-            yield f"DCGM_FI_{field}{{{labels}}} {value} {START_MS + minute * MINUTE_MS}\n"
+            yield f"DCGM_FI_{field}{{{labels}}} {value} {time_ms}\n"
 
 
 def _memory_mib(node: SimulatedNode, device: int, pod: str) -> int:

@@ -1,0 +1,139 @@
+"""`fallow simulate`: writes the input topics as the connectors of the simulated fleet would."""
+
+import asyncio
+import logging
+
+from msgspec.structs import replace
+
+from connectors.bus.kafka_topics import ensure_topics
+from connectors.clock import now_ms, sleep_until
+from connectors.dcgm.exposition import parse_exposition
+from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.samples import Samples
+from connectors.karpenter.instances import add_instances
+from connectors.karpenter.parse import parse_line
+from connectors.kubernetes.connector import KubernetesConnector
+from connectors.kubernetes.records import Records
+from connectors.kubernetes.watcher import Watcher
+from connectors.writer import Writer
+from fallow.demo.days import LIVE_FLEET, ClusterChanges, karpenter_lines, minute_of_day
+from fallow.demo.live import consumption_messages
+from fallow.demo.recording import exposition
+from fallow.logs import name_process
+from fallow.monitoring.listener import monitored
+from fallow.monitoring.probes import probing_topics
+from fallow.roles import SOURCE_ROLES, Role
+from fallow.storage import open_bus, topic_specs
+from schemas import readiness
+from schemas.bus import Bus
+from schemas.errors import FallowError
+from schemas.samples import Scrape
+from schemas.settings import KarpenterSettings, Settings
+from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, floor_to, format_time
+
+log = logging.getLogger(__name__)
+
+CLUSTER = "simulated"
+
+
+async def feed(settings: Settings) -> None:
+    if not settings.kafka.brokers:
+        raise FallowError(
+            "simulate needs Kafka. Pass --kafka HOST:PORT. `fallow demo --serve` needs no broker."
+        )
+    if settings.cluster != CLUSTER or settings.kafka.prefix:
+        raise FallowError(
+            f"simulate needs `cluster: {CLUSTER}` in the config, and no kafka.prefix, "
+            "so that its data cannot reach a real cluster's topics or books."
+        )
+    # Else the Kubernetes connector would write Karpenter's topic too.
+    settings = replace(settings, karpenter=KarpenterSettings())
+    roles = sorted(SOURCE_ROLES)
+    name_process(roles, settings.cluster)
+    with monitored(settings, roles):
+        await ensure_topics(settings.kafka, topic_specs(settings))
+        async with open_bus(settings) as bus, probing_topics(settings, bus):
+            simulation = Simulation(settings, bus)
+            await simulation.begin(now_ms())
+            await simulation.run()
+
+
+class _Watches(Watcher):
+    """They have no API server to lose."""
+
+    def __init__(self) -> None:
+        self.listeners = []
+
+    async def until_listed(self) -> None:
+        pass
+
+    def is_healthy(self) -> bool:
+        return True
+
+
+class Simulation:
+    """Call `begin`, then `run`."""
+
+    def __init__(self, settings: Settings, bus: Bus) -> None:
+        self._settings, self._bus = settings, bus
+        topics = settings.topics()
+        self._lifecycle = Writer(bus, topics, topics.lifecycle, range(topics.partitions))
+        self._samples = Writer(bus, topics, topics.samples, range(topics.partitions))
+        self._karpenter = self._samples.beside(topics.karpenter)
+        self._fields = fields_by_name(100)
+
+    async def begin(self, time_ms: int) -> None:
+        """New topics get the day before, so that there is something to see. In others a gap stays a gap."""
+        minute_ms, first_ms = floor_to(time_ms, MINUTE_MS), floor_to(time_ms - DAY_MS, HOUR_MS)
+        for writer in (self._samples, self._karpenter):
+            await writer.resume(first_ms)
+        if not await self._bus.end_offset(self._settings.topics().lifecycle, 0):
+            log.info("writing a simulated history from %s", format_time(first_ms))
+            await self._write_cluster(first_ms, minute_ms)
+            for hour_ms in range(first_ms, minute_ms, HOUR_MS):
+                await self._write_activity(hour_ms, min(hour_ms + HOUR_MS, minute_ms))
+
+    async def run(self) -> None:
+        """The real Kubernetes connector runs, so buttons and edits of policies reach the folds."""
+        watches, changes = _Watches(), ClusterChanges()
+        connector = KubernetesConnector(self._settings, self._bus, watches, self._lifecycle)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(connector.run())  # it starts at the first await, and so after the first look
+            while True:
+                minute_ms = floor_to(time_ms := now_ms(), MINUTE_MS)
+                for sighting in changes.until(time_ms):
+                    for listener in watches.listeners:
+                        listener(sighting, None)
+                await self._write_activity(minute_ms, minute_ms + MINUTE_MS)
+                await self._bus.send(
+                    consumption_messages(self._settings.topics(), LIVE_FLEET, minute_of_day(time_ms), time_ms)
+                )
+                readiness.confirm(Role.DCGM)
+                readiness.confirm(Role.KARPENTER)
+                await sleep_until(minute_ms + MINUTE_MS)
+
+    async def _write_cluster(self, first_ms: int, last_ms: int) -> None:
+        settings, changes = self._settings, ClusterChanges()
+        records, objects = Records(settings), self._lifecycle.beside(settings.topics().objects)
+        records.add_to_lifecycle(settings.rules(0, usage=True))
+        records.view.add(settings.fleet_rules(0))
+        for minute_ms in range(first_ms, last_ms + 1, MINUTE_MS):
+            for sighting in records.cluster.in_order(changes.until(minute_ms)):
+                records.see(sighting)
+        records.pass_to(last_ms)
+        for writer, drained in zip((self._lifecycle, objects), records.drain(), strict=True):
+            await writer.resume(first_ms)
+            await writer.write(drained, last_ms)
+
+    async def _write_activity(self, start_ms: int, end_ms: int) -> None:
+        """Samples and Karpenter's log. A minute that was sent before a restart is not sent again."""
+        minutes_ms = range(max(start_ms, floor_to(self._samples.promised_ms, MINUTE_MS)), end_ms, MINUTE_MS)
+        lines = (parse_line(text) for minute_ms in minutes_ms for text in karpenter_lines(minute_ms))
+        await self._karpenter.write([add_instances(line, self._settings) for line in lines if line], end_ms)
+        await self._samples.write([scrape for each in minutes_ms for scrape in self._scrapes(each)], end_ms)
+
+    def _scrapes(self, time_ms: int) -> list[Scrape]:
+        minute, samples = minute_of_day(time_ms), Samples("the simulated exporters", self._samples.reject)
+        lines = (line for node in LIVE_FLEET for line in exposition(node, minute, time_ms))
+        parse_exposition(lines, self._fields, samples)
+        return samples.scrapes(lambda series, _: series.hostname)
