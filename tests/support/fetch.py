@@ -14,6 +14,7 @@ CACHE = Path(__file__).parents[2] / ".cache" / "servers"
 
 KAFKA_VERSION = "4.3.2"
 KUBERNETES_VERSION = "1.34.3"
+COMPOSE_VERSION = "5.5.1"
 ETCD_VERSION = "3.4.16"
 POSTGRESQL_VERSION = "17.10"
 PROMETHEUS_VERSION = "2.34.0"
@@ -100,6 +101,10 @@ def promtool():
                 run_to_end("dpkg", "-x", package, folder)
 
     return fetch_once("promtool", fetch) / "usr" / "bin" / "promtool"
+
+
+def docker_compose():
+    return _conda_programs("docker-compose", COMPOSE_VERSION) / "docker-compose"
 
 
 def postgresql():

@@ -88,6 +88,15 @@ class Server:
     def frozen(self):
         return frozen(self._process)
 
+    def why_ended(self):
+        """None while it runs."""
+        status = self._process.poll()
+        return None if status is None else f"Its status is {status}, and {self._log_tail()}"
+
+    def _log_tail(self):
+        lines = self._log_file.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
+        return "\n".join([f"{self._log_file} ends:", *lines])
+
     def _wait_until_ready(self):
         deadline = time.monotonic() + _START_SECONDS
         last_error = None
@@ -98,5 +107,4 @@ class Server:
             except OSError as error:
                 last_error = error
             time.sleep(0.1)
-        tail = "\n".join(self._log_file.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
-        pytest.fail(f"the server did not start ({last_error}). {self._log_file} ends:\n{tail}", pytrace=False)
+        pytest.fail(f"the server did not start ({last_error}). {self._log_tail()}", pytrace=False)
