@@ -4,13 +4,21 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak schemas pins
+.PHONY: demo stack installs test lint bench soak schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
 
+# The Compose stack as plain processes, until Ctrl-C.
+stack: .venv/.installed-dev
+	@$(BIN)/python -m tests.stack.launcher
+
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+# Installs the wheel, and from git, on each supported Python, and runs it outside the checkout.
+installs: .venv/.installed-dev
+	$(BIN)/pytest --verbose tests/install/matrix.py $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
