@@ -21,7 +21,7 @@ from tests.support.scene import Scene
 
 # These act or write files. What they print is a receipt.
 NOT_LISTINGS = {
-    *("demo", "audit", "replay", "record", "run", "snooze", "restore", "pause", "resume"),
+    *("demo", "audit", "replay", "record", "run", "simulate", "snooze", "restore", "pause", "resume"),
     *("ledger export", "ledger import", "ledger rebuild"),
 }
 DRY = "--month 2026-09 --reason test --dry-run"
