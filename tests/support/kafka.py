@@ -1,10 +1,11 @@
-"""One Apache Kafka broker, with a listener for each way of signing in."""
+"""Apache Kafka, as one broker or several, with a listener for each way of signing in."""
 
 import base64
 import json
 import time
 import uuid
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +20,9 @@ _PASSWORD = "only-for-tests"
 
 _PROPERTIES = """\
 process.roles=broker,controller
-node.id=1
-log.dirs={folder}/data
-controller.quorum.voters=1@{controller}
+node.id={node_id}
+log.dirs={folder}/data-{node_id}
+controller.quorum.voters={voters}
 controller.listener.names=CONTROLLER
 listeners=PLAINTEXT://{plain},SCRAM://{scram},OAUTH://{oauth},CONTROLLER://{controller}
 listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SCRAM:SASL_SSL,OAUTH:SASL_SSL,CONTROLLER:PLAINTEXT
@@ -38,7 +39,7 @@ unsecuredLoginStringClaim_sub="broker";
 listener.name.oauth.oauthbearer.connections.max.reauth.ms=3000
 
 auto.create.topics.enable=false
-offsets.topic.replication.factor=1
+offsets.topic.replication.factor={brokers}
 offsets.topic.num.partitions=1
 transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
@@ -59,33 +60,60 @@ class Kafka:
     password: str = _PASSWORD
 
 
+class _Broker(Server):
+    """It can be started again, so only what it has logged since the last start says that it is up."""
+
+    def __init__(self, command, log):
+        super().__init__(command, log, lambda: b"Kafka Server started" in log.read_bytes()[self._old_bytes :])
+        log.touch()
+
+    def start(self):
+        self._old_bytes = self._log_file.stat().st_size
+        super().start()
+
+
 @contextmanager
 def run_kafka(folder: Path):
+    with run_kafka_cluster(folder, 1) as (broker,):
+        yield broker
+
+
+@contextmanager
+def run_kafka_cluster(folder: Path, count):
+    """Yields the brokers in the order of their ids, which begin at 1. Each is a controller too."""
     fetch.require("java")
     # The quick compiler alone starts faster, and is fast enough for a test.
     java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", fetch.kafka_jars() / "*"]
-    plain, scram, oauth, controller = (f"127.0.0.1:{port}" for port in free_ports(4))
-
+    addresses = [f"127.0.0.1:{port}" for port in free_ports(4 * count)]
+    voters = ",".join(f"{node_id}@{address}" for node_id, address in enumerate(addresses[3::4], 1))
+    cluster_id = _base64url(uuid.uuid4().bytes)
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
     (folder / "broker.pem").write_bytes(_keystore(authority.issue_cert("127.0.0.1")))
-    properties = folder / "server.properties"
-    properties.write_text(
-        _PROPERTIES.format(folder=folder, plain=plain, scram=scram, oauth=oauth, controller=controller)
-    )
-    run_to_end(
-        *java,
-        "kafka.tools.StorageTool",
-        "format",
-        f"--cluster-id={_base64url(uuid.uuid4().bytes)}",
-        f"--config={properties}",
-        f"--add-scram=SCRAM-SHA-512=[name={_USERNAME},password={_PASSWORD}]",
-    )
 
-    log = folder / "kafka.log"
-    command = [*java, "kafka.Kafka", properties]
-    with Server(command, log, lambda: b"Kafka Server started" in log.read_bytes()) as server:
-        yield Kafka(plain, scram, oauth, str(folder / "ca.pem"), server)
+    def prepare(node_id):
+        plain, scram, oauth, controller = addresses[4 * node_id - 4 : 4 * node_id]
+        listeners = {"plain": plain, "scram": scram, "oauth": oauth, "controller": controller}
+        properties = folder / f"server-{node_id}.properties"
+        properties.write_text(
+            _PROPERTIES.format(folder=folder, node_id=node_id, voters=voters, brokers=count, **listeners)
+        )
+        run_to_end(
+            *java,
+            "kafka.tools.StorageTool",
+            "format",
+            f"--cluster-id={cluster_id}",
+            f"--config={properties}",
+            f"--add-scram=SCRAM-SHA-512=[name={_USERNAME},password={_PASSWORD}]",
+        )
+        server = _Broker([*java, "kafka.Kafka", properties], folder / f"kafka-{node_id}.log")
+        return Kafka(plain, scram, oauth, str(folder / "ca.pem"), server)
+
+    brokers = [prepare(node_id) for node_id in range(1, count + 1)]
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as pool:  # none is up until most are
+            list(pool.map(stack.enter_context, (broker.server for broker in brokers)))
+        yield brokers
 
 
 def unsecured_jwt(lifetime_seconds):
