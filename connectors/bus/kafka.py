@@ -78,7 +78,10 @@ async def started(client: Any, settings: KafkaSettings) -> AsyncIterator[Any]:
         yield client
     finally:
         await asyncio.sleep(0)  # stopping a consumer whose tasks have not yet begun raises CancelledError
-        await stop()
+        # So does stopping one that is about to retry. That must not hide the real error, as a wish to stop.
+        await asyncio.wait([stopping := asyncio.create_task(stop())])
+        if not stopping.cancelled():
+            stopping.result()
 
 
 @asynccontextmanager

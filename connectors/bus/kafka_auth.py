@@ -5,7 +5,9 @@ import ssl
 from pathlib import Path
 from typing import Any
 
+from aiokafka import conn
 from aiokafka.abc import AbstractTokenProvider
+from aiokafka.errors import SaslAuthenticationFailed
 
 from schemas.errors import FallowError
 from schemas.settings import KafkaSettings, SaslSettings
@@ -31,6 +33,21 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
             ) from None
         token, _expiry_ms = MSKAuthTokenProvider.generate_auth_token(self._sasl.msk_region)
         return str(token)
+
+
+class _OAuthExchange(conn.OAuthAuthenticator):  # type: ignore[misc]
+    """A broker refuses a token by answering it (RFC 7628).
+
+    aiokafka takes any answer for a yes, and then reads the broker's error as the answer to its next request.
+    """
+
+    async def step(self, payload: bytes | None) -> Any:
+        if payload:
+            raise SaslAuthenticationFailed(f"the token was refused, and may have expired: {payload.decode()}")
+        return await super().step(payload)
+
+
+conn.OAuthAuthenticator = _OAuthExchange
 
 
 def client_options(settings: KafkaSettings) -> dict[str, Any]:

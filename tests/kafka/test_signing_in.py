@@ -7,8 +7,9 @@ import time
 from uuid import uuid4
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 
-from connectors.bus.kafka import kafka_bus
+from connectors.bus.kafka import kafka_bus, started
 from connectors.bus.kafka_auth import client_options
 from fallow.config import load_settings
 from schemas.batches import pack
@@ -41,6 +42,11 @@ def scram(kafka, password):
     return {"tls": True, "ca_file": kafka.ca_file, "sasl": sasl}
 
 
+def oauth(kafka, token_file):
+    sasl = {"mechanism": "OAUTHBEARER", "token_file": token_file}
+    return {"brokers": kafka.oauth_brokers, "tls": True, "ca_file": kafka.ca_file, "sasl": sasl}
+
+
 def test_scram_over_tls(replay_with, kafka):
     done = replay_with(kafka.scram_brokers, **scram(kafka, kafka.password))
     assert (done.returncode, done.stderr) == (0, "")
@@ -68,9 +74,7 @@ def test_a_worker_outlives_its_token(kafka, tmp_path):
         (tmp_path / "next").write_text(unsecured_jwt(4) + "\n")
         (tmp_path / "next").replace(token_file)
 
-    sasl = {"mechanism": "OAUTHBEARER", "token_file": token_file}
-    section = {"brokers": kafka.oauth_brokers, "tls": True, "ca_file": kafka.ca_file, "sasl": sasl}
-    config = write_config(tmp_path, kafka=section | {"prefix": prefix, "partitions": 1})
+    config = write_config(tmp_path, kafka=oauth(kafka, token_file) | {"prefix": prefix, "partitions": 1})
     topics = load_settings(config, {}).topics()
 
     async def close_minute(minute):
@@ -94,6 +98,25 @@ def test_a_worker_outlives_its_token(kafka, tmp_path):
         asyncio.run(close_minute(2))
         eventually(lambda: folded(2), "a minute folded under a new token")
         assert worker.poll() is None
+
+
+def test_an_expired_token_is_named_as_the_cause(kafka, tmp_path):
+    (tmp_path / "token").write_text(token := unsecured_jwt(-1))
+    config = write_config(tmp_path, kafka=oauth(kafka, tmp_path / "token"))
+    done = fallow("run", "-c", config, "--role", "ledger", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "the token was refused, and may have expired" in done.stderr
+    assert token not in done.stderr
+
+
+async def test_an_error_is_not_lost_to_a_consumer_that_stops_between_retries(kafka):
+    """A role would end as if it had been asked to: with status 0, or unnoticed beside the others."""
+    consumer, fetcher_waits = AIOKafkaConsumer(bootstrap_servers=kafka.brokers), asyncio.sleep(60)
+    with pytest.raises(ZeroDivisionError):
+        async with started(consumer, KafkaSettings(brokers=kafka.brokers)):
+            consumer._fetcher._pending_tasks.add(asyncio.create_task(fetcher_waits))
+            raise ZeroDivisionError
+    await consumer._client.close()
 
 
 async def test_msk_tokens_are_signed_for_the_region(monkeypatch):
