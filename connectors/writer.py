@@ -1,44 +1,72 @@
 """Writes a connector's records to the partitions it owns, in time order and with watermarks."""
 
-import contextlib
+import asyncio
 import copy
 import logging
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
-import msgspec
-
+from connectors.clock import now_ms
+from connectors.tenure import Tenure
 from schemas import metrics
-from schemas.batches import Batch, Timed, encode_timed, pack
+from schemas.batches import MAX_RECORD_BYTES, Timed, encode_timed, pack
 from schemas.bus import Bus, Message
 from schemas.dead_letters import DeadLetter
-from schemas.topics import Topics
+from schemas.errors import FallowError
+from schemas.topics import Topics, source_of
 
 log = logging.getLogger(__name__)
 
-_LOOK_BACK_MESSAGES = 16
+# Only to stop working in vain: what a run writes after it was replaced is void, whether it knows or not.
+LOOK_EVERY_SECONDS = 15
+QUIET_LOOKS = 4  # after which the run that took over is taken to be gone
 _LOGGED_SOURCES = 10_000
+
+CheckClock = Callable[[], Awaitable[None]]
 
 
 class Writer:
-    def __init__(self, bus: Bus, topics: Topics, topic: str, partitions: Iterable[int]) -> None:
+    """`check_clock` raises if the wall clock is wrong. There is none where time is simulated."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        topics: Topics,
+        topic: str,
+        partitions: Iterable[int],
+        check_clock: CheckClock | None = None,
+    ) -> None:
         self._bus = bus
         self._topics = topics
         self._topic = topic
+        self._check_clock = check_clock
         # By partition, the oldest time that a record may still have.
         self._floors_ms = dict.fromkeys(partitions, 0)
+        self._tenures = {each: Tenure(bus, topic, each, topics.partitions) for each in self._floors_ms}
+        self._looked_at = time.monotonic()
+        self._lost: list[str] = []
+        self._missed_until_ms = 0
         self._letters: list[DeadLetter] = []
         self._logged_sources: set[str] = set()
 
     def beside(self, topic: str) -> "Writer":
         """A writer of a topic that has one partition, on the same bus."""
-        return Writer(self._bus, self._topics, topic, [0])
+        return Writer(self._bus, self._topics, topic, [0], self._check_clock)
 
     async def resume(self, first_ms: int) -> int:
-        """Takes up after the last watermarks, or at `first_ms` on an empty topic. Returns the lowest."""
-        for partition in self._floors_ms:
-            watermark_ms = await self._last_watermark_ms(partition)
+        """Takes up after the last watermarks, or at `first_ms` on an empty topic. Returns the lowest.
+
+        From here on, nothing that an earlier run still writes to these partitions counts.
+        """
+        if self._check_clock:
+            await self._check_clock()
+        # All are surveyed first, so that a run that must refuse displaces nobody.
+        for tenure in self._tenures.values():
+            await tenure.survey(first_ms, now_ms() if self._check_clock else None)
+        for partition, tenure in self._tenures.items():
+            await tenure.claim()
             # One later, so that no record ties with one from the last run, whose numbering is forgotten.
-            self._floors_ms[partition] = first_ms if watermark_ms is None else watermark_ms + 1
+            self._floors_ms[partition] = tenure.passed_ms + 1 if tenure.passed_ms else first_ms
         return min(self._floors_ms.values())
 
     @property
@@ -46,8 +74,13 @@ class Writer:
         """A record at this time or later is in time for every partition."""
         return max(self._floors_ms.values())
 
+    @property
+    def is_replaced(self) -> bool:
+        return all(tenure.is_lost for tenure in self._tenures.values())
+
     def owns(self, node: str) -> bool:
-        return self._topics.partition_of(node) in self._floors_ms
+        tenure = self._tenures.get(self._topics.partition_of(node))
+        return tenure is not None and not tenure.is_lost
 
     def floor_ms(self, node: str) -> int:
         return self._floors_ms[self._topics.partition_of(node)]
@@ -59,38 +92,78 @@ class Writer:
             self._logged_sources.add(letter.source)
             log.warning("dead letter from %s (see %s for more)", letter, self._topics.dead_letters)
 
+    def declare_gap(self, until_ms: int) -> None:
+        """The next write says that the connector was out from each partition's last watermark until then."""
+        self._missed_until_ms = until_ms
+
     async def write(self, records: Sequence[Timed], watermark_ms: int) -> None:
         """Sends records, and the promise that nothing older than `watermark_ms` will follow.
 
         A record that is older than an earlier promise is moved up to it.
         """
-        letters, self._letters = self._letters, []
-        messages = [letter.message(self._topics) for letter in letters]
+        if self._check_clock:
+            await self._check_clock()
+        await self._look_for_rivals()
         by_node = self._topic in (self._topics.samples, self._topics.lifecycle)
         shares = route(records, self._topics, self._floors_ms) if by_node else {0: list(records)}
-        for partition, share in shares.items():
-            floor_ms = self._floors_ms[partition]
-            promised_ms = self._floors_ms[partition] = max(floor_ms, watermark_ms)
-            encoded = encode_timed(clamp(share, floor_ms, promised_ms))
-            messages += [Message(self._topic, partition, None, batch) for batch in pack(encoded, promised_ms)]
-        await self._bus.send(messages)
-        roles = {self._topics.samples: "dcgm", self._topics.karpenter: "karpenter"}
+        messages = [
+            Message(self._topic, partition, None, batch)
+            for partition, share in shares.items()
+            if not self._tenures[partition].is_lost
+            for batch in self._batches(partition, share, watermark_ms)
+        ]
+        letters, self._letters, self._missed_until_ms = self._letters, [], 0
+        await self._bus.send([*(letter.message(self._topics) for letter in letters), *messages])
         if letters:
-            metrics.DEAD_LETTERS.add(roles.get(self._topic, "kubernetes"), count=len(letters))
+            metrics.DEAD_LETTERS.add(source_of(self._topic), count=len(letters))
         metrics.CONNECTOR_LAG.set(watermark_ms, self._topics.short_name(self._topic))
 
-    async def _last_watermark_ms(self, partition: int) -> int | None:
-        end = await self._bus.end_offset(self._topic, partition)
-        offset = max(0, end - _LOOK_BACK_MESSAGES)
-        watermarks_ms = []
-        while offset < end and (messages := await self._bus.fetch(self._topic, partition, offset)):
-            offset = messages[-1].offset + 1
-            for message in messages:
-                # A stranger's message is for the worker to dead-letter.
-                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                    batch = msgspec.json.decode(message.value, type=Batch[msgspec.Raw])
-                    watermarks_ms.append(batch.watermark_ms)
-        return max(watermarks_ms, default=None)
+    def _batches(self, partition: int, records: list[Timed], watermark_ms: int) -> list[bytes]:
+        tenure, floor_ms = self._tenures[partition], self._floors_ms[partition]
+        if tenure.epoch:
+            tenure.check_leap(watermark_ms)
+        promised_ms = self._floors_ms[partition] = max(floor_ms, watermark_ms)
+        batches = list(
+            pack(
+                self._not_too_large(encode_timed(clamp(records, floor_ms, promised_ms))),
+                promised_ms,
+                epoch=tenure.epoch,
+                partitions=self._topics.partitions,
+                missed_until_ms=self._missed_until_ms,
+            )
+        )
+        tenure.note_sent(len(batches), promised_ms)
+        return batches
+
+    def _not_too_large(self, encoded: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Kafka would refuse the whole batch, at this start and at every other."""
+        for time_ms, record in encoded:
+            if len(record) <= MAX_RECORD_BYTES:
+                yield time_ms, record
+            else:
+                reason = f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
+                self.reject(DeadLetter.of(self._topic, None, reason, record))
+
+    async def _look_for_rivals(self) -> None:
+        """A run that was replaced stands by. If it ended, it would be started again and take over in turn."""
+        if time.monotonic() - self._looked_at < LOOK_EVERY_SECONDS:
+            return
+        self._looked_at = time.monotonic()
+        await asyncio.gather(*(tenure.look_for_rival() for tenure in self._tenures.values() if tenure.epoch))
+        role, lost = source_of(self._topic), [each for each in self._tenures.values() if each.is_lost]
+        if left := [str(each) for each in lost if each.quiet_looks >= QUIET_LOOKS]:
+            raise FallowError(
+                f"the {role} connector that took over {', '.join(left)} has fallen silent. "
+                "Start this one again, and it takes its place."
+            )
+        if (names := list(map(str, lost))) != self._lost:
+            self._lost = names
+            log.warning(
+                "a %s connector that started later has taken over %s, and this one stands by there. "
+                "Outside an update, stop one of them, or make each --shard differ in its index alone.",
+                role,
+                ", ".join(names),
+            )
 
 
 def route(records: Iterable[Timed], topics: Topics, partitions: Iterable[int]) -> dict[int, list[Timed]]:

@@ -14,7 +14,8 @@ from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.watcher import PLACES, Watcher, everything
 from connectors.prices import price_book
 from connectors.recording.recorder import Recorder
-from connectors.writer import Writer
+from connectors.timekeeper import keeping_time
+from connectors.writer import CheckClock, Writer
 from fallow.roles import Role
 from schemas import readiness
 from schemas.bus import Bus
@@ -38,11 +39,13 @@ async def run_sources(
         api = None
         if watches or (karpenter and not karpenter.file):
             api = await stack.enter_async_context(connect(settings.kubernetes))
-        async with asyncio.TaskGroup() as tasks:
+        async with keeping_time(api) as clock, asyncio.TaskGroup() as tasks:
             if api and watches:
-                tasks.create_task(_run_watching(settings, bus, api, roles, dcgm_partitions, recorder))
+                tasks.create_task(
+                    _run_watching(settings, bus, api, clock.check, roles, dcgm_partitions, recorder)
+                )
             if karpenter:
-                writer = Writer(bus, topics, topics.karpenter, [0])
+                writer = Writer(bus, topics, topics.karpenter, [0], clock.check)
                 tap = recorder.log_line if recorder else None
                 tasks.create_task(
                     follow_karpenter(
@@ -55,14 +58,15 @@ async def _run_watching(
     settings: Settings,
     bus: Bus,
     api: Kubernetes,
+    check_clock: CheckClock,
     roles: Collection[Role],
     dcgm_partitions: Sequence[int],
     recorder: Recorder | None,
 ) -> None:
     """The Kubernetes and DCGM connectors, which share their watches."""
     topics = settings.topics()
-    lifecycle = Writer(bus, topics, topics.lifecycle, range(topics.partitions))
-    samples = Writer(bus, topics, topics.samples, dcgm_partitions)
+    lifecycle = Writer(bus, topics, topics.lifecycle, range(topics.partitions), check_clock)
+    samples = Writer(bus, topics, topics.samples, dcgm_partitions, check_clock)
     if Role.KUBERNETES in roles:
         watcher = Watcher(api, everything(settings), lifecycle.reject)
     else:

@@ -1,7 +1,7 @@
 """The message of every input topic: many records, and how far their writer has come."""
 
 from collections.abc import Iterable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Annotated, Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -9,6 +9,8 @@ from schemas.times import Instant
 
 VERSION = 1
 BATCH_BYTES = 256 * 1024
+MAX_RECORD_BYTES = 640 * 1024  # so that a batch stays under a broker's default limit, even uncompressed
+MAX_MESSAGE_BYTES = 16 * 1024 * 1024  # a larger one is not parsed
 
 
 class Timed(Protocol):
@@ -18,20 +20,32 @@ class Timed(Protocol):
 R = TypeVar("R")
 
 
-class Batch(msgspec.Struct, Generic[R]):
+class Batch(msgspec.Struct, Generic[R], omit_defaults=True):
     """No record in it is newer than `watermark_ms`, and no record after it will be older."""
 
     version: int
     writer: int  # tells the writers of the fleet topic apart; 0 elsewhere
     watermark_ms: Instant
     records: list[R]
+    # The rest is set by live connectors alone.
+    epoch: Annotated[int, msgspec.Meta(ge=0)] = 0  # of the connector's run; see schemas/succession.py
+    partitions: int = 0  # that it spreads the nodes over
+    missed_until_ms: Instant = 0  # it was out from the watermark before this batch until then
 
 
 def encode_timed(records: Iterable[Timed]) -> Iterator[tuple[int, bytes]]:
     return ((record.time_ms, msgspec.json.encode(record)) for record in records)
 
 
-def pack(encoded: Iterable[tuple[int, bytes]], watermark_ms: int, writer: int = 0) -> Iterator[bytes]:
+def pack(
+    encoded: Iterable[tuple[int, bytes]],
+    watermark_ms: int,
+    writer: int = 0,
+    *,
+    epoch: int = 0,
+    partitions: int = 0,
+    missed_until_ms: int = 0,
+) -> Iterator[bytes]:
     """Packs (time, record) pairs, oldest first, into one batch or more.
 
     Only the last batch carries `watermark_ms`. The others promise no more than their own last
@@ -43,6 +57,10 @@ def pack(encoded: Iterable[tuple[int, bytes]], watermark_ms: int, writer: int = 
         records.append(msgspec.Raw(record))
         size_bytes += len(record)
         if size_bytes >= BATCH_BYTES:
-            yield msgspec.json.encode(Batch(VERSION, writer, time_ms, records))
-            records, size_bytes = [], 0
-    yield msgspec.json.encode(Batch(VERSION, writer, watermark_ms, records))
+            yield msgspec.json.encode(
+                Batch(VERSION, writer, time_ms, records, epoch, partitions, missed_until_ms)
+            )
+            records, size_bytes, missed_until_ms = [], 0, 0
+    yield msgspec.json.encode(
+        Batch(VERSION, writer, watermark_ms, records, epoch, partitions, missed_until_ms)
+    )

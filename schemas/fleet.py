@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from schemas.events import IdleEvent
-from schemas.ledger import State, Statement
+from schemas.ledger import Source, State, Statement
 from schemas.lifecycle import Change
 from schemas.objects import ObjectRecord
 from schemas.policies import Rule
@@ -101,5 +101,13 @@ class Ruled(Change, kw_only=True):
     newer: str = ""  # the name of today's rule, if the pod started before it and is spared some or all of it
 
 
-FleetRecord = Found | Ruled | Tally | Stirred
+class Missed(Change, kw_only=True):
+    """A connector was out. `time_ms` starts the minute in which that began."""
+
+    source: Source
+    since_ms: Instant
+    until_ms: Instant
+
+
+FleetRecord = Found | Ruled | Tally | Stirred | Missed
 RelayRecord = Found | ObjectRecord

@@ -19,6 +19,7 @@ Overhead = Literal["platform", "gpu-hours", "even"]
 AdjustmentKind = Literal["reprice", "reattribute", "reconcile", "backfill"]
 # `retried` ends one attempt of a pod that goes on. `unknown` is a pod that went while nobody watched.
 PodOutcome = Literal["succeeded", "failed", "failed_start", "preempted", "retried", "stopped", "unknown"]
+Source = Literal["kubernetes", "dcgm", "karpenter"]
 
 
 class Doubt(StrEnum):
@@ -93,6 +94,16 @@ class Hour(Struct):
     period_start: Timestamp
     period_end: Timestamp
     statements: int
+
+
+class Gap(Struct):
+    """A connector was out, so what is booked for this time may lack what only it could have seen."""
+
+    summary: str
+    cluster: str
+    source: Source
+    period_start: Timestamp
+    period_end: Timestamp
 
 
 class NodeLabels(Struct):

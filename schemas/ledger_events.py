@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 from schemas.cloudevents import CloudEvent
-from schemas.ledger import ClosePart, Correction, Ending, Hour, NodeLabels, Saving, Statement
+from schemas.ledger import ClosePart, Correction, Ending, Gap, Hour, NodeLabels, Saving, Statement
 
 CLOSE_KEY_PREFIX = "close/"
 
@@ -20,6 +20,12 @@ class LedgerHour(CloudEvent, tag="fallow.ledger.hour"):
     """It follows the hour's statements, and comes even if there are none."""
 
     data: Hour
+
+
+class LedgerGap(CloudEvent, tag="fallow.ledger.gap"):
+    """A connector is back from an outage. `time` ends the minute in which that began."""
+
+    data: Gap
 
 
 class LedgerNode(CloudEvent, tag="fallow.ledger.node"):
@@ -53,7 +59,14 @@ class LedgerClose(CloudEvent, tag="fallow.ledger.close"):
 
 
 LedgerEvent = (
-    LedgerStatement | LedgerHour | LedgerNode | LedgerEnding | LedgerSaving | LedgerCorrection | LedgerClose
+    LedgerStatement
+    | LedgerHour
+    | LedgerGap
+    | LedgerNode
+    | LedgerEnding
+    | LedgerSaving
+    | LedgerCorrection
+    | LedgerClose
 )
 
 

@@ -3,8 +3,15 @@
 import zlib
 from dataclasses import dataclass
 
+from schemas.ledger import Source
 from schemas.times import DAY_MS
 from schemas.usage import FLEET_HISTORY_MS, POD_HISTORY_MS, RESOURCES_HISTORY_MS
+
+
+def source_of(topic: str) -> Source:
+    """The connector that writes an input topic."""
+    sources: dict[str, Source] = {"samples": "dcgm", "karpenter": "karpenter"}
+    return sources.get(topic.rpartition(".")[2], "kubernetes")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,22 @@
 
 import zlib
 from collections import defaultdict, deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from schemas.batches import VERSION, Batch
+from schemas.batches import MAX_MESSAGE_BYTES, VERSION, Batch
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
+from schemas.fleet import Missed
+from schemas.succession import is_superseded, objection
 from schemas.times import LATEST_MS, MINUTE_MS, floor_to
+from schemas.topics import source_of
+from streams.overflow import Overflow
+
+# A topic with several writers must be read on for the slowest. Past both of these, the others wait on disk.
+DRIFT_BYTES = 8 * 1024 * 1024
+DRIFT_MS = 5 * MINUTE_MS
 
 
 class Cursor(msgspec.Struct):
@@ -18,6 +26,16 @@ class Cursor(msgspec.Struct):
     offset: int
     watermarks_ms: list[int]
     checksum: int | None = None  # of the message before it, to notice a topic that was made anew
+    epoch: int = 0  # of the connector's newest run before it
+
+    def of(self, writers: int) -> Self:
+        """Only the fleet topic has several writers, one for each partition."""
+        if len(self.watermarks_ms) != writers:
+            raise FallowError(
+                f"the checkpoints were made with kafka.partitions: {len(self.watermarks_ms)}, and the config "
+                f"now has {writers}. See 'Changing the partitions' in docs/operations.md."
+            )
+        return self
 
 
 class _Held(NamedTuple):
@@ -26,6 +44,7 @@ class _Held(NamedTuple):
     newest_ms: int
     size_bytes: int
     checksum: int
+    epoch: int
 
 
 class _Version(msgspec.Struct):
@@ -41,8 +60,10 @@ class Inbox:
         self.cursor = cursor
         self.held_bytes = 0
         self._watermarks_ms = list(cursor.watermarks_ms)
+        self._epoch = cursor.epoch
         self._held: deque[_Held] = deque()
         self._minutes: dict[int, list[Any]] = defaultdict(list)
+        self._overflow = Overflow(record_type) if len(self._watermarks_ms) > 1 else None
         self._decode_batch = msgspec.json.Decoder(Batch[record_type]).decode
         self._decode_record = msgspec.json.Decoder(record_type).decode
 
@@ -64,17 +85,28 @@ class Inbox:
         if offset > self.next_offset:
             raise self.lost(f"jumps from offset {self.next_offset} to {offset}")
         faults: list[tuple[str, bytes]] = []
-        batch = self._decode(message, faults)
+        batch = self._admit(offset, message, faults)
         passed_ms, newest_ms = self._watermarks_ms[batch.writer], -1
+        oldest_ms = max(passed_ms, folded_until_ms)
+        minutes: dict[int, list[Any]] = defaultdict(list)
+        if 0 < oldest_ms == passed_ms < batch.missed_until_ms:
+            newest_ms = floor_to(passed_ms, MINUTE_MS)
+            source, until_ms = source_of(self.topic), batch.missed_until_ms
+            minutes[newest_ms].append(
+                Missed(time_ms=newest_ms, source=source, since_ms=passed_ms, until_ms=until_ms)
+            )
         for record in batch.records:
             if record.time_ms > batch.watermark_ms:
                 faults.append(("the record is newer than its batch's watermark", msgspec.json.encode(record)))
             # Anything older than its writer's own promise is a repeat.
-            elif record.time_ms >= max(passed_ms, folded_until_ms):
-                self._minutes[floor_to(record.time_ms, MINUTE_MS)].append(record)
+            elif record.time_ms >= oldest_ms:
+                minutes[floor_to(record.time_ms, MINUTE_MS)].append(record)
                 newest_ms = max(newest_ms, record.time_ms)
         self._watermarks_ms[batch.writer] = max(passed_ms, batch.watermark_ms)
-        self._held.append(_Held(batch.writer, batch.watermark_ms, newest_ms, len(message), checksum))
+        self._keep(minutes)
+        self._held.append(
+            _Held(batch.writer, batch.watermark_ms, newest_ms, len(message), checksum, self._epoch)
+        )
         self.held_bytes += len(message)
         return [DeadLetter.of(f"{self.topic}/{self.partition}", offset, *fault) for fault in faults]
 
@@ -85,20 +117,46 @@ class Inbox:
         )
 
     def first_minute_ms(self) -> int:
-        return min(self._minutes, default=LATEST_MS)
+        on_disk = self._overflow.minutes_ms if self._overflow else ()
+        return min(min(self._minutes, default=LATEST_MS), min(on_disk, default=LATEST_MS))
 
     def take(self, start_ms: int) -> list[Any]:
-        return self._minutes.pop(start_ms, [])
+        records = self._minutes.pop(start_ms, [])
+        return records + self._overflow.take(start_ms) if self._overflow else records
 
     def release(self, folded_until_ms: int) -> None:
         """Moves the cursor past the messages whose records are all folded."""
         while self._held and self._held[0].newest_ms < folded_until_ms:
-            writer, watermark_ms, _, size_bytes, self.cursor.checksum = self._held.popleft()
+            writer, watermark_ms, _, size_bytes, self.cursor.checksum, self.cursor.epoch = (
+                self._held.popleft()
+            )
             self.cursor.offset += 1
             self.cursor.watermarks_ms[writer] = max(self.cursor.watermarks_ms[writer], watermark_ms)
             self.held_bytes -= size_bytes
 
-    def _decode(self, message: bytes, faults: list[tuple[str, bytes]]) -> Batch[Any]:
+    def _keep(self, minutes: dict[int, list[Any]]) -> None:
+        overflow = self._overflow if self.held_bytes >= DRIFT_BYTES else None
+        for minute_ms, records in minutes.items():
+            if overflow and minute_ms > self.watermark_ms + DRIFT_MS:
+                overflow.put(minute_ms, records)
+            else:
+                self._minutes[minute_ms] += records
+
+    def _admit(self, offset: int, message: bytes, faults: list[tuple[str, bytes]]) -> Batch[Any]:
+        """The message's batch, or one that says nothing if it does not count."""
+        batch = self._decode(message, faults)
+        if batch and not is_superseded(batch, self._epoch):
+            why = objection(batch, offset, self._epoch, self._watermarks_ms[batch.writer])
+            if why is None:
+                self._epoch = batch.epoch
+                return batch
+            faults.append((why, message))
+        return Batch(VERSION, 0, 0, [])
+
+    def _decode(self, message: bytes, faults: list[tuple[str, bytes]]) -> Batch[Any] | None:
+        if len(message) > MAX_MESSAGE_BYTES:
+            faults.append((f"the message is larger than {MAX_MESSAGE_BYTES // 2**20} MiB", message))
+            return None
         try:
             self._check_version(msgspec.json.decode(message, type=_Version).version)
             try:
@@ -110,7 +168,7 @@ class Inbox:
             faults.append((f"there is no writer {batch.writer}", message))
         except (ValueError, RecursionError) as error:
             faults.append((f"not a batch of records: {error}", message))
-        return Batch(VERSION, 0, 0, [])
+        return None
 
     def _salvage(self, message: bytes, faults: list[tuple[str, bytes]]) -> Batch[Any]:
         """Decodes record by record, so that a bad one costs no other."""

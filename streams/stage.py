@@ -14,7 +14,7 @@ from schemas import metrics
 from schemas.batches import encode_timed, pack
 from schemas.bus import Bus, Message
 from schemas.events import Event
-from schemas.fleet import FleetRecord, RelayRecord, Repeat
+from schemas.fleet import FleetRecord, Missed, RelayRecord, Repeat
 from schemas.karpenter import KarpenterLine
 from schemas.ledger_events import LedgerEvent, ledger_key
 from schemas.lifecycle import Change, LifecycleRecord
@@ -26,6 +26,7 @@ from schemas.usage import Census, NodeUsage
 from streams import checkpoints
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import AbridgedFleetFold, FleetFold
+from streams.folds.gaps import declare
 from streams.folds.node import NodeFold, NodeOutput
 from streams.inbox import Cursor, Inbox
 
@@ -69,8 +70,8 @@ class Stage(ABC):
         self.fold: Fold = saved.fold
         self.folded_until_ms = self.saved_until_ms = saved.folded_until_ms
         self.inboxes = {
-            topic: Inbox(topic, partition, record_type, cursor)
-            for (topic, record_type, _), cursor in zip(inputs, saved.cursors, strict=True)
+            topic: Inbox(topic, partition, record_type, cursor.of(writers))
+            for (topic, record_type, writers), cursor in zip(inputs, saved.cursors, strict=True)
         }
 
     @classmethod
@@ -114,7 +115,7 @@ class Stage(ABC):
                 self.folded_until_ms = closed_ms
                 break
             records = [record for inbox in self.inboxes.values() for record in inbox.take(start_ms)]
-            outputs += self.fold.step(start_ms, records)
+            outputs += self._step(start_ms, records)
             self.folded_until_ms = start_ms + MINUTE_MS
             if len(outputs) >= OUTPUTS_AT_ONCE:
                 break
@@ -130,6 +131,16 @@ class Stage(ABC):
         self.saved_until_ms = self.folded_until_ms
         writes = checkpoints.save(table, self.partition, self.folded_until_ms, snapshot)
         return [Message(self.checkpoint_topic, self.partition, key, value) for key, value in writes]
+
+    def _step(self, start_ms: int, records: list[Any]) -> list[Any]:
+        """An outage changes no fold's state. It is passed on to one that has the whole cluster."""
+        if not (missed := [each for each in records if type(each) is Missed]):
+            return self.fold.step(start_ms, records)
+        outputs = self.fold.step(start_ms, [each for each in records if type(each) is not Missed])
+        if not isinstance(self.fold, FleetFold | ConsolidationFold):
+            return [*missed, *outputs]
+        rules = self.fold.cluster.rules  # None before accounting has begun
+        return [*(declare(missed, rules.cluster, start_ms) if rules else []), *outputs]
 
     def _batches(self, topic: str, records: Sequence[Change]) -> list[Message]:
         batches = pack(encode_timed(records), self.folded_until_ms, writer=self.partition)

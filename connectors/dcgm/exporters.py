@@ -48,6 +48,7 @@ class Scraper:
         # Rounds fall on multiples of the interval, and a round's samples all carry its start. So
         # after one round it is certain that nothing older than the next will follow.
         round_ms = ceil_to(max(now_ms(), self._writer.promised_ms), interval_ms)
+        self._writer.declare_gap(round_ms)
         await self._writer.write([], round_ms)
         readiness.confirm("dcgm")
         timeout = aiohttp.ClientTimeout(
@@ -61,7 +62,12 @@ class Scraper:
                 # After a long pause, what is read now must not be dated back to before it.
                 late = now_ms() >= round_ms + interval_ms
                 scrapes = [] if late else await self._round(session, round_ms)
-                round_ms = max(round_ms + interval_ms, next_tick_ms(interval_ms))
+                due_ms, round_ms = (
+                    round_ms + interval_ms,
+                    max(round_ms + interval_ms, next_tick_ms(interval_ms)),
+                )
+                if late or round_ms > due_ms:
+                    self._writer.declare_gap(round_ms)
                 await self._writer.write(scrapes, round_ms)
 
     async def _round(self, session: aiohttp.ClientSession, time_ms: int) -> list[Scrape]:

@@ -95,6 +95,7 @@ class PrometheusReader:
         log.warning(
             "past max_backfill: %s to %s is unmeasured", format_time(start_ms), format_time(oldest_ms)
         )
+        self._writer.declare_gap(oldest_ms)
         return oldest_ms
 
     async def _page(self, session: aiohttp.ClientSession, start_ms: int, end_ms: int) -> list[Scrape]:

@@ -32,6 +32,7 @@ async def follow_karpenter(
     """Runs until cancelled, or until stdin ends. `tap` gets the line of each record, with no line ending."""
     started_ms = now_ms()
     due_ms = await writer.resume(started_ms)
+    writer.declare_gap(started_ms)  # what was logged meanwhile is read if it is still there, but may not be
     is_topic_empty = due_ms == started_ms
     inbox = Inbox(0 if is_topic_empty else due_ms, writer.reject, tap)
 

@@ -8,6 +8,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from kubernetes_asyncio import client, config
 
 from schemas.errors import FallowError
 from schemas.settings import KubernetesSettings
+from schemas.times import to_ms
 
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 70  # the API server gives up on a request after 60
@@ -57,6 +59,14 @@ class Kubernetes:
 
     async def patch(self, path: str, merge_patch: dict[str, Any]) -> Any:
         return await self._exchange("PATCH", path, {"fieldManager": "fallow"}, merge_patch)
+
+    async def time_ms(self) -> int | None:
+        """The server's clock, cut to the second. None if a proxy hides it."""
+        async with await self._request("GET", "/version", {}, _READ_SECONDS) as response:
+            try:
+                return to_ms(parsedate_to_datetime(response.headers.get("Date", "")))
+            except ValueError:
+                return None
 
     @asynccontextmanager
     async def stream(

@@ -23,11 +23,14 @@ from schemas.lifecycle import Relisted
 from schemas.objects import Fabric, Swept
 from schemas.scheduling import FabricTest
 from schemas.settings import Settings
-from schemas.times import SECOND_MS, format_time
+from schemas.times import MINUTE_MS, SECOND_MS, format_time
 
 log = logging.getLogger(__name__)
 
 WRITE_EVERY_MS = 5 * SECOND_MS
+_GAP_MS = 3 * WRITE_EVERY_MS  # a longer silence is declared: a watch was down, or the process stood still
+_LONGEST_HOLD_MS = 15 * MINUTE_MS
+_MOST_HELD_SIGHTINGS = 100_000
 
 
 class KubernetesConnector:
@@ -51,7 +54,7 @@ class KubernetesConnector:
 
     async def run(self) -> None:
         await self._watcher.until_listed()
-        await self._start(now_ms())
+        await self._start(watermark_ms := now_ms())
         while True:
             # With a watch down, anything may have happened. No promise is made until it is back.
             if self._watcher.is_healthy():
@@ -60,7 +63,10 @@ class KubernetesConnector:
                 if due := self._keeper.take_due(time_ms := now_ms()):
                     self._records.enforce(due.rules, time_ms, due.from_ms)
                 self._read_fabric()
-                self._records.pass_to(watermark_ms := now_ms())
+                earlier_ms, watermark_ms = watermark_ms, now_ms()
+                if watermark_ms - earlier_ms > _GAP_MS:
+                    self._lifecycle.declare_gap(watermark_ms)
+                self._records.pass_to(watermark_ms)
                 lifecycle, objects = self._records.drain()
                 await self._lifecycle.write(lifecycle, watermark_ms)
                 await self._objects.write(objects, watermark_ms)
@@ -69,10 +75,12 @@ class KubernetesConnector:
                 readiness.confirm("kubernetes")
             else:
                 readiness.fail("kubernetes", self._watcher.trouble())
+                self._limit_backlog(now_ms() - watermark_ms)
             await sleep_until(next_tick_ms(WRITE_EVERY_MS))
 
     async def _start(self, listed_ms: int) -> None:
         log.info("accounting from %s", format_time(await self._lifecycle.resume(listed_ms)))
+        self._lifecycle.declare_gap(listed_ms)
         resumed_ms = await self._objects.resume(listed_ms)
         for writer in self._no_log:
             await writer.resume(listed_ms)
@@ -87,6 +95,14 @@ class KubernetesConnector:
         view.add(Swept(time_ms=0, before_ms=resumed_ms, only_waiting=True))
         view.add(Swept(time_ms=listed_ms, before_ms=resumed_ms))
 
+    def _limit_backlog(self, silence_ms: int) -> None:
+        """While one watch is down, what the others see piles up. A new start lists it all instead."""
+        if silence_ms > _LONGEST_HOLD_MS and len(self._sightings) > _MOST_HELD_SIGHTINGS:
+            raise FallowError(
+                f"{self._watcher.trouble()}, and over {_MOST_HELD_SIGHTINGS:,} changes wait for that. "
+                "The log above has the cause. Mend it, and start the role again."
+            )
+
     def _join(self) -> None:
         sightings, self._sightings = self._sightings, []
         for sighting in self._records.cluster.in_order(sightings):
@@ -97,7 +113,8 @@ class KubernetesConnector:
             self._keeper.see(record, now_ms())
             if stamped := relayed(record, now_ms()):
                 self._records.view.add(stamped)
-        if upkeep := self._keeper.upkeep(now_ms()):
+        # One that was replaced may have an older config, by which a new edit would lapse.
+        if not self._objects.is_replaced and (upkeep := self._keeper.upkeep(now_ms())):
             await self._bus.send([record.message(self._settings.topics()) for record in upkeep])
 
     def _read_fabric(self) -> None:

@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_units
 from schemas.billing import Calendar, add_months
 from schemas.errors import FallowError
-from schemas.ledger import ClosePart, Correction, Ending, Hour, NodeLabels, Saving, Statement
+from schemas.ledger import ClosePart, Correction, Ending, Gap, Hour, NodeLabels, Saving, Statement
 from schemas.ledger_events import LedgerEvent, digest_of
 from schemas.times import HOUR_MS, floor_to
 from sinks.ledger import tables
@@ -68,6 +68,11 @@ class _Batch:
             case Hour():
                 start_ms, end_ms = _period_ms(record)
                 self._row(tables.hours, record, start_ms=start_ms, end_ms=end_ms)
+            case Gap():
+                start_ms, end_ms = instant_ms(record.period_start), instant_ms(record.period_end)
+                if end_ms <= start_ms:
+                    raise ValueError("the gap must end after it starts")
+                self._row(tables.outages, record, start_ms=start_ms, end_ms=end_ms)
             case NodeLabels():
                 labels = msgspec.json.encode(record.labels, order="sorted").decode()
                 self._row(tables.node_labels, record, since_ms=instant_ms(record.since), labels=labels)

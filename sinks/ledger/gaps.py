@@ -1,14 +1,14 @@
 """Finds time that should be in the ledger and is not."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import sqlalchemy as sql
 
 from schemas.billing import Calendar
-from schemas.times import HOUR_MS, floor_to, format_time
+from schemas.times import HOUR_MS, LATEST_MS, floor_to, format_time
 from sinks.ledger.selection import Selection
-from sinks.ledger.tables import hours, postings
+from sinks.ledger.tables import hours, outages, postings
 
 Span = tuple[int, int]  # its start and end, in milliseconds
 
@@ -40,6 +40,22 @@ def between(spans: list[Span], within: Span) -> list[Span]:
 
 def _marks_in(cluster: str, span: Span) -> tuple[sql.ColumnElement[bool], ...]:
     return hours.c.cluster == cluster, hours.c.end_ms > span[0], hours.c.start_ms < span[1]
+
+
+def declared_gaps(
+    connection: sql.Connection, calendar: Calendar, selection: Selection, cluster: str
+) -> Iterator[tuple[Span, str]]:
+    """Each connector's outages, cut to the selection."""
+    first_ms, last_ms = selection.hours_ms(calendar)
+    first_ms, last_ms = first_ms or 0, LATEST_MS if last_ms is None else last_ms
+    query = sql.select(*outages.c["source", "start_ms", "end_ms"]).where(
+        outages.c.cluster == cluster, outages.c.end_ms > first_ms, outages.c.start_ms < last_ms
+    )
+    spans = defaultdict(list)
+    for source, start_ms, end_ms in connection.execute(query):
+        spans[source].append((max(start_ms, first_ms), min(end_ms, last_ms)))
+    for source, own in spans.items():
+        yield from ((span, f"was without its {source} connector") for span in merged(own))
 
 
 def cluster_gaps(

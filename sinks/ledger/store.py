@@ -11,7 +11,7 @@ from schemas.billing import Calendar
 from schemas.errors import FallowError
 from sinks.ledger import tables
 
-REVISION = "2"
+REVISION = "3"
 _WAIT_SECONDS = 30  # for another writer
 _CONNECT_SECONDS = 10
 _WRITE_LOCK = int.from_bytes(b"fallow")

@@ -133,6 +133,14 @@ hours = Table(
     *_required(Integer, "statements"),
 )
 
+# The gaps that connectors have declared. They may overlap.
+outages = Table(
+    "outages",
+    metadata,
+    *_required(Text, "cluster", "source", primary_key=True),
+    *_required(BigInteger, "start_ms", "end_ms", primary_key=True),
+)
+
 node_labels = Table(
     "node_labels",
     metadata,

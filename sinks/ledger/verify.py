@@ -17,7 +17,7 @@ from sinks.ledger.cells import Cell, read_cells, sum_entries
 from sinks.ledger.clusters import known_clusters
 from sinks.ledger.dimensions import OF_ROLLUPS, Dimension
 from sinks.ledger.doubts import estimates_by_pool, unpriced_by_pool
-from sinks.ledger.gaps import Span, cluster_gaps, in_words
+from sinks.ledger.gaps import Span, cluster_gaps, declared_gaps, in_words
 from sinks.ledger.months import closed_months
 from sinks.ledger.outbox import waiting
 from sinks.ledger.selection import Selection
@@ -60,7 +60,8 @@ def verify(connection: sql.Connection, calendar: Calendar, selection: Selection)
         verdict.fault(f"{_place(head)}: a correction reverses time that is not booked")
     for cluster, passed_ms in verdict.passed_ms.items():
         gaps = sorted(cluster_gaps(connection, calendar, selection, cluster, passed_ms))
-        verdict.gaps += [f"{cluster} {what} {in_words(span)}" for span, what in gaps]
+        declared = declared_gaps(connection, calendar, selection, cluster)
+        verdict.gaps += [f"{cluster} {what} {in_words(span)}" for span, what in sorted([*gaps, *declared])]
         verdict.gaps += [
             f"{cluster}: node {node} is not booked {in_words(hole)}"
             for node, hole in sorted(holes[cluster])

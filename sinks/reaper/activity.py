@@ -91,7 +91,7 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
     topics, scrapes = settings.topics(), []
     start_ms = watermark_ms - _OVERLAP_MS
     for partition in sorted({topics.partition_of(node) for node in nodes}):
-        is_whole = False
+        is_whole, current_epochs = False, set()
         async for offset, _, value in read_backwards(bus, topics.samples, partition):
             try:
                 batch = msgspec.json.decode(value, type=Batch[Scrape])
@@ -100,7 +100,10 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
             scrapes += [each for each in batch.records if each.node in nodes and each.time_ms >= start_ms]
             first_ms = min((each.time_ms for each in batch.records), default=batch.watermark_ms)
             is_whole = offset == 0 or first_ms <= watermark_ms
-            if first_ms < start_ms:
+            # A connector that wakes from a freeze may put an old batch after its successor's new ones.
+            if batch.watermark_ms >= start_ms:
+                current_epochs.add(batch.epoch)
+            if first_ms < start_ms and batch.epoch in current_epochs:
                 break
         if not is_whole:
             raise Refusal("unmeasured", f"samples since {format_time(watermark_ms)} are missing")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from connectors.kubernetes.client import connect
+from connectors.timekeeper import keeping_time
 from schemas import readiness
 from schemas.bus import Bus
 from schemas.errors import FallowError
@@ -24,12 +25,13 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
         log.info("the reaper acts in %s", ", ".join(namespaces))
     else:
         log.warning("nobody can be warned, so the reaper will not act. Set chat, or reaper.warn_by_event.")
-    async with connect(settings.kubernetes) as api:
+    async with connect(settings.kubernetes) as api, keeping_time(api) as clock:
         while True:
             try:
                 reaper = Reaper(settings, bus, api)  # a new one finds out what the last left half done
                 await reaper.start()
                 while True:
+                    await clock.check()  # by one that is behind, old samples would pass for fresh
                     await reaper.turn()
                     readiness.confirm("reaper")
                     await asyncio.sleep(_POLL_SECONDS)
