@@ -1,5 +1,6 @@
 """The real writers, joins and stages, over topics in memory that repeat messages."""
 
+import re
 from collections import defaultdict
 
 from connectors.control import relayed
@@ -18,11 +19,16 @@ class RepeatingBus:
     def __init__(self, rng, counts):
         self.log = defaultdict(list)
         self._rng, self._counts = rng, counts
+        self._runs = set()
 
     def append(self, message):
         messages = self.log[message.topic, message.partition]
         messages.append(message.value)
-        if self._rng.random() < 0.01:
+        epoch = re.search(rb'"epoch":\d+', message.value[-100:])
+        if epoch and (run := (message.topic, message.partition, epoch[0])) not in self._runs:
+            self._runs.add(run)
+            messages.append(message.value)  # claims are too few to be repeated by chance
+        elif self._rng.random() < 0.01:
             messages.append(self._rng.choice(messages[-4:]))
             self._counts["faults: duplicate message"] += 1
 
