@@ -36,7 +36,7 @@ class Tenant(Struct, frozen=True, array_like=True, order=True):
     attempt: int = 0
 
 
-class Account(Struct, frozen=True, array_like=True):
+class Account(Struct, frozen=True, array_like=True, cache_hash=True):
     terms: Terms
     tenant: Tenant | None
     state: State

@@ -43,7 +43,7 @@ class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
     device: str = ""  # its name in its ResourceSlice
 
 
-class Reading(Struct, omit_defaults=True):
+class Reading(Struct, omit_defaults=True, gc=False):
     """One card or MIG instance at one instant. A signal that was absent or out of range is left out."""
 
     uuid: str
@@ -68,7 +68,7 @@ class Reading(Struct, omit_defaults=True):
         self.holders = tuple(sorted({*self.holders, *other.holders}))
 
 
-class Scrape(Struct):
+class Scrape(Struct, gc=False):
     """Readings from one node at one instant."""
 
     time_ms: Instant

@@ -44,13 +44,17 @@ class PodUsage(Struct, array_like=True, gc=False):
     memory_mib: int | None = None
 
     def load(self) -> Load:
-        measured = sum(cards for state, cards in self.cards.items() if state != "unmeasured")
+        measured = measured_of(self.cards)
         load = Load()
         if self.gpu_percent is not None:
             load.gpu_sum, load.gpu_cards = self.gpu_percent * measured, measured
         if self.memory_percent is not None:
             load.memory_sum, load.memory_cards = self.memory_percent * measured, measured
         return load
+
+
+def measured_of(cards: dict[State, float]) -> float:
+    return sum(each for state, each in cards.items() if state != "unmeasured")
 
 
 class NodeUsage(Change, kw_only=True, gc=False):

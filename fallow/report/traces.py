@@ -23,7 +23,6 @@ from schemas.times import MINUTE_MS, floor_to
 from sinks.ledger.totals import PodName
 from streams.folds.attribution import Attribution, Track
 from streams.folds.devices import Device, measure
-from streams.folds.node import tracks_of
 from streams.folds.occupancy import Occupancy, Stretch, cards_held, standby_reason
 
 
@@ -110,7 +109,7 @@ class _Watch:
             each._replace(stays=[stay for stay in each.stays if stay.pod.devices or self._is_named(stay.pod)])
             for each in walk_minute(self.occupancy, start_ms, changes)
         ]
-        tracks = tracks_of(self.occupancy, stretches, Attribution(self.devices, spans, self.rules))
+        tracks = self.occupancy.tracks(stretches, Attribution(self.devices, spans, self.rules))
         forget_ended(self.occupancy, start_ms + MINUTE_MS)
         return [
             (pod, each, tracks[pod.uid]) for each in stretches for pod, _ in each.stays if self._is_named(pod)
@@ -138,5 +137,5 @@ def _add(trace: Trace, pod: Pod, stretch: Stretch, tracks: list[Track], rules: R
                 measured_ms += length_ms
                 step.activity_ms += span.activity * length_ms * track.units
                 step.peak = max(span.activity, step.peak or 0.0)
-        step.state_ms["busy" if track.peak >= rules.threshold else quiet] += measured_ms * track.units
+        step.state_ms["busy" if track.gist.peak >= rules.threshold else quiet] += measured_ms * track.units
         step.state_ms["unmeasured"] += (end_ms - start_ms - measured_ms) * track.units

@@ -14,7 +14,8 @@ from msgspec import Struct, field
 from schemas.lifecycle import Claimed, Node, Pod, Pool, Rules
 from schemas.samples import Holder
 from streams.folds.claims import Sharers, alike, means
-from streams.folds.devices import Device, Span
+from streams.folds.devices import Device, Span, gist_of_spans
+from streams.folds.gist import Gist
 
 
 class Track(Struct):
@@ -25,16 +26,17 @@ class Track(Struct):
     device: str
     spans: list[Span]
     claimed: tuple[Claimed, ...] = ()  # the units, if they are held through DRA
-    peak: float = 0.0
+    gist: Gist = field(default_factory=Gist)
 
     def __post_init__(self) -> None:
-        self.peak = max([0.0, *(span.activity for span in self.spans)])
+        if self.spans:
+            self.gist = gist_of_spans(self.spans)
 
     def measured_ms(self, start_ms: int, end_ms: int) -> int:
         return sum([span.end_ms - span.start_ms for span in _clip(self.spans, start_ms, end_ms)])
 
     def busy_ms(self, measured_ms: int, threshold: float) -> int:
-        return measured_ms if self.peak >= threshold else 0
+        return measured_ms if self.gist.peak >= threshold else 0
 
 
 class Whereabouts(Struct):

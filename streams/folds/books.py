@@ -47,12 +47,23 @@ class Books(Struct):
 
     def add_free(self, terms: Terms, estimated: bool, parts: int, start_ms: int, end_ms: int) -> None:
         self.add(terms, None, "free", estimated, parts * (end_ms - start_ms))
-        account = Account(terms, None, "free", estimated)
+        if parts:
+            self._vacate(start_ms, end_ms, Account(terms, None, "free", estimated), parts)
+
+    def absorb(self, other: "Books", start_ms: int, end_ms: int) -> None:
+        """Takes in the books of one stretch of this length, as if it had been at this time."""
+        self.extend(other.terms[0].terms, start_ms, end_ms)
+        own = self.part_ms
+        for account, part_ms in other.part_ms.items():
+            own[account] = own.get(account, 0) + part_ms
+        for vacancy in other.vacancies:
+            self._vacate(start_ms, end_ms, vacancy.account, vacancy.parts)
+
+    def _vacate(self, start_ms: int, end_ms: int, account: Account, parts: int) -> None:
         last = self.vacancies[-1] if self.vacancies else None
         if last and (last.end_ms, last.parts, last.account) == (start_ms, parts, account):
-            self.vacancies[-1] = Vacancy(last.start_ms, end_ms, account, parts)
-        elif parts:
-            self.vacancies.append(Vacancy(start_ms, end_ms, account, parts))
+            start_ms = self.vacancies.pop().start_ms
+        self.vacancies.append(Vacancy(start_ms, end_ms, account, parts))
 
     def tally(
         self, time_ms: int, cluster: str, node: str, *, provisional: bool, repeats: bool = False

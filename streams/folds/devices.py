@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from schemas.lifecycle import Rules
 from schemas.samples import FROZEN_AFTER_MS, Holder, Reading, Scrape, Values, activity_of, sees_compute
 from schemas.times import HOUR_MS, MINUTE_MS
+from streams.folds.gist import Gist, gist_of
 
 FORGET_AFTER_MS = HOUR_MS
 
@@ -22,7 +23,11 @@ class Span(Struct, gc=False):
     read_ms: int  # when the exporter named those holders
 
 
-class Device(Struct):
+def gist_of_spans(spans: list[Span]) -> Gist:
+    return gist_of([(span.values, span.end_ms - span.start_ms) for span in spans])
+
+
+class Device(Struct, array_like=True):
     """A card or a MIG instance, and the values that still stand for it."""
 
     is_instance: bool
@@ -39,9 +44,10 @@ class Device(Struct):
         self.standing = [older for older in self.standing if not older[1].keys() <= signals]
         self.standing.append((time_ms, reading.values))
         self.slices, self.holders, self.read_ms = reading.slices, reading.holders, time_ms
+        self.count(time_ms, reading.values.get("energy_mj"))
 
-        # A powered card always draws energy. A flat counter means the exporter repeats an old reading.
-        energy_mj = reading.values.get("energy_mj")
+    def count(self, time_ms: int, energy_mj: float | None) -> None:
+        """A powered card always draws energy. A flat counter means the exporter repeats an old reading."""
         if energy_mj is None:
             # A counter that is no longer exported must not keep the card frozen for good.
             if self.flat_seen_ms is not None and time_ms > self.flat_seen_ms + FORGET_AFTER_MS:

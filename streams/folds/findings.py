@@ -54,6 +54,8 @@ def decide(
 ) -> list[IdleEvent]:
     """The events for a pod that is still there at the end of a minute."""
     finding, earlier = holding.window.finding(rules), holding.finding
+    if not (finding or earlier):
+        return []
     events: list[IdleEvent] = []
     # What was found under a higher threshold says nothing of how long the pod has been under this one.
     is_stricter = earlier and round(rules.threshold * 100, 6) < earlier.evidence.threshold_percent

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.columns import Column, Floats, Ints
+from schemas.columns import Bools, Column, Floats, Ints
 from schemas.lifecycle import Rules
 from schemas.samples import ACTIVITY_SIGNALS, FROZEN_AFTER_MS, Reading
 from streams.folds.devices import Device
-from streams.folds.window import ACTIVITY_SCALE, STALLED_UNDER, DeviceMinute, enough_activity_ms
-
-Bools = NDArray[np.bool_]
+from streams.folds.gist import ACTIVITY_SCALE, AT_REST_UNDER, or_none
+from streams.folds.window import DeviceMinute, enough_activity_ms
 
 
 class Minutes:
@@ -40,7 +39,7 @@ class Minutes:
         starts = cuts_ms.searchsorted(edges_ms[:-1])
         activity = reduce(np.fmax, map(column.signal, ACTIVITY_SIGNALS), np.zeros(len(times_ms)))[standing]
         power_watts = column.signal("power_watts")
-        is_at_rest = (np.maximum(column.signal("tensor"), column.signal("dram")) < STALLED_UNDER) & (
+        is_at_rest = (np.maximum(column.signal("tensor"), column.signal("dram")) < AT_REST_UNDER) & (
             power_watts >= 0
         )
         self._peaks = np.maximum.reduceat(activity, starts)
@@ -76,7 +75,7 @@ class Minutes:
         spinning = self._is_at_rest[run] & (peaks >= threshold)
         figures = peaks.tolist(), self._activity_ms[run].tolist(), spinning.tolist()
         return list(
-            map(DeviceMinute, *figures, _or_none(self._power_watts[run]), _or_none(self._memory_mib[run]))
+            map(DeviceMinute, *figures, or_none(self._power_watts[run]), or_none(self._memory_mib[run]))
         )
 
     def catch_up(self, device: Device, run: slice) -> None:
@@ -107,9 +106,3 @@ class Minutes:
         np.add.at(depth, edges_ms.searchsorted(starts_ms, "right") - 1, 1)
         np.add.at(depth, edges_ms.searchsorted(ends_ms, "right"), -1)
         return depth.cumsum()[:-2] > 0
-
-
-def _or_none(values: Floats) -> list[float] | list[None]:
-    """A signal is in all of a run's minutes, or in none."""
-    present: list[float] = values.tolist()
-    return present if present[0] >= 0 else [None] * len(present)

@@ -10,7 +10,7 @@ from schemas.events import OpenFinding
 from schemas.fleet import Terms
 from schemas.lifecycle import Ended, Lost, Node, Pod, Relisted
 from schemas.times import HOUR_MS, LATEST_MS
-from streams.folds.attribution import Whereabouts
+from streams.folds.attribution import Attribution, Track, Whereabouts
 from streams.folds.books import terms_of
 from streams.folds.claims import Sharers, sharers_of
 from streams.folds.ruling import Ruling
@@ -77,6 +77,24 @@ class Occupancy(Struct):
             start_ms = change.time_ms
             self._apply(change)
         return stretches + self._stretches(start_ms, end_ms)
+
+    def tracks(self, stretches: list[Stretch], attribution: Attribution) -> dict[str, list[Track]]:
+        """By pod UID. The report's charts are drawn from these too."""
+        first: dict[str, Stretch] = {}
+        last: dict[str, Stretch] = {}
+        for stretch in stretches:
+            for pod, _ in stretch.stays:
+                first.setdefault(pod.uid, stretch)
+                last[pod.uid] = stretch
+        tracks = {}
+        sharers = sharers_of(self.holdings[uid].pod for uid in last)
+        for uid, stretch in last.items():
+            holding = self.holdings[uid]
+            start_ms, end_ms = first[uid].start_ms, stretch.end_ms
+            tracks[uid] = attribution.tracks(
+                holding.pod, holding.whereabouts, stretch.node, sharers, start_ms, end_ms
+            )
+        return tracks
 
     def next_end_ms(self) -> int:
         """When a pod or the node will end with no further record, or LATEST_MS."""

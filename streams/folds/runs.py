@@ -14,14 +14,15 @@ from schemas.columns import Column
 from schemas.fleet import FleetRecord, Found
 from schemas.lifecycle import LifecycleRecord, Rules
 from schemas.samples import Scrape
-from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS
+from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds import findings, states
-from streams.folds.attribution import Attribution, Track
+from streams.folds.attribution import Track
 from streams.folds.books import Books
-from streams.folds.devices import Span
 from streams.folds.minutes import Minutes
-from streams.folds.node import NodeFold, NodeOutput, NodeState, tracks_of
+from streams.folds.node import NodeFold, NodeOutput
+from streams.folds.node_state import NodeState
 from streams.folds.occupancy import Holding, Stretch
+from streams.folds.routine import settled_tracks, steady_until_ms
 
 
 def fold_columns(
@@ -53,9 +54,8 @@ def fold_columns(
             return out
         now_ms = start_ms + minute * MINUTE_MS
         if not is_odd[minute] and (state := fold.nodes.get(node)):
-            stop = min(
-                breaks[bisect_right(breaks, minute)], (_steady_until_ms(state) - start_ms) // MINUTE_MS
-            )
+            until_ms = steady_until_ms(state.occupancy, now_ms)
+            stop = min(breaks[bisect_right(breaks, minute)], (until_ms - start_ms) // MINUTE_MS)
             plain = {each.device: each for each in devices if each.is_plain[minute]}
             if (found := _fold_run(fold, node, plain, slice(minute, stop), now_ms, runs_since)) is not None:
                 out += found
@@ -79,28 +79,15 @@ class _RunTrack(Track):
         return self.busy_minutes * MINUTE_MS
 
 
-def _steady_until_ms(state: NodeState) -> int:
-    """When a pod, the node or an exemption ends with no further record."""
-    standbys = (each.pod.standby for each in state.occupancy.holdings.values())
-    ends_ms = (each.until_ms or LATEST_MS for each in standbys if each)
-    # What ends with a minute is seen to within that minute.
-    return min([state.occupancy.next_end_ms() - 1, *(ms for ms in ends_ms if ms >= state.asleep_since_ms)])
-
-
 def _is_simple(state: NodeState, plain: dict[str, Minutes], run: slice) -> bool:
-    """Whether it is the same in each minute which devices speak for which pod."""
-    machine, holdings = state.occupancy.machine, state.occupancy.holdings.values()
-    if not (machine and plain and plain.keys() == state.devices.keys()):
+    if plain.keys() != state.devices.keys():
         return False
-    bound_ms = max((each.pod.bound_ms for each in holdings), default=0)
     for key, device in state.devices.items():
         # A card stays frozen for a while after its counter has gone.
         has_counter = plain[key].column.signal("energy_mj")[plain[key].firsts[run.start] - 1] >= 0
-        if device.read_ms < bound_ms or (device.flat_seen_ms is not None and not has_counter):
+        if device.flat_seen_ms is not None and not has_counter:
             return False
-    return all(pool.replicas == 1 for pool in machine.node.pools.values()) and not any(
-        each.estimated or each.pod.devices for each in holdings
-    )
+    return not any(each.pod.devices for each in state.occupancy.holdings.values())
 
 
 def _fold_run(
@@ -115,14 +102,9 @@ def _fold_run(
     if run.stop <= run.start or rules.usage or rules.provisional_minutes or not _is_simple(state, plain, run):
         return None
     end_ms = start_ms + (run.stop - run.start) * MINUTE_MS
-    (stretch,) = state.occupancy.walk([], start_ms, end_ms)
-    spans = {
-        key: [Span(start_ms, end_ms, 0.0, {}, each.holders, each.read_ms)]
-        for key, each in state.devices.items()
-    }
-    tracks = tracks_of(state.occupancy, [stretch], Attribution(state.devices, spans, rules))
-    if any(track.spans and track.device not in plain for own in tracks.values() for track in own):
-        return None  # a stale label leaves it open which device is the pod's
+    if not (settled := settled_tracks(state.occupancy, state.devices, start_ms, end_ms, rules)):
+        return None
+    stretch, tracks = settled
 
     def counted(track: Track) -> Track:
         busy = plain[track.device].busy_minutes(run, rules.threshold) if track.spans else 0

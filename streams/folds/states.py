@@ -15,6 +15,12 @@ from streams.folds.claims import share_of
 from streams.folds.occupancy import Stay, Stretch, standby_reason
 
 
+def books_of(stretch: Stretch, tracks: dict[str, list[Track]], rules: Rules) -> Books:
+    books = Books(stretch.start_ms)
+    book(books, stretch, tracks, rules)
+    return books
+
+
 def book(books: Books, stretch: Stretch, tracks: dict[str, list[Track]], rules: Rules) -> None:
     node, terms, length_ms = stretch.node, stretch.terms, stretch.end_ms - stretch.start_ms
     books.extend(terms, stretch.start_ms, stretch.end_ms)

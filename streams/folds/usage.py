@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
+from math import fsum
 
-from msgspec.structs import astuple
+import numpy as np
 
+from schemas.columns import Floats, Ints
 from schemas.ledger import State
-from schemas.lifecycle import Node, Rules
-from schemas.usage import Census, Load, NodeUsage, PodUsage
-from streams.folds import states
+from schemas.lifecycle import Node
+from schemas.usage import Census, Load, NodeUsage, PodUsage, measured_of
 from streams.folds.attribution import Track
 from streams.folds.books import Books
-from streams.folds.devices import Device, Span
+from streams.folds.devices import Device
+from streams.folds.gist import ABSENT, ACTIVITY_SCALE, Gist, or_none
 from streams.folds.occupancy import Stretch
 
 _DIGITS = 6  # of a card, so that sevenths still add up
@@ -19,89 +21,155 @@ _PROFILE_GB = re.compile(r"[1-9]g\.(\d{1,3})gb")
 _MEMORY_EIGHTHS = {3: 4, 7: 8}  # by compute slices of seven, where the two differ
 
 
+class Scales:
+    """What each measurement of a node counts for, as the last stretch of a minute has it.
+
+    There is a row for each measured track, pod by pod, and then one for each measured device.
+    """
+
+    def __init__(
+        self, last: Stretch, books: Books, tracks: dict[str, list[Track]], devices: dict[str, Device]
+    ) -> None:
+        """`books` are of that stretch alone, so the states are the ledger's."""
+        card_part_ms = last.terms.parts_per_card * (last.end_ms - last.start_ms)
+        cards: dict[str, dict[State, float]] = defaultdict(dict)  # by pod UID; under "" what nobody holds
+        for account, part_ms in books.part_ms.items():
+            uid = account.tenant.uid if account.tenant else ""
+            cards[uid][account.state] = round(part_ms / card_part_ms, _DIGITS)
+        self.node = node = last.node
+        self.free, self.unavailable = cards[""].get("free", 0.0), cards[""].get("unavailable", 0.0)
+        self.uids = [pod.uid for pod, _ in last.stays]
+        self.frameworks = [pod.custody.framework if pod.custody else "" for pod, _ in last.stays]
+        self.cards = [cards[uid] for uid in self.uids]
+        self.measured_cards = list(map(measured_of, self.cards))
+        self.allocated = sum(sum(own.values()) for own in self.cards)
+
+        self.tracks: list[Track] = []
+        self.devices = sorted(devices)
+        # Whose sum it goes into, its cards, the MiB that its device has, and how many devices it stands for.
+        rows = []
+        for number, uid in enumerate(self.uids):
+            for track in (track for track in tracks[uid] if track.spans):
+                pool = node.pool(track.resource)
+                slices, count = pool.slices or node.card_slices, track.units / pool.replicas
+                capacity_mib = _capacity_mib(node, slices, track.resource)
+                rows.append((number, count * slices / node.card_slices, capacity_mib, max(1, count)))
+                self.tracks.append(track)
+        for key in self.devices:
+            slices = devices[key].slices if devices[key].is_instance else node.card_slices
+            rows.append((len(self.uids), slices / node.card_slices, _capacity_mib(node, slices), 1))
+        self.rows: Floats = np.array(rows, float).reshape(-1, 4)
+
+
 class Meter:
-    """One minute of one partition."""
+    """One minute of one partition. All its nodes are weighed at once, at the end."""
 
     def __init__(self, start_ms: int) -> None:
-        self.nodes: dict[str, NodeUsage] = {}
-        self._census = Census(time_ms=start_ms, load=Load())
+        self._start_ms = start_ms
+        self._scales: list[Scales] = []
+        # For each row of those scales: activity_ms, measured_ms and memory_mib.
+        self._levels: list[Floats] = []
+
+    def names(self) -> set[str]:
+        return {each.node.node for each in self._scales}
+
+    def read(self, scales: Scales, gists: dict[str, Gist]) -> None:
+        """Takes in a node, with the gists of its devices."""
+        rows = [track.gist for track in scales.tracks] + [gists[key] for key in scales.devices]
+        levels = [(each.activity_ms, each.measured_ms, each.memory_mib) for each in rows]
+        self.read_many([scales], np.array(levels, float).reshape(-1, 3))
+
+    def read_many(self, scales: list[Scales], levels: Floats) -> None:
+        self._scales += scales
+        self._levels.append(levels)
 
     def records(self) -> list[NodeUsage | Census]:
-        return [*self.nodes.values(), self._census] if self.nodes else []
-
-    def read(
-        self,
-        last: Stretch,
-        tracks: dict[str, list[Track]],
-        devices: dict[str, Device],
-        spans: dict[str, list[Span]],
-        rules: Rules,
-    ) -> None:
-        """Takes in a node, as it is in the last stretch of the minute."""
-        node, census, cards = last.node, self._census, _cards(last, tracks, rules)
-        pods = []
-        for pod, _ in last.stays:
-            pods.append(_pod_usage(pod.uid, cards[pod.uid], tracks[pod.uid], node))
-            framework = pod.custody.framework if pod.custody else ""
-            census.frameworks.setdefault(framework, Load()).add(pods[-1].load())
-            census.allocated += sum(cards[pod.uid].values())
-        load = Load()
-        for key, own in spans.items():
-            slices = devices[key].slices if devices[key].is_instance else node.card_slices
-            load.add(_load(own, slices / node.card_slices, _capacity_mib(node, slices)))
-        census.cards += node.cards
-        census.load.add(load)
-        if whole := int(free := cards[""].get("free", 0.0)):
-            by_count = census.free_nodes.setdefault(node.gpu_model, {})
-            by_count[whole] = by_count.get(whole, 0) + 1
-        self.nodes[node.node] = NodeUsage(
-            time_ms=census.time_ms,
-            node=node.node,
-            gpu_model=node.gpu_model,
-            free=free,
-            unavailable=cards[""].get("unavailable", 0.0),
-            load=Load(*(round(each, _DIGITS) for each in astuple(load))),
-            pods=tuple(pods),
+        if not (scales := self._scales):
+            return []
+        # Each pod has a sum, and after its pods so has each node.
+        ends = np.cumsum([len(each.uids) + 1 for each in scales])
+        sums = _sums(scales, np.concatenate(self._levels), firsts=np.append(0, ends[:-1]), count=ends[-1])
+        is_pod = np.isin(np.arange(ends[-1]), ends - 1, invert=True)
+        gpu_sum, gpu_cards, memory_sum, memory_cards, used_mib, with_memory = sums[:, is_pod]
+        gpu_percents, memory_percents = _percents(gpu_sum, gpu_cards), _percents(memory_sum, memory_cards)
+        pods = list(
+            map(
+                PodUsage,
+                [uid for each in scales for uid in each.uids],
+                [cards for each in scales for cards in each.cards],
+                or_none(gpu_percents),
+                or_none(memory_percents),
+                or_none(np.where(with_memory > 0, np.rint(used_mib), ABSENT).astype(np.int64)),
+            )
         )
+        loads, nodes, first = sums[:4, ends - 1], [], 0
+        for each, load in zip(scales, map(Load, *loads.round(_DIGITS).tolist()), strict=True):
+            nodes.append(
+                NodeUsage(
+                    time_ms=self._start_ms,
+                    node=each.node.node,
+                    gpu_model=each.node.gpu_model,
+                    free=each.free,
+                    unavailable=each.unavailable,
+                    load=load,
+                    pods=tuple(pods[first : (first := first + len(each.uids))]),
+                )
+            )
+        nodes.sort(key=lambda usage: usage.node)
+        census = Census(
+            time_ms=self._start_ms,
+            cards=sum(each.node.cards for each in scales),
+            allocated=fsum(each.allocated for each in scales),
+            load=_total(loads),
+            frameworks=_by_framework(scales, gpu_percents, memory_percents),
+            free_nodes=_free_nodes(nodes),
+        )
+        return [*nodes, census]
 
 
-def _cards(stretch: Stretch, tracks: dict[str, list[Track]], rules: Rules) -> dict[str, dict[State, float]]:
-    """By pod UID, and under "" what nobody holds. The states are the ledger's, from the same code."""
-    books = Books(stretch.start_ms)
-    states.book(books, stretch, tracks, rules)
-    card_part_ms = stretch.terms.parts_per_card * (stretch.end_ms - stretch.start_ms)
-    cards: dict[str, dict[State, float]] = defaultdict(dict)
-    for account, part_ms in books.part_ms.items():
-        uid = account.tenant.uid if account.tenant else ""
-        cards[uid][account.state] = round(part_ms / card_part_ms, _DIGITS)
-    return cards
+def _sums(scales: list[Scales], levels: Floats, firsts: Ints, count: int) -> Floats:
+    """In rows: the four fields of `Load`, the MiB in use, and how many devices tell that."""
+    owners, cards, capacity_mib, devices = np.concatenate([each.rows for each in scales]).T
+    owners = owners.astype(np.int64) + np.repeat(firsts, [len(each.rows) for each in scales])
+    activity_ms, measured_ms, used_mib = levels.T
+    has_memory = used_mib >= 0
+    memory_cards = cards * (has_memory & (capacity_mib > 0))
+    terms = [
+        100 * activity_ms / (measured_ms * ACTIVITY_SCALE) * cards,
+        cards,
+        100 * np.minimum(1, used_mib / np.maximum(1, capacity_mib)) * memory_cards,
+        memory_cards,
+        used_mib * devices * has_memory,
+        has_memory,
+    ]
+    return np.array([np.bincount(owners, each, count) for each in terms], float)
 
 
-def _pod_usage(uid: str, cards: dict[State, float], tracks: list[Track], node: Node) -> PodUsage:
-    load, memory_mib = Load(), []
-    for track in tracks:
-        pool = node.pool(track.resource)
-        slices, devices = pool.slices or node.card_slices, track.units / pool.replicas
-        capacity_mib = _capacity_mib(node, slices, track.resource)
-        load.add(_load(track.spans, devices * slices / node.card_slices, capacity_mib))
-        if (used_mib := _memory_mib(track.spans)) is not None:
-            memory_mib.append(used_mib * max(1, devices))
-    total_mib = round(sum(memory_mib)) if memory_mib else None
-    return PodUsage(uid, cards, load.gpu_percent, load.memory_percent, total_mib)
+def _percents(sums: Floats, cards: Floats) -> Floats:
+    percents: Floats = np.divide(sums, cards, out=np.full(len(sums), ABSENT), where=cards > 0)
+    return percents.round(1)
 
 
-def _load(spans: list[Span], cards: float, capacity_mib: float) -> Load:
-    load = Load()
-    if measured_ms := sum(span.end_ms - span.start_ms for span in spans):
-        activity = sum(span.activity * (span.end_ms - span.start_ms) for span in spans) / measured_ms
-        load.gpu_sum, load.gpu_cards = 100 * activity * cards, cards
-    if capacity_mib and (used_mib := _memory_mib(spans)) is not None:
-        load.memory_sum, load.memory_cards = 100 * min(1, used_mib / capacity_mib) * cards, cards
-    return load
+def _total(loads: Floats) -> Load:
+    """Summed exactly, so that the order in which the nodes were read makes no difference."""
+    return Load(*map(fsum, loads.tolist()))
 
 
-def _memory_mib(spans: list[Span]) -> float | None:
-    return next((span.values["memory_mib"] for span in reversed(spans) if "memory_mib" in span.values), None)
+def _by_framework(scales: list[Scales], gpu_percents: Floats, memory_percents: Floats) -> dict[str, Load]:
+    frameworks = np.array([name for each in scales for name in each.frameworks], object)
+    cards = np.array([cards for each in scales for cards in each.measured_cards])
+    gpu_cards, memory_cards = cards * (gpu_percents >= 0), cards * (memory_percents >= 0)
+    loads = np.array([gpu_percents * gpu_cards, gpu_cards, memory_percents * memory_cards, memory_cards])
+    return {name: _total(loads[:, frameworks == name]) for name in sorted(set(frameworks))}
+
+
+def _free_nodes(nodes: list[NodeUsage]) -> dict[str, dict[int, int]]:
+    free_nodes: dict[str, dict[int, int]] = {}
+    for node in nodes:
+        if whole := int(node.free):
+            by_count = free_nodes.setdefault(node.gpu_model, {})
+            by_count[whole] = by_count.get(whole, 0) + 1
+    return free_nodes
 
 
 def _capacity_mib(node: Node, slices: int, resource: str = "") -> float:

@@ -1,18 +1,17 @@
 """A pod's last few minutes, and the finding that they support."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from msgspec import Struct, field
 
 from schemas.events import Evidence, Finding, GpuEvidence
 from schemas.lifecycle import Rules
-from schemas.samples import Signal
 from schemas.times import MINUTE_MS
 from streams.folds.attribution import Track
+from streams.folds.gist import ACTIVITY_SCALE, Gist
 
-STALLED_UNDER = 0.01  # of tensor and memory activity
-# Means are summed in whole numbers, so that one exactly at the threshold is never just under it.
-ACTIVITY_SCALE = 10**12
+_PEAK, _ACTIVITY_MS = attrgetter("peak"), attrgetter("activity_ms")
 
 
 class DeviceMinute(Struct, array_like=True, gc=False):
@@ -29,10 +28,11 @@ class Window(Struct):
     devices: dict[str, list[DeviceMinute]] = field(default_factory=dict)
     peak_power_watts: float = 0.0  # of any of its devices, over the pod's life
 
-    def add(self, tracks: list[Track], start_ms: int, rules: Rules) -> None:
-        minutes = {track.device: [_summarise(track, rules)] for track in tracks}
-        is_measured = all(track.measured_ms(start_ms, start_ms + MINUTE_MS) == MINUTE_MS for track in tracks)
-        self.take(minutes, tracks, rules, is_measured=is_measured)
+    def add(self, tracks: list[Track], rules: Rules) -> None:
+        minutes = {track.device: [_minute_of(track.gist, rules)] for track in tracks}
+        self.take(
+            minutes, tracks, rules, is_measured=all(each.gist.measured_ms == MINUTE_MS for each in tracks)
+        )
 
     def take(
         self, minutes: dict[str, list[DeviceMinute]], tracks: list[Track], rules: Rules, *, is_measured: bool
@@ -40,32 +40,41 @@ class Window(Struct):
         """`minutes` sum up the tracks by device, for one minute or for several that were measured alike."""
         watts = [minute.power_watts or 0.0 for own in minutes.values() for minute in own]
         self.peak_power_watts = max([self.peak_power_watts, *watts])
-        if not is_measured:
-            minutes = {}
+        self.follow(tracks if is_measured else [])
+        for device, kept in self.devices.items():
+            kept += minutes[device]
+            del kept[: -rules.window_minutes]
+
+    def follow(self, tracks: list[Track]) -> None:
+        """Starts anew, unless these are the devices that it has."""
         # What held for every card that a replica could be on holds for the one that now names it.
-        if len(minutes) == len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
+        if len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
             self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
-        if minutes.keys() != self.devices.keys():
-            self.devices = {device: [] for device in sorted(minutes)}
-        for device, own in minutes.items():
-            self.devices[device] += own
-            del self.devices[device][: -rules.window_minutes]
+        if (devices := {track.device for track in tracks}) != self.devices.keys():
+            self.devices = {device: [] for device in sorted(devices)}
 
     def is_whole(self, rules: Rules) -> bool:
-        return any(len(minutes) == rules.window_minutes for minutes in self.devices.values())
+        """Every device has as many minutes as any other."""
+        return len(next(iter(self.devices.values()), ())) == rules.window_minutes
 
     def finding(self, rules: Rules) -> Finding | None:
         if not self.is_whole(rules):
             return None
-        everything = [minute for minutes in self.devices.values() for minute in minutes]
-        if all(minute.peak < rules.threshold for minute in everything):
-            return "idle"
         enough = enough_activity_ms(rules.threshold, rules.window_minutes)
-        if any(sum(minute.activity_ms for minute in minutes) < enough for minutes in self.devices.values()):
-            return "underused"
-        if all(m.spinning and (m.power_watts or 0.0) < self.peak_power_watts / 2 for m in everything):
-            return "stalled"
-        return None
+        is_quiet, is_underused, is_spinning = True, False, True
+        for minutes in self.devices.values():
+            # For most devices that work, the last minute alone settles all three.
+            last = minutes[-1]
+            if is_quiet:
+                is_quiet = last.peak < rules.threshold and max(map(_PEAK, minutes)) < rules.threshold
+            if last.activity_ms < enough and not is_underused:
+                is_underused = sum(map(_ACTIVITY_MS, minutes)) < enough
+            if is_spinning:
+                is_spinning = last.spinning and all(map(self._is_stalled, minutes))
+        return "idle" if is_quiet else "underused" if is_underused else "stalled" if is_spinning else None
+
+    def _is_stalled(self, minute: DeviceMinute) -> bool:
+        return minute.spinning and (minute.power_watts or 0.0) < self.peak_power_watts / 2
 
     def evidence(self, rules: Rules) -> Evidence:
         full = ACTIVITY_SCALE * rules.window_minutes * MINUTE_MS
@@ -87,19 +96,12 @@ def enough_activity_ms(threshold: float, window_minutes: int) -> int:
     return round(threshold * ACTIVITY_SCALE) * window_minutes * MINUTE_MS
 
 
-def _summarise(track: Track, rules: Rules) -> DeviceMinute:
-    def highest(signal: Signal) -> float | None:
-        return _highest([span.values.get(signal) for span in track.spans])
-
-    peak = track.peak
-    spinning = peak >= rules.threshold and all(
-        span.values.get("tensor", 1.0) < STALLED_UNDER
-        and span.values.get("dram", 1.0) < STALLED_UNDER
-        and "power_watts" in span.values
-        for span in track.spans
+def _minute_of(gist: Gist, rules: Rules) -> DeviceMinute:
+    watts, mib = gist.peak_power_watts, gist.peak_memory_mib
+    spinning = gist.is_at_rest and gist.peak >= rules.threshold
+    return DeviceMinute(
+        gist.peak, gist.activity_ms, spinning, watts if watts >= 0 else None, mib if mib >= 0 else None
     )
-    activity_ms = sum([round(s.activity * ACTIVITY_SCALE) * (s.end_ms - s.start_ms) for s in track.spans])
-    return DeviceMinute(peak, activity_ms, spinning, highest("power_watts"), highest("memory_mib"))
 
 
 def _highest(values: Iterable[float | None]) -> float | None:

@@ -18,6 +18,7 @@ from sinks.ledger.totals import Totals
 from streams.folds import node
 from streams.folds.consolidation.fold import ConsolidationFold
 from streams.folds.fleet import FleetFold
+from streams.folds.node_state import NodeState
 from streams.stage import AbridgedFleetStage, Stage
 from tests.folds.delivery import deliver
 from tests.folds.histories import START_MS, histories
@@ -67,7 +68,7 @@ def long_histories(draw):
 def sleepless(history):
     with (
         patch.object(Stage, "_next_minute_ms", lambda stage: max(stage.folded_until_ms, START_MS)),
-        patch.object(node, "_due_ms", lambda state, _: state.asleep_since_ms),
+        patch.object(NodeState, "due_ms", lambda state, _: state.asleep_since_ms),
     ):
         return deliver(history)
 

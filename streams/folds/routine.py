@@ -1,0 +1,190 @@
+"""What stays the same about a node from minute to minute, so that only its values need be looked at.
+
+In most minutes no pod comes or goes, and the exporter prints the same cards with the same labels. Which
+device speaks for which pod is then worked out once, and so is what such a minute books. The outputs and
+the state are those of the long way, so a routine is not checkpointed.
+"""
+
+from operator import attrgetter
+
+import numpy as np
+
+from schemas.fleet import Found
+from schemas.lifecycle import Rules
+from schemas.samples import FROZEN_AFTER_MS, Reading, Scrape, sees_compute
+from schemas.times import LATEST_MS, MINUTE_MS
+from streams.folds import findings, states
+from streams.folds.attribution import Attribution, Track
+from streams.folds.devices import Device, Span
+from streams.folds.gist import Gist
+from streams.folds.occupancy import Occupancy, Stretch
+from streams.folds.usage import Scales
+from streams.folds.window import DeviceMinute, Window
+
+Settled = tuple[Stretch, dict[str, list[Track]]]
+
+# The bits of a track's mood in a minute. The first is by the cluster's threshold, the others by its pod's.
+BUSY = 1
+STRONG = 2  # a window of such minutes gives no finding
+QUIET = 4  # a window of such minutes is idle
+
+_LABELS, _FLAT_SINCE_MS = attrgetter("uuid", "instance", "slices", "holders"), attrgetter("flat_since_ms")
+
+
+class Routine:
+    """It lasts until a record about the node comes, or a scrape is not like the others."""
+
+    def __init__(
+        self,
+        occupancy: Occupancy,
+        devices: dict[str, Device],
+        like: list[Reading],
+        settled: Settled,
+        rules: Rules,
+    ) -> None:
+        self._stretch, self._tracks = settled
+        self._until_ms = steady_until_ms(occupancy, self._stretch.start_ms)
+        self._rules, self._by_key = rules, devices
+        self._labels = list(map(_LABELS, like))
+        self._numbers = {each.device: number for number, each in enumerate(like)}
+        self.devices = [devices[key] for key in self._numbers]
+        self._counted = [each for each in self.devices if "energy_mj" in each.standing[0][1]]
+        self._pods = [
+            (holding, self._tracks[uid], holding.ruling.applied_to(rules))
+            for uid, holding in occupancy.holdings.items()
+        ]
+        self._measured = [
+            (each, track, own) for each, tracks, own in self._pods for track in tracks if track.spans
+        ]
+        self.track_devices = np.array(
+            [self._numbers[track.device] for _, track, _ in self._measured], np.int64
+        )
+        self.track_thresholds = np.array([own.threshold for _, _, own in self._measured], float)
+        self._longest_window = max((own.window_minutes for _, _, own in self._pods), default=0)
+        self._windows: list[tuple[Window, list[DeviceMinute], int]] = []  # for each measured track
+        self._moods: bytes | None = None
+        self._calm_minutes = 0  # for which every track has been strong or quiet, and the same
+
+    def expects(self, scrapes: list[Scrape], end_ms: int) -> bool:
+        """Whether these, oldest first, leave no doubt that each device was measured for the whole minute."""
+        gap_ms, last_ms = self._rules.max_sample_gap_ms, self.devices[0].read_ms
+        for scrape in scrapes:
+            if not last_ms < scrape.time_ms <= last_ms + gap_ms:
+                return False
+            if list(map(_LABELS, scrape.readings)) != self._labels:
+                return False
+            last_ms = scrape.time_ms
+        moved_ms = min(map(_FLAT_SINCE_MS, self._counted), default=end_ms)
+        return end_ms < self._until_ms and end_ms <= last_ms + gap_ms and end_ms <= moved_ms + FROZEN_AFTER_MS
+
+    def read(self, scrapes: list[Scrape], *, is_rising: bool) -> None:
+        """Leaves the devices as `measure` would. If every counter kept rising, the last scrape says all."""
+        for scrape in scrapes[-1:] if is_rising else scrapes:
+            time_ms = scrape.time_ms
+            for device, reading in zip(self.devices, scrape.readings, strict=True):
+                device.read_ms, device.standing[0] = time_ms, (time_ms, reading.values)
+                device.count(time_ms, reading.values.get("energy_mj"))
+
+    def take(self, minutes: list[DeviceMinute], moods: bytes, end_ms: int) -> list[Found]:
+        """Takes a minute and a mood for each measured track. `books` and `scales` are then that minute's."""
+        if moods != self._moods:
+            self._change(moods)
+        for (window, kept, length), minute in zip(self._windows, minutes, strict=True):
+            kept.append(minute)
+            del kept[:-length]
+            if minute.power_watts and minute.power_watts > window.peak_power_watts:
+                window.peak_power_watts = minute.power_watts
+        self._calm_minutes += self._is_calm
+        if self._calm_minutes > self._longest_window:
+            return []  # each window is like the last
+        worked = {
+            holding.pod.uid
+            for (holding, _, rules), minute in zip(self._measured, minutes, strict=True)
+            if minute.peak >= rules.threshold
+        }
+        node, sharers, events = self._stretch.node, self._stretch.sharers, []
+        for holding, _, rules in self._pods:
+            events += findings.decide(holding, node, sharers, holding.pod.uid in worked, end_ms, rules)
+        return [Found(time_ms=end_ms - MINUTE_MS, event=event) for event in events]
+
+    def _change(self, moods: bytes) -> None:
+        if self._moods is None:
+            for holding, tracks, _ in self._pods:
+                holding.window.follow(tracks if all(track.spans for track in tracks) else [])
+            self._windows = [
+                (holding.window, holding.window.devices.get(track.device, []), rules.window_minutes)
+                for holding, track, rules in self._measured
+            ]
+        if self._moods is None or any(
+            (old ^ new) & BUSY for old, new in zip(self._moods, moods, strict=True)
+        ):
+            self._book(moods)
+        self._moods, self._calm_minutes = moods, 0
+        self._is_calm = all(mood & (STRONG | QUIET) for mood in moods)
+
+    def _book(self, moods: bytes) -> None:
+        """One minute's books differ from another's only in which tracks were busy."""
+        for (_, track, _), mood in zip(self._measured, moods, strict=True):
+            track.gist = Gist(MINUTE_MS, peak=1.0 if mood & BUSY else 0.0)
+        self.books = states.books_of(self._stretch, self._tracks, self._rules)
+        if self._rules.usage:
+            self.scales = Scales(self._stretch, self.books, self._tracks, self._by_key)
+            keys = [track.device for track in self.scales.tracks] + self.scales.devices
+            self.row_devices = np.array([self._numbers[key] for key in keys], np.int64)
+
+
+def routine_of(
+    occupancy: Occupancy, devices: dict[str, Device], like: list[Reading], start_ms: int, rules: Rules
+) -> Routine | None:
+    """From `start_ms` on, if all that stands for the devices is one scrape with readings `like` these."""
+    if not like or sorted(each.device for each in like) != sorted(devices):
+        return None
+    read_ms = devices[like[0].device].read_ms
+    for reading in like:
+        if len((device := devices[reading.device]).standing) != 1:
+            return None
+        values = device.standing[0][1]
+        if not (
+            (device.read_ms, device.slices, device.holders) == (read_ms, reading.slices, reading.holders)
+            and sees_compute(values, is_instance=device.is_instance)
+            # A card stays frozen for a while after its counter has gone.
+            and (device.flat_seen_ms is None or "energy_mj" in values)
+        ):
+            return None
+    settled = settled_tracks(occupancy, devices, start_ms, start_ms + MINUTE_MS, rules)
+    return settled and Routine(occupancy, devices, like, settled, rules)
+
+
+def steady_until_ms(occupancy: Occupancy, from_ms: int) -> int:
+    """When a pod, the node or an exemption ends with no further record."""
+    standbys = (each.pod.standby for each in occupancy.holdings.values())
+    ends_ms = (each.until_ms or LATEST_MS for each in standbys if each)
+    # What ends with a minute is seen to within that minute.
+    return min([occupancy.next_end_ms() - 1, *(ms for ms in ends_ms if ms >= from_ms)])
+
+
+def settled_tracks(
+    occupancy: Occupancy, devices: dict[str, Device], start_ms: int, end_ms: int, rules: Rules
+) -> Settled | None:
+    """The tracks of a time in which every device is measured throughout, under the labels that it has now.
+
+    Their spans have no values. None if it depends on the values, or on the time, whose a device is.
+    """
+    machine, holdings = occupancy.machine, occupancy.holdings.values()
+    if not (machine and devices) or steady_until_ms(occupancy, start_ms) < end_ms:
+        return None
+    read_ms = min(device.read_ms for device in devices.values())
+    if any(pool.replicas > 1 for pool in machine.node.pools.values()) or any(
+        each.estimated or each.pod.bound_ms > read_ms for each in holdings
+    ):
+        return None
+    (stretch,) = occupancy.walk([], start_ms, end_ms)
+    spans = {
+        key: [Span(start_ms, end_ms, 0.0, {}, each.holders, each.read_ms)] for key, each in devices.items()
+    }
+    tracks = occupancy.tracks([stretch], Attribution(devices, spans, rules))
+    for own in tracks.values():
+        keys = [track.device for track in own if track.spans]
+        if len(devices.keys() & keys) < len(keys):
+            return None  # a stale label leaves it open which device is the pod's
+    return stretch, tracks
