@@ -4,7 +4,8 @@ Nodes have eight cards, split among pods of 1, 2, 4 and 8. About a tenth of the 
 pods 85% work, with values that change at every sample, and the rest sit idle. Training pods belong to a Job
 each, servers to a Deployment, and notebooks to a StatefulSet. Each node also has three daemons and two pods
 without GPUs. For each 1,000 GPUs one pod waits for a whole node, and is stranded. Every minute 1% of all
-these pods go, and new ones take their places.
+these pods go, and new ones take their places. With `karpenter`, all nodes are in one NodePool that may move
+pods to consolidate; it has not come to remove any.
 
 Kubernetes objects pass through the real connector's joins. Samples are made as the DCGM connector's records.
 """
@@ -35,7 +36,7 @@ NAMESPACES, TEAMS = 200, 50
 DAEMONS = "device-plugin", "dcgm-exporter", "node-exporter"
 PLAIN_PODS_A_NODE = 2
 GPUS_A_WAITING_POD = 1000
-FREE_SHARE, IDLE_SHARE = 0.12, 0.15  # of the places for pods of under 8 cards; of GPU pods
+FREE_SHARE, IDLE_SHARE = 0.2, 0.15  # of each node's places but the first; of GPU pods
 _SPLITS = [(8,), (4, 4), (4, 2, 1, 1), (2, 2, 1, 1, 1, 1), (1,) * 8]
 
 # A config that prices every node and has a rule for every pod, so that no fold is spared its work.
@@ -75,9 +76,20 @@ class Place:
 class Fleet:
     """`first_events` gives all that exists at the start. Then call `events` and `scrapes` in time order."""
 
-    def __init__(self, gpus, *, seed=1, start_ms=START_MS, churn=0.01, waiting=None):
-        self.start_ms, self.churn = start_ms, churn
+    def __init__(
+        self,
+        gpus,
+        *,
+        seed=1,
+        start_ms=START_MS,
+        churn=0.01,
+        waiting=None,
+        karpenter=False,
+        namespaces=NAMESPACES,
+    ):
+        self.start_ms, self.churn, self._karpenter = start_ms, churn, karpenter
         self._chance, self._noise, self._numbers = random.Random(seed), random.Random(seed), count()
+        self._namespaces = namespaces
         self._owed = 0.0  # the part of a pod that was due to change and has not
         self._shared_owners = {}
         self.nodes = {}  # by name: the places that make up its cards
@@ -85,9 +97,8 @@ class Fleet:
         self.places = [Place("waiting", cards=CARDS) for _ in range(waiting)]
         for number in range(gpus // CARDS):
             node = f"node-{number:05}"
-            self.nodes[node] = own = [
-                Place(self._role(cards), node, cards) for cards in self._chance.choice(_SPLITS)
-            ]
+            split = enumerate(self._chance.choice(_SPLITS))
+            self.nodes[node] = own = [Place(self._role(index), node, cards) for index, cards in split]
             self.places += [place for place in own if place.role != "free"]
             self.places += [Place(role, node) for role in (*DAEMONS, *["plain"] * PLAIN_PODS_A_NODE)]
         self._energy_mj = {node: [1e9] * CARDS for node in self.nodes}
@@ -98,12 +109,14 @@ class Fleet:
 
     def first_events(self) -> Iterator[Event]:
         created_ms = self.start_ms - HOUR_MS
-        for number in range(NAMESPACES):
+        for number in range(self._namespaces):
             labels = {"team": f"team-{number % TEAMS}"}
             namespace = objects.kube("v1", "Namespace", f"namespace-{number}", labels=labels)
             yield Event(self.start_ms, self._stamp(namespace, created_ms))
         for number, name in enumerate(self.nodes):
-            yield Event(self.start_ms, self._stamp(_node(name, number), created_ms))
+            node = self._stamp(_node(name, number), created_ms)
+            for document in _managed(node, number) if self._karpenter else [node]:
+                yield Event(self.start_ms, document)
         for place in self.places:
             yield from (Event(self.start_ms, document) for document in self._fill(place, created_ms))
 
@@ -143,15 +156,15 @@ class Fleet:
             scrapes.append(Scrape(time_ms + int(500 * noise()), node, readings))
         return scrapes
 
-    def _role(self, cards):
-        if cards < CARDS and self._chance.random() < FREE_SHARE:
+    def _role(self, index):
+        if index and self._chance.random() < FREE_SHARE:
             return "free"
         return self._chance.choices(["train", "serve", "notebook"], [5, 3, 2])[0]
 
     def _fill(self, place, time_ms):
         """Puts a new pod in the place. Yields its owners, where they are new, and then the pod."""
         role, chance = place.role, self._chance
-        namespace = "gpu-operator" if role in DAEMONS else f"namespace-{chance.randrange(NAMESPACES)}"
+        namespace = "gpu-operator" if role in DAEMONS else f"namespace-{chance.randrange(self._namespaces)}"
         name = f"{namespace}/{role}-{next(self._numbers)}"
         if role in ("train", "waiting", "notebook"):
             kind = ("apps/v1", "StatefulSet") if role == "notebook" else ("batch/v1", "Job")
@@ -209,6 +222,18 @@ def _node(name, number):
     resources = {objects.GPU: CARDS, "cpu": 192, "memory": "2Ti", "pods": 110}
     spec = {"providerID": f"aws:///us-east-1a/i-{number:017x}"}
     return objects.node(name, CARDS, labels=labels, resources=resources, spec=spec)
+
+
+def _managed(node, number):
+    """The node as Karpenter would have it, with its NodeClaim, and with the first of them the NodePool."""
+    api, metadata = "karpenter.sh/v1", node["metadata"]
+    if not number:
+        disruption = {"consolidationPolicy": "WhenEmptyOrUnderutilized", "consolidateAfter": "10m"}
+        yield objects.kube(api, "NodePool", "gpu", spec={"disruption": disruption})
+    metadata["labels"] |= {"karpenter.sh/nodepool": "gpu", "karpenter.sh/initialized": "true"}
+    yield node
+    status = {"nodeName": metadata["name"], "providerID": node["spec"]["providerID"]}
+    yield objects.kube(api, "NodeClaim", f"gpu-{number}", labels=metadata["labels"], spec={}, status=status)
 
 
 class Minute(NamedTuple):
