@@ -18,8 +18,11 @@ SignedAmount = Annotated[
 
 def to_amount(units: int, digits: int) -> str:
     """Writes a count of 10^-digits as a plain decimal."""
-    whole, part = divmod(abs(units), 10**digits)
-    return f"{'-' if units < 0 else ''}{whole}.{part:0{digits}d}".rstrip("0").removesuffix(".")
+    if units < 0:
+        return f"-{to_amount(-units, digits)}"
+    text = str(units).zfill(digits + 1)
+    point = len(text) - digits
+    return f"{text[:point]}.{text[point:]}".rstrip("0").removesuffix(".")
 
 
 def to_money(exact: Fraction) -> str:

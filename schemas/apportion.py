@@ -2,18 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from math import lcm
 
 
 def apportion(whole: Fraction, shares: Mapping[str, Fraction], digits: int) -> dict[str, int]:
     """Rounds `whole` once, to 10^-digits, and splits it by largest remainder. Ties go by key."""
-    if sum(shares.values()) != whole:
-        raise ArithmeticError(f"shares add up to {sum(shares.values())}, not to {whole}")
+    per_one = lcm(whole.denominator, *(share.denominator for share in shares.values()))
+    parts = {key: share.numerator * (per_one // share.denominator) for key, share in shares.items()}
+    return apportion_parts(int(whole * per_one), parts, per_one, digits)
+
+
+def apportion_parts(whole: int, shares: Mapping[str, int], per_one: int, digits: int) -> dict[str, int]:
+    """The same, for amounts that are counted in parts of 1 / `per_one`. Fractions are many times slower."""
+    if (total := sum(shares.values())) != whole:
+        raise ArithmeticError(
+            f"shares add up to {Fraction(total, per_one)}, not to {Fraction(whole, per_one)}"
+        )
     scale = 10**digits
-    split = {key: divmod(share * scale, 1) for key, share in shares.items()}
-    units = {key: floor for key, (floor, _) in split.items()}
-    spare = round(whole * scale) - sum(units.values())
-    for key in sorted(split, key=lambda key: (-split[key][1], key))[:spare]:
-        units[key] += 1
+    units = {key: share * scale // per_one for key, share in shares.items()}
+    rounded, rest = divmod(whole * scale, per_one)
+    rounded += 2 * rest + rounded % 2 > per_one  # a half goes to the even number
+    if spare := rounded - sum(units.values()):
+        for _, key in sorted([(-(share * scale % per_one), key) for key, share in shares.items()])[:spare]:
+            units[key] += 1
     return units
 
 

@@ -4,6 +4,7 @@ A thing is sent again whenever any of its fields changes, and replaces the one o
 """
 
 from fractions import Fraction
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -55,9 +56,13 @@ class Host(Named, kw_only=True):
         return units * pool_of(self.pools, resource).share_of_card(self.card_slices)
 
     def cards_of(self, requests: Resources) -> Fraction:
-        return sum(
-            (self.cards_in(name, units) for name, units in requests.items() if is_gpu(name)), Fraction(0)
-        )
+        units = [(amount, pool_of(self.pools, name)) for name, amount in requests.items() if is_gpu(name)]
+        return _cards_of(self.card_slices, *units)
+
+
+@lru_cache(maxsize=1024)  # fractions are slow, and few pods differ
+def _cards_of(card_slices: int, *units: tuple[int, Pool]) -> Fraction:
+    return sum((amount * pool.share_of_card(card_slices) for amount, pool in units), Fraction(0))
 
 
 class Resident(Named, kw_only=True):

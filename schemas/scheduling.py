@@ -37,6 +37,11 @@ def is_gpu(resource: str) -> bool:
     return _GPU_RESOURCE.fullmatch(resource) is not None
 
 
+@lru_cache(maxsize=1024)
+def _gpus_among(*resources: str) -> tuple[str, ...]:
+    return tuple(sorted(filter(is_gpu, resources)))
+
+
 def mig_slices(resource: str) -> int:
     """The compute slices of the MIG profile in a resource's name, or 0 if it names none."""
     match = _MIG_SLICES.search(resource)
@@ -109,7 +114,8 @@ class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def gpu_resource(self) -> str | None:
         """Of several, the one with the most units."""
-        return max(filter(is_gpu, sorted(self.requests)), key=self.requests.__getitem__, default=None)
+        names = _gpus_among(*self.requests)
+        return names[0] if len(names) == 1 else max(names, key=self.requests.__getitem__) if names else None
 
     @property
     def gpus(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Annotated, Self
 
 from msgspec import Meta
@@ -54,6 +55,7 @@ def epoch_ms(number: float) -> int:
     raise ValueError(f"{number} is not a time in seconds or milliseconds since 1970")
 
 
+@lru_cache(maxsize=256)  # the events of one minute name the same few instants
 def format_time(time_ms: int) -> str:
     """RFC 3339, with milliseconds only where there are any."""
     moment = _EPOCH + timedelta(milliseconds=time_ms)

@@ -68,6 +68,7 @@ class Stage(ABC):
         fresh = Snapshot(0, [Cursor(0, [0] * writers) for _, _, writers in inputs], self.fold_type())
         saved = checkpoints.load(table, partition, Snapshot[self.fold_type]) or fresh  # type: ignore[name-defined]
         self.fold: Fold = saved.fold
+        self._chain: checkpoints.Chain = []
         self.folded_until_ms = self.saved_until_ms = saved.folded_until_ms
         self.inboxes = {
             topic: Inbox(topic, partition, record_type, cursor.of(writers))
@@ -129,7 +130,7 @@ class Stage(ABC):
             self.folded_until_ms, [inbox.cursor for inbox in self.inboxes.values()], self.fold
         )
         self.saved_until_ms = self.folded_until_ms
-        writes = checkpoints.save(table, self.partition, self.folded_until_ms, snapshot)
+        writes = checkpoints.save(table, self.partition, self.folded_until_ms, snapshot, self._chain)
         return [Message(self.checkpoint_topic, self.partition, key, value) for key, value in writes]
 
     def _step(self, start_ms: int, records: list[Any]) -> list[Any]:

@@ -13,11 +13,11 @@ from schemas.custody import workload_key
 from schemas.events import Event
 from schemas.fleet import Found, Ruled
 from schemas.lifecycle import Change, Stop
-from schemas.objects import PendingPod, Resident, key_of
-from schemas.times import LATEST_MS, MINUTE_MS, ceil_to, parse_time
+from schemas.objects import PendingPod, Removed, Resident, key_of
+from schemas.times import LATEST_MS, MINUTE_MS, ceil_to
 from streams.folds.cluster import Cluster, Transition, in_order
+from streams.folds.reclaim import lanes
 from streams.folds.reclaim.fold import Reclaim
-from streams.folds.reclaim.lanes import timed_steps
 
 
 @dataclass
@@ -28,26 +28,19 @@ class _Group:
     reclaim: Reclaim = field(default_factory=Reclaim)
 
     def follow(self, transition: Transition) -> None:
-        before, after, _ = transition
+        before, after, cause = transition
         if after:
             self.cluster.apply(after)
-        elif isinstance(before, Resident):
-            del self.cluster.residents[before.key]
         elif before:
-            del self.cluster.pending_pods[before.key]
+            uid, name, namespace = before.uid, before.name, before.namespace
+            self.cluster.apply(
+                Removed(time_ms=cause.time_ms, of=before.tag(), uid=uid, name=name, namespace=namespace)
+            )
 
     def times_ms(self) -> Iterator[int]:
         """Every time that a step of the reclaim compares with the present."""
-        for spell in self.reclaim.spells.open.values():
-            if spell.action.due:
-                yield parse_time(spell.action.due)
         for unit in self.reclaim.units(self.cluster).values() if self.reclaim.is_busy() else ():
-            yield from (member.pod.do_not_disrupt_until_ms for member in unit.members)
-            yield unit.snooze.until_ms if unit.snooze else 0
-            if rule := unit.rule:
-                for step, after_ms in timed_steps(rule).items():
-                    if (clock_ms := unit.clock_ms(step, rule)) is not None:
-                        yield clock_ms + rule.warning_ms(after_ms)
+            yield from lanes.times_ms(unit, self.reclaim.spells)
 
 
 class TimedFold:

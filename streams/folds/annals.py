@@ -11,6 +11,7 @@ from schemas.objects import FleetRules, Host, Removed, Resident
 from schemas.times import format_time
 from streams.folds.cluster import Cluster, Transition
 from streams.folds.envelope import envelope
+from streams.folds.registers import Register
 
 _HOW: dict[PodOutcome, str] = {
     "succeeded": "succeeded",
@@ -26,8 +27,8 @@ _HOW: dict[PodOutcome, str] = {
 class Annals(Struct):
     """At each start the connector sends all that exists, so this remembers what is not news."""
 
-    labels: dict[str, str] = {}  # a digest of those last told, by node UID
-    attempts: dict[str, int] = {}  # the latest of each GPU pod, by UID
+    labels: Register[str] = {}  # a digest of those last told, by node UID
+    attempts: Register[int] = {}  # the latest of each GPU pod, by UID
 
     def follow(self, transitions: Sequence[Transition], cluster: Cluster, end_ms: int) -> list[LedgerEvent]:
         """Takes one minute's transitions, which `cluster` has been through."""

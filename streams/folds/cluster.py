@@ -1,7 +1,8 @@
 """The cluster as its records leave it. The fleet fold and the consolidation fold each keep one."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -30,6 +31,7 @@ from schemas.objects import (
 )
 from schemas.scheduling import FabricTest
 from schemas.times import parse_time
+from streams.folds.registers import Register
 
 # By the tag of a record's type, the field of the cluster that holds it.
 _SHELVES = {
@@ -61,35 +63,64 @@ class Transition(NamedTuple):
     cause: Change
 
 
-class Cluster(Struct):
-    """Things are kept by name, or by namespace/name."""
+class View(Protocol):
+    """Something that is worked out from the cluster once, and then kept up to date. It is not saved."""
+
+    def follow(self, transition: Transition) -> None: ...
+
+
+V = TypeVar("V", bound=View)
+
+
+class Cluster(Struct, dict=True):
+    """Things are kept by name, or by namespace/name. Once it has a view, they may change only by `apply`."""
 
     rules: FleetRules | None = None
     fabric: tuple[FabricTest, ...] = ()
-    idle: dict[str, Idleness] = {}  # pods with an open `idle` finding, by UID
-    hosts: dict[str, Host] = {}
-    residents: dict[str, Resident] = {}
-    pending_pods: dict[str, PendingPod] = {}
-    workloads: dict[str, Workload] = {}
+    idle: Register[Idleness] = {}  # pods with an open `idle` finding, by UID
+    hosts: Register[Host] = {}
+    residents: Register[Resident] = {}
+    pending_pods: Register[PendingPod] = {}
+    workloads: Register[Workload] = {}
     topologies: dict[str, Topology] = {}
     flavors: dict[str, Flavor] = {}
     cluster_queues: dict[str, ClusterQueue] = {}
     cohorts: dict[str, Cohort] = {}
     local_queues: dict[str, LocalQueue] = {}
     node_pools: dict[str, NodePool] = {}
-    node_claims: dict[str, NodeClaim] = {}
-    disruption_budgets: dict[str, DisruptionBudget] = {}
+    node_claims: Register[NodeClaim] = {}
+    disruption_budgets: Register[DisruptionBudget] = {}
 
     def apply(self, record: Change) -> list[Transition]:
         """Takes in one record. Those that are not about the cluster's state change nothing."""
+        transitions = self._take_in(record)
+        for view in self._views.values():
+            for transition in transitions:
+                view.follow(transition)
+        return transitions
+
+    def view(self, kind: Callable[["Cluster"], V]) -> V:
+        if kind not in self._views:
+            self._views[kind] = kind(self)
+        view: V = self._views[kind]
+        return view
+
+    def drop_view(self, kind: Callable[["Cluster"], View]) -> None:
+        self._views.pop(kind, None)
+
+    @cached_property
+    def _views(self) -> dict[object, Any]:
+        return {}
+
+    def _take_in(self, record: Change) -> list[Transition]:
         match record:
             case Removed():
                 shelf = self._shelf(record.of)
-                if (thing := shelf.get(record.key)) and thing.uid == record.uid:
-                    return [Transition(shelf.pop(record.key), None, record)]
+                if (thing := shelf.get(key := record.key)) and thing.uid == record.uid:
+                    return [Transition(shelf.pop(key), None, record)]
             case Named():
-                shelf = self._shelf(record.tag())
-                before, shelf[record.key] = shelf.get(record.key), record
+                shelf, key = self._shelf(record.tag()), record.key
+                before, shelf[key] = shelf.get(key), record
                 if before and before.uid != record.uid:
                     return [Transition(before, None, record), Transition(None, record, record)]
                 return [Transition(before, record, record)]
@@ -102,13 +133,6 @@ class Cluster(Struct):
             case Found():
                 self._note(record.event)
         return []
-
-    def residents_by_node(self) -> dict[str, list[Resident]]:
-        by_node: dict[str, list[Resident]] = {name: [] for name in self.hosts}
-        for _, pod in sorted(self.residents.items()):
-            if pod.node in by_node:
-                by_node[pod.node].append(pod)
-        return by_node
 
     def workload_of(self, pod: Resident | PendingPod) -> Workload | None:
         return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None

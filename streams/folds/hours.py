@@ -10,13 +10,14 @@ from schemas.ledger import Hour
 from schemas.ledger_events import LedgerHour, LedgerStatement
 from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS, floor_to, format_time
 from streams.folds.envelope import envelope
+from streams.folds.registers import Register
 from streams.folds.statements import Stranding, draft, settle
 
 
 class Hours(Struct):
     cluster: str = ""
     open_since_ms: int | None = None  # None until the cluster is watched
-    steady: dict[str, Tally] = {}  # those that repeat, by node
+    steady: Register[Tally] = {}  # those that repeat, by node
     abridged: bool = False  # a `Repeat` stands for a steady node's statements
 
     def watch(self, cluster: str, time_ms: int) -> None:

@@ -11,6 +11,7 @@ from schemas.scheduling import PodSet, is_gpu, mig_slices
 from schemas.times import HOUR_MS, MINUTE_MS, SECOND_MS, format_time
 from streams.folds.cluster import Cluster, Transition
 from streams.folds.envelope import envelope
+from streams.folds.registers import Register
 from streams.placement.demand import shape_of
 
 Cause = Literal["shortage", "fragmentation", "quota", "other"]
@@ -29,7 +30,7 @@ class _Waiting(Struct, array_like=True):
 
 class Jobs(Struct):
     waiting: dict[str, _Waiting] = {}  # by UID
-    cards: dict[str, float] = {}  # that each running job holds, by UID
+    cards: Register[float] = {}  # that each running job holds, by UID
 
     def note_causes(self, causes: dict[str, tuple[Cause, int]], cluster: Cluster, start_ms: int) -> None:
         """Takes each waiting job's cause and the time that it was queued. A cause holds from `start_ms`."""

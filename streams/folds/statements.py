@@ -3,17 +3,22 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
+from math import lcm
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_amount
-from schemas.apportion import apportion
-from schemas.fleet import Account, Tally, Tenant
+from schemas.apportion import apportion_parts
+from schemas.fleet import Account, Tally, Tenant, Terms
 from schemas.ids import derive_id
 from schemas.ledger import STATES, Capacity, Entry, Statement
-from schemas.prices import Price
 from schemas.times import HOUR_MS, SECOND_MS, format_time
+
+_NOBODY = Tenant()
+_RANKS = {state: rank for rank, state in enumerate(STATES)}
 
 
 class Stranding(Struct, array_like=True):
@@ -38,30 +43,37 @@ def entry_id(cluster: str, node: str, start_ms: int, key: str) -> str:
 
 def draft(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     """Its entries have keys for ids. Those say nothing of the time, so that like hours round alike."""
-    card_ms = _card_ms(tally, strandings)
+    # All is exact in whole numbers: time in parts of a card for a millisecond, and money in parts of that.
+    all_terms = {each.terms for each in tally.terms} | {account.terms for account, _ in tally.part_ms}
+    all_terms.update([each.account.terms for each in tally.vacancies])
+    per_card = lcm(*[terms.parts_per_card for terms in all_terms], *[each.cards[1] for each in strandings])
+    per_price = lcm(*[_ratio(terms.price.node_hour)[1] * terms.cards for terms in all_terms if terms.price])
+    billing = {terms: _billing(terms, per_price) for terms in all_terms}
+
     # Accounts that differ only in how the cards were counted make one entry.
     accounts: dict[str, Account] = {}
-    seconds: dict[str, Fraction] = defaultdict(Fraction)
-    costs: dict[str, dict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))  # by currency
-    for account in sorted(card_ms, key=lambda a: (STATES.index(a.state), a.tenant or Tenant())):
-        terms = account.terms
-        shown = replace(terms, cards=0, parts_per_card=0)
-        key = derive_id(shown, account.tenant, account.state, account.estimated)
-        accounts[key] = account
-        seconds[key] += card_ms[account] / SECOND_MS
-        if terms.price:
-            costs[terms.price.currency][key] += _cost(terms.price, card_ms[account] / terms.cards)
+    times: dict[str, int] = defaultdict(int)
+    costs: dict[str, dict[str, int]] = {}  # by currency
+    for account, part_ms in sorted(_part_ms(tally, strandings, per_card).items(), key=_order):
+        if part_ms:
+            shown, currency, rate = billing[account.terms]
+            key = derive_id(shown, account.tenant, account.state, account.estimated)
+            accounts[key] = account
+            times[key] += part_ms
+            if currency is not None:
+                shares = costs.get(currency) or costs.setdefault(currency, defaultdict(int))
+                shares[key] += rate * part_ms
 
-    spans = [(term.terms, term.end_ms - term.start_ms) for term in tally.terms]
-    whole_seconds = sum((Fraction(terms.cards * ms, SECOND_MS) for terms, ms in spans), Fraction(0))
-    microseconds = apportion(whole_seconds, seconds, SECOND_DIGITS)
+    spans = [(billing[t.terms], t.terms.cards * (t.end_ms - t.start_ms)) for t in tally.terms]
+    card_ms = sum([ms for _, ms in spans])
+    microseconds = apportion_parts(card_ms * per_card, times, per_card * SECOND_MS, SECOND_DIGITS)
     nanos: dict[str, int] = {}
     for currency, shares in costs.items():
-        priced = (_cost(t.price, ms) for t, ms in spans if t.price and t.price.currency == currency)
-        nanos |= apportion(sum(priced, Fraction(0)), shares, MONEY_DIGITS)
+        whole = per_card * sum([each.rate * ms for each, ms in spans if each.currency == currency])
+        nanos |= apportion_parts(whole, shares, per_card * per_price * HOUR_MS, MONEY_DIGITS)
 
     period_start, period_end = format_time(tally.start_ms), format_time(tally.end_ms)
-    hours = float(whole_seconds) * SECOND_MS / HOUR_MS
+    hours = card_ms / SECOND_MS * SECOND_MS / HOUR_MS
     so_far = " so far" if tally.provisional else ""
     return Statement(
         summary=f"{tally.node} had {hours:.2f} GPU-hours{so_far} from {period_start} to {period_end}.",
@@ -84,28 +96,48 @@ def draft(tally: Tally, strandings: Sequence[Stranding]) -> Statement:
     )
 
 
-def _card_ms(tally: Tally, strandings: Sequence[Stranding]) -> dict[Account, Fraction]:
+def _part_ms(tally: Tally, strandings: Sequence[Stranding], per_card: int) -> dict[Account, int]:
     """At no instant is more stranded than the node fold found free, whatever the fleet fold believes."""
-    card_ms = defaultdict(
-        Fraction, {account: Fraction(ms, account.terms.parts_per_card) for account, ms in tally.part_ms}
-    )
+    part_ms = {account: ms * (per_card // account.terms.parts_per_card) for account, ms in tally.part_ms}
     for stranding in strandings:
         for vacancy in tally.vacancies:
             shared_ms = min(stranding.end_ms, vacancy.end_ms) - max(stranding.start_ms, vacancy.start_ms)
             if shared_ms > 0:
-                free = vacancy.account
-                cards = min(Fraction(*stranding.cards), Fraction(vacancy.parts, free.terms.parts_per_card))
-                card_ms[free] -= cards * shared_ms
-                card_ms[replace(free, state="stranded")] += cards * shared_ms
-    return {account: ms for account, ms in card_ms.items() if ms}
+                free, stranded = vacancy.account, replace(vacancy.account, state="stranded")
+                parts = min(
+                    stranding.cards[0] * (per_card // stranding.cards[1]),
+                    vacancy.parts * (per_card // free.terms.parts_per_card),
+                )
+                part_ms[free] = part_ms.get(free, 0) - parts * shared_ms
+                part_ms[stranded] = part_ms.get(stranded, 0) + parts * shared_ms
+    return part_ms
 
 
-def _cost(price: Price, node_ms: Fraction | int) -> Fraction:
-    return Fraction(price.node_hour) * node_ms / HOUR_MS
+def _order(booked: tuple[Account, int]) -> tuple[int, Tenant]:
+    return _RANKS[booked[0].state], booked[0].tenant or _NOBODY
+
+
+class _Billing(NamedTuple):
+    shown: Terms  # as far as an entry shows them
+    currency: str | None
+    rate: int  # of a card for an hour, in parts of the currency
+
+
+def _billing(terms: Terms, per_price: int) -> _Billing:
+    shown = replace(terms, cards=0, parts_per_card=0)
+    if terms.price is None:
+        return _Billing(shown, None, 0)
+    numerator, denominator = _ratio(terms.price.node_hour)
+    return _Billing(shown, terms.price.currency, numerator * (per_price // (denominator * terms.cards)))
+
+
+@lru_cache(maxsize=1024)
+def _ratio(amount: str) -> tuple[int, int]:
+    return Fraction(amount).as_integer_ratio()
 
 
 def _entry(key: str, account: Account, microseconds: int, nanos: int | None) -> Entry:
-    terms, tenant, price = account.terms, account.tenant or Tenant(), account.terms.price
+    terms, tenant, price = account.terms, account.tenant or _NOBODY, account.terms.price
     return Entry(
         id=key,
         namespace=tenant.namespace,

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from fractions import Fraction
+from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
@@ -88,10 +89,13 @@ class StrandedTime(Struct):
                 *(claim.since_ms for claim in claims if start_ms < claim.since_ms < end_ms),
             }
             for from_ms, to_ms in pairwise(sorted(cuts)):
-                cards = sum(
-                    (Fraction(*c.cards) for c in claims if c.since_ms <= from_ms), Fraction(0)
-                ).as_integer_ratio()
+                cards = _total(tuple([each.cards for each in claims if each.since_ms <= from_ms]))
                 if spans and (spans[-1].end_ms, spans[-1].cards) == (from_ms, cards):
                     spans[-1].end_ms = to_ms
                 else:
                     spans.append(Stranding(from_ms, to_ms, cards))
+
+
+@lru_cache(maxsize=1024)  # fractions are slow, and the same few come up
+def _total(cards: tuple[tuple[int, int], ...]) -> tuple[int, int]:
+    return sum((Fraction(*each) for each in cards), Fraction(0)).as_integer_ratio()

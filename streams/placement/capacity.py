@@ -1,6 +1,6 @@
 """What is free on each node, of every resource."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Self
 
@@ -11,6 +11,7 @@ from schemas.scheduling import MAX_AMOUNT
 from streams.placement.layout import Ints, Layout
 
 _MOST_SLOTS = 2**31  # no pod set is larger, and sums of this stay exact
+_MOST_USED = 100 * MAX_AMOUNT  # so that it stays within 64 bits
 
 
 class Capacity:
@@ -21,18 +22,30 @@ class Capacity:
 
     @classmethod
     def of(cls, layout: Layout, residents: Iterable[Resident] = ()) -> Self:
+        used: dict[str, Counter[str]] = defaultdict(Counter)
+        for pod in residents:
+            on_node = used[pod.node]
+            for resource, amount in pod.needs.requests.items():
+                on_node[resource] += amount
+        return cls.less(layout, used)
+
+    @classmethod
+    def less(cls, layout: Layout, used: Mapping[str, Mapping[str, int]]) -> Self:
+        """`used` is by node name, and then by resource."""
         free: dict[str, list[int]] = defaultdict(lambda: [0] * len(layout.hosts))
         for index, host in enumerate(layout.hosts):
             for resource, amount in host.allocatable.items():
                 free[resource][index] = amount
-        for pod in residents:
-            if (node := layout.index.get(pod.node)) is not None:
-                for resource, amount in pod.needs.requests.items():
-                    free[resource][node] -= amount
-        lowest = -100 * MAX_AMOUNT
-        return cls(
-            layout, {r: np.array([max(a, lowest) for a in left], np.int64) for r, left in free.items()}
-        )
+            for resource, amount in used.get(host.name, {}).items():
+                free[resource][index] -= amount if amount < _MOST_USED else _MOST_USED
+        return cls(layout, {resource: np.array(left, np.int64) for resource, left in free.items()})
+
+    def recount(self, node: int, used: Mapping[str, int]) -> None:
+        self._last_slots, allocatable = None, self.layout.hosts[node].allocatable
+        for resource in used.keys() - self._columns.keys():
+            self._columns[resource] = self.layout.zeros()
+        for resource, column in self._columns.items():
+            column[node] = allocatable.get(resource, 0) - min(used.get(resource, 0), _MOST_USED)
 
     def copy(self) -> Self:
         return type(self)(self.layout, {resource: left.copy() for resource, left in self._columns.items()})

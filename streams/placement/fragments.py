@@ -42,8 +42,7 @@ class Fragments:
             cards[node] = cards[node] + more if node in cards else more
 
         wanted: _Units = units
-        nodes = np.flatnonzero(self.by_node)
-        for node, free in zip(nodes.tolist(), self.by_node[nodes].tolist(), strict=True):
+        for node, free in self._free:
             if not wanted:
                 break
             if (left := free - taken.get((node, self.resource), 0)) > 0:
@@ -54,6 +53,12 @@ class Fragments:
                 take(node, resource, share)
                 wanted -= share * worth
         return cards
+
+    @cached_property
+    def _free(self) -> list[tuple[int, int]]:
+        """The nodes that have any, each with how many."""
+        nodes = np.flatnonzero(self.by_node)
+        return list(zip(nodes.tolist(), self.by_node[nodes].tolist(), strict=True))
 
     @cached_property
     def _other_profiles(self) -> list[_Piece]:

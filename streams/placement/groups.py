@@ -1,17 +1,31 @@
 """Which GPU pods can be released only together."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from schemas.objects import Resident
+from schemas.objects import Resident, key_of
 from schemas.scheduling import is_gpu
 from streams.folds.cluster import Cluster
+from streams.folds.lookup import Lookup, Pods
 from streams.placement.releases import Group
 
 
-def groups_of(cluster: Cluster) -> Iterator[Group]:
+def groups_among(cluster: Cluster, pods: Collection[Resident]) -> list[Group]:
+    """The groups that have none but these pods."""
+    lookup, own = cluster.view(Lookup), {pod.key: pod for pod in pods}
+    near: Pods = {}  # enough of the others to show that a group has more
+    for workload in {key_of(pod.namespace, pod.workload) for pod in pods if pod.workload}:
+        near |= lookup.of_workload[workload]
+    for node in {pod.node for pod in pods if pod.devices}:
+        near |= lookup.on_node[node]
+    groups = groups_of(cluster, near | own)
+    return [group for group in groups if all(pod.key in own for pod in group)] if near else list(groups)
+
+
+def groups_of(cluster: Cluster, some: Pods | None = None) -> Iterator[Group]:
     """Kueue holds a Workload's places until all of it goes. A shared DRA device stays with its last pod."""
-    holders = [pod for _, pod in sorted(cluster.residents.items()) if _has_gpus(pod)]
+    some = cluster.residents if some is None else some
+    holders = list(filter(_has_gpus, map(some.__getitem__, sorted(some))))
     yield from ((pod,) for pod in holders if not (pod.devices or pod.workload))
     pods = [pod for pod in holders if pod.devices or pod.workload]
     sharing: dict[tuple[str, str], list[Resident]] = defaultdict(list)

@@ -18,6 +18,7 @@ from schemas.scheduling import (
 )
 from schemas.times import HOUR_MS, MINUTE_MS
 from streams.folds.cluster import Cluster
+from streams.folds.lookup import Lookup
 from streams.placement.capacity import Capacity
 from streams.placement.diagnosis import Diagnosis
 from streams.placement.gangs import Gang
@@ -72,23 +73,30 @@ class _Launch(NamedTuple):
 
 class Launches:
     def __init__(self, cluster: Cluster, now_ms: int) -> None:
-        claims = [claim for _, claim in sorted(cluster.node_claims.items())]
-        by_provider_id = {claim.provider_id: claim for claim in claims if claim.provider_id}
-        by_node = {claim.node: claim for claim in claims}
-        joined = {host.provider_id for host in cluster.hosts.values() if host.provider_id}
+        unjoined = sorted((name, claim) for name, claim in cluster.node_claims.items() if not claim.node)
+        joined = {host.provider_id for host in cluster.hosts.values() if host.provider_id} if unjoined else ()
         self._launches = [
             _Launch(claim.labels, claim.taints, dict(claim.room))
-            for claim in claims
-            if not (claim.node or claim.provider_id in joined or claim.launch_failed or claim.deleting_ms)
+            for _, claim in unjoined
+            if not (claim.provider_id in joined or claim.launch_failed or claim.deleting_ms)
             and "Initialized" not in claim.conditions
             and now_ms <= (claim.created_ms or now_ms) + CLAIM_MS
         ]
-        at_work = {pod.node for pod in cluster.residents.values() if not pod.is_daemon}
-        for name, host in sorted(cluster.hosts.items()):
-            if now_ms < host.created_ms + BOOT_MS and name not in at_work and not _is_up(host):
-                self._launches.append(
-                    _booting(host, by_node.get(name) or by_provider_id.get(host.provider_id))
-                )
+        since_ms, on_node = now_ms - BOOT_MS, cluster.view(Lookup).on_node
+        booting = [
+            host
+            for name, host in sorted(
+                [each for each in cluster.hosts.items() if each[1].created_ms > since_ms]
+            )
+            if not _is_up(host) and all(pod.is_daemon for pod in on_node.get(name, {}).values())
+        ]
+        claims = [claim for _, claim in sorted(cluster.node_claims.items())] if booting else []
+        by_provider_id = {claim.provider_id: claim for claim in claims if claim.provider_id}
+        by_node = {claim.node: claim for claim in claims}
+        for host in booting:
+            self._launches.append(
+                _booting(host, by_node.get(host.name) or by_provider_id.get(host.provider_id))
+            )
 
     def __bool__(self) -> bool:
         return bool(self._launches)

@@ -51,6 +51,10 @@ class Layout:
     def mig_nodes(self) -> list[int]:
         return [node for node, host in enumerate(self.hosts) if any(p.slices for p in host.pools.values())]
 
+    @property
+    def answers_kept(self) -> int:
+        return len(self._usable) + len(self._labels) + len(self._domains)
+
     def zeros(self) -> Ints:
         return np.zeros(len(self.hosts), dtype=np.int64)
 

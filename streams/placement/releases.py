@@ -4,11 +4,10 @@ The table does not depend on the waiting job, so it is built once and each job o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from math import prod
 from operator import add
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,14 +24,12 @@ _PROTECTED, _POD, _MILLICARD, _HIGHEST_RANK = 2**50, 2**36, 2**16, 255
 Group = tuple[Resident, ...]  # pods that go together or not at all
 
 
-class _Choice(NamedTuple):
-    disruption: int
-    groups: tuple[int, ...]
-    freed: tuple[int, ...]  # by resource
+# Its disruption, its groups, and what it frees of each resource. A named tuple is much slower to make.
+_Choice = tuple[int, tuple[int, ...], tuple[int, ...]]
 
-    def with_also(self, other: "_Choice") -> "_Choice":
-        freed = tuple(map(add, self.freed, other.freed))
-        return _Choice(self.disruption + other.disruption, self.groups + other.groups, freed)
+
+def _both(one: _Choice, other: _Choice) -> _Choice:
+    return one[0] + other[0], one[1] + other[1], tuple(map(add, one[2], other[2]))
 
 
 class Releases:
@@ -43,30 +40,44 @@ class Releases:
         self.complete: Mask = np.ones(len(layout.hosts), dtype=bool)  # nodes whose every choice is here
         pods = [pod for group in groups for pod in group]
         resources = sorted({resource for pod in pods for resource in pod.needs.requests})
-        ranks = {priority: rank for rank, priority in enumerate(sorted({pod.priority for pod in pods}))}
+        ranks = {
+            each: min(rank, _HIGHEST_RANK) for rank, each in enumerate(sorted({pod.priority for pod in pods}))
+        }
         gpus = list(filter(is_gpu, resources))
 
-        def disruption(pod: Resident) -> int:
-            node, requests = layout.index[pod.node], pod.needs.requests
-            cards = (layout.cards_in(node, gpu, requests[gpu]) for gpu in gpus if gpu in requests)
-            millicards = sum(1000 * each.numerator // each.denominator for each in cards)
+        millicards: dict[Hashable, int] = {}  # few pods differ, and few nodes
+
+        def disruption(pod: Resident, node: int) -> int:
+            host, requests = layout.hosts[node], pod.needs.requests
+            key = *map(requests.get, gpus), *map(host.pools.get, gpus), host.card_slices
+            if (size := millicards.get(key)) is None:
+                cards = (layout.cards_in(node, gpu, requests[gpu]) for gpu in gpus if gpu in requests)
+                size = millicards[key] = sum(1000 * each.numerator // each.denominator for each in cards)
             protected = now_ms < pod.do_not_disrupt_until_ms
-            rank = min(ranks[pod.priority], _HIGHEST_RANK)
-            return protected * _PROTECTED + _POD + millicards * _MILLICARD + rank
+            return protected * _PROTECTED + _POD + size * _MILLICARD + ranks[pod.priority]
 
         singles: dict[int, list[_Choice]] = defaultdict(list)
+        zeros = [0] * len(resources)
         for number, group in enumerate(groups):
-            whole, names = sum(map(disruption, group)), sorted({pod.node for pod in group})
-            for name in names:
-                here = [pod.needs.requests for pod in group if pod.node == name]
-                amounts = [[requests.get(resource, 0) for resource in resources] for requests in here]
-                freed = tuple(map(sum, zip(*amounts, strict=True)))
-                singles[layout.index[name]].append(_Choice(whole, (number,), freed))
-                # Such a group is counted in full on each of its nodes, which may hide a better plan.
-                if len(names) > 1:
-                    self.complete[layout.index[name]] = False
+            whole = 0
+            freed_on: dict[int, tuple[int, ...]] = {}
+            for pod in group:
+                node = layout.index[pod.node]
+                whole += disruption(pod, node)
+                freed = tuple(map(pod.needs.requests.get, resources, zeros))
+                freed_on[node] = tuple(map(add, freed_on[node], freed)) if node in freed_on else freed
+            for node, freed in freed_on.items():
+                singles[node].append((whole, (number,), freed))
+            # Such a group is counted in full on each of its nodes, which may hide a better plan.
+            if len(freed_on) > 1:
+                self.complete[list(freed_on)] = False
 
-        rows = sorted((*choice, node) for node, own in singles.items() for choice in self._choices(node, own))
+        rows = [
+            (*choice, node)
+            for node, own in singles.items()
+            for choice in (own if len(own) == 1 else self._choices(node, own))
+        ]
+        rows.sort()
         self.disruption: list[int] = [row[0] for row in rows]
         self.members: list[tuple[int, ...]] = [row[1] for row in rows]
         self.node: Ints = np.array([row[3] for row in rows], dtype=np.int64)
@@ -79,16 +90,16 @@ class Releases:
         alike: dict[tuple[int, ...], list[_Choice]] = defaultdict(list)
         singles = sorted(singles)
         for single in singles:
-            alike[single.freed].append(single)
+            alike[single[2]].append(single)
         if prod(len(each) + 1 for each in alike.values()) <= MOST_CHOICES_PER_NODE or len(alike) == 1:
             choices: list[_Choice] = []
             for each in alike.values():
-                runs = list(accumulate(each, _Choice.with_also))
-                choices += [choice.with_also(run) for choice in choices for run in runs] + runs
+                runs = list(accumulate(each, _both))
+                choices += [_both(choice, run) for choice in choices for run in runs] + runs
             yield from choices
             return
         self.complete[node] = False
         yield from singles
-        for resource in range(len(singles[0].freed)):
-            richest_first = sorted(singles, key=lambda single: -single.freed[resource])
-            yield from accumulate(richest_first, _Choice.with_also)
+        for resource in range(len(singles[0][2])):
+            richest_first = sorted(singles, key=lambda single: -single[2][resource])
+            yield from accumulate(richest_first, _both)

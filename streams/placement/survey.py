@@ -12,16 +12,17 @@ from schemas.scheduling import is_gpu
 from schemas.stranded import Backfill, Placement, Release, Seat
 from schemas.times import format_time
 from streams.folds.cluster import Cluster
+from streams.folds.lookup import Lookup
 from streams.placement.backfill import backfill
 from streams.placement.capacity import Capacity
 from streams.placement.diagnosis import Diagnosis, diagnose
 from streams.placement.fabric import evidence
 from streams.placement.gangs import Attempt, Part
-from streams.placement.groups import groups_of
-from streams.placement.layout import Layout
+from streams.placement.groups import groups_among
 from streams.placement.plans import unblock
 from streams.placement.releases import Releases
 from streams.placement.reservations import less_reservations
+from streams.placement.stock import Stock
 
 MOST_SEATS = 1000  # so that an event stays small
 
@@ -40,8 +41,8 @@ class Survey:
     def __init__(self, cluster: Cluster, now_ms: int) -> None:
         self.cluster = cluster
         self.now_ms = now_ms
-        self.layout = Layout(cluster.hosts.values())
-        self.capacity = Capacity.of(self.layout, cluster.residents.values())
+        self.capacity = cluster.view(Stock).capacity()
+        self.layout = self.capacity.layout
         # A queue often holds many jobs of one shape.
         self._diagnoses: dict[bytes, Diagnosis] = {}
         self._steps: dict[str, Release] = {}  # by pod UID; the plans of many jobs name the same pods
@@ -95,20 +96,17 @@ class Survey:
 
     @cached_property
     def _releases(self) -> Releases:
-        cluster = self.cluster
-
-        def may_go(pod: Resident) -> bool:
-            idleness = cluster.idle.get(pod.uid)
-            return bool(
-                idleness and not (idleness.standby or pod.is_daemon) and pod.node in self.layout.index
-            )
-
-        groups = [group for group in groups_of(cluster) if all(map(may_go, group))]
-        return Releases(self.layout, groups, self.now_ms)
+        by_uid, index = self.cluster.view(Lookup).by_uid, self.layout.index
+        may_go = [
+            pod
+            for uid, idleness in self.cluster.idle.items()
+            if (pod := by_uid.get(uid)) and not (idleness.standby or pod.is_daemon) and pod.node in index
+        ]
+        return Releases(self.layout, groups_among(self.cluster, may_go), self.now_ms)
 
     @cached_property
     def _emptied(self) -> Capacity:
-        return Capacity.of(self.layout, (pod for pod in self.cluster.residents.values() if pod.is_daemon))
+        return self.cluster.view(Stock).emptied(self.layout)
 
     def _release(self, pod: Resident) -> Release:
         node, requests = self.layout.index[pod.node], pod.needs.requests

@@ -22,20 +22,22 @@ class Checkpoint:
         self.until_ms = 0  # the end of the last minute that it has decided
         self._bus, self._topic = bus, topics.fleet_checkpoints
         self._offset = self._folded_until_ms = 0
-        self._table: dict[bytes, bytes] = {}  # what may become a newer checkpoint
+        self._table: dict[bytes, bytes] = {}
 
     async def read_newer(self) -> bool:
         end = await self._bus.end_offset(self._topic, 0)
         if end < self._offset:  # the topic was made anew
             self._offset = self._folded_until_ms = 0
+            self._table = {}
         if end == self._offset:
             return False
         while self._offset < end and (messages := await self._bus.fetch(self._topic, 0, self._offset)):
             for message in messages:
-                if message.key and _minute_ms(message.key) > self._folded_until_ms:
-                    checkpoints.apply(self._table, message.key, message.value)
+                checkpoints.apply(self._table, message.key, message.value)
             self._offset = messages[-1].offset + 1
-        saved = await asyncio.to_thread(checkpoints.load, self._table, 0, Snapshot[FleetFold])
+        saved = await asyncio.to_thread(
+            checkpoints.load, self._table, 0, Snapshot[FleetFold], self._folded_until_ms
+        )
         if saved is None:
             return False
         self.fold, self._folded_until_ms = saved.fold, saved.folded_until_ms
@@ -43,11 +45,4 @@ class Checkpoint:
         cluster.residents = {key: pod for key, pod in cluster.residents.items() if pod.custody}
         # The minute in which a replay stops decides nothing.
         self.until_ms = saved.folded_until_ms - MINUTE_MS * self.fold.is_stopped
-        self._table = {
-            key: value for key, value in self._table.items() if _minute_ms(key) > self._folded_until_ms
-        }
         return True
-
-
-def _minute_ms(key: bytes) -> int:
-    return int(key.split(b"/")[1])

@@ -30,7 +30,8 @@ class Evidence:
         self._commands = {
             attempt.command: attempt
             for machine in roster.machines()
-            if (attempt := machine.open_attempt)
+            if machine.attempts
+            and (attempt := machine.open_attempt)
             and not attempt.decided_ms
             and attempt.noticed_ms >= end_ms - MINUTE_MS
         }

@@ -130,7 +130,7 @@ class ConsolidationFold(Struct):
         self, evidence: Evidence, teller: Teller, facts: list[Fact], end_ms: int
     ) -> tuple[list[ConsolidationEvent], bool]:
         """Returns the events of attempts, and whether a node is back to be judged. Adds to `facts`."""
-        going = [each for each in self.roster.machines() if each.attempts or each.is_going]
+        going = self.roster.going()
         for machine in going:
             evidence.conclude(machine)
         members = [
@@ -163,7 +163,7 @@ class ConsolidationFold(Struct):
         judgements = judge.judgements()
         cleared = [
             teller.cleared(machine, machine.told)
-            for machine in sorted(self.roster.machines(), key=lambda machine: machine.name)
+            for machine in sorted([m for m in self.roster.machines() if m.told], key=lambda m: m.name)
             if machine.told and (machine.gone_ms or machine.name not in judgements)
         ]
         outlooks = [event for _, each in sorted(judgements.items()) for event in teller.outlook(each)]

@@ -4,7 +4,7 @@ Names are reused, and news can come after its node has gone, so a name has a lis
 """
 
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from msgspec import Struct
 
@@ -29,7 +29,11 @@ class Roster(Struct):
     claims: dict[str, Claim] = {}
 
     def machines(self) -> Iterator[Machine]:
-        return (machine for lives in self.lives.values() for machine in lives)
+        return chain.from_iterable(self.lives.values())
+
+    def going(self) -> list[Machine]:
+        """Those that are going or gone, and those that Karpenter has lately tried to remove."""
+        return [each for each in self.machines() if each.attempts or each.leaving_ms or each.gone_ms]
 
     def living(self, name: str) -> Machine | None:
         lives = self.lives.get(name)

@@ -13,6 +13,7 @@ from streams.folds.consolidation.budgets import Budgets
 from streams.folds.consolidation.machines import Machine, Remark, Verdict
 from streams.folds.consolidation.repacking import Repacking
 from streams.folds.consolidation.roster import Roster
+from streams.folds.lookup import Lookup
 
 BOOT_MS = 15 * MINUTE_MS  # Karpenter's own limit for a node to register
 REMARK_MS = 20 * MINUTE_MS  # Karpenter repeats one that still holds at least every 15
@@ -50,13 +51,15 @@ class Judgement(NamedTuple):
 
 
 def sites_of(cluster: Cluster, roster: Roster) -> list[Site]:
-    if not any(machine.cards and machine.is_managed for machine in roster.machines()):
+    if not any(machine.cards for machine in roster.machines() if machine.pool or machine.claim):
         return []
     # Only a Karpenter that knows this policy overlooks pods that cost nothing to evict.
     overlooks = any(pool.policy == "Balanced" for pool in cluster.node_pools.values())
     sites = []
-    for name, pods in sorted(cluster.residents_by_node().items()):
+    on_node = cluster.view(Lookup).on_node
+    for name in sorted(cluster.hosts):
         if machine := roster.living(name):
+            pods = [pod for _, pod in sorted(on_node.get(name, {}).items())]
             keepers = [pod for pod in pods if _keeps(pod) and not (overlooks and _is_weightless(pod))]
             claim, pool = cluster.node_claims.get(machine.claim), cluster.node_pools.get(machine.pool)
             sites.append(Site(machine, cluster.hosts[name], claim, pool, pods, keepers))

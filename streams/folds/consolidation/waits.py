@@ -53,10 +53,10 @@ class Waits(Struct):
         """
         pending_ms: dict[str, int] = {}
         for machine in roster.machines():
-            if (attempt := machine.open_attempt) and not attempt.outcome_told:
+            if machine.attempts and (attempt := machine.open_attempt) and not attempt.outcome_told:
                 pending_ms[machine.pool] = min(attempt.started_ms, pending_ms.get(machine.pool, LATEST_MS))
         for machine in roster.machines():
-            if machine.arrival_counted or not (machine.cards and machine.pool):
+            if machine.arrival_counted or not (machine.pool and machine.cards):
                 continue
             claim = roster.claims.get(machine.claim)
             launched_ms = (claim and claim.created_ms) or machine.created_ms

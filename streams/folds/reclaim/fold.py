@@ -1,7 +1,8 @@
 """The policies' part of the fleet fold: which workloads are due for which step, minute by minute."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 
 from msgspec import Struct, field
 
@@ -14,70 +15,86 @@ from schemas.lifecycle import Change
 from schemas.objects import Relayed
 from schemas.times import MINUTE_MS, parse_time
 from streams.folds.cluster import Cluster
+from streams.folds.lookup import Lookup
 from streams.folds.reclaim import lanes
+from streams.folds.reclaim.agenda import Agenda
 from streams.folds.reclaim.guards import Obstacle
 from streams.folds.reclaim.spells import Case, Spells
 from streams.folds.reclaim.workloads import Quiet, Unit, units_of
+from streams.folds.registers import Register
 
 SURGE_MS = 5 * MINUTE_MS  # spells that began this close together count as one surge
 
 
 class Reclaim(Struct):
-    findings: dict[str, Quiet] = {}  # by pod UID
-    rulings: dict[str, Ruled] = {}  # by pod UID
+    findings: Register[Quiet] = {}  # by pod UID
+    rulings: Register[Ruled] = {}  # by pod UID
     controls: dict[str, Relayed] = {}  # by id, until they run out
     declined_until_ms: dict[str, int] = {}  # by unit
-    not_idle: dict[str, list[str]] = {}  # by unit, while some of its pods are quiet and some not
+    not_idle: Register[list[str]] = {}  # by unit, while some of its pods are quiet and some not
     stirred_ms: dict[str, int] = {}  # by unit
     spells: Spells = field(default_factory=Spells)
 
     def is_busy(self) -> bool:
         """Whether time alone may bring a step."""
-        has_ruled_finding = any(self.rulings[uid].rule for uid in self.findings if uid in self.rulings)
-        return has_ruled_finding or bool(self.spells.open or self.spells.withheld)
+        if self.spells.open or self.spells.withheld:
+            return True
+        return bool(self.rulings) and any(
+            self.rulings[uid].rule for uid in self.findings if uid in self.rulings
+        )
 
-    def units(self, cluster: Cluster) -> dict[str, Unit]:
+    def units(self, cluster: Cluster, keys: Iterable[str] | None = None) -> dict[str, Unit]:
+        """By default, all."""
+        keys = cluster.view(Lookup).of_owner if keys is None else keys
         snoozes = [
             (workload_key(each.namespace, each.owner), Snooze(each.until_ms, each.reason))
             for _, relayed in sorted(self.controls.items())
             if isinstance(each := relayed.control, Snoozed)
         ]
-        units = units_of(cluster, self.findings, self.rulings, snoozes)
-        for key in units.keys() & self.stirred_ms.keys():
-            units[key].stirred_ms = self.stirred_ms[key]
+        units = units_of(cluster, keys, self.findings, self.rulings, snoozes)
+        for key, unit in units.items():
+            unit.stirred_ms = self.stirred_ms.get(key, 0)
         return units
 
     def step(
         self, changes: Sequence[Change], cluster: Cluster, launching: Collection[str], end_ms: int
     ) -> list[ActionEvent]:
         """`cluster` has the changes already. `launching` has the UIDs of jobs that a node is coming for."""
+        snoozed = self._snoozed()
         closings, requests = self._take_in(changes, end_ms)
         if cluster.rules is None or not self.is_busy():
             self.not_idle, self.stirred_ms = {}, {}
+            cluster.drop_view(Agenda)
             return []
-        every_unit = self.units(cluster)
+        agenda = cluster.view(Agenda)
+        agenda.add([*requests, *(key for key, _ in snoozed ^ self._snoozed())])
+        keys = self._worth_a_look(agenda, changes, cluster, end_ms)
+        every_unit = self.units(cluster, keys)
         units = [
             (unit, rule)
             for unit in every_unit.values()
             if any(m.quiet for m in unit.members) and (rule := unit.rule)
         ]
-        self._note_departures([unit for unit, _ in units], end_ms)
+        self._note_departures(keys, [unit for unit, _ in units], end_ms)
         offered = [(unit, rule) for unit, rule in units if unit.key not in self.declined_until_ms]
         cases = {
             **lanes.timed(units, end_ms),
             **lanes.requested(units, requests, self.spells, end_ms),
             **lanes.demanded(offered, cluster, launching, self.spells, end_ms),
         }
-        idle_since_ms = sorted(
-            each.since_ms for each in self.findings.values() if each.finding.finding == "idle"
-        )
+
+        @cache
+        def idle_starts_ms() -> list[int]:
+            return sorted(
+                [each.since_ms for each in self.findings.values() if each.finding.finding == "idle"]
+            )
 
         def surge_of(action: Action) -> Surge:
-            since_ms = parse_time(action.since)
+            since_ms, idle_since_ms = parse_time(action.since), idle_starts_ms()
             alike = bisect_right(idle_since_ms, since_ms + SURGE_MS) - bisect_left(
                 idle_since_ms, since_ms - SURGE_MS
             )
-            return Surge(alike, sum(len(unit.members) for unit in every_unit.values()))
+            return Surge(alike, cluster.view(Lookup).owned)
 
         def why_over(action: Action, case: Case | None) -> Obstacle | str:
             key = workload_key(action.namespace, action.owner)
@@ -91,16 +108,57 @@ class Reclaim(Struct):
                 return "declined" if key in self.declined_until_ms else "not_needed"
             return "policy"
 
-        return self.spells.advance(cases, why_over, surge_of, cluster.rules.cluster, end_ms)
+        looked_at = {lane for key in keys for lane in lanes.lanes_of(key)}
+        events = self.spells.advance(looked_at, cases, why_over, surge_of, cluster.rules.cluster, end_ms)
+        for unit, rule in units:
+            due_ms = end_ms if self._has_spell(lanes.lanes_of(unit.key)[-2:]) else None
+            later_ms = (time_ms for time_ms in lanes.times_ms(unit, self.spells) if time_ms > end_ms)
+            agenda.keep(
+                unit.key, due_ms or min(later_ms, default=None), rule.priority if rule.on_demand else None
+            )
+        return events
 
-    def _note_departures(self, units: list[Unit], end_ms: int) -> None:
+    def _snoozed(self) -> set[tuple[str, str]]:
+        """The key of the workload of each snooze, with the snooze's id."""
+        snoozes = (each for relayed in self.controls.values() if isinstance(each := relayed.control, Snoozed))
+        return {(workload_key(each.namespace, each.owner), each.id) for each in snoozes}
+
+    def _has_spell(self, some_lanes: Iterable[str]) -> bool:
+        return any(lane in self.spells.open or lane in self.spells.withheld for lane in some_lanes)
+
+    def _worth_a_look(
+        self, agenda: Agenda, changes: Sequence[Change], cluster: Cluster, end_ms: int
+    ) -> list[str]:
+        if agenda.is_new:
+            actions = [*(spell.action for spell in self.spells.open.values()), *self.spells.withheld.values()]
+            agenda.add(
+                [*self.not_idle, *self.stirred_ms, *(workload_key(a.namespace, a.owner) for a in actions)]
+            )
+            agenda.add_pods(self.findings)
+        agenda.add_pods(each.uid for each in changes if isinstance(each, Ruled))
+        agenda.add_pods(each.event.data.pod_uid for each in changes if isinstance(each, Found))
+        of_owner = cluster.view(Lookup).of_owner
+        # Most news is of workloads that are at work.
+        return [
+            key
+            for key in sorted(agenda.take(end_ms))
+            if any(pod.uid in self.findings for pod in of_owner.get(key, {}).values())
+            or key in self.not_idle
+            or key in self.stirred_ms
+            or self._has_spell(lanes.lanes_of(key))
+        ]
+
+    def _note_departures(self, keys: list[str], units: list[Unit], end_ms: int) -> None:
         """A rank that worked until it left has worked for the whole workload, so the clock starts there."""
         for unit in units:
             present = {*unit.others, *(member.pod.uid for member in unit.members)}
             if not present.issuperset(self.not_idle.get(unit.key, ())):
                 unit.stirred_ms = end_ms
-        self.not_idle = {unit.key: uids for unit in units if (uids := unit.not_idle())}
-        self.stirred_ms = {unit.key: unit.stirred_ms for unit in units if unit.stirred_ms}
+        for key in keys:
+            self.not_idle.pop(key, None)
+            self.stirred_ms.pop(key, None)
+        self.not_idle |= {unit.key: uids for unit in units if (uids := unit.not_idle())}
+        self.stirred_ms |= {unit.key: unit.stirred_ms for unit in units if unit.stirred_ms}
 
     def _take_in(
         self, changes: Sequence[Change], end_ms: int

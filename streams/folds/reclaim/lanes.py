@@ -1,6 +1,6 @@
 """The three ways to a step: after a time, at somebody's request, and on demand. Each gives cases by lane."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
@@ -19,11 +19,30 @@ from streams.placement.demand import waiting_jobs
 
 RuledUnits = Sequence[tuple[Unit, Rule]]
 
+_LANES = "/notify/time", "/share/time", "/reclaim/time", "/reclaim/request", "/reclaim/demand"
 _OUTRANKS = Obstacle("priority", "its PriorityClass outranks the jobs that wait", LOWER_PRIORITY)
 
 
 def lane_of(unit: Unit, step: Step, trigger: Trigger) -> str:
     return f"{unit.key}/{step}/{trigger}"
+
+
+def lanes_of(key: str) -> list[str]:
+    """All that a workload may have. The last two depend on more than the workload and the time."""
+    return [key + lane for lane in _LANES]
+
+
+def times_ms(unit: Unit, spells: Spells) -> Iterator[int]:
+    """Every time that the unit's timed steps compare with the present."""
+    for spell in filter(None, map(spells.open.get, lanes_of(unit.key))):
+        if spell.action.due:
+            yield parse_time(spell.action.due)
+    yield from {member.pod.do_not_disrupt_until_ms for member in unit.members}
+    yield unit.snooze.until_ms if unit.snooze else 0
+    if rule := unit.rule:
+        for step, after_ms in timed_steps(rule).items():
+            if (clock_ms := unit.clock_ms(step, rule)) is not None:
+                yield clock_ms + rule.warning_ms(after_ms)
 
 
 def timed_steps(rule: Rule) -> dict[Step, int]:

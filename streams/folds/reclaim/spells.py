@@ -1,6 +1,6 @@
 """Takes each workload that is due for a step from its warning to its decision, and says so in events."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,6 +21,7 @@ from schemas.times import MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
 from streams.folds.envelope import envelope
 from streams.folds.reclaim import wording
 from streams.folds.reclaim.guards import Obstacle
+from streams.folds.registers import Register
 
 # An exporter that froze on a busy pod's idle moment is found out within this.
 _LEAST_SPELL_MS = FROZEN_AFTER_MS + MINUTE_MS
@@ -34,7 +35,7 @@ class Case(NamedTuple):
     obstacle: Obstacle | None
 
 
-class Spell(Struct):
+class Spell(Struct, frozen=True):
     action: Action  # as it was warned of
     is_planned: bool = False
 
@@ -56,24 +57,28 @@ class Spell(Struct):
 class Spells(Struct):
     """Both are by lane: a workload's key, then a step and its trigger."""
 
-    open: dict[str, Spell] = {}
-    withheld: dict[str, Action] = {}
+    open: Register[Spell] = {}
+    withheld: Register[Action] = {}
 
     def advance(
         self,
+        lanes: Set[str],
         cases: Mapping[str, Case],
         why_over: Callable[[Action, Case | None], Obstacle | str],
         surge_of: Callable[[Action], Surge],
         cluster: str,
         end_ms: int,
     ) -> list[ActionEvent]:
-        """Closings come first, so that a subscriber never sees two spells open in one lane."""
+        """Of `lanes` alone, which include those of the cases. Any other stays as it is.
+
+        Closings come first, so that a subscriber never sees two spells open in one lane.
+        """
         told: list[tuple[type[ActionEvent], Action]] = []
-        for lane, spell in sorted(self.open.items()):
+        for lane, spell in self._open_in(lanes):
             if not ((case := cases.get(lane)) and spell.covers(case)):
                 del self.open[lane]
                 told.append((ActionClosed, wording.closing(spell.action, why_over(spell.action, case))))
-        withheld_before, self.withheld = self.withheld, {}
+        withheld_before = {lane: self.withheld.pop(lane) for lane in lanes if lane in self.withheld}
         for lane, case in sorted(cases.items()):
             action = replace(case.action, spell=derive_id(cluster, lane, end_ms))
             if case.obstacle:
@@ -94,14 +99,13 @@ class Spells(Struct):
                 if action.trigger != "request":
                     told.append((ActionWarned, wording.warning(self.open[lane].action)))
         # Half of a job's victims would make no room, so they wait for the one that was warned last.
-        unready = {
-            s.action.for_job.uid for s in self.open.values() if s.action.for_job and not s.is_due(end_ms)
-        }
-        for lane, spell in sorted(self.open.items()):
+        spells = self._open_in(lanes)
+        unready = {s.action.for_job.uid for _, s in spells if s.action.for_job and not s.is_due(end_ms)}
+        for lane, spell in spells:
             action = cases[lane].action
             waits = action.for_job and action.for_job.uid in unready
             if not spell.is_planned and spell.is_due(end_ms) and not waits:
-                spell.is_planned = True
+                self.open[lane] = Spell(spell.action, is_planned=True)
                 decided = replace(
                     action, spell=spell.action.spell, due=spell.action.due, surge=surge_of(action)
                 )
@@ -113,3 +117,6 @@ class Spells(Struct):
             )
             for kind, data in told
         ]
+
+    def _open_in(self, lanes: Set[str]) -> list[tuple[str, Spell]]:
+        return sorted((lane, self.open[lane]) for lane in lanes if lane in self.open)

@@ -1,9 +1,8 @@
 """GPU pods, gathered under the owner that an action would stop."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,6 +14,7 @@ from schemas.fleet import Ruled
 from schemas.objects import Named, Resident, key_of
 from schemas.policies import Rule
 from streams.folds.cluster import Cluster
+from streams.folds.lookup import Lookup, owner_key
 
 
 class Quiet(Struct):
@@ -58,7 +58,7 @@ class Unit:
     def key(self) -> str:
         return workload_key(self.namespace, self.owner)
 
-    @property
+    @cached_property
     def rule(self) -> Rule | None:
         """Replicas that started under different rules get the most lenient."""
         rules = list(dict.fromkeys(member.rule for member in self.members if member.rule))
@@ -96,34 +96,43 @@ class Unit:
 
 def units_of(
     cluster: Cluster,
+    keys: Iterable[str],
     findings: Mapping[str, Quiet],
     rulings: Mapping[str, Ruled],
     snoozes: Iterable[tuple[str, Snooze]],
 ) -> dict[str, Unit]:
-    """`snoozes` are those from outside the cluster, each with its unit's key."""
+    """Those of `keys` that exist, in the order of their first pods' names.
+
+    `snoozes` are those from outside the cluster, each with its unit's key.
+    """
+    lookup = cluster.view(Lookup)
     units: dict[str, Unit] = {}
-    by_workload: dict[str, set[str]] = defaultdict(set)
-    others: list[tuple[Named, Owner | None]] = [(pod, pod.owner) for pod in cluster.pending_pods.values()]
+    others: list[tuple[Named, str | None]] = [(pod, owner_key(pod)) for pod in cluster.pending_pods.values()]
     every_snooze = list(snoozes)
-    for _, pod in sorted(cluster.residents.items()):
+    pods = ((name, key, pod) for key in keys for name, pod in lookup.of_owner.get(key, {}).items())
+
+    @cache
+    def has_many_owners(workload: str) -> bool:
+        owners = {owner_key(pod) for pod in lookup.of_workload[workload].values() if not pod.terminating}
+        return len(owners - {None}) > 1
+
+    for _, key, pod in sorted(pods):
         if (custody := pod.custody) is None:
             continue
         if pod.terminating:
             is_idle = pod.uid in findings and findings[pod.uid].start_ms("reclaim") is not None
-            others += [] if is_idle else [(pod, custody.owner)]
+            others += [] if is_idle else [(pod, key)]
             continue
-        key, ruled = workload_key(pod.namespace, custody.owner), rulings.get(pod.uid)
-        member = Member(pod, custody, findings.get(pod.uid), ruled.rule if ruled else None)
-        (units.get(key) or units.setdefault(key, Unit(pod.namespace, custody.owner))).members.append(member)
-        if pod.workload:
-            by_workload[key_of(pod.namespace, pod.workload)].add(key)
+        ruled = rulings.get(pod.uid)
+        unit = units.get(key) or units.setdefault(key, Unit(pod.namespace, custody.owner))
+        unit.members.append(Member(pod, custody, findings.get(pod.uid), ruled.rule if ruled else None))
+        if pod.workload and has_many_owners(key_of(pod.namespace, pod.workload)):
+            unit.shares_workload = True
         if custody.snooze:
             every_snooze.append((key, custody.snooze))
-    for key in (key for keys in by_workload.values() if len(keys) > 1 for key in keys):
-        units[key].shares_workload = True
     for other, owner in others:
-        if owner and (unit := units.get(workload_key(other.namespace, owner))):
-            unit.others[other.uid] = other.name
+        if owner in units:
+            units[owner].others[other.uid] = other.name
     for key, snooze in sorted(every_snooze, key=lambda each: each[1].until_ms):
         if key in units:
             units[key].snooze = snooze

@@ -11,6 +11,7 @@ from schemas.custody import workload_key
 from schemas.objects import Host, NodePool
 from schemas.times import DAY_MS
 from streams.folds.consolidation.roster import Roster
+from streams.folds.registers import Register
 from streams.folds.savings import facts
 from streams.folds.savings.departures import Departure, Launch
 from streams.folds.savings.meters import Kind, Meters, Rate
@@ -34,7 +35,7 @@ class Case(Struct):
 class Credits(Struct):
     pools: dict[str, NodePool] = {}
     sites: dict[str, Site] = {}
-    pods: dict[str, facts.PodSeen] = {}  # by UID, each dated when it came
+    pods: Register[facts.PodSeen] = {}  # by UID, each dated when it came
     cases: dict[str, Case] = {}  # by spell
     departures: list[Departure] = []  # oldest first
     launches: list[Launch] = []
