@@ -89,12 +89,11 @@ def to_scrapes(parse: Parser, body: bytes) -> list[Scrape]:
 
 def exporter_parser() -> Parser:
     """As the scraper reads one exporter, remembering its layout."""
-    parser = ExporterParser(_FIELDS)
-    return lambda body, samples: parser.parse(body.decode().split("\n"), samples)
+    return ExporterParser(_FIELDS).parse
 
 
 def samples_per_cpu_second(parsers: list[Parser], bodies: list[bytes]) -> float:
-    exposition.series_of.cache_clear()
+    exposition.cached_series.cache_clear()
     began_seconds = time.process_time()
     count = sum(
         len(scrape.readings)

@@ -57,7 +57,9 @@ CONNECTOR_LAG = Metric(
 SCRAPES = Metric(
     "counter", "fallow_scrapes_total", ("source",), "Scrapes of an exporter, or pages read from Prometheus."
 )
-SCRAPE_FAILURES = Metric("counter", "fallow_scrape_failures_total", ("source",), "Those that failed.")
+SCRAPE_FAILURES = Metric(
+    "counter", "fallow_scrape_failures_total", ("source", "cause"), "Those that failed, whole or in part."
+)
 EXPORTERS = Metric("gauge", "fallow_exporters", ("state",), "Exporters, by how their last scrape went.")
 
 # Each worker, for the partitions that it has.

@@ -1,14 +1,18 @@
 """Reads answers of the Prometheus HTTP API: instant vectors and range matrices."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from connectors.dcgm.fields import Field
+from connectors.dcgm.limits import MAX_SERIES_CHARS, ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import identify
 from schemas.dead_letters import DeadLetter
 from schemas.times import epoch_ms
+
+_PART_CHARS = 512 * 1024
 
 
 class _Result(msgspec.Struct):
@@ -30,6 +34,43 @@ class Envelope(msgspec.Struct):
 
 class Answer(Envelope):
     data: _Data | None = None
+
+
+class _UnreadSeries(msgspec.Struct, gc=False):
+    metric: msgspec.Raw
+    values: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _UnreadData(msgspec.Struct, rename="camel"):
+    result_type: str
+    result: list[_UnreadSeries] | None = None
+
+
+class UnreadAnswer(Envelope):
+    """A matrix whose series are still JSON. As objects they would take several times the memory."""
+
+    data: _UnreadData | None = None
+
+    def parts(self) -> Iterator[Answer]:
+        """At least one, each small. Raises ScrapeError where a series alone is past the limit."""
+        if self.data is None:
+            yield Answer(self.status, self.error)
+            return
+        part: list[Any] = []
+        size_chars = 0
+        for series in self.data.result or ():
+            part.append(_decoded(series))
+            size_chars += len(series.metric) + len(series.values)
+            if size_chars >= _PART_CHARS:
+                yield Answer(self.status, self.error, data=_Data(self.data.result_type, part))
+                part, size_chars = [], 0
+        yield Answer(self.status, self.error, data=_Data(self.data.result_type, part))
+
+
+def _decoded(series: _UnreadSeries) -> dict[str, Any]:
+    if len(series.metric) + len(series.values) > MAX_SERIES_CHARS:
+        raise ScrapeError("malformed", f"one series is longer than {MAX_SERIES_CHARS:,} characters")
+    return {"metric": msgspec.json.decode(series.metric), "values": msgspec.json.decode(series.values)}
 
 
 def is_answer(document: dict[str, Any]) -> bool:

@@ -1,15 +1,18 @@
 """Scrapes dcgm-exporters directly."""
 
-import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import closing
+from typing import get_args
 
-import aiohttp
 from yarl import URL
 
 from connectors.clock import next_tick_ms, now_ms, sleep_until
-from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm import limits
+from connectors.dcgm.download import Downloader
+from connectors.dcgm.fields import Field, fields_by_name
 from connectors.dcgm.layout import ExporterParser
+from connectors.dcgm.limits import Cause, ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.kubernetes.directory import Directory
 from connectors.writer import Writer
@@ -17,17 +20,38 @@ from schemas import metrics, readiness
 from schemas.dead_letters import DeadLetter
 from schemas.samples import Scrape
 from schemas.settings import DcgmSettings
-from schemas.times import ceil_to
+from schemas.times import SECOND_MS, ceil_to
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 * 1024 * 1024
-MAX_BODY_LINES = 100_000  # a bad line is slow to reject, and all other exporters wait meanwhile
-LONGEST_SCRAPE_SECONDS = 10
+ROUND_SHARE = 0.8  # of the interval. The rest is for writing, so that the watermark is never late
 _DEAD_LETTERS_PER_SCRAPE = 10
+_SCRAPES_PER_WRITE = 1024
+_WRITE_EVERY_MS = SECOND_MS
 
 # Gets each scrape as it came: its lines, its instant, and its node if that is known.
 Tap = Callable[[list[str], int, str | None], None]
+
+
+class _Exporter:
+    def __init__(self, url: str, fields: dict[str, Field]) -> None:
+        self.name = str(URL(url).with_user(None))
+        self.parser = ExporterParser(fields)
+        self.trouble: Cause | None = None
+
+    def report(self, error: ScrapeError | None) -> None:
+        """Logs a trouble when it begins and when it ends, and not in every round."""
+        if error:
+            metrics.SCRAPE_FAILURES.add("exporter", error.cause)
+            if error.cause != self.trouble:
+                log.warning("%s: cannot scrape (%s): %s", self.name, error.cause, error)
+        elif self.trouble:
+            log.info("%s: working again", self.name)
+        self.trouble = error.cause if error else None
+
+    def rank(self) -> int:
+        """Those that work are asked first, and those that have shown a fault last."""
+        return {None: 0, "overload": 1}.get(self.trouble, 2)
 
 
 class Scraper:
@@ -39,11 +63,14 @@ class Scraper:
         self._writer = writer
         self._tap = tap
         self._fields = fields_by_name(settings.gpu_util_full_scale)
-        self._parsers: dict[str, ExporterParser] = {}  # by URL
-        self._troubles: dict[str, str] = {}
+        self._hosts = {str(url): url.host or "" for url in map(URL, settings.urls)}
+        self._exporters: dict[str, _Exporter] = {}  # by URL
+        self._found_none = False
 
     async def run(self) -> None:
         interval_ms = self._settings.interval.ms
+        for cause in get_args(Cause):
+            metrics.SCRAPE_FAILURES.expect("exporter", cause)
         await self._writer.resume(now_ms())
         # Rounds fall on multiples of the interval, and a round's samples all carry its start. So
         # after one round it is certain that nothing older than the next will follow.
@@ -51,100 +78,101 @@ class Scraper:
         self._writer.declare_gap(round_ms)
         await self._writer.write([], round_ms)
         readiness.confirm("dcgm")
-        timeout = aiohttp.ClientTimeout(
-            total=min(LONGEST_SCRAPE_SECONDS, 0.8 * self._settings.interval.seconds)
-        )
-        # No limit on connections: a hanging exporter must not use up the time of those behind it.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2 * self._settings.interval.seconds)
-        async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
+        with closing(Downloader()) as downloader:
             while True:
                 await sleep_until(round_ms)
                 # After a long pause, what is read now must not be dated back to before it.
-                late = now_ms() >= round_ms + interval_ms
-                scrapes = [] if late else await self._round(session, round_ms)
-                due_ms, round_ms = (
-                    round_ms + interval_ms,
-                    max(round_ms + interval_ms, next_tick_ms(interval_ms)),
-                )
+                late = now_ms() >= round_ms + ROUND_SHARE * interval_ms
+                scrapes = [] if late else await self._round(downloader, round_ms)
+                due_ms = round_ms + interval_ms
+                round_ms = max(due_ms, next_tick_ms(interval_ms))
                 if late or round_ms > due_ms:
                     self._writer.declare_gap(round_ms)
                 await self._writer.write(scrapes, round_ms)
 
-    async def _round(self, session: aiohttp.ClientSession, time_ms: int) -> list[Scrape]:
-        targets: dict[str, str | None] = {}
-        for url in self._settings.urls:
-            targets[url] = self._directory.node_at(URL(url).host or "")
-        if not targets:
-            targets |= self._directory.exporters(self._settings.namespace)
-            hint = "no running pod is named or labelled dcgm-exporter. Set dcgm.urls or dcgm.prometheus."
-            self._report("exporter discovery", None if targets else hint)
-        self._troubles = {
-            key: why for key, why in self._troubles.items() if key in targets or "://" not in key
-        }
-        self._parsers = {url: self._parsers.get(url) or ExporterParser(self._fields) for url in targets}
-        own = {url: node for url, node in targets.items() if node is None or self._writer.owns(node)}
-        scrapes = await asyncio.gather(*(self._scrape(session, url, own[url], time_ms) for url in own))
-        failing = len(own.keys() & self._troubles.keys())
-        metrics.SCRAPES.add("exporter", count=len(own))
-        metrics.SCRAPE_FAILURES.add("exporter", count=failing)
-        metrics.EXPORTERS.replace({("up",): len(own) - failing, ("failing",): failing})
-        if own and failing == len(own):  # some always are, in a large fleet
+    async def _round(self, downloader: Downloader, time_ms: int) -> list[Scrape]:
+        """Writes samples as they come, so that none waits for a slow exporter. Returns the last few."""
+        nodes = self._targets()
+        self._exporters = {url: self._exporters.get(url) or _Exporter(url, self._fields) for url in nodes}
+        urls = sorted(nodes, key=lambda url: self._exporters[url].rank())
+        left_seconds = (time_ms + ROUND_SHARE * self._settings.interval.ms - now_ms()) / SECOND_MS
+        scrapes: list[Scrape] = []
+        written_ms = now_ms()
+        async for ended in downloader.each(urls, longest_seconds(self._settings), left_seconds):
+            for url, body in ended:
+                scrapes += self._take(self._exporters[url], body, nodes[url], time_ms)
+            is_due = scrapes and now_ms() - written_ms >= _WRITE_EVERY_MS
+            if is_due or len(scrapes) >= _SCRAPES_PER_WRITE:
+                await self._writer.write(scrapes, time_ms)
+                scrapes, written_ms = [], now_ms()
+
+        failing = sum(exporter.trouble is not None for exporter in self._exporters.values())
+        metrics.EXPORTERS.replace({("up",): len(nodes) - failing, ("failing",): failing})
+        if nodes and failing == len(nodes):  # some always are, in a large fleet
             readiness.fail("dcgm", f"no exporter gives samples, of {failing}; the log says why")
         else:
             readiness.confirm("dcgm")
-        return [scrape for each in scrapes for scrape in each if self._writer.owns(scrape.node)]
+        return scrapes
 
-    async def _scrape(
-        self, session: aiohttp.ClientSession, url: str, node: str | None, time_ms: int
+    def _targets(self) -> dict[str, str | None]:
+        """This shard's URLs, with their nodes. Where only the answer tells the node, every shard asks."""
+        nodes = {url: self._directory.node_at(host) for url, host in self._hosts.items()}
+        if not nodes:
+            nodes |= self._directory.exporters(self._settings.namespace)
+        if not nodes and not self._found_none:
+            log.warning(
+                "no running pod is named or labelled dcgm-exporter. Set dcgm.urls or dcgm.prometheus."
+            )
+        self._found_none = not nodes
+        return {url: node for url, node in nodes.items() if node is None or self._writer.owns(node)}
+
+    def _take(
+        self, exporter: _Exporter, body: bytes | ScrapeError, node: str | None, time_ms: int
     ) -> list[Scrape]:
-        try:
-            lines = await download(session, url)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            # The watermark still moves on: the time of a dead exporter's pods is unmeasured.
-            self._report(url, f"cannot scrape: {str(error) or 'no answer in time'}")
+        """Nothing of a failed scrape is kept. The watermark moves on, so that node's time is unmeasured."""
+        metrics.SCRAPES.add("exporter")
+        if isinstance(body, ScrapeError):
+            exporter.report(body)
             return []
-        letters: list[DeadLetter] = []
-        samples = Samples(_shown(url), letters.append)
-        self._parsers[url].parse(lines, samples)
-        trouble = None if samples.rows else "the answer holds no DCGM field that Fallow reads"
-        scrapes = samples.scrapes(
-            lambda series, at_ms: node or self._directory.locate(series, at_ms), time_ms
-        )
-        for letter in letters[:_DEAD_LETTERS_PER_SCRAPE]:
-            self._writer.reject(letter)
+        try:
+            scrapes = self._read(exporter, body, node, time_ms)
+        except ScrapeError as error:
+            exporter.report(error)
+            return []
+        exporter.report(None)
         if self._tap:
-            self._tap(lines, time_ms, node)
+            self._tap(body.decode(errors="replace").split("\n"), time_ms, node)
+        return [scrape for scrape in scrapes if node or self._writer.owns(scrape.node)]
+
+    def _read(self, exporter: _Exporter, body: bytes, node: str | None, time_ms: int) -> list[Scrape]:
+        if now_ms() >= time_ms + self._settings.interval.ms:
+            raise ScrapeError("overload", "the round was over before its answer could be read")
+        bad_lines = 0
+
+        def reject(letter: DeadLetter) -> None:
+            nonlocal bad_lines
+            bad_lines += 1
+            if bad_lines <= _DEAD_LETTERS_PER_SCRAPE:
+                self._writer.reject(letter)
+            elif bad_lines > limits.MAX_BAD_LINES:
+                raise ScrapeError("malformed", f"more than {limits.MAX_BAD_LINES} lines are of no use")
+
+        samples = Samples(exporter.name, reject)
+        exporter.parser.parse(body, samples)
+        if not samples.rows:
+            raise ScrapeError("malformed", "the answer holds no DCGM field that Fallow reads")
         # A relay may stamp its lines. The writer would move any stamp into this round, however far off.
-        fresh = [scrape for scrape in scrapes if abs(scrape.time_ms - time_ms) < self._settings.interval.ms]
-        if len(fresh) < len(scrapes):
-            trouble = "samples are dropped, because their timestamps are more than dcgm.interval from now"
-        self._report(url, trouble)
-        return fresh
-
-    def _report(self, target: str, trouble: str | None) -> None:
-        """Logs a target's trouble when it begins and when it ends, and not in every round."""
-        if trouble and target not in self._troubles:
-            log.warning("%s: %s", _shown(target), trouble)
-            self._troubles[target] = trouble
-        elif not trouble and target in self._troubles:
-            del self._troubles[target]
-            log.info("%s: working again", _shown(target))
+        stamps_ms = {stamp_ms for stamp_ms, _ in samples.rows if stamp_ms is not None}
+        if any(abs(stamp_ms - time_ms) >= self._settings.interval.ms for stamp_ms in stamps_ms):
+            raise ScrapeError("timestamps", "its samples are dated dcgm.interval or more from now")
+        if len(samples.rows) > limits.MAX_SERIES:
+            raise ScrapeError("series", f"the answer has more than {limits.MAX_SERIES:,} samples")
+        scrapes = samples.scrapes((lambda *_: node) if node else self._directory.locate, time_ms)
+        for scrape in scrapes:
+            limits.check_size(scrape)
+        return scrapes
 
 
-def _shown(target: str) -> str:
-    return str(URL(target).with_user(None)) if "://" in target else target
-
-
-async def download(session: aiohttp.ClientSession, url: str) -> list[str]:
-    # Exporters are found by name, so a redirect from one could point anywhere.
-    async with session.get(url, allow_redirects=False) as response:
-        if response.status != 200:
-            raise ValueError(f"HTTP {response.status}")
-        body = bytearray()
-        async for chunk in response.content.iter_any():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ValueError(f"the answer is larger than {MAX_BODY_BYTES // 2**20} MiB")
-    if body.count(b"\n") > MAX_BODY_LINES:
-        raise ValueError(f"the answer is longer than {MAX_BODY_LINES:,} lines")
-    return body.decode(errors="replace").split("\n")
+def longest_seconds(settings: DcgmSettings) -> float:
+    """That one scrape may take."""
+    return min(limits.LONGEST_SCRAPE_SECONDS, ROUND_SHARE * settings.interval.seconds)

@@ -5,7 +5,7 @@ every scrape. So lines are filtered by name first, and each label set is parsed 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from connectors.dcgm.fields import Field
@@ -17,7 +17,7 @@ from schemas.times import epoch_ms
 MAX_LABEL_CHARS = 64 * 1024
 _CACHED_LABEL_SETS = 1 << 17
 
-_LABEL = re.compile(r'\s*("[^"]*"|\w+)\s*=\s*"((?:[^"\\]|\\.)*+)"\s*(?:,|$)\s*')
+_LABEL = re.compile(r'\s*("[^"]*"|\w+)\s*=\s*"((?:[^"\\]++|\\.)*+)"\s*(?:,|$)\s*')
 # Exporters before 4.8.3 do not escape values, so one may hold a bare quote or end in a backslash.
 # One that holds the start of another label is two lines run together, with the wrong one's value.
 _UNESCAPED_LABEL = re.compile(r'(\w+)="((?:(?!=").)*?)"(?:,(?=\w+=")|$)')
@@ -25,8 +25,24 @@ _ESCAPE = re.compile(r'\\([\\"n])')
 _OTHER_SAMPLE = re.compile(r"[\w:]*+\s*+(?:\{.*\}\s*+|(?<=\s))[-+]?(?:[\d.]|inf|nan)", re.IGNORECASE)
 
 
+SeriesOf = Callable[[str], Series | None]
+
+
+def read_series(labels: str) -> Series | None:
+    if len(labels) > MAX_LABEL_CHARS:
+        raise ValueError(f"the labels are longer than {MAX_LABEL_CHARS:,} characters")
+    return identify(parse_labels(labels))
+
+
+cached_series = lru_cache(maxsize=_CACHED_LABEL_SETS)(read_series)
+
+
 def parse_exposition(
-    lines: Iterable[str], fields: dict[str, Field], samples: Samples, first_line: int = 1
+    lines: Iterable[str],
+    fields: dict[str, Field],
+    samples: Samples,
+    first_line: int = 1,
+    series_of: SeriesOf = cached_series,
 ) -> None:
     # This loop is most of what a sample costs, so its common path makes as few calls as it can.
     add, field_named = samples.add, fields.get
@@ -69,19 +85,14 @@ def _look_closely(line: str, name: str, fields: dict[str, Field]) -> Field | Non
     raise ValueError("not a line of Prometheus text exposition")
 
 
-@lru_cache(maxsize=_CACHED_LABEL_SETS)
-def series_of(labels: str) -> Series | None:
-    if len(labels) > MAX_LABEL_CHARS:
-        raise ValueError(f"the labels are longer than {MAX_LABEL_CHARS:,} characters")
-    return identify(parse_labels(labels))
-
-
 def parse_labels(text: str) -> dict[str, str]:
     labels: dict[str, str] = {}
     position = 0
     while position < len(text):
         if match := _LABEL.match(text, position):
-            value = _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], match[2])
+            value = match[2]
+            if "\\" in value:
+                value = _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], value)
         elif match := _UNESCAPED_LABEL.match(text, position):
             value = match[2]
         else:

@@ -1,72 +1,161 @@
 """Reads an exporter's scrape by where the values were in its last one.
 
 Until a pod comes or goes, an exporter prints the same lines in the same order, with other numbers.
-Checking how each line begins is several times cheaper than taking it apart.
+Checking that they are the same is several times cheaper than taking them apart.
 """
 
-import sys
-from typing import NamedTuple
+import io
+from collections.abc import Sequence
+from itertools import repeat
+from operator import le, truediv
+from weakref import WeakValueDictionary
 
-from connectors.dcgm.exposition import parse_exposition, series_of
+from msgspec import Struct, structs
+
+from connectors.dcgm import limits
+from connectors.dcgm.exposition import SeriesOf, parse_exposition, read_series
 from connectors.dcgm.fields import Field
+from connectors.dcgm.limits import ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
+from schemas.samples import Signal
 
 
-class _Layout(NamedTuple):
-    starts: list[str]  # how each line must begin
-    cuts: list[tuple[int, int]]  # the line and column of each value that is used, series by series
-    series: dict[Series, list[Field]]  # what those values are
+class _Shape(Struct, frozen=True, weakref=True):
+    """What exporters with the same fields and as many devices have in common."""
+
+    starts: tuple[bytes, ...]  # how each line must begin
+    used: tuple[int, ...]  # the lines whose values are read, series by series
+    fields: tuple[Field, ...]  # of those lines
+    full_scales: tuple[float, ...]
+    highests: tuple[float, ...]
+    signals: tuple[tuple[Signal, ...], ...]  # for each series
+    repeats_signal: bool  # in one series, as under two names of a field
+
+
+class _Layout(Struct, gc=False):
+    shape: _Shape
+    series: tuple[Series, ...]
+    # Of the used lines without their values. The lines themselves would be most of the connector's memory.
+    heads_hash: int
+
+
+_SHAPES: WeakValueDictionary[tuple[object, ...], _Shape] = WeakValueDictionary()
 
 
 class ExporterParser:
-    """For one exporter. It gives exactly the values that `parse_exposition` would."""
+    """For one exporter. Within the limits, it gives exactly the values that `parse_exposition` would."""
 
     def __init__(self, fields: dict[str, Field]) -> None:
         self._fields = fields
         self._layout: _Layout | None = None
 
-    def parse(self, lines: list[str], samples: Samples) -> None:
-        lines = lines[:-1] if lines and not lines[-1] else lines  # after the last line's end
-        if self._layout and (values := _values(self._layout, lines)) is not None:
-            unread = iter(values)
-            for series, fields in self._layout.series.items():
-                samples.add_row(series, zip(fields, unread, strict=False))
-        else:
-            parse_exposition(lines, self._fields, samples)
-            self._layout = _learn(lines, self._fields)
+    def parse(self, body: bytes, samples: Samples) -> None:
+        """Raises ScrapeError for a body past a limit."""
+        # A line takes at least a byte, so only a large body needs its lines counted first.
+        if len(body) > limits.MAX_BODY_LINES and body.count(b"\n") > limits.MAX_BODY_LINES:
+            raise ScrapeError("size", f"the answer is longer than {limits.MAX_BODY_LINES:,} lines")
+        lines = io.BytesIO(body).readlines()  # several times faster than `split`
+        if self._layout and _read_by(self._layout, lines, samples):
+            return
+        if body.startswith(b"\x1f\x8b"):
+            raise ScrapeError("malformed", "the answer is compressed, which was not asked for")
+        self._layout, series_of = None, _Census().series_of
+        texts = body.decode(errors="replace").split("\n")
+        try:
+            parse_exposition(texts, self._fields, samples, series_of=series_of)
+        except _CrowdedError as error:
+            raise ScrapeError("series", str(error)) from None
+        self._layout = _learn(lines, texts, self._fields, series_of)
 
 
-def _values(layout: _Layout, lines: list[str]) -> list[float] | None:
-    if len(lines) != len(layout.starts) or not all(map(str.startswith, lines, layout.starts)):
-        return None
+class _CrowdedError(Exception):
+    """No ValueError, which would cost only its line."""
+
+
+class _Census:
+    """The label sets of one scrape. Nothing outlasts it, so pods that have gone take no memory."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Series | None] = {}
+        self._chars = 0
+
+    def series_of(self, labels: str) -> Series | None:
+        if labels not in self._known:
+            self._chars += len(labels)
+            if len(self._known) >= limits.MAX_SERIES:
+                raise _CrowdedError(f"the answer has more than {limits.MAX_SERIES:,} label sets")
+            if self._chars > limits.MAX_SERIES_CHARS:
+                raise _CrowdedError(f"the answer's label sets pass {limits.MAX_SERIES_CHARS:,} characters")
+            self._known[labels] = read_series(labels)
+        return self._known[labels]
+
+
+def _read_by(layout: _Layout, lines: list[bytes], samples: Samples) -> bool:
+    """False, with nothing read, if the lines do not fit. Each step runs in C, over all lines at once."""
+    shape = layout.shape
+    if len(lines) != len(shape.starts) or not all(map(bytes.startswith, lines, shape.starts)):
+        return False
+    heads, tails = _cut(lines, shape.used)
+    if hash(heads) != layout.heads_hash:
+        return False
     try:
-        return [float(lines[index][column:]) for index, column in layout.cuts]
+        raws = list(map(float, tails))
     except ValueError:
-        return None
+        return False
+    values = list(map(truediv, raws, shape.full_scales))
+    if not shape.repeats_signal and all(map(le, values, shape.highests)) and min(values) >= 0:
+        unread = iter(values)
+        samples.add_rows(layout.series, [dict(zip(each, unread, strict=False)) for each in shape.signals])
+    else:
+        owners = (series for series, each in zip(layout.series, shape.signals, strict=True) for _ in each)
+        for series, field, raw in zip(owners, shape.fields, raws, strict=True):
+            samples.add(None, series, field, raw)
+    return True
 
 
-def _learn(lines: list[str], fields: dict[str, Field]) -> _Layout | None:
+def _cut(lines: list[bytes], used: Sequence[int]) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    """Those lines up to their last brace, and after it."""
+    heads, _, tails = zip(*map(bytes.rpartition, map(lines.__getitem__, used), repeat(b"}")), strict=True)
+    return heads, tails
+
+
+def _learn(
+    lines: list[bytes], texts: list[str], fields: dict[str, Field], series_of: SeriesOf
+) -> _Layout | None:
     """None if any line is odd. Such an exporter is always read the long way."""
-    starts = []
-    places: dict[Series, list[tuple[Field, tuple[int, int]]]] = {}
-    for index, line in enumerate(lines):
-        name, _, rest = line.partition("{")
+    starts: list[bytes] = []
+    places: dict[Series, dict[int, Field]] = {}
+    for index, text in enumerate(texts[: len(lines)]):
+        name, _, rest = text.partition("{")
         labels, brace, _ = rest.rpartition("}")
-        if line.startswith("#"):
-            starts.append("#")
-        elif not (brace and name.isidentifier()):
+        if text.startswith("#"):
+            starts.append(b"#")
+            continue
+        if not (brace and name.isidentifier()):
             return None
-        elif name not in fields:
-            starts.append(sys.intern(name + "{"))
-        else:
-            starts.append(f"{name}{{{labels}}}")
+        start = f"{name}{{".encode()
+        starts.append(starts[-1] if starts and starts[-1] == start else start)
+        if field := fields.get(name):
             try:
                 series = series_of(labels)
-            except ValueError:
+            except (ValueError, _CrowdedError):
                 return None
             if series is None:
                 return None
-            places.setdefault(series, []).append((fields[name], (index, len(starts[-1]))))
-    cuts = [cut for found in places.values() for _, cut in found]
-    return _Layout(starts, cuts, {series: [field for field, _ in found] for series, found in places.items()})
+            places.setdefault(series, {})[index] = field
+    if not places:
+        return None
+    used = {index: field for found in places.values() for index, field in found.items()}
+    signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
+    shape = _Shape(
+        starts=tuple(starts),
+        used=tuple(used),
+        fields=tuple(used.values()),
+        full_scales=tuple(field.full_scale for field in used.values()),
+        highests=tuple(field.highest for field in used.values()),
+        signals=signals,
+        repeats_signal=any(len(set(each)) < len(each) for each in signals),
+    )
+    shape = _SHAPES.setdefault(structs.astuple(shape), shape)
+    return _Layout(shape, tuple(places), hash(_cut(lines, shape.used)[0]))

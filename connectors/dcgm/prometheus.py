@@ -4,17 +4,23 @@ It asks for a range selector at one instant, which returns the stored samples at
 A range query would repeat a dead exporter's last value for five minutes.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable
+from typing import get_args
 
 import aiohttp
+import msgspec
 
 from connectors.clock import Backoff, now_ms, sleep_until
-from connectors.dcgm.answers import parse_answer
-from connectors.dcgm.prometheus_api import PrometheusApi, RefusedError
+from connectors.dcgm import limits
+from connectors.dcgm.answers import Envelope, UnreadAnswer, parse_answer
+from connectors.dcgm.limits import Cause, ScrapeError
+from connectors.dcgm.prometheus_api import Bounds, PrometheusApi, RefusedError
 from connectors.dcgm.samples import Locate, Samples
 from connectors.writer import Writer
 from schemas import metrics, readiness
+from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.samples import Scrape
 from schemas.settings import DcgmSettings, PrometheusSettings
@@ -25,6 +31,9 @@ log = logging.getLogger(__name__)
 PAGE_MS = 5 * MINUTE_MS
 _MISCONFIGURED = (301, 302, 303, 307, 308, 400, 401, 403, 404, 405)
 _QUIET_MS = 2 * MINUTE_MS  # a page may well fall between two of Prometheus's scrapes
+_DEAD_LETTERS_PER_PAGE = 100
+_CROWDED_MS = 10 * MINUTE_MS  # that a target with too many series is left out, before it is tried again
+_MOST_CROWDED = 100
 
 
 class PrometheusReader:
@@ -40,15 +49,21 @@ class PrometheusReader:
         self._interval_ms = dcgm.interval.ms
         self._locate = locate
         self._writer = writer
-        self._api = PrometheusApi(dcgm, settings, tap)
+        bounds = Bounds(limits.LONGEST_QUERY_SECONDS, limits.MAX_ANSWER_BYTES, limits.MAX_ANSWER_SERIES)
+        self._api = PrometheusApi(dcgm, settings, tap, bounds)
+        self._untapped_api = PrometheusApi(dcgm, settings, None, bounds)  # a recording holds only samples
         self._source = self._api.source
         self._empty_ms = 0
+        self._was_too_large = False
+        self._crowded_until_ms: dict[str, int] = {}  # by `instance`
+        self._troubles: set[tuple[str, Cause]] = set()  # of nodes, in the last page that had samples
 
     async def run(self) -> None:
         # The writer takes up just after its last watermark, but a sample may lie exactly on it.
         start_ms = await self._writer.resume(self._settled_ms()) - 1
         backoff, page_ms, answered = Backoff(), PAGE_MS, False
-        metrics.SCRAPE_FAILURES.expect("prometheus")
+        for cause in get_args(Cause):
+            metrics.SCRAPE_FAILURES.expect("prometheus", cause)
         readiness.fail("dcgm", f"no answer yet from {self._source}")
         async with self._api.session() as session:
             while True:
@@ -60,7 +75,7 @@ class PrometheusReader:
                 metrics.SCRAPES.add("prometheus")
                 try:
                     scrapes = await self._page(session, start_ms, end_ms)
-                except (aiohttp.ClientError, OSError, ValueError) as error:
+                except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
                     status = error.status if isinstance(error, RefusedError) else None
                     if status in _MISCONFIGURED and not answered:
                         raise FallowError(
@@ -69,20 +84,24 @@ class PrometheusReader:
                     # Servers differ in how they refuse a query that is too large, and some just time out.
                     page_ms = max(SECOND_MS, (end_ms - start_ms) // 2)
                     # No watermark is written, so the pipeline waits and nothing becomes unmeasured.
-                    log.warning(
-                        "%s: %s. Samples wait at %s.",
-                        self._source,
-                        str(error) or "timed out",
-                        format_time(start_ms),
-                    )
-                    metrics.SCRAPE_FAILURES.add("prometheus")
-                    readiness.fail("dcgm", f"{self._source}: {str(error) or 'timed out'}")
+                    self._report(error, start_ms)
+                    answered |= self._was_too_large
                     await backoff.wait()
                     continue
                 await self._writer.write(scrapes, end_ms)
-                start_ms, page_ms, answered = end_ms, min(PAGE_MS, page_ms * 5 // 4), True
+                start_ms, answered = end_ms, True
+                if self._api.answer_bytes < limits.MAX_ANSWER_BYTES * 3 // 4:
+                    page_ms = min(PAGE_MS, page_ms * 5 // 4)
                 backoff.reset()
                 readiness.confirm("dcgm")
+
+    def _report(self, error: Exception, waiting_ms: int) -> None:
+        cause = _cause_of(error)
+        reason = f"{self._source}: {str(error)[:500] or 'timed out'}"
+        log.warning("%s (%s). Samples wait at %s.", reason, cause, format_time(waiting_ms))
+        metrics.SCRAPE_FAILURES.add("prometheus", cause)
+        readiness.fail("dcgm", reason)
+        self._was_too_large = cause in ("size", "series")
 
     def _settled_ms(self) -> int:
         """Samples older than this have had time to be stored."""
@@ -99,19 +118,87 @@ class PrometheusReader:
         return oldest_ms
 
     async def _page(self, session: aiohttp.ClientSession, start_ms: int, end_ms: int) -> list[Scrape]:
-        samples = Samples(self._source, self._writer.reject)
+        letters: list[DeadLetter] = []
+
+        def reject(letter: DeadLetter) -> None:
+            if len(letters) < _DEAD_LETTERS_PER_PAGE:
+                letters.append(letter)
+
+        samples = Samples(self._source, reject)
+        crowded = await self._crowded(session, end_ms)
         # Versions differ on whether a range includes its start, so ask for more and cut it here.
         seconds = (end_ms - start_ms) // SECOND_MS + 2
         for selector in self._api.dcgm_selectors:
-            answer = await self._api.ask(session, f"{selector}[{seconds}s]", end_ms)
-            parse_answer(answer, self._api.fields, samples)
+            query = f"{self._api.without(selector, crowded)}[{seconds}s]"
+            for part in (await self._api.ask_as(UnreadAnswer, session, query, end_ms)).parts():
+                parse_answer(part, self._api.fields, samples)
+                await asyncio.sleep(0)  # a page may take seconds, and other roles share the event loop
         empty_ms = 0 if samples.rows else self._empty_ms + end_ms - start_ms
         if self._empty_ms < _QUIET_MS <= empty_ms:
             log.warning("%s has no DCGM samples from %s on", self._source, format_time(end_ms - empty_ms))
         self._empty_ms = empty_ms
+        scrapes = [scrape for scrape in samples.scrapes(self._locate) if self._writer.owns(scrape.node)]
+        for letter in letters:
+            self._writer.reject(letter)
         return [
             scrape
-            for scrape in samples.scrapes(self._locate)
-            if self._writer.owns(scrape.node)
-            and max(start_ms, self._writer.floor_ms(scrape.node) - 1) <= scrape.time_ms < end_ms
+            for scrape in self._usable(scrapes, end_ms)
+            if max(start_ms, self._writer.floor_ms(scrape.node) - 1) <= scrape.time_ms < end_ms
         ]
+
+    async def _crowded(self, session: aiohttp.ClientSession, time_ms: int) -> list[str]:
+        """Targets to leave out. One alone can make even the shortest page too large, and stop all others."""
+        # Only once, so that a store that refuses the count is still asked for the shorter page.
+        selectors = self._api.dcgm_selectors if self._was_too_large else []
+        self._was_too_large = False
+        for selector in selectors:
+            query = f"topk({_MOST_CROWDED}, count by (instance) ({selector}) > {limits.MAX_TARGET_SERIES})"
+            found = await self._untapped_api.ask_as(_Targets, session, query, time_ms)
+            for target in found.data.result[:_MOST_CROWDED]:
+                instance = target.metric.get("instance", "")
+                if instance not in self._crowded_until_ms:
+                    reason = f"it has more than {limits.MAX_TARGET_SERIES:,} series"
+                    log.warning("%s: instance %r is left out (series): %s", self._source, instance, reason)
+                self._crowded_until_ms[instance] = time_ms + _CROWDED_MS
+        self._crowded_until_ms = {each: ms for each, ms in self._crowded_until_ms.items() if ms > time_ms}
+        metrics.SCRAPE_FAILURES.add("prometheus", "series", count=len(self._crowded_until_ms))
+        return list(self._crowded_until_ms)
+
+    def _usable(self, scrapes: list[Scrape], end_ms: int) -> list[Scrape]:
+        """A node's trouble is counted in each page, and logged when it begins."""
+        usable, troubles = [], {}
+        for scrape in scrapes:
+            try:
+                if scrape.time_ms > end_ms:
+                    raise ScrapeError("timestamps", "they are dated after the time that was asked for")
+                limits.check_size(scrape)
+                usable.append(scrape)
+            except ScrapeError as error:
+                troubles[scrape.node, error.cause] = str(error)
+        for (node, cause), reason in troubles.items():
+            metrics.SCRAPE_FAILURES.add("prometheus", cause)
+            if (node, cause) not in self._troubles:
+                log.warning("%s: samples of %s are dropped (%s): %s", self._source, node, cause, reason)
+        if scrapes:
+            self._troubles = set(troubles)
+        return usable
+
+
+class _Target(msgspec.Struct):
+    metric: dict[str, str]
+
+
+class _TargetList(msgspec.Struct):
+    result: list[_Target]
+
+
+class _Targets(Envelope, kw_only=True):
+    data: _TargetList
+
+
+def _cause_of(error: Exception) -> Cause:
+    if isinstance(error, ScrapeError):
+        return error.cause
+    if isinstance(error, TimeoutError):
+        return "timeout"
+    return "connection" if isinstance(error, aiohttp.ClientError | OSError) else "malformed"

@@ -5,7 +5,7 @@ import logging
 import ssl
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -13,6 +13,7 @@ from yarl import URL
 
 from connectors.dcgm.answers import Answer, Envelope
 from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.limits import MIB, ScrapeError
 from schemas.errors import FallowError
 from schemas.samples import Signal
 from schemas.settings import DcgmSettings, PrometheusSettings
@@ -22,21 +23,35 @@ log = logging.getLogger(__name__)
 
 E = TypeVar("E", bound=Envelope)
 
-_TIMEOUT_SECONDS = 120
 _CONNECT_SECONDS = 15
+_QUOTED = 300  # characters of what the server says
 
 
-class RefusedError(ValueError):
+class RefusedError(ScrapeError):
     def __init__(self, status: int, body: bytes) -> None:
-        super().__init__(f"HTTP {status}: {body[:300].decode(errors='replace').strip()}")
+        super().__init__("status", f"HTTP {status}: {body[:_QUOTED].decode(errors='replace').strip()}")
         self.status = status
+
+
+class Bounds(NamedTuple):
+    """Of one query. The defaults are for a command that somebody is watching."""
+
+    seconds: float = 120
+    answer_bytes: int = 1024 * MIB  # after decompression
+    series: int = 4_000_000
 
 
 class PrometheusApi:
     def __init__(
-        self, dcgm: DcgmSettings, settings: PrometheusSettings, tap: Callable[[bytes], None] | None = None
+        self,
+        dcgm: DcgmSettings,
+        settings: PrometheusSettings,
+        tap: Callable[[bytes], None] | None = None,
+        bounds: Bounds | None = None,
     ) -> None:
         self._settings = settings
+        self._bounds = bounds or Bounds()
+        self.answer_bytes = 0  # of the last one
         self._tap = tap
         self._url = URL(settings.url.rstrip("/") + "/api/v1/query")
         self._warnings: list[str] = []
@@ -47,7 +62,7 @@ class PrometheusApi:
         self.dcgm_selectors = self.selectors(settings.metrics or list(self.fields))
 
     def session(self) -> aiohttp.ClientSession:
-        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS, sock_connect=_CONNECT_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=self._bounds.seconds, sock_connect=_CONNECT_SECONDS)
         return aiohttp.ClientSession(timeout=timeout, connector=self._connector())
 
     async def ask(self, session: aiohttp.ClientSession, query: str, time_ms: int) -> Answer:
@@ -61,10 +76,13 @@ class PrometheusApi:
         async with session.post(
             self._url, data=form, headers=self._headers(), allow_redirects=False
         ) as reply:
-            body = await reply.read()
             if reply.status != 200:
-                raise RefusedError(reply.status, body)
-        answer = msgspec.json.decode(body, type=kind)
+                raise RefusedError(reply.status, await reply.content.read(_QUOTED))
+            body = await self._read(reply)
+        try:
+            answer = msgspec.json.decode(body, type=kind)
+        except RecursionError:
+            raise ScrapeError("malformed", "the answer is nested too deeply") from None
         if answer.warnings and not options:
             # Thanos warns where it leaves a store out, and fails instead if given this. It is not sent
             # at first, because Google's service refuses a parameter that it does not know.
@@ -74,11 +92,24 @@ class PrometheusApi:
                 if error.status != 400:
                     raise
         if answer.warnings and answer.warnings != self._warnings:
-            log.warning("%s may have left samples out: %s", self.source, "; ".join(answer.warnings))
+            log.warning("%s may have left samples out: %.1000s", self.source, "; ".join(answer.warnings))
             self._warnings = answer.warnings
         if self._tap:
-            self._tap(body)
+            self._tap(bytes(body))
         return answer
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytearray:
+        body = bytearray()
+        async for chunk in reply.content.iter_any():
+            body += chunk
+            if len(body) > self._bounds.answer_bytes:
+                raise ScrapeError(
+                    "size", f"the answer is larger than {self._bounds.answer_bytes / MIB:g} MiB"
+                )
+        if body.count(b'"metric"') > self._bounds.series:
+            raise ScrapeError("series", f"the answer has more than {self._bounds.series:,} series")
+        self.answer_bytes = len(body)
+        return body
 
     def names_of(self, signals: Collection[Signal]) -> list[str]:
         return [name for name in self._settings.metrics or self.fields if self.fields[name].signal in signals]
@@ -91,6 +122,11 @@ class PrometheusApi:
         if self._settings.metrics:
             return list(map(self.selector, names))
         return [self._selector(f'=~"{"|".join(names)}"')]
+
+    @staticmethod
+    def without(selector: str, instances: Collection[str]) -> str:
+        matchers = "".join(f",instance!={json.dumps(each, ensure_ascii=False)}" for each in sorted(instances))
+        return f"{selector.removesuffix('}')}{matchers}}}"
 
     def _selector(self, of_name: str) -> str:
         # A JSON string is also a PromQL string, so a value cannot break out of its quotes.

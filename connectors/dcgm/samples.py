@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
 
 from connectors.dcgm.fields import MIG_SM_HIGHEST, Field
 from connectors.dcgm.series import Series
@@ -47,18 +48,9 @@ class Samples:
         elif value > values.get(signal, -1.0):
             values[signal] = value
 
-    def add_row(self, series: Series, raws: Iterable[tuple[Field, float]]) -> None:
-        """As `add` for each value, with no instant, but without a call for each."""
-        values = self.rows.setdefault((None, series), {})
-        self._first_lines.setdefault(series, None)
-        for field, raw in raws:
-            signal, full_scale, highest = field
-            if 0 <= (value := raw / full_scale) <= highest and signal not in values:
-                values[signal] = value
-            else:
-                self.add(None, series, field, raw)
-        if not values:
-            del self.rows[None, series]
+    def add_rows(self, series: Iterable[Series], rows: Iterable[Values]) -> None:
+        """Takes values with no instant that are already scaled and in range, one row for each new series."""
+        self.rows.update(zip(zip(repeat(None), series), rows, strict=True))
 
     def scrapes(self, locate: Locate, untimed_ms: int | None = None) -> list[Scrape]:
         """Takes out the rows. Those with no instant stay, unless `untimed_ms` gives them one."""
@@ -92,7 +84,7 @@ class Samples:
         for series, count in unplaced.items():
             self.reject(
                 DeadLetter.of(
-                    self.source, self._first_lines[series], why_unplaced(series, count), series.uuid
+                    self.source, self._first_lines.get(series), why_unplaced(series, count), series.uuid
                 )
             )
         self.counts.unplaced += sum(unplaced.values())

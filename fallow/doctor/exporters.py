@@ -1,17 +1,18 @@
 """Finds the exporters as the DCGM connector would, and scrapes each once."""
 
-import asyncio
 from concurrent.futures import Future
+from contextlib import closing
 
-import aiohttp
 from yarl import URL
 
 from connectors.clock import now_ms
-from connectors.dcgm.exporters import LONGEST_SCRAPE_SECONDS, download
-from connectors.dcgm.exposition import parse_exposition
+from connectors.dcgm.download import Downloader
+from connectors.dcgm.exporters import ROUND_SHARE, longest_seconds
 from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.layout import ExporterParser
+from connectors.dcgm.limits import ScrapeError
 from connectors.kubernetes.directory import Directory
-from fallow.doctor.checks import Check, by_extent, count, few, ok, reason, shown, skipped
+from fallow.doctor.checks import Check, by_extent, count, few, ok, shown, skipped
 from fallow.doctor.cluster import Look, awaited
 from fallow.doctor.patience import Patience
 from fallow.doctor.samples import Sampled, check_samples
@@ -36,26 +37,28 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
     troubles: dict[str, str] = {}
     time_ms = now_ms()
 
-    async def scrape(session: aiohttp.ClientSession, url: str, node: str | None) -> None:
-        try:
-            lines = await download(session, url)
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            troubles[url] = reason(error)
-            return
+    def read(url: str, body: bytes, node: str | None) -> None:
         samples = sampled.new_samples(shown(url))
-        parse_exposition(lines, fields, samples)
+        ExporterParser(fields).parse(body, samples)
         stamps_ms = [stamp_ms for stamp_ms, _ in samples.rows]
         if not stamps_ms:
             troubles[url] = "the answer holds no DCGM field that Fallow reads"
-        elif all(stamp_ms and abs(stamp_ms - time_ms) >= dcgm.interval.ms for stamp_ms in stamps_ms):
+        elif any(stamp_ms and abs(stamp_ms - time_ms) >= dcgm.interval.ms for stamp_ms in stamps_ms):
             troubles[url] = "its samples carry timestamps that are more than dcgm.interval from now"
         else:
             sampled.take(samples, time_ms, node)
 
-    connectors_seconds = min(LONGEST_SCRAPE_SECONDS, 0.8 * dcgm.interval.seconds)
-    timeout = aiohttp.ClientTimeout(total=min(connectors_seconds, patience.timeout_seconds))
-    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
-        await asyncio.gather(*(scrape(session, url, node) for url, node in targets.items()))
+    each_seconds = min(longest_seconds(dcgm), patience.timeout_seconds)
+    all_seconds = min(ROUND_SHARE * dcgm.interval.seconds, patience.timeout_seconds)
+    with closing(Downloader()) as downloader:
+        async for ended in downloader.each(targets, each_seconds, all_seconds):
+            for url, body in ended:
+                try:
+                    if isinstance(body, ScrapeError):
+                        raise body
+                    read(url, body, targets[url])
+                except ScrapeError as error:
+                    troubles[url] = str(error)
     sampled.told_of = {node for url in troubles if (node := targets[url])}
     return [_reached(dcgm, targets, troubles), interval, *check_samples(sampled, settings, time_ms)]
 

@@ -1,6 +1,8 @@
 """Reading a scrape by its last layout never changes what is read."""
 
+import gc
 import random
+import tracemalloc
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,7 +24,7 @@ HEADS = [
     "# HELP",
     "",
 ]
-TAILS = [" 0", " 0.5", " 3", " 77", " 1e19", " NaN", " 4\r", " 1 1790000000000", " x", "", "} 5"]
+TAILS = [" 0", " 0.5", " 3", " 77", " 1e19", " NaN", " -1", " 4\r", " 1 1790000000000", " x", "", "} 5"]
 
 
 @st.composite
@@ -43,17 +45,32 @@ def test_gives_what_the_plain_parser_gives(each):
     for lines in each:
         letters = [], []
         fast, plain = (Samples("test", found.append) for found in letters)
-        parser.parse(lines, fast)
+        parser.parse("".join(f"{line}\n" for line in lines).encode(), fast)
         parse_exposition(lines, FIELDS, plain)
         assert (fast.rows, fast.counts, letters[0]) == (plain.rows, plain.counts, letters[1])
 
 
 def test_an_ordinary_scrape_is_taken_apart_only_once(monkeypatch):
     parser, chance = layout.ExporterParser(FIELDS), random.Random(0)
-    first, second = (simulate_scrape(0, chance).decode().split("\n") for _ in range(2))
+    first, second = (simulate_scrape(0, chance) for _ in range(2))
     parser.parse(first, Samples("test", print))
     monkeypatch.delattr(layout, "parse_exposition")
     fast, plain = Samples("test", print), Samples("test", print)
     parser.parse(second, fast)
-    parse_exposition(second, FIELDS, plain)
+    parse_exposition(second.decode().split("\n"), FIELDS, plain)
     assert fast.rows == plain.rows != {}
+
+
+def test_an_exporter_keeps_little_however_its_pods_change():
+    chance = random.Random(0)
+    parsers = [layout.ExporterParser(FIELDS) for _ in range(20)]
+    parsers[0].parse(simulate_scrape(0, chance), Samples("test", print))
+    tracemalloc.start()
+    try:
+        for node in range(200):
+            parsers[node % 20].parse(simulate_scrape(node, chance), Samples("test", print))
+        gc.collect()
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept_bytes / 20 < len(simulate_scrape(0, chance)) / 5

@@ -1,4 +1,5 @@
 import re
+import tracemalloc
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
@@ -9,14 +10,16 @@ from aiohttp.test_utils import TestServer
 
 from connectors.bus.sqlite import SqliteBus
 from connectors.clock import Backoff, now_ms
+from connectors.dcgm import limits
 from connectors.dcgm import prometheus as reader
 from connectors.writer import Writer
 from schemas import readiness
 from schemas.errors import FallowError
 from schemas.samples import Holder, Scrape
 from schemas.settings import DcgmSettings, PrometheusSettings
-from schemas.times import MINUTE_MS, Duration, floor_to
+from schemas.times import DAY_MS, MINUTE_MS, Duration, floor_to
 from schemas.topics import Topics
+from tests.dcgm.faults import OK, OK_GZIP, bomb, drip, flood, hang
 from tests.dcgm.reading import directory_of, running
 from tests.support.exporter import run_exporter
 from tests.support.objects import card_labels, dcgm_lines, node, pod
@@ -263,3 +266,90 @@ async def test_pages_shrink_to_a_limit_and_grow_again(tmp_path, history):
         await read_all(output, history)
     assert steps(output) == list(range(STEPS))
     assert min(spans_seconds[:8]) <= 20 < 100 < max(spans_seconds[8:])
+
+
+MATRIX = b'{"status":"success","data":{"resultType":"matrix","result":['
+BAD_STORES = {
+    "hangs at once": ("timeout", [hang]),
+    "hangs in the body": ("timeout", [OK, MATRIX, hang]),
+    "drips": ("timeout", [OK, MATRIX, drip]),
+    "cut short": ("connection", [b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n", MATRIX]),
+    "garbage": ("malformed", [OK, b"\x00\xff" * 1000]),
+    "not series": ("malformed", [OK, MATRIX, b"0," * 1_000_000, b"0]}}"]),
+    "deep": ("malformed", [OK, MATRIX, b'{"metric":', b"[" * 100_000]),
+    "one long series": (
+        "malformed",
+        [OK, MATRIX, b'{"metric":{},"values":[', b"[]," * 1_000_000, b"[]]}]}}"],
+    ),
+    "endless": ("size", [OK, flood]),
+    "an endless error": ("status", [b"HTTP/1.1 500 Oops\r\n\r\n", flood]),
+    "a bomb": ("size", [OK_GZIP, bomb()]),
+    "many series": ("series", [OK, MATRIX, b'{"metric":{}},' * 250_000, b'{"metric":{}}]}}']),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_STORES)
+async def test_a_bad_answer_is_refused_in_bounded_memory(
+    tmp_path, serve_raw, monkeypatch, caplog, failures, fault
+):
+    cause, parts = BAD_STORES[fault]
+    monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", 8 * limits.MIB)
+    monkeypatch.setattr(limits, "LONGEST_QUERY_SECONDS", 0.3 if cause == "timeout" else 60)
+    start_ms = floor_to(now_ms(), MINUTE_MS) - 10 * MINUTE_MS
+    await left_off(tmp_path, start_ms, start_ms)
+    url = f"http://127.0.0.1:{await serve_raw(*parts)}"
+    tracemalloc.start()
+    try:
+        async with reading(tmp_path, url) as output:
+            await output.until(lambda: failures.get(("prometheus", cause)))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert f"({cause}). Samples wait at" in caplog.text
+    assert (output.watermark_ms, output.records) == (start_ms, [])
+    assert peak_bytes < 64 * limits.MIB
+
+
+@pytest.mark.parametrize("limit", ["MAX_ANSWER_SERIES", "MAX_RECORD_BYTES"])
+async def test_a_target_with_too_many_series_stops_no_other(
+    tmp_path, crowded, monkeypatch, caplog, failures, limit
+):
+    monkeypatch.setattr(limits, "MAX_TARGET_SERIES", 100)
+    monkeypatch.setattr(limits, limit, {"MAX_ANSWER_SERIES": 100, "MAX_RECORD_BYTES": 5000}[limit])
+    await left_off(tmp_path, crowded.ms(0), crowded.ms(0))
+    async with reading(tmp_path, crowded.url) as output:
+        await read_all(output, crowded)
+    assert (steps(output), steps(output, "n4")) == (list(range(STEPS)), [])
+    assert failures["prometheus", "series"]
+    assert re.search(r"(instance 'n4:9400' is left out|samples of n4 are dropped) \(series\)", caplog.text)
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """A history in which n4 has 200 cards, all sampled at the same instants as n1's."""
+    history, lines = History(), []
+    for name, index in [("n1", 0), *(("n4", index) for index in range(200))]:
+        labels = card_labels(name, index) | {"instance": f"{name}:9400"}
+        for step in range(STEPS):
+            lines += dcgm_lines(labels, {"DEV_GPU_UTIL": step}, history.ms(step) // 1000)
+    with run_prometheus(tmp_path_factory.mktemp("prometheus"), "\n".join(lines)) as server:
+        history.url = server.url
+        yield history
+
+
+async def test_a_sample_dated_next_year_moves_nothing(tmp_path, caplog, failures):
+    history = History()
+
+    def series(name, time_ms):
+        labels = {"__name__": "DCGM_FI_DEV_GPU_UTIL", "UUID": f"GPU-{name}", "Hostname": name}
+        return {"metric": labels, "values": [[time_ms / 1000, "7"]]}
+
+    result = [series("n1", history.ms(3)), series("n4", now_ms() + 365 * DAY_MS)]
+    answer = {"status": "success", "data": {"resultType": "matrix", "result": result}}
+    await left_off(tmp_path, history.ms(0), history.ms(0))
+    async with proxy(None, lambda *_: web.json_response(answer)) as url, reading(tmp_path, url) as output:
+        await read_all(output, history)
+    assert (steps(output), steps(output, "n4")) == ([7], [])
+    assert max(output.watermarks_ms.values()) <= now_ms()
+    assert failures["prometheus", "timestamps"] > 1
+    assert caplog.text.count("samples of n4 are dropped (timestamps)") == 1

@@ -1,77 +1,26 @@
 import asyncio
-from contextlib import AsyncExitStack, ExitStack
+import ssl
+from base64 import b64encode
+from collections import Counter
+from contextlib import AsyncExitStack
 
 import pytest
+import trustme
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from connectors.clock import now_ms
-from connectors.dcgm import exporters
 from connectors.dcgm.exporters import Scraper
 from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.sighting import Sighting
 from connectors.writer import Writer
 from schemas.samples import Scrape
 from schemas.settings import DcgmSettings
-from schemas.times import HOUR_MS, Duration
+from schemas.times import Duration
 from schemas.topics import Topics
 from tests.dcgm.reading import directory_of, running
-from tests.support.exporter import run_exporter
-from tests.support.objects import card_labels, dcgm_lines, node, pod
-from tests.support.processes import free_ports
-
-TOPICS = Topics("t", 2)
-NODES = ("n1", "n4")  # in different partitions
-
-
-def scraping(folder, directory, partitions=(0, 1), **settings):
-    def work(bus):
-        writer = Writer(bus, TOPICS, TOPICS.samples, partitions)
-        return Scraper(DcgmSettings(interval=Duration(1000), **settings), directory, writer).run()
-
-    return running(folder, TOPICS, TOPICS.samples, Scrape, work)
-
-
-def card(node_name, timestamp=""):
-    return dcgm_lines(card_labels(node_name, 0, "ml/train"), {"DEV_GPU_UTIL": 40}, timestamp)
-
-
-def url(port):
-    return f"http://127.0.0.1:{port}/metrics"
-
-
-def exporter_pod(name, node_name, port, **metadata):
-    obj = pod(name, node_name, {}, **metadata)
-    obj["spec"]["containers"][0]["ports"] = [{"name": "gpu-metrics", "containerPort": port}]
-    obj["status"]["podIP"] = "127.0.0.1"
-    return obj
-
-
-def nodes_in(output):
-    return {scrape.node for scrape in output.records}
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-        yield lambda metrics: stack.enter_context(run_exporter(metrics))
-
-
-@pytest.fixture
-async def serve_raw():
-    """Answers with these bytes and hangs up. With None it never answers."""
-    async with AsyncExitStack() as stack:
-
-        async def start(answer):
-            async def handle(reader, writer):
-                try:
-                    await reader.readuntil(b"\r\n\r\n")
-                    await reader.read() if answer is None else writer.write(answer)
-                finally:
-                    writer.close()
-
-            server = await stack.enter_async_context(await asyncio.start_server(handle, "127.0.0.1", 0))
-            return server.sockets[0].getsockname()[1]
-
-        yield start
+from tests.dcgm.scraping import NODES, TOPICS, card, exporter_pod, nodes_in, scraping, url
+from tests.support.objects import node
 
 
 async def test_a_list_of_urls_across_a_restart(tmp_path, serve):
@@ -112,41 +61,6 @@ def test_which_pods_are_exporters():
     assert sorted(directory.exporters(None).values()) == ["n1", "n3", "n4"]
 
 
-async def test_bad_exporters_hold_up_nothing(tmp_path, serve, serve_raw, monkeypatch, caplog):
-    monkeypatch.setattr(exporters, "MAX_BODY_BYTES", 10_000)
-    monkeypatch.setattr(exporters, "MAX_BODY_LINES", 100)
-    line = card("n4")[0].encode() + b"\n"
-    elsewhere = url(serve(lambda: card("n4")))
-    bad = {
-        free_ports(1)[0]: "cannot scrape",
-        await serve_raw(None): "no answer in time",
-        await serve_raw(b"\x00\xff not HTTP\r\n\r\n"): "cannot scrape",
-        await serve_raw(b"HTTP/1.1 500 Oops\r\n\r\n" + line): "HTTP 500",
-        await serve_raw(f"HTTP/1.1 302 Found\r\nLocation: {elsewhere}\r\n\r\n".encode()): "HTTP 302",
-        await serve_raw(b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n" + line[:-2]): "cannot scrape",
-        await serve_raw(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + line): "cannot scrape",
-        await serve_raw(b"HTTP/1.1 200 OK\r\n\r\n" + b"<p>\xff\n" * 50): "no DCGM field",
-        serve(lambda: [*card("n4"), "#" * 10_000]): "larger than",
-        serve(lambda: card("n4") + [""] * 100): "longer than",
-        serve(lambda: card("n4", now_ms() - HOUR_MS)): "timestamps",
-        serve(lambda: card("n4", now_ms() + HOUR_MS)): "timestamps",
-    }
-    good = serve(lambda: ["oops", *card("n1")])
-    urls = [*map(url, bad), url(good).replace("//", "//user:secret@")]
-    async with scraping(tmp_path, directory_of(*map(node, NODES)), urls=urls) as output:
-        await output.until(lambda: len(output.records) >= 2)
-
-    assert nodes_in(output) == {"n1"}
-    assert output.watermarks_ms[TOPICS.partition_of("n4")] > output.records[-1].time_ms
-    for port, trouble in bad.items():
-        (said,) = [message for message in caplog.messages if message.startswith(f"{url(port)}: ")]
-        assert trouble in said
-    letters = {(letter.source, letter.line) for letter in output.letters}
-    assert (url(good), 1) in letters
-    assert len(letters) == 1 + 10
-    assert "secret" not in caplog.text
-
-
 async def test_the_watermark_moves_with_no_exporter_at_all(tmp_path, caplog):
     async with scraping(tmp_path, directory_of()) as output:
         await output.catch_up(1000)
@@ -166,3 +80,49 @@ async def test_a_shard_writes_only_its_partitions(tmp_path, serve, discovered):
     assert (nodes_in(output), list(output.watermarks_ms)) == ({"n1"}, [own])
     # Where only the answer tells the node, every shard has to ask.
     assert asked == ({"n1"} if discovered else set(NODES))
+
+
+async def test_three_shards_ask_each_exporter_once_a_round(tmp_path, serve):
+    topics, names, asked = Topics("t", 8), [f"n{number}" for number in range(24)], Counter()
+    ports = {name: serve(lambda name=name: asked.update([name]) or card(name)) for name in names}
+    pods = [exporter_pod(f"gpu/dcgm-exporter-{name}", name, port) for name, port in ports.items()]
+    settings, rounds = DcgmSettings(interval=Duration(1000)), Counter()
+
+    async def shard(bus, index):
+        writer = Writer(bus, topics, topics.samples, range(index, 8, 3))
+        await Scraper(settings, directory_of(*pods), writer).run()
+
+    async def shards(bus):
+        await asyncio.gather(*(shard(bus, index) for index in range(3)))
+
+    began_ms = now_ms()
+    async with running(tmp_path, topics, topics.samples, Scrape, shards) as output:
+        await output.until(lambda: nodes_in(output) == set(names) and len(output.watermarks_ms) == 8)
+    rounds.update((scrape.node, scrape.time_ms) for scrape in output.records)
+    assert set(rounds.values()) == {1}
+    assert max(asked.values()) <= now_ms() // 1000 - began_ms // 1000 + (began_ms % 1000 == 0)
+
+
+async def test_tls_and_a_password(tmp_path, monkeypatch, caplog):
+    ours, theirs, seen = trustme.CA(), trustme.CA(), set()
+    ours.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+
+    async def answer(request):
+        seen.add(request.headers["Authorization"])
+        return web.Response(text=card(request.match_info["node"])[0] + "\n")
+
+    async with AsyncExitStack() as stack:
+        urls = []
+        for name, authority in zip(NODES, (ours, theirs), strict=True):
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            authority.issue_cert("127.0.0.1").configure_cert(context)
+            server = TestServer(web.Application())
+            server.app.router.add_get("/{node}", answer)
+            await server.start_server(ssl=context)
+            stack.push_async_callback(server.close)
+            urls.append(f"https://me:se%40cret@127.0.0.1:{server.port}/{name}")
+        async with scraping(tmp_path, directory_of(*map(node, NODES)), urls=urls) as output:
+            await output.until(lambda: output.records and "certificate" in caplog.text)
+    assert (nodes_in(output), seen) == ({"n1"}, {"Basic " + b64encode(b"me:se@cret").decode()})
+    assert "cret" not in caplog.text
