@@ -40,9 +40,10 @@ bench: .venv/.installed-dev
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.simulation.soak $(ARGS)
 
-# Rewrites schemas/json/ from the types.
+# Rewrites schemas/json/ and the tables of docs/configuration.md from the types.
 schemas: .venv/.installed
 	$(BIN)/python -m schemas.generate
+	$(BIN)/python -m schemas.config_page
 
 # Moves every pin to the newest version that pyproject.toml allows.
 pins:

@@ -19,8 +19,11 @@ _LEAST_KEY_BYTES = 24
 
 class SlackSettings(Section):
     bot_token: str
-    app_token: str | None = None  # without it there are no buttons
+    """The app's `xoxb-` token. With no `chat` section, nothing is posted."""
+    app_token: str | None = None
+    """Its `xapp-` token, for buttons."""
     api_url: str = "https://slack.com/api/"
+    """The Web API."""
 
     def __post_init__(self) -> None:
         # A secret that comes from a file often ends in a newline.
@@ -65,19 +68,31 @@ class ChatSettings(Section):
 
     slack: SlackSettings | None = None
     webhooks: dict[str, Webhook] = field(default_factory=dict)
+    """By name: `kind`, `url` and, for `generic`, a `secret`."""
     people: dict[str, str] = field(default_factory=dict)
+    """Slack user ids, by owner annotation or JupyterHub user."""
     email_domain: Annotated[str, Meta(pattern=r"^[A-Za-z0-9.-]+\Z")] | None = None
+    """Added to any other owner's name, to find them in Slack by e-mail address."""
     teams: dict[str, Route] = field(default_factory=dict)
+    """By team: a `channel`, and the `members` who may press buttons."""
     namespaces: dict[str, Route] = field(default_factory=dict)
+    """The same by namespace, which may have wildcards."""
     default_channel: str | None = None
+    """For what has no other route."""
     sre_channel: str | None = None
+    """For stranded jobs, blocked nodes and the breaker."""
     sre_after: Duration = Duration(30 * MINUTE_MS)
+    """How long a job must be stranded, or a node blocked; up to `7d`."""
     admins: list[str] = field(default_factory=list)
+    """Slack users and user groups who may press any button."""
     snoozes: Annotated[list[Duration], Meta(min_length=1, max_length=5)] = field(
         default_factory=lambda: [Duration(4 * HOUR_MS), Duration(DAY_MS), Duration(7 * DAY_MS)]
     )
+    """Up to five snooze buttons, of at most `7d`."""
     digest_at: str = "09:00"
+    """When the daily digest goes out, or `never`."""
     time_zone: str = "UTC"
+    """Of that time, and of those in notices."""
 
     def __post_init__(self) -> None:
         if not (self.slack or self.webhooks):

@@ -29,10 +29,15 @@ class Proxy(Section):
     """One that authenticates people, and says in headers who they are."""
 
     addresses: Annotated[list[str], Meta(min_length=1)]
+    """The addresses or ranges whose headers are believed."""
     user_header: _HeaderName = "X-Forwarded-User"
+    """The header that names the user."""
     groups_header: _HeaderName = "X-Forwarded-Groups"
+    """The header with the user's groups, separated by commas."""
     admin_users: list[str] = field(default_factory=list)
+    """Users who are admins. Everyone else whom the proxy names is a viewer."""
     admin_groups: list[str] = field(default_factory=list)
+    """Groups whose members are admins."""
 
     def __post_init__(self) -> None:
         for each in self.addresses:
@@ -49,12 +54,21 @@ class Proxy(Section):
 
 class DashboardSettings(Section):
     enabled: bool = True
+    """Whether `fallow run` serves it, and the `kubernetes` role lists every pod's CPU and memory use for it
+    each minute."""
     listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
+    """`HOST:PORT`; port 0 is any free one. Off loopback it needs `tokens` or `proxy`. By default,
+    `127.0.0.1:8470`."""
     hosts: list[str] = field(default_factory=list)
+    """Names that it answers to, beside localhost. Off loopback, none means any, and a `proxy` needs some."""
     anonymous: Literal["none", "viewer", "admin"] | None = None
+    """The role of a request that names nobody. `viewer` and `admin` are for loopback only. By default,
+    `viewer` on loopback with no proxy, else `none`."""
     tokens: dict[Name, Token] = field(default_factory=dict)
+    """By name: `token` or `token_file`, and a `role` of `viewer` (the default) or `admin`."""
     proxy: Proxy | None = None
     edit_policies: bool = False
+    """Lets admins [edit](dashboard-api.md#editing-a-rule) a rule's priority and idle threshold."""
 
     def __post_init__(self) -> None:
         is_guarded = bool(self.tokens or self.proxy)

@@ -13,11 +13,18 @@ from schemas.times import DAY_MS, HOUR_MS, Duration
 
 class LedgerSettings(Section):
     file: str | None = None
+    """The ledger's SQLite file. By default, `<state_dir>/ledger.db`."""
     url: str | None = None
-    time_zone: str | None = None  # else the one that the ledger has, and UTC for a new ledger
+    """A [PostgreSQL database](ledger-storage.md) in its place."""
+    time_zone: str | None = None
+    """Of billing months, and of dates in prices. It is fixed when the ledger is created. By default,
+    `UTC`."""
     overhead: Overhead = "platform"
+    """[Who bears](ledger.md#overhead) free, stranded and unavailable GPUs: also `gpu-hours` or `even`."""
     provisional_every: Duration = Duration(HOUR_MS // 4)
+    """How often the open hour is stated; whole minutes, up to `1h`."""
     savings_horizon: Duration = Duration(DAY_MS)
+    """How long after an action its [saving](savings.md) may count; up to `31d`."""
 
     def __post_init__(self) -> None:
         if self.file and self.url:

@@ -16,9 +16,13 @@ class QuietHours(Section):
     """When nobody is expected to read a warning."""
 
     time_zone: str
+    """Such as `Europe/Berlin`. Quiet hours do not count towards a warning's lead time."""
     start: TimeOfDay | None = None
+    """Such as `19:00`."""
     end: TimeOfDay | None = None
+    """Such as `08:00`."""
     weekends: bool = False
+    """Saturday and Sunday are quiet too."""
 
     def __post_init__(self) -> None:
         try:
@@ -42,17 +46,27 @@ class QuietHours(Section):
 
 
 class ReaperSettings(Section):
-    namespaces: list[str] = []  # in which it acts; everywhere else is a dry run
+    namespaces: list[str] = []
+    """Where it acts, with wildcards. Everywhere else is a dry run."""
     actions_per_hour: Annotated[int, Meta(ge=1)] = 10
+    """The most workloads that it acts on in any hour."""
     actions_per_namespace_hour: Annotated[int, Meta(ge=1)] = 5
+    """The same, in one namespace."""
     breaker_percent: Annotated[float, Meta(gt=0, le=100)] = 50
+    """It pauses itself when this share of the GPU pods turns idle at once."""
     breaker_min_pods: Annotated[int, Meta(ge=1)] = 10
+    """The fewest pods that trip the breaker."""
     quiet_hours: QuietHours | None = None
     warn_by_event: bool = False
+    """With no `chat`, the Kubernetes Event for a warning counts as its delivery."""
     cpu_busy_millicores: Annotated[int, Meta(ge=1)] = 100
+    """A pod that uses this much CPU is working."""
     cpu_rest: Duration = Duration(10 * MINUTE_MS)
+    """How long a workload that was seen working must then rest; up to `1d`."""
     max_lag: Duration = Duration(5 * MINUTE_MS)
+    """How far the folds may be behind the clock; `2m` to `90m`."""
     back_off: Duration = Duration(DAY_MS)
+    """How long an owner is left alone after somebody has undone an action; up to `30d`."""
 
     def __post_init__(self) -> None:
         self._check_range("cpu_rest", "0s", "1d")

@@ -1,4 +1,4 @@
-"""The config file, as types. docs/configuration.md describes each key."""
+"""The config file, as types. docs/configuration.md is generated from the docstrings of their fields."""
 
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -24,18 +24,28 @@ from schemas.topics import Topics
 
 class KubernetesSettings(Section):
     kubeconfig: str | None = None
+    """Credentials. By default, `$KUBECONFIG`, the pod's account, `~/.kube/config`."""
     context: str | None = None
+    """A context of that file. By default, the current one."""
 
 
 class PrometheusSettings(Section):
     url: str
+    """Read from this server and scrape nothing."""
     headers: dict[str, str] = field(default_factory=dict)
+    """Sent with each query."""
     token_file: str | None = None
+    """A bearer token, read for each query."""
     ca_file: str | None = None
+    """Certificates to trust. By default, the system's."""
     match: dict[Annotated[str, Meta(pattern=r"^[A-Za-z_]\w*\Z")], str] = field(default_factory=dict)
+    """Labels that select this cluster's series."""
     metrics: list[str] = field(default_factory=list)
+    """Ask for these names one by one. By default, all known."""
     delay: Duration = Duration(30 * SECOND_MS)
+    """How long a sample may take to be stored."""
     max_backfill: Duration = Duration(7 * DAY_MS)
+    """How far back to read after downtime."""
 
     def __post_init__(self) -> None:
         check_url("url", self.url)
@@ -44,10 +54,14 @@ class PrometheusSettings(Section):
 
 class DcgmSettings(Section):
     urls: list[str] = field(default_factory=list)
+    """Exporters to scrape. By default, discovered."""
     namespace: str | None = None
+    """Where to discover exporter pods. By default, all."""
     prometheus: PrometheusSettings | None = None
     interval: Duration = Duration(30 * SECOND_MS)
+    """Between scrapes, or queries."""
     gpu_util_full_scale: Annotated[float, Meta(gt=0, le=100)] = 100
+    """Set to `1` if a collector rescales GPU utilisation to 0..1."""
 
     def __post_init__(self) -> None:
         if self.urls and self.prometheus:
@@ -61,17 +75,26 @@ class KarpenterSettings(Section):
     """Present only where Karpenter's log is wanted."""
 
     namespace: str = "kube-system"
+    """Where Karpenter runs. With no `karpenter` section, its log is not read."""
     selector: str = "app.kubernetes.io/name=karpenter"
+    """Its pods."""
     container: str = "controller"
+    """Their container."""
     file: str | None = None
+    """Follow this file instead, or `-` for standard input."""
 
 
 class SaslSettings(Section):
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
+    """`PLAIN`, `SCRAM-SHA-256`, `SCRAM-SHA-512` or `OAUTHBEARER`."""
     username: str | None = None
+    """For PLAIN and SCRAM."""
     password: str | None = None
+    """For PLAIN and SCRAM."""
     token_file: str | None = None
+    """For OAUTHBEARER: a token that something else keeps fresh."""
     msk_region: str | None = None
+    """For OAUTHBEARER: sign tokens for MSK IAM. Needs `pip install '.[msk]'`."""
 
     def __post_init__(self) -> None:
         if self.mechanism != "OAUTHBEARER" and not (self.username and self.password):
@@ -82,17 +105,29 @@ class SaslSettings(Section):
 
 class KafkaSettings(Section):
     brokers: str | None = None
+    """`HOST:PORT`, with commas between several. `--kafka` sets it too."""
     prefix: Name | None = None
+    """Starts every topic's name. By default, `fallow.<cluster>`."""
     partitions: Annotated[int, Meta(ge=1, le=1024)] = 8
+    """Of the input topics, and so the most workers that help. It cannot change later."""
     replication: Annotated[int, Meta(ge=1, le=32)] | None = None
+    """If set, existing topics must have at least this. By default, 3, or as many brokers as there are."""
     retention: Duration = Duration(7 * DAY_MS)
+    """Of the input topics, and so the longest that a role may be down."""
     create_topics: bool = True
+    """With `false`, missing topics are an error."""
     checkpoint_every: Duration = Duration(MINUTE_MS)
+    """Shorter means less to redo after a crash."""
     session_timeout: Duration = Duration(10 * SECOND_MS)
+    """Before a dead worker's partitions move."""
     tls: bool = False
+    """Connect with TLS."""
     ca_file: str | None = None
+    """Certificates to trust. By default, the system's."""
     cert_file: str | None = None
+    """A client certificate."""
     key_file: str | None = None
+    """Its key."""
     sasl: SaslSettings | None = None
 
     def __post_init__(self) -> None:
@@ -136,34 +171,57 @@ class SharedPool(Section):
     """Where `share` moves a workload."""
 
     node_selector: Annotated[dict[str, str], Meta(min_length=1)]
+    """The nodes that `share` moves a workload to."""
     tolerations: list[Toleration] = field(default_factory=list)
+    """For their taints."""
 
 
 class Settings(Section):
     cluster: Name = "default"
+    """The name in events, the ledger and topic names."""
     state_dir: str = "fallow-state"
+    """Holds the ledger and, with no broker, the topics."""
     threshold_percent: Annotated[float, Meta(gt=0, le=100)] = 5
+    """Activity at or above this is work."""
     window: Duration = Duration(10 * MINUTE_MS)
+    """How long a finding must hold; whole minutes, up to `1d`."""
     max_sample_gap: Duration = Duration(2 * MINUTE_MS)
+    """How long a value stands with no newer one; up to `1h`."""
     team_labels: list[str] = field(default_factory=lambda: ["team"])
+    """Labels that name the team, on the pod or else its namespace."""
     cost_centre_labels: list[str] = field(default_factory=lambda: ["cost-centre", "cost-center"])
+    """Likewise for the cost centre."""
     workload_labels: list[str] = field(default_factory=lambda: ["fallow/workload"])
+    """Likewise for the workload, in place of the pod's top owner."""
     attribution: list[Assignment] = field(default_factory=list)
+    """[Who is charged](ledger.md#who-is-charged) where no label says."""
     currency: Currency = "USD"
+    """The currency that the cluster books in."""
     exchange_rates: dict[Currency, Decimal] = field(default_factory=dict)
+    """For prices and bills in other currencies, such as `{EUR: 1.08}`."""
     prices: list[PriceRule] = field(default_factory=list)
+    """[Price rules](prices.md)."""
     rate_cards: list[str] = field(default_factory=list)
+    """CSV or xlsx [files of prices](prices.md), tried after those rules."""
     policies: list[Policy] = field(default_factory=list)
+    """[Reclaim rules](reclaim.md#a-rule)."""
     shared_pool: SharedPool | None = None
     system_namespaces: list[str] = field(
         default_factory=lambda: ["kube-*", "*-system", "gpu-operator", "karpenter", "nvidia-*", "openshift-*"]
     )
+    """Where nothing is ever planned."""
     owner_kinds: list[OwnerKind] = field(default_factory=list)
+    """Further [kinds of owner](reaper.md) to act on."""
     topology: Literal["eks", "gke", "nvlink"] | Annotated[list[str], Meta(max_length=16)] = field(
         default_factory=list
     )
+    """The fabric's [levels](stranded.md#where-a-job-fits): `eks`, `gke`, `nvlink`, or node labels, widest
+    first."""
     shapes: list[Shape] = field(default_factory=list)
+    """[Jobs](stranded.md#which-jobs-wait) that the cluster should always be able to start."""
     fabric_file: str | None = None
+    """Imported [fabric tests](fabric.md). The `kubernetes` role notices when it changes. By default,
+    `<state_dir>/fabric.json`."""
     kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
     dcgm: DcgmSettings = field(default_factory=DcgmSettings)
     karpenter: KarpenterSettings | None = None

@@ -2,14 +2,12 @@
 
 import re
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
-from msgspec import inspect
 
 from fallow.config import load_settings
+from schemas import config_page
 from schemas.errors import FallowError
-from schemas.settings import Settings
 
 
 @pytest.fixture
@@ -106,16 +104,7 @@ def test_a_mistake_in_the_environment_names_the_variable(load, name, value):
         load("", **{name: value})
 
 
-def test_the_manual_lists_every_key_and_no_other():
-    def keys(info, prefix=""):
-        for field in info.fields:
-            kind = field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type
-            if isinstance(kind, inspect.StructType):
-                yield from keys(kind, f"{prefix}{field.name}.")
-            else:
-                yield prefix + field.name
-
-    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
-    assert set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE)) == set(
-        keys(inspect.type_info(Settings))
-    )
+def test_the_manual_has_the_keys_as_they_are():
+    page = config_page.PAGE.read_text()
+    assert page == config_page.filled(page), "run `make schemas`"
+    assert all(f"| `{key.name}` |" in page for key in config_page.keys_of())
