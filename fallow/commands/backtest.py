@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 
 def backtest(
-    folder: Annotated[Path | None, typer.Argument(help="A recording. Without one, Prometheus.")] = None,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, Prometheus.")
+    ] = None,
     url: Url = None,
     since: Since = None,
     start_ms: Start = None,

@@ -12,9 +12,9 @@ from schemas.errors import FallowError
 
 
 def explain(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD")],
+    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="A pod that holds GPUs.")],
     recording: Annotated[
-        Path | None, typer.Argument(help="A recording. Without one, a running Fallow.")
+        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, a running Fallow.")
     ] = None,
     at_ms: At = None,
     config: Config = None,

@@ -15,7 +15,7 @@ from schemas.settings import Shape
 def fit(
     gpus: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="For each pod.")],
     recording: Annotated[
-        Path | None, typer.Argument(help="A recording. Without one, the live cluster.")
+        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, the live cluster.")
     ] = None,
     pods: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="That start together.")] = 1,
     within: Annotated[

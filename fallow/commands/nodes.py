@@ -15,7 +15,7 @@ from schemas.times import SECOND_MS, floor_to, format_time
 
 def nodes(
     recording: Annotated[
-        Path | None, typer.Argument(help="A recording. Without one, the live cluster.")
+        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, the live cluster.")
     ] = None,
     selectors: Annotated[
         list[str] | None,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def replay(
-    folder: Annotated[Path, typer.Argument(help="The recording.")],
+    folder: Annotated[Path, typer.Argument(metavar="RECORDING", help="A folder of samples and objects.")],
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Where to write the events, ledger and report.")
     ],

@@ -64,13 +64,13 @@ def reattribute(
     start: From = None,
     end: To = None,
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help=f"Only this one. {_PATTERN}")
+        str | None, typer.Option("--namespace", "-n", metavar="NAME", help=f"Only this one. {_PATTERN}")
     ] = None,
     workload: Annotated[
-        str | None, typer.Option(help=f"Only this one, such as Job/train. {_PATTERN}")
+        str | None, typer.Option(metavar="NAME", help=f"Only this one, such as Job/train. {_PATTERN}")
     ] = None,
     team: Annotated[
-        str | None, typer.Option(help=f"Only this team's, or with '' nobody's. {_PATTERN}")
+        str | None, typer.Option(metavar="NAME", help=f"Only this team's, or with '' nobody's. {_PATTERN}")
     ] = None,
     to_team: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this team.")] = "",
     to_cost_centre: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this cost centre.")] = "",

@@ -24,7 +24,9 @@ from schemas.errors import FallowError
 
 
 def import_recording(
-    folder: Annotated[Path, typer.Argument(help="A recording, as `fallow replay` takes it.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="RECORDING", help="A recording, as `fallow replay` takes it.")
+    ],
     start: From = None,
     end: To = None,
     reason: Reason = "",

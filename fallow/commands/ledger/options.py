@@ -48,7 +48,7 @@ OverheadOption = Annotated[
     Overhead | None,
     typer.Option("--overhead", help="Who bears the cost of free, stranded and unavailable GPUs."),
 ]
-Reason = Annotated[str, typer.Option(help="Why, for whoever reads the ledger later.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever reads the ledger later.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be booked, and book nothing.")]
 
 
