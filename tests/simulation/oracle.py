@@ -100,6 +100,10 @@ class Oracle:
                 start_ms, end_ms = min(start_ms, config.down_ms), max(end_ms, config.started_ms)
         return start_ms, end_ms
 
+    def _missed_ms(self, pod):
+        """A pod that leaves while the connector is down keeps its GPUs until the connector is back."""
+        return max(self._told_ms(pod.end_ms), self._downtime(pod.end_ms)[1])
+
     # No wrong plan
 
     def _faults_of(self, workload, plan, earlier):
@@ -292,7 +296,7 @@ class Oracle:
                     pod.gpus
                     for pod in spells
                     if pod.start_ms <= sure_ms
-                    and start_ms < self._told_ms(pod.end_ms)
+                    and start_ms < self._missed_ms(pod)
                     and not any(_yields(spell, pod, wait, start_ms, sure_ms) for spell in spells[pod])
                 )
                 if cards - kept >= wait.gpus and sure_ms < wait.end_ms:
