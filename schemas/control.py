@@ -85,7 +85,7 @@ class Edited(Control, kw_only=True):
 
     rule: str  # its name at the time
     rule_id: str  # as the config has it, so that the edit does not outlive a change there
-    revision: Annotated[int, Meta(ge=1)]  # one more than its sender had seen
+    revision: Annotated[int, Meta(ge=1, lt=10**18)]  # one more than its sender had seen
     tuning: Tuning | None
     lapsed: str = ""  # why, if it is Fallow that takes the tuning off
 

@@ -10,6 +10,7 @@ from schemas.cloudevents import CloudEvent
 from schemas.consolidation import ConsolidationEvent
 from schemas.jobs import JobEvent
 from schemas.ledger_events import LedgerEvent
+from schemas.policies import WindowMinutes
 from schemas.stranded import StrandedEvent
 from schemas.times import Timestamp
 
@@ -28,7 +29,7 @@ class GpuEvidence(Struct):
 
 
 class Evidence(Struct):
-    window_minutes: int
+    window_minutes: WindowMinutes
     threshold_percent: float
     devices: list[GpuEvidence]
 

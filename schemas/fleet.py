@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from schemas.events import IdleEvent
 from schemas.ledger import Source, State, Statement
-from schemas.lifecycle import Change
+from schemas.lifecycle import Change, Count, Positive
 from schemas.objects import ObjectRecord
 from schemas.policies import Rule
 from schemas.prices import Price
@@ -15,8 +15,8 @@ class Terms(Struct, frozen=True, array_like=True, cache_hash=True):
     """What the node was, and what it cost."""
 
     node_uid: str
-    cards: int
-    parts_per_card: int
+    cards: Positive
+    parts_per_card: Positive
     price: Price | None
     provider_id: str
     capacity_type: str
@@ -33,7 +33,7 @@ class Tenant(Struct, frozen=True, array_like=True, order=True):
     team: str = ""
     workload: str = ""
     cost_centre: str = ""
-    attempt: int = 0
+    attempt: Count = 0
 
 
 class Account(Struct, frozen=True, array_like=True, cache_hash=True):
@@ -57,7 +57,7 @@ class Vacancy(Struct, array_like=True):
     start_ms: Instant
     end_ms: Instant
     account: Account
-    parts: int
+    parts: Count
 
 
 class Tally(Change, kw_only=True):

@@ -7,20 +7,22 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from schemas.custody import Custody
-from schemas.policies import Rule
+from schemas.policies import Rule, WindowMinutes
 from schemas.prices import Price
-from schemas.scheduling import mig_slices
+from schemas.scheduling import MAX_AMOUNT, mig_slices
 from schemas.times import Instant
 
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
+# Every number in a record has a limit, since a checkpoint holds only 64 bits.
+Count = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
+Positive = Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]
+Signed = Annotated[int, Meta(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 
 
 class Change(Struct, kw_only=True, tag_field="type", tag=str.lower, omit_defaults=True):
     """Changes apply in the order of (`time_ms`, `sequence`). The same pair twice is a repeat."""
 
     time_ms: Instant
-    sequence: int = 0
+    sequence: Count = 0
 
     @classmethod
     def tag(cls) -> str:
@@ -143,7 +145,7 @@ class Rules(Change, kw_only=True):
 
     cluster: str
     threshold: Annotated[float, Meta(gt=0, le=1)]
-    window_minutes: Positive
+    window_minutes: WindowMinutes
     max_sample_gap_ms: Positive
     provisional_minutes: Count  # between statements of the open hour; 0 for none
     policies: tuple[str, ...] = ()  # the ids of the reclaim rules

@@ -5,14 +5,14 @@ A thing is sent again whenever any of its fields changes, and replaces the one o
 
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from schemas.control import Acted, Declined, ReclaimNow, Snoozed, Undone
 from schemas.custody import Custody, Owner
 from schemas.ledger import PodOutcome
-from schemas.lifecycle import Change, Count, Pool, Positive, Stop, pool_of
+from schemas.lifecycle import Change, Count, Pool, Positive, Signed, Stop, pool_of
 from schemas.prices import Price
 from schemas.scheduling import FabricTest, Needs, PodSet, Resources, Selector, Taint, Toleration, is_gpu
 from schemas.times import DAY_MS, Instant
@@ -74,9 +74,9 @@ class Resident(Named, kw_only=True):
     bound_ms: Instant = 0
     labels: dict[str, str] = {}
     controller: str = ""  # the kind of its nearest owner; Node for a mirror pod
-    priority: int = 0
+    priority: Signed = 0
     team: str = ""
-    deletion_cost: int = 0
+    deletion_cost: Signed = 0
     terminating: bool = False
     ready: bool = True
     do_not_disrupt_until_ms: Instant = 0  # Karpenter's annotation; the last instant if it does not expire
@@ -98,11 +98,11 @@ class PendingPod(Named, kw_only=True):
 
     needs: Needs
     created_ms: Instant = 0
-    priority: int = 0
+    priority: Signed = 0
     team: str = ""
     workload: str = ""  # as for a resident
     owner: Owner | None = None
-    standing: int = 0  # its priority, or that of its reclaim rule if that is higher
+    standing: Signed = 0  # its priority, or that of its reclaim rule if that is higher
     nominated: bool = False  # the scheduler is clearing a node for it
 
 
@@ -132,9 +132,9 @@ class Workload(Named, kw_only=True):
     queued_ms: Instant = 0  # when it was created, or last put back
     admitted_ms: Instant = 0
     eviction: Outcome | None = None  # why its last admission ended
-    priority: int = 0
+    priority: Signed = 0
     team: str = ""
-    standing: int = 0  # as for a pending pod
+    standing: Signed = 0  # as for a pending pod
     said_over_quota: bool = False  # by Kueue's own message
     cluster_queue: str = ""  # once it has quota
     grants: tuple[Grant, ...] = ()
@@ -174,7 +174,7 @@ class LocalQueue(Named, kw_only=True):
 
 
 class NodeBudget(Struct, frozen=True, omit_defaults=True):
-    nodes: str  # a count, or a percentage
+    nodes: Annotated[str, Meta(pattern=r"^[0-9]{1,9}%?\Z")]  # a count, or a percentage
     reasons: tuple[str, ...] = ()  # in lower case; none means all
     schedule: str = ""  # cron, in UTC
     duration_ms: Count = 0

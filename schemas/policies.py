@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from schemas.ids import derive_id
 from schemas.sections import Name, Section
-from schemas.times import MINUTE_MS, Duration, ceil_to
+from schemas.times import DAY_MS, MINUTE_MS, Duration, ceil_to
 
 Framework = Literal["notebook", "serving", "training"]
-Milliseconds = Annotated[int, Meta(ge=0)]
+Milliseconds = Annotated[int, Meta(ge=0, le=365 * DAY_MS)]
 Priority = Annotated[int, Meta(ge=8000, le=10000)]
+WindowMinutes = Annotated[int, Meta(ge=1, le=24 * 60)]
 # What cannot be undone, or would be undone by somebody else, needs one of these in the rule.
 Consent = Literal[
     "evict_bare_pods", "discard_empty_dirs", "override_do_not_disrupt", "override_gitops", "skip_cpu_check"
@@ -24,7 +25,7 @@ class Tuning(Struct, frozen=True):
     """All of a rule that can be changed outside the config."""
 
     priority: Priority
-    window_minutes: Annotated[int, Meta(ge=1, le=24 * 60)]
+    window_minutes: WindowMinutes
 
     def __str__(self) -> str:
         return (
@@ -38,13 +39,13 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str  # changes with any setting
     name: str
     threshold: Annotated[float, Meta(gt=0, le=1)]
-    window_minutes: Annotated[int, Meta(ge=1)]
+    window_minutes: WindowMinutes
     grace_ms: Milliseconds = 0
     warn_after_ms: Milliseconds | None = None  # None is halfway to each step
     lead_ms: Milliseconds | None = None  # None is what the other times leave
     share_after_ms: Milliseconds | None = None
     reclaim_after_ms: Milliseconds | None = None
-    priority: int = 8000
+    priority: Priority = 8000
     on_demand: bool = False
     demand_lead_ms: Milliseconds = MINUTE_MS
     equal_priority: bool = False

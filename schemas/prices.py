@@ -18,7 +18,7 @@ _MAX_PRICE = 10**9
 class Price(Struct, frozen=True):
     """The whole node's price for an hour."""
 
-    node_hour: Amount
+    node_hour: Annotated[Amount, Meta(max_length=200)]
     currency: str
     source: PriceSource
     purchase: Purchase = "on-demand"  # how the node is bought

@@ -14,6 +14,7 @@ Signal = Literal[
 ]
 ACTIVITY_SIGNALS: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
 Values = dict[Signal, Annotated[float, Meta(ge=0, le=1e15)]]
+Slices = Annotated[int, Meta(ge=0, le=9)]
 
 
 def activity_of(values: Values) -> float:
@@ -49,7 +50,7 @@ class Reading(Struct, omit_defaults=True, gc=False):
     uuid: str
     values: Values
     instance: str = ""  # of MIG; empty for a whole card
-    slices: int = 0  # compute slices of that instance, where its profile says
+    slices: Slices = 0  # compute slices of that instance, where its profile says
     holders: tuple[Holder, ...] = ()
 
     @property

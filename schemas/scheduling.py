@@ -105,7 +105,7 @@ def tolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) ->
 class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
     """One pod's demands on its node."""
 
-    requests: Resources  # with 1 of `pods`, and no zeros
+    requests: dict[str, Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]]  # with 1 of `pods`
     selector: Selector = ()
     affinity: tuple[Selector, ...] | None = None  # required node affinity, of which one term must hold
     tolerations: tuple[Toleration, ...] = ()
@@ -146,7 +146,7 @@ class FabricTest(Struct, frozen=True):
 
     nodes: tuple[str, ...]  # sorted
     collective: str  # such as all_reduce; empty if the output does not say
-    ranks: int
+    ranks: Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
     bus_gb_per_second: float  # the best over the message sizes
-    message_bytes: int  # at which that was reached
+    message_bytes: Annotated[int, Meta(ge=0, lt=10**18)]  # at which that was reached
     source: str  # the name of the file

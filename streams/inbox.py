@@ -14,6 +14,7 @@ from schemas.succession import is_superseded, objection
 from schemas.times import LATEST_MS, MINUTE_MS, floor_to
 from schemas.topics import source_of
 from streams.overflow import Overflow
+from streams.soundness import fault_of
 
 # A topic with several writers must be read on for the slowest. Past both of these, the others wait on disk.
 DRIFT_BYTES = 8 * 1024 * 1024
@@ -98,6 +99,8 @@ class Inbox:
         for record in batch.records:
             if record.time_ms > batch.watermark_ms:
                 faults.append(("the record is newer than its batch's watermark", msgspec.json.encode(record)))
+            elif fault := fault_of(record):
+                faults.append((fault, msgspec.json.encode(record)))
             # Anything older than its writer's own promise is a repeat.
             elif record.time_ms >= oldest_ms:
                 minutes[floor_to(record.time_ms, MINUTE_MS)].append(record)

@@ -11,7 +11,7 @@ from schemas.times import LATEST_MS, Duration
 
 NEVER = "Never"
 
-CountOrPercent = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[0-9]{1,9}%?\Z")]
+CountOrPercent = Annotated[int, Meta(ge=0, lt=10**9)] | Annotated[str, Meta(pattern=r"^[0-9]{1,9}%?\Z")]
 
 
 def duration_ms(text: str) -> int | None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from connectors.kubernetes.objects import Condition, Object, Part, PodSpec, Taint
+from connectors.kubernetes.objects import Condition, Int32, Object, Part, PodSpec, Taint
 from connectors.kubernetes.requests import effective_requests
 from schemas.quantities import Quantities, count_of, to_resources
 from schemas.scheduling import Toleration
@@ -117,7 +117,7 @@ class PodSetSpec(Part):
 class WorkloadSpec(Part):
     queue_name: str = ""
     active: bool = True
-    priority: int = 0
+    priority: Int32 = 0
     pod_sets: list[PodSetSpec] = []
 
 

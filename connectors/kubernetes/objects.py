@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from schemas.quantities import Quantities
 from schemas.scheduling import Toleration
 from schemas.times import LATEST_MS, to_ms
+
+Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 
 
 class Part(Struct, rename="camel", kw_only=True):
@@ -159,7 +161,7 @@ class PodSpec(Part):
     overhead: Quantities = {}
     resources: Resources | None = None
     resource_claims: list[PodClaim] = []
-    priority: int = 0
+    priority: Int32 = 0
     node_selector: dict[str, str] = {}
     affinity: Affinity | None = None
     tolerations: list[Toleration] = []
@@ -182,7 +184,7 @@ class ContainerState(Part):
 class ContainerStatus(Part):
     name: str = ""
     resources: Resources | None = None  # what it has, which differs from the spec during a resize
-    restart_count: int = 0
+    restart_count: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     state: ContainerState = msgspec.field(default_factory=ContainerState)
     last_state: ContainerState = msgspec.field(default_factory=ContainerState)
 

@@ -1,0 +1,55 @@
+"""What a record must be, beyond what its schema can say. A fold relies on it, and does not look again."""
+
+from collections import Counter
+from collections.abc import Callable
+from math import lcm
+from typing import Any
+
+from schemas.fleet import Account, Found, Tally, Terms
+from schemas.lifecycle import Node
+from schemas.times import HOUR_MS, parse_time
+
+# Pods may share each part in 100,000 pieces, and an hour of those in milliseconds must fit in 64 bits.
+MOST_NODE_PARTS = 25_000_000
+
+
+def fault_of(record: object) -> str | None:
+    check = _CHECKS.get(type(record))
+    return check(record) if check else None
+
+
+def _of_node(node: Node) -> str | None:
+    parts = node.cards * node.card_slices * lcm(*(pool.replicas for pool in node.pools.values()))
+    if parts > MOST_NODE_PARTS:
+        return f"the node's cards, slices and replicas divide it into more than {MOST_NODE_PARTS:,} parts"
+    return None
+
+
+def _of_tally(tally: Tally) -> str | None:
+    unbooked: Counter[Terms] = Counter()
+    for term in tally.terms:
+        if not tally.start_ms <= term.start_ms <= term.end_ms <= tally.end_ms <= tally.start_ms + HOUR_MS:
+            return "the tally has time outside its hour"
+        unbooked[term.terms] += term.terms.cards * term.terms.parts_per_card * (term.end_ms - term.start_ms)
+    booked: dict[Account, int] = dict(tally.part_ms)
+    for account, part_ms in booked.items():
+        unbooked[account.terms] -= part_ms
+    for vacancy in tally.vacancies:
+        free_ms = vacancy.parts * max(0, vacancy.end_ms - vacancy.start_ms)
+        booked[vacancy.account] = booked.get(vacancy.account, 0) - free_ms
+    if any(unbooked.values()) or not all(0 <= part_ms < 2**63 for part_ms in booked.values()):
+        return "the tally's accounts do not add up to the node's time"
+    if tally.repeats and [term.end_ms - term.start_ms for term in tally.terms] != [HOUR_MS]:
+        return "the tally repeats, but is not of one whole hour"
+    return None
+
+
+def _of_finding(found: Found) -> str | None:
+    try:
+        parse_time(found.event.data.since)
+    except ValueError as error:
+        return f"since: {error}"
+    return None
+
+
+_CHECKS: dict[type, Callable[[Any], str | None]] = {Node: _of_node, Tally: _of_tally, Found: _of_finding}
