@@ -19,6 +19,7 @@ from schemas.errors import FallowError
 
 MAX_UNPACKED_BYTES = 32 * 2**20
 MAX_COLUMNS = 200
+LAST_LINE = 2**20  # that a spreadsheet has
 
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
@@ -98,6 +99,10 @@ def _rows(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
     written = formulas.iter_rows() if _FORMULA.search(xml) else repeat(())
     merged: dict[int, tuple[int, str]] = {}  # by column: the last line, and the text
     for line, (cells, sources) in enumerate(zip(values.iter_rows(), written, strict=False), 1):
+        if line > LAST_LINE:  # each line on the way to it is given, also an empty one
+            raise ValueError(f"it has a row past line {LAST_LINE:,}")
+        if not cells:
+            continue
         calculated = {cell.column for cell in sources if cell.data_type == "f"}
         texts = {
             column: text

@@ -106,6 +106,8 @@ def _parse(data: str | bytes, origin: str) -> Any:
         raise FallowError(f"{origin}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise FallowError(f"{origin}: not YAML in UTF-8: {error}") from None
+    except (AttributeError, LookupError):  # PyYAML's way to say so
+        raise FallowError(f"{origin}: not valid YAML: a value is not what its !! tag says") from None
 
 
 def _overrides(environment: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:

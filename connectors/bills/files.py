@@ -42,7 +42,7 @@ def open_table(path: Path) -> tuple[Format, Iterator[Row]]:
         return _format_of(sheet.columns, path), _csv_rows(path, sheet)
     with _parquet_errors(path):
         file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20)
-    headings = {_column(heading): heading for heading in file.schema_arrow.names if _column(heading)}
+        headings = {_column(heading): heading for heading in file.schema_arrow.names if _column(heading)}
     return _format_of(headings, path), _parquet_rows(path, file, headings)
 
 
@@ -104,5 +104,5 @@ def _as_text(column: pyarrow.Array) -> Iterable[str]:
 def _parquet_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         raise FallowError(f"cannot read {path} as Parquet: {error}") from None

@@ -11,6 +11,8 @@ from connectors.recording.files import TextFile
 
 Documents = Iterator[tuple[int, Any]]  # each with the line on which it starts
 
+MOST_ALIASED_VALUES = 1_000_000
+
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _YAML_BREAK = re.compile(r"^(?=---(?:\s|$))", re.MULTILINE)
 _YamlLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -42,6 +44,7 @@ def yaml_documents(file: TextFile) -> Documents:
     for text in _YAML_BREAK.split(file.text()):
         try:
             if (document := yaml.load(text, _YamlLoader)) is not None:
+                _check_size(document, len(text) + MOST_ALIASED_VALUES)
                 yield line, document
         except yaml.MarkedYAMLError as error:
             file.reject(
@@ -49,7 +52,19 @@ def yaml_documents(file: TextFile) -> Documents:
             )
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             file.reject(line, f"not YAML: {error}")
+        except (AttributeError, LookupError):  # PyYAML's way to say so
+            file.reject(line, "not YAML: a value is not what its !! tag says")
         line += text.count("\n")
+
+
+def _check_size(document: Any, most_values: int) -> None:
+    """With aliases, a few lines can hold themselves, or stand for billions of values."""
+    unseen = [document]
+    while unseen:
+        if isinstance(value := unseen.pop(), dict | list):
+            unseen += value.values() if isinstance(value, dict) else value
+            if (most_values := most_values - len(value)) < 0:
+                raise ValueError(f"its aliases stand for more than {MOST_ALIASED_VALUES:,} values")
 
 
 def _json_values(file: TextFile, text: str, line: int) -> Documents:

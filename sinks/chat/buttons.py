@@ -71,7 +71,7 @@ class Buttons:
     async def take(self, payload: dict[str, Any]) -> None:
         try:
             press = msgspec.convert(payload, Press)
-        except msgspec.ValidationError:
+        except ValueError:  # also half of a surrogate pair, which JSON allows
             log.warning("Slack sent an interaction that is not a press on a message's button")
             return
         try:
