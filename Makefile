@@ -4,7 +4,7 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo stack installs test lint bench soak schemas pins
+.PHONY: demo stack installs test lint bench soak fuzz schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
@@ -39,6 +39,10 @@ bench: .venv/.installed-dev
 # Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.simulation.soak $(ARGS)
+
+# Fuzzes each parser for 30 CPU-seconds, with fresh seeds. ARGS='--help' lists the options.
+fuzz: .venv/.installed-dev
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 # Rewrites schemas/json/ and the tables of docs/configuration.md from the types.
 schemas: .venv/.installed

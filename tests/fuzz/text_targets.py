@@ -1,0 +1,123 @@
+"""Targets for the parsers of lines and single values. Each returns whether its input was wholly accepted."""
+
+import json
+from functools import partial
+
+import msgspec
+
+from connectors.dcgm.answers import Answer, parse_answer
+from connectors.dcgm.exposition import parse_exposition
+from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.layout import ExporterParser
+from connectors.dcgm.limits import ScrapeError
+from connectors.dcgm.samples import Samples
+from connectors.karpenter.container_log import _split_stamp
+from connectors.karpenter.inbox import Inbox
+from connectors.karpenter.instances import add_instances
+from fallow.selectors import parse_selector
+from schemas.karpenter import KarpenterLine
+from schemas.quantities import to_resources
+from schemas.samples import Scrape
+from schemas.scheduling import Resources, Selector, selects
+from schemas.times import LATEST_MS, SECOND_MS, Duration, Instant, format_time, parse_time
+from tests.fuzz import cluster
+
+FIELDS = fields_by_name()
+
+
+def check_survives_the_bus(value, kind):
+    assert msgspec.json.decode(msgspec.json.encode(value), type=kind) == value
+
+
+def _scrapes(parse):
+    letters = []
+    parse(samples := Samples("fuzz", letters.append))
+    scrapes = samples.scrapes(lambda *_: "ash", cluster.PERIOD.start_ms)
+    for scrape in scrapes:
+        check_survives_the_bus(scrape, Scrape)
+        scrape.readings.sort(key=lambda reading: reading.device)
+    return sorted(scrapes, key=lambda scrape: scrape.time_ms), letters, samples.counts
+
+
+def exposition(mutator, _):
+    """Whatever an exporter's parser has learnt from earlier scrapes, it agrees with a plain parse."""
+    parser, body = ExporterParser(FIELDS), cluster.scrape().encode()
+    changed, is_accepted = mutator.data(body.decode(), 2), True
+    for each in (body, changed, changed, mutator.data(changed.decode(errors="replace"), 1), body):
+        lines = each.decode(errors="replace").split("\n")
+        scrapes, letters, counts = _scrapes(partial(parse_exposition, lines, FIELDS))
+        try:
+            cached, _, cached_counts = _scrapes(partial(parser.parse, each))
+        except ScrapeError:  # past a limit
+            return False
+        assert (cached, cached_counts) == (scrapes, counts), "the layout gives other values"
+        is_accepted &= not letters
+    return is_accepted
+
+
+def prometheus_answers(mutator, _):
+    try:
+        answer = msgspec.json.decode(json.dumps(mutator.document(cluster.answer())), type=Answer)
+        _, letters, _ = _scrapes(partial(parse_answer, answer, FIELDS))
+    except ValueError as error:
+        assert "$.readings" not in str(error), error
+        return False
+    return not letters
+
+
+def karpenter_log(mutator, _):
+    """As the kubelet gives it: JSON or console lines, after a stamp and perhaps another tool's prefix."""
+    entry, rng = mutator.rng.choice(cluster.cluster().log), mutator.rng
+    fields = {key: value for key, value in entry.items() if key not in ("time", "message")}
+    console = f"{entry['time']}\tINFO\tcontroller\t{entry['message']}\t{json.dumps(fields)}"
+    stamp = "2026-09-17T14:59:00.123456789Z " + rng.choice(["", "stdout F ", "karpenter-5d controller "])
+    if rng.random() < 0.5:
+        line = (stamp + json.dumps(mutator.document(entry))).encode()
+    else:
+        line = mutator.data(stamp + rng.choice([json.dumps(entry), console]))
+    letters = []
+    inbox = Inbox(0, letters.append, None)
+    inbox.add("fuzz", None, _split_stamp(line)[1])
+    for record in inbox.take_until(LATEST_MS):
+        check_survives_the_bus(add_instances(record, cluster.cluster().settings), KarpenterLine)
+    return not letters
+
+
+def _parsed(mutator, parse, *examples):
+    """None if it is refused in Fallow's words, which quote the text. Python's own do not."""
+    text = mutator.data(mutator.rng.choice(examples), 2).decode(errors="replace")
+    try:
+        return parse(text)
+    except ValueError as error:
+        assert "such as" in str(error) or " is not " in str(error), error
+        return None
+
+
+def quantities(mutator, _):
+    resource = mutator.rng.choice(["cpu", "memory"])
+    found = _parsed(mutator, lambda text: to_resources({resource: text}), "500m", "1.5Gi", "12e6", "8")
+    check_survives_the_bus(found, Resources | None)
+    return found is not None
+
+
+def selectors(mutator, _):
+    selector = _parsed(
+        mutator, parse_selector, "a.io/b=c,!d", "zone in (a, b),tier notin (x)", "cards>4,e!=f"
+    )
+    check_survives_the_bus(selector, Selector | None)
+    selects(selector or (), {"cards": "8", "zone": "a"})
+    return selector is not None
+
+
+def durations(mutator, _):
+    duration = _parsed(mutator, Duration.parse, "30s", "1h30m", "1.5d", "7d 12h")
+    if duration and duration.ms < LATEST_MS:
+        assert Duration.parse(str(duration)).ms == duration.ms // SECOND_MS * SECOND_MS
+    return duration is not None
+
+
+def times(mutator, _):
+    time_ms = _parsed(mutator, parse_time, "2026-09-17T14:00:00.250Z", "2026-09-17 16:00+02:00", "2026-09-17")
+    check_survives_the_bus(time_ms, Instant | None)
+    assert time_ms is None or parse_time(format_time(time_ms)) == time_ms
+    return time_ms is not None
