@@ -5,7 +5,8 @@ dated before its sighting. The records of any one pod or node never go back in t
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import count
 
 import msgspec
@@ -19,7 +20,7 @@ from connectors.kubernetes.dra_slices import Slices
 from connectors.kubernetes.inventory import discovery_labels
 from connectors.kubernetes.nodes import history, node_record
 from connectors.kubernetes.objects import NodeObject, Object, PodObject, PodSpec, PodStatus, Scalable
-from connectors.kubernetes.owners import Owners
+from connectors.kubernetes.owners import Key, Owners
 from connectors.kubernetes.payers import Payers
 from connectors.kubernetes.pods import binding_ms, ending_ms, pod_record
 from connectors.kubernetes.requests import gpu_requests
@@ -29,12 +30,12 @@ from connectors.prices.timeline import Timeline
 from connectors.recent import RecentIds
 from schemas.lifecycle import Change, Ended, Lost, Node, Pod
 from schemas.settings import Settings
-from schemas.times import MINUTE_MS
+from schemas.times import LATEST_MS, MINUTE_MS
 
 _REST_OF_POOL_MS = MINUTE_MS  # how long a pool's slices may take to appear
 
 
-@dataclass
+@dataclass(slots=True)
 class _Known:
     """The pod or node that has a name now."""
 
@@ -43,7 +44,8 @@ class _Known:
     latest_ms: int = 0  # nothing more about this name may be dated earlier
     seen_ms: int | None = None
     bound_ms: int | None = None  # of a pod
-    discovered: dict[str, str] = field(default_factory=dict)  # a node's last labels that counted its cards
+    discovered: dict[str, str] | None = None  # a node's last labels that counted its cards
+    chain: Sequence[Key] = ()  # a pod's owners, when it was last joined
     prices: Timeline | None = None  # of a node
 
 
@@ -54,6 +56,8 @@ class Cluster:
         self.payers = Payers(settings, self.owners)
         self.custodian = Custodian(settings, self.owners)
         self._named: dict[str, dict[str, _Known]] = defaultdict(dict)  # by namespace; nodes under ""
+        self._owned: dict[tuple[str, Key], dict[str, _Known]] = {}  # by namespace and any owner, then by name
+        self._next_price_ms = LATEST_MS  # no node's price changes before
         self._ended = RecentIds()  # UIDs, so that a late event revives nothing
         self._demand = Demand()
         self._slices = Slices()
@@ -73,11 +77,13 @@ class Cluster:
             self._demand.update(obj, deleted=sighting.deleted)
             for node in self._holdings.note(obj) if isinstance(obj, Claim) else ():
                 self._rejoin_claimants(node, sighting.seen_ms)
-        elif type(obj) in (Object, Scalable) and (
-            namespace := self.owners.update(obj, deleted=sighting.deleted)
-        ):
-            for known in self._named.get(namespace, {}).values():
-                self._rejoin(known, sighting.seen_ms)
+        elif type(obj) in (Object, Scalable):
+            for namespace, key in self.owners.update(obj, deleted=sighting.deleted):
+                pods = (
+                    self._named.get(namespace) if key[0] == "Namespace" else self._owned.get((namespace, key))
+                )
+                for known in list(pods.values()) if pods else ():
+                    self._rejoin(known, sighting.seen_ms)
 
     def claimed(
         self, namespace: str, spec: PodSpec, status: PodStatus | None
@@ -102,8 +108,10 @@ class Cluster:
 
     def reprice(self, time_ms: int) -> None:
         """Sends each node again at the instants, up to this one, at which its price has changed."""
-        for known in self._named.get("", {}).values():
-            self._reprice(known, time_ms)
+        if time_ms >= self._next_price_ms:
+            self._next_price_ms = LATEST_MS
+            for known in self._named.get("", {}).values():
+                self._reprice(known, time_ms)
 
     def rejoin_pods(self, time_ms: int) -> None:
         for named in self._named.values():
@@ -156,7 +164,9 @@ class Cluster:
         earlier = known.record if isinstance(known.record, Node) else None
         # The labels go while a driver restarts. Without them, replicas and MIG instances look like cards.
         known.discovered = discovery_labels(node.metadata.labels) or known.discovered
-        metadata = msgspec.structs.replace(node.metadata, labels=node.metadata.labels | known.discovered)
+        metadata = msgspec.structs.replace(
+            node.metadata, labels=node.metadata.labels | (known.discovered or {})
+        )
         offer = self._slices.offer(metadata.name)
         record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, offer)
         if not record:
@@ -178,6 +188,7 @@ class Cluster:
         if known.prices and known.record:
             for change_ms in known.prices.pass_to(time_ms):
                 self._send(known, msgspec.structs.replace(known.record, price=known.prices.price), change_ms)
+            self._next_price_ms = min(self._next_price_ms, known.prices.next_ms)
 
     def _see_slice(self, obj: Slice, sighting: Sighting) -> None:
         if (time_ms := self._slices.update(obj, sighting)) is None:
@@ -218,6 +229,7 @@ class Cluster:
         pod, earlier = known.object, known.record
         if not isinstance(pod, PodObject) or isinstance(earlier, Node) or known.bound_ms is None:
             return
+        self._file_under(known, self.owners.chain(pod))
         node = earlier.node if earlier else pod.spec.node_name
         held = self._holdings.held_by(pod, node, known.bound_ms)
         if held.requests:
@@ -229,6 +241,18 @@ class Cluster:
             is_learned = earlier is None or _certainty(record) > _certainty(earlier)
             self._send(known, record, known.bound_ms if is_learned else time_ms)
             self._retry(known, pod, time_ms)
+
+    def _file_under(self, known: _Known, chain: Sequence[Key]) -> None:
+        if chain == known.chain:
+            return
+        namespace, name = known.object.metadata.namespace, known.object.metadata.name
+        for key in known.chain:
+            del self._owned[namespace, key][name]
+            if not self._owned[namespace, key]:
+                del self._owned[namespace, key]
+        for key in chain:
+            self._owned.setdefault((namespace, key), {})[name] = known
+        known.chain = chain
 
     def _retry(self, known: _Known, pod: PodObject, seen_ms: int) -> None:
         """The count never falls, though a kubelet may forget it."""
@@ -263,6 +287,7 @@ class Cluster:
                     )
                 )
         self._ended.add(metadata.uid)
+        self._file_under(known, ())
         namespace = metadata.namespace if known.object.kind == "Pod" else ""
         del self._named[namespace][metadata.name]
         if not self._named[namespace]:

@@ -23,6 +23,7 @@ class Directory:
         self._keep_deleted_ms = keep_deleted_ms
         self._nodes: dict[str, str] = {}  # name: UID
         self._addresses: dict[str, str] = {}  # address of a node: its name
+        self._had: dict[str, tuple[str, ...]] = {}  # by node: the addresses that it has had
         self._pods: dict[str, dict[str, _Place]] = {}  # by name, then UID
         self._exporters: dict[str, tuple[str, _Place]] = {}  # UID: URL and place
         self._deleted: deque[Sighting] = deque()
@@ -33,7 +34,9 @@ class Directory:
             # A new list reports a deletion after the node that has taken over its name or address.
             if not (sighting.deleted and metadata.name in self._nodes):
                 self._nodes[metadata.name] = metadata.uid
-                self._addresses |= {each.address.lower(): metadata.name for each in obj.status.addresses}
+                addresses = {each.address.lower(): metadata.name for each in obj.status.addresses}
+                self._addresses |= addresses
+                self._had[metadata.name] = tuple({*self._had.get(metadata.name, ()), *addresses})
         elif isinstance(obj, PodObject) and obj.spec.node_name:
             place = _Place(obj.created_ms or 0, metadata.namespace, obj.spec.node_name)
             self._pods.setdefault(metadata.name, {})[metadata.uid] = place
@@ -87,9 +90,9 @@ class Directory:
                 self._pods.pop(metadata.name, None)
         elif self._nodes.get(metadata.name) == metadata.uid:
             del self._nodes[metadata.name]
-            self._addresses = {
-                address: node for address, node in self._addresses.items() if node != metadata.name
-            }
+            for address in self._had.pop(metadata.name):
+                if self._addresses.get(address) == metadata.name:
+                    del self._addresses[address]
 
 
 def _exporter_url(pod: PodObject) -> str | None:

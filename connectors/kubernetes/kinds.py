@@ -7,6 +7,7 @@ import msgspec
 from connectors.kubernetes import dra_objects, karpenter_objects, kueue_objects
 from connectors.kubernetes.objects import SCALABLE, NodeObject, Object, PodObject, Scalable
 from connectors.kubernetes.requests import effective_requests, gpu_units, spec_as_held
+from connectors.kubernetes.thrift import slim
 from schemas.ids import derive_id
 from schemas.quantities import to_resources
 
@@ -44,7 +45,10 @@ def parse_object(document: Any, kind: str | None = None) -> Object:
     if not isinstance(document, dict):
         raise ValueError("a Kubernetes object must be a mapping")
     document = {"kind": kind} | document
-    parsed = msgspec.convert(_without_nulls(document), _class_of(document))
+    try:
+        parsed = msgspec.convert(document, _class_of(document))
+    except msgspec.ValidationError:  # the search for nulls takes longer than all the rest
+        parsed = msgspec.convert(_without_nulls(document), _class_of(document))
     metadata = parsed.metadata
     if parsed.kind in _NAMESPACED:
         metadata.namespace = metadata.namespace or "default"
@@ -61,6 +65,7 @@ def parse_object(document: Any, kind: str | None = None) -> Object:
         gpu_units(status.capacity), gpu_units(status.allocatable), to_resources(status.allocatable)
     elif isinstance(parsed, PodObject):
         effective_requests(spec_as_held(parsed))
+    slim(parsed)
     return parsed
 
 

@@ -14,7 +14,7 @@ from schemas.times import LATEST_MS, to_ms
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 
 
-class Part(Struct, rename="camel", kw_only=True):
+class Part(Struct, rename="camel", kw_only=True, gc=False):  # there are millions, and they form no cycles
     pass
 
 

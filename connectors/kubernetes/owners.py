@@ -22,27 +22,33 @@ class Owners:
     def __init__(self, team_labels: list[str]) -> None:
         self._team_labels = team_labels
         self._objects: dict[str, dict[Key, Object]] = defaultdict(dict)  # by namespace
-        self._autoscalers: dict[str, dict[Key, Scalable]] = defaultdict(dict)
+        # By their namespace and target, and then by their own key.
+        self._autoscalers: dict[tuple[str, Key], dict[Key, Scalable]] = {}
 
-    def update(self, obj: Object, *, deleted: bool) -> str | None:
-        """Returns the namespace whose pods may be affected, if any are."""
+    def update(self, obj: Object, *, deleted: bool) -> list[tuple[str, Key]]:
+        """Returns what has changed for the pods that have it in their lineage, each with its namespace."""
         namespace = obj.metadata.name if obj.kind == "Namespace" else obj.metadata.namespace
         key = (obj.kind, obj.metadata.name)
-        objects = self._objects[namespace]
-        earlier = objects.get(key)
+        earlier = self._objects.get(namespace, {}).get(key)
         if deleted and (earlier is None or earlier.metadata.uid != obj.metadata.uid):
-            return None
-        self._autoscalers[namespace].pop(key, None)
+            return []
+        changed = [(namespace, key)]
+        if target := _target_of(earlier):
+            changed.append(target)
+            del self._autoscalers[target][key]
+            if not self._autoscalers[target]:
+                del self._autoscalers[target]
         if deleted:
-            del objects[key]
-            if not objects:
-                del self._objects[namespace], self._autoscalers[namespace]
-            return namespace
+            del self._objects[namespace][key]
+            if not self._objects[namespace]:
+                del self._objects[namespace]
+            return changed
         obj.metadata.resource_version = ""  # so that a change to the status alone compares as none
-        objects[key] = obj
-        if isinstance(obj, Scalable) and obj.kind in AUTOSCALERS:
-            self._autoscalers[namespace][key] = obj
-        return None if obj == earlier else namespace
+        self._objects[namespace][key] = obj
+        if isinstance(obj, Scalable) and (target := _target_of(obj)):
+            changed.append(target)
+            self._autoscalers.setdefault(target, {})[key] = obj
+        return [] if obj == earlier else list(dict.fromkeys(changed))
 
     def team(self, pod: Object) -> str:
         return self.label(pod, self._team_labels)
@@ -93,11 +99,12 @@ class Owners:
         return max(found, key=lambda standby: standby.until_ms or float("inf"), default=None)
 
     def _at_minimum(self, pod: PodObject, chain: list[Key]) -> Standby | None:
-        scalers = [
-            (scaler, (ref.kind, ref.name))
-            for _, scaler in sorted(self._autoscalers.get(pod.metadata.namespace, {}).items())
-            if (ref := scaler.spec.scale_target_ref) and (ref.kind, ref.name) in chain
-        ]
+        found = sorted(
+            (key, scaler, target)
+            for target in chain
+            for key, scaler in self._autoscalers.get((pod.metadata.namespace, target), {}).items()
+        )
+        scalers = [(scaler, target) for _, scaler, target in found]
         # KEDA drives an HPA whose minimum is never under 1, so only KEDA's own minimum counts.
         keda = [(scaler, target) for scaler, target in scalers if scaler.kind == "ScaledObject"]
         for scaler, target in keda or scalers:
@@ -120,6 +127,12 @@ class Owners:
     def _known(self, pod: Object, keys: list[Key]) -> list[Object]:
         objects = self._objects.get(pod.metadata.namespace, {})
         return [objects[key] for key in keys if key in objects]
+
+
+def _target_of(obj: Object | None) -> tuple[str, Key] | None:
+    if isinstance(obj, Scalable) and obj.kind in AUTOSCALERS and (target := obj.spec.scale_target_ref):
+        return obj.metadata.namespace, (target.kind, target.name)
+    return None
 
 
 def _implied_owner(unseen: Key, labels: dict[str, str]) -> Key | None:

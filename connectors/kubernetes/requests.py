@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from connectors.kubernetes import objects
 from connectors.kubernetes.objects import Container, PodObject, PodSpec
+from connectors.kubernetes.thrift import once
 from schemas.quantities import Quantities, parse_quantity
 from schemas.scheduling import MAX_AMOUNT, Resources, is_gpu
 
@@ -69,6 +70,14 @@ def spec_as_held(pod: PodObject) -> PodSpec:
 
 def effective_requests(spec: PodSpec) -> Resources:
     """The most that the pod needs at any one time. Amounts are added exactly, and rounded up once."""
+    sizes = [
+        [(each.resources, each.restart_policy) for each in own]
+        for own in (spec.init_containers, spec.containers)
+    ]
+    return dict(once("requests", [sizes, spec.resources, spec.overhead], partial(_work_out, spec)))
+
+
+def _work_out(spec: PodSpec) -> Resources:
     running: dict[str, Fraction | int] = defaultdict(int)
     peak: dict[str, Fraction | int] = defaultdict(int)
     in_order: list[tuple[Container, bool]] = [

@@ -8,6 +8,7 @@ from connectors.kubernetes.hosts import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.needs import Claimed, needs_of
 from connectors.kubernetes.objects import PodObject, instant, true_condition
 from connectors.kubernetes.requests import spec_as_held
+from connectors.kubernetes.thrift import shared
 from schemas.ledger import PodOutcome
 from schemas.lifecycle import Pod
 from schemas.objects import Outcome, PendingPod, Resident
@@ -51,6 +52,7 @@ def resident_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: s
     )
     if resident.is_daemon:  # most pods are, and all that matters of them is what they take up
         resident.needs, resident.labels, resident.ready = Needs(needs.requests), {}, True
+    resident.needs = shared("needs", resident.needs)
     return resident
 
 

@@ -31,6 +31,7 @@ from schemas.lifecycle import Change, Node, Pod
 from schemas.objects import Host, Named, NodeClaim, Outcome, PendingPod, Removed, Resident, Workload
 from schemas.scheduling import GPU
 from schemas.settings import Settings
+from schemas.times import LATEST_MS
 
 _WORKLOAD = "kueue.x-k8s.io/workload"
 _KINDS = (
@@ -48,7 +49,7 @@ _KINDS = (
 _Name = tuple[str, str, str]  # kind, namespace and name
 
 
-@dataclass
+@dataclass(slots=True)
 class _Known:
     """The object that has a name now."""
 
@@ -66,6 +67,7 @@ class View:
         self._cluster = cluster
         self._named: dict[_Name, _Known] = {}
         self._priced: dict[_Name, Timeline] = {}  # NodeClaims, and nodes that have no lifecycle record
+        self._next_price_ms = LATEST_MS  # none of those changes before
         self._workloads: dict[_Name, str] = {}  # by their owner
         self._claiming: dict[_Name, _Known] = {}  # those that wait, and ask for devices through DRA
         self._over = RecentIds()  # ended UIDs and sent notices, so that a late event revives nothing
@@ -104,8 +106,10 @@ class View:
 
     def reprice(self, time_ms: int) -> None:
         """Sends each machine again at the instants, up to this one, at which its price has changed."""
-        for name in self._priced:
-            self._reprice(name, time_ms)
+        if time_ms >= self._next_price_ms:
+            for name in self._priced:
+                self._reprice(name, time_ms)
+            self._next_price_ms = min((each.next_ms for each in self._priced.values()), default=LATEST_MS)
 
     def rejoin_jobs(self, time_ms: int) -> None:
         for known in self._named.values():
@@ -235,6 +239,7 @@ class View:
             return record
         cards = record.room.get(GPU, 0) if isinstance(record, NodeClaim) else 0
         self._priced[name] = self._prices.timeline(record.labels, cards, max(known.latest_ms, time_ms))
+        self._next_price_ms = min(self._next_price_ms, self._priced[name].next_ms)
         return replace(record, price=self._priced[name].price)
 
     def _reprice(self, name: _Name, time_ms: int) -> None:
