@@ -1,7 +1,7 @@
 """Counts cards and their cost by state. The fleet fold knows the nodes, and the usage topic their states."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -16,6 +16,7 @@ from schemas.bus import Bus
 from schemas.ledger import STATES, State
 from schemas.metrics import Labels
 from schemas.objects import Host
+from schemas.prices import Price
 from schemas.topics import Topics
 from schemas.usage import NodeUsage
 from streams.folds.fleet import FleetFold
@@ -41,22 +42,27 @@ async def card_gauges(bus: Bus, topics: Topics, fold: FleetFold, minute_ms: int)
 def _count_cards(
     hosts: Mapping[str, Host], usages: Mapping[str, NodeUsage], stranded: Mapping[str, float]
 ) -> Gauges:
-    groups = {name: _group(host, usages.get(name)) for name, host in hosts.items()}
+    # Few nodes differ in these, so the rest is done once for each kind.
+    kinds: dict[tuple[Labels, Price | None, int], dict[State, float]] = {}
     sizes: dict[Labels, float] = defaultdict(float)
-    for name, group in groups.items():
-        sizes[group] += hosts[name].cards
+    for name, host in hosts.items():
+        usage = usages.get(name)
+        kind = _group(host, usage), host.price, host.cards
+        # Every state has its series, so that an empty one reads as 0.
+        states = kinds.get(kind) or kinds.setdefault(kind, dict.fromkeys(STATES, 0))
+        _add_states(states, host, usage, stranded.get(name, 0))
+        sizes[kind[0]] += host.cards
     # Ties go by name, so that a series does not come and go from one minute to the next.
     named = set(sorted(sizes, key=lambda group: (-sizes[group], group))[:MOST_GROUPS])
 
     cards: dict[Labels, float] = defaultdict(float)
     costs: dict[Labels, float] = defaultdict(float)
-    for name, host in hosts.items():
-        group = groups[name] if groups[name] in named else (OTHER, OTHER)
-        # Every state has its series, so that an empty one reads as 0.
-        for state, count in [*((state, 0) for state in STATES), *_states(host, usages.get(name), stranded)]:
+    for (own, price, node_cards), states in kinds.items():
+        group = own if own in named else (OTHER, OTHER)
+        for state, count in states.items():
             cards[state, *group] += count
-            if price := host.price:
-                costs[state, *group, price.currency] += float(price.node_hour) * count / host.cards
+            if price:
+                costs[state, *group, price.currency] += float(price.node_hour) * count / node_cards
     return {
         metrics.CARDS: {labels: round(count, _DIGITS) for labels, count in cards.items()},
         metrics.COST: {labels: round(cost, _DIGITS) for labels, cost in costs.items()},
@@ -70,18 +76,17 @@ def _group(host: Host, usage: NodeUsage | None) -> Labels:
     return model or "unknown", first_label(host.labels, NODE_POOL_LABELS) or "none"
 
 
-def _states(
-    host: Host, usage: NodeUsage | None, stranded: Mapping[str, float]
-) -> Iterator[tuple[State, float]]:
+def _add_states(states: dict[State, float], host: Host, usage: NodeUsage | None, stranded: float) -> None:
     if usage is None:
-        yield "unmeasured", host.cards
+        states["unmeasured"] += host.cards
         return
     for pod in usage.pods:
-        yield from pod.cards.items()
-    stranded_cards = min(usage.free, stranded.get(host.name, 0))
-    yield "stranded", stranded_cards
-    yield "free", usage.free - stranded_cards
-    yield "unavailable", usage.unavailable
+        for state, cards in pod.cards.items():
+            states[state] += cards
+    stranded = min(usage.free, stranded)
+    states["stranded"] += stranded
+    states["free"] += usage.free - stranded
+    states["unavailable"] += usage.unavailable
 
 
 async def _latest_usage(

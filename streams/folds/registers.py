@@ -6,6 +6,6 @@ T = TypeVar("T")
 
 MARK = "register"
 
-# A value must be replaced and never changed in place, or the change is lost in a restart. And a checkpoint
-# may put another dict in the field, so nothing else may keep the dict from one minute to the next.
+# A value that is changed in place must be put in again that minute, or the change is lost in a restart. And a
+# checkpoint may put another dict in the field, so nothing else may keep the dict from one minute to the next.
 Register = Annotated[dict[str, T], MARK]

@@ -11,6 +11,7 @@ from schemas.stranded import CloseReason, Stranded
 from schemas.times import format_time
 from streams.folds.cluster import Cluster
 from streams.folds.jobs import Cause
+from streams.folds.reclaim.workloads import MOST_PODS
 from streams.placement.demand import Demand, of_shape, shape_of, waiting_jobs
 from streams.placement.diagnosis import Diagnosis
 from streams.placement.fragments import Taken
@@ -128,7 +129,7 @@ def _describe(
         list_price=any(price.list_price for price, _ in known),
         quota_blocked=over_quota,
         unmodelled=list(job.unmodelled),
-        unblock=remedy.unblock,
+        unblock=remedy.unblock[:MOST_PODS],
         unblock_exact=remedy.exact,
         placement=remedy.placement,
         backfill=remedy.backfill,

@@ -7,15 +7,19 @@ it is a gauge, and is never billed.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from math import fsum
 from typing import NamedTuple
 
-from schemas.objects import PendingPod, Resident
-from schemas.scheduling import Needs, is_gpu
-from streams.folds.cluster import Cluster
-from streams.placement.capacity import Capacity
+import numpy as np
+
+from schemas.objects import Resident
+from schemas.scheduling import Needs, Selector, Toleration
+from streams.folds.cluster import Cluster, Transition
+from streams.folds.lookup import Lookup
 from streams.placement.layout import Layout
+from streams.placement.stock import Stock
 
 CARD_MILLI = 1000
 _COVERED_PERCENT = 95
@@ -62,28 +66,27 @@ def of_cluster(cluster: Cluster) -> float | None:
     The scheduler hands out whole units, be they cards, MIG instances or time slices. So each unit is taken
     for a card, and then weighed by its share of one. GPUs on a node that takes no pods are not free.
     """
-    # Elsewhere in a cluster most pods want no GPU, and the measure would only show their share.
-    gpu_nodes = {host.name for host in cluster.hosts.values() if host.cards}
-    pods: list[Resident | PendingPod] = [
-        pod for pod in cluster.residents.values() if pod.node in gpu_nodes and not pod.is_daemon
-    ]
-    pods += cluster.pending_pods.values()
-    cards = sum(host.cards for host in cluster.hosts.values())
-    if not cards or not pods:
+    alike = cluster.view(_Asks).of_gpu_nodes() + Counter(
+        _ask(pod.needs) for pod in cluster.pending_pods.values()
+    )
+    cards = sum([host.cards for host in cluster.hosts.values()])
+    if not cards or not alike:
         return None
-    layout = Layout(cluster.hosts.values())
-    capacity = Capacity.of(layout, cluster.residents.values())
-    tasks, reaches = _tasks_of(layout, (pod.needs for pod in pods))
+    capacity = cluster.view(Stock).capacity()
+    layout = capacity.layout
+    tasks, reaches = _tasks_of(layout, alike)
     mix = mix_of(tasks)
     reaches = {model: reaches[model] for task, _ in mix for model in task.models}
 
     pools: Counter[tuple[Spare, float]] = Counter()
-    for node, host in enumerate(layout.hosts):
-        for resource in filter(is_gpu, host.allocatable) if host.schedulable else ():
-            models = (name for name, reach in reaches.items() if reach.includes(resource, node))
-            cpu_milli, units = (max(0, int(capacity.free(name)[node])) for name in ("cpu", resource))
-            spare = Spare(cpu_milli, units, models=frozenset(models))
-            pools[spare, float(host.cards_in(resource, 1))] += 1
+    for resource, shares in layout.card_shares.items():
+        own = {name: reach.usable for name, reach in reaches.items() if reach.resource == resource}
+        free = (np.maximum(capacity.free(name), 0).tolist() for name in ("cpu", resource))
+        for (share, cpu_milli, units, *flags), count in Counter(
+            zip(shares, *free, *own.values(), strict=True)
+        ).items():
+            if share:
+                pools[Spare(cpu_milli, units, models=frozenset(compress(own, flags))), share] += count
     milli = fsum(count * share * of_node(spare, mix) for (spare, share), count in pools.items())
     return milli / CARD_MILLI / cards
 
@@ -94,16 +97,41 @@ class _Reach(NamedTuple):
     resource: str
     usable: bytes  # a flag for each node
 
-    def includes(self, resource: str, node: int) -> bool:
-        return resource == self.resource and bool(self.usable[node])
+
+_Ask = tuple[int, str | None, int, Selector, tuple[Selector, ...] | None, tuple[Toleration, ...]]
 
 
-def _tasks_of(layout: Layout, pods: Iterable[Needs]) -> tuple[Counter[Task], dict[str, _Reach]]:
+def _ask(pod: Needs) -> _Ask:
+    return pod.requests.get("cpu", 0), pod.gpu_resource, pod.gpus, pod.selector, pod.affinity, pod.tolerations
+
+
+class _Asks:
+    """Counts what pods ask for. A node's are counted again only after a change there."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._by_node: dict[str, list[_Ask]] = {}
+        self._total: Counter[_Ask] = Counter()
+
+    def follow(self, transition: Transition) -> None:
+        for thing in filter(None, transition[:2]):
+            self._total.subtract(
+                self._by_node.pop(thing.node if isinstance(thing, Resident) else thing.name, ())
+            )
+
+    def of_gpu_nodes(self) -> Counter[_Ask]:
+        """Elsewhere in a cluster most pods want no GPU, and the measure would only show their share."""
+        hosts, on_node = self._cluster.hosts, self._cluster.view(Lookup).on_node
+        for name in hosts.keys() - self._by_node.keys():
+            pods = on_node.get(name, {}).values() if hosts[name].cards else ()
+            self._by_node[name] = [_ask(pod.needs) for pod in pods if not pod.is_daemon]
+            self._total.update(self._by_node[name])
+        self._total = +self._total
+        return self._total
+
+
+def _tasks_of(layout: Layout, alike: Counter[_Ask]) -> tuple[Counter[Task], dict[str, _Reach]]:
     """Each distinct reach stands in for a model."""
-    alike = Counter(
-        (pod.requests.get("cpu", 0), pod.gpu_resource, pod.gpus, pod.selector, pod.affinity, pod.tolerations)
-        for pod in pods
-    )
     tasks: Counter[Task] = Counter()
     asks: Counter[tuple[int, int, _Reach]] = Counter()
     for (cpu_milli, resource, units, selector, affinity, tolerations), count in alike.items():

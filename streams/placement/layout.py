@@ -3,6 +3,7 @@
 Nodes are numbered in name order, and anything known of each node is an array in that order.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from functools import cached_property
@@ -12,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from schemas.objects import Host
-from schemas.scheduling import HOSTNAME, NODE_NAME, Needs, Requirement, Selector, selector_of, tolerated
+from schemas.scheduling import (
+    HOSTNAME,
+    NODE_NAME,
+    Needs,
+    Requirement,
+    Selector,
+    is_gpu,
+    selector_of,
+    tolerated,
+)
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -50,6 +60,15 @@ class Layout:
     @cached_property
     def mig_nodes(self) -> list[int]:
         return [node for node, host in enumerate(self.hosts) if any(p.slices for p in host.pools.values())]
+
+    @cached_property
+    def card_shares(self) -> dict[str, list[float]]:
+        """By GPU resource, how much of a card a unit is on each node. 0 where it is not on offer."""
+        shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(self.hosts))
+        for node, host in enumerate(self.hosts):
+            for resource in filter(is_gpu, host.allocatable) if host.schedulable else ():
+                shares[resource][node] = float(self.cards_in(node, resource, 1))
+        return dict(shares)
 
     @property
     def answers_kept(self) -> int:

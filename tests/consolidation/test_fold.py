@@ -12,7 +12,9 @@ from schemas.objects import FleetRules, Host, NodePool, Removed, Resident
 from schemas.scheduling import GPU, Needs
 from schemas.times import MINUTE_MS
 from streams.folds.consolidation.fold import ConsolidationFold
-from streams.folds.consolidation.repacking import Repacking
+from streams.folds.consolidation.repacking import Repacking, moves_of
+from streams.placement.capacity import Capacity
+from streams.placement.layout import Layout
 from tests.consolidation.pools import DO_NOT_DISRUPT, MANAGED
 from tests.support.scene import at, ms
 
@@ -134,8 +136,9 @@ def test_all_that_is_promised_room_fits_at_once(seed):
         ]
         for each in hosts
     }
-    repacking = Repacking(hosts[::-1], [pod for own in pods.values() for pod in own])
-    moved = {name: names for name, own in pods.items() if (names := repacking.empty(name, own))}
+    capacity = Capacity.of(Layout(hosts), [pod for own in pods.values() for pod in own])
+    repacking = Repacking(capacity, [each.name for each in reversed(hosts)])
+    moved = {name: names for name, own in pods.items() if (names := repacking.empty(name, moves_of(own)))}
     assert moved and moved.keys().isdisjoint(name for names in moved.values() for name in names)
 
     def fits(waiting, used):

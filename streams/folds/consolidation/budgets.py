@@ -43,6 +43,7 @@ class Budgets:
                 self._shut.append(_Shut(NodeBudget("0"), "invalid_budget"))
             elif (allowed := _allowed(budget, max(len(initialized), 1))) <= unready:
                 self._shut.append(_Shut(budget, "budget_used" if allowed else "zero_budget"))
+        self.may_block = bool(self._shut)
         self._openings_ms: dict[tuple[str, int], int | None] = {}
 
     @property

@@ -13,10 +13,12 @@ from streams.folds.consolidation.budgets import Budgets
 from streams.folds.consolidation.machines import Machine, Remark, Verdict
 from streams.folds.consolidation.repacking import Repacking
 from streams.folds.consolidation.roster import Roster
-from streams.folds.lookup import Lookup
+from streams.folds.consolidation.tenancies import Tenancies, Tenancy
+from streams.placement.stock import Stock
 
 BOOT_MS = 15 * MINUTE_MS  # Karpenter's own limit for a node to register
 REMARK_MS = 20 * MINUTE_MS  # Karpenter repeats one that still holds at least every 15
+_UNDERUTILIZED = Verdict(False, "underutilized")
 
 
 class Site(NamedTuple):
@@ -26,13 +28,8 @@ class Site(NamedTuple):
     host: Host
     claim: NodeClaim | None
     pool: NodePool | None
-    pods: list[Resident]
-    keepers: list[Resident]  # the pods that keep it from being empty
-
-    @property
-    def is_initialized(self) -> bool:
-        by_claim = self.claim is not None and "Initialized" in self.claim.conditions
-        return by_claim or self.host.labels.get("karpenter.sh/initialized") == "true"
+    tenancy: Tenancy
+    is_initialized: bool
 
     @property
     def quiet_ms(self) -> int:
@@ -53,16 +50,17 @@ class Judgement(NamedTuple):
 def sites_of(cluster: Cluster, roster: Roster) -> list[Site]:
     if not any(machine.cards for machine in roster.machines() if machine.pool or machine.claim):
         return []
-    # Only a Karpenter that knows this policy overlooks pods that cost nothing to evict.
-    overlooks = any(pool.policy == "Balanced" for pool in cluster.node_pools.values())
+    tenancies, claims, pools = cluster.view(Tenancies), cluster.node_claims, cluster.node_pools
     sites = []
-    on_node = cluster.view(Lookup).on_node
     for name in sorted(cluster.hosts):
         if machine := roster.living(name):
-            pods = [pod for _, pod in sorted(on_node.get(name, {}).items())]
-            keepers = [pod for pod in pods if _keeps(pod) and not (overlooks and _is_weightless(pod))]
-            claim, pool = cluster.node_claims.get(machine.claim), cluster.node_pools.get(machine.pool)
-            sites.append(Site(machine, cluster.hosts[name], claim, pool, pods, keepers))
+            host, claim = cluster.hosts[name], claims.get(machine.claim)
+            is_initialized = host.labels.get("karpenter.sh/initialized") == "true" or (
+                claim is not None and "Initialized" in claim.conditions
+            )
+            sites.append(
+                Site(machine, host, claim, pools.get(machine.pool), tenancies.of(name), is_initialized)
+            )
     return sites
 
 
@@ -115,10 +113,12 @@ class Judge:
         """The verdict if no pod is moved."""
         idle = self._cluster.idle
         # A pod that is not known to be idle counts as working.
-        may_work = any(pod.needs.gpus and pod.uid not in idle for pod in site.pods)
-        if may_work and site.keepers:
+        may_work = not idle.keys() >= site.tenancy.gpu_uids
+        if may_work and site.tenancy.keepers:
             return None
-        kept = [Blocker("Pod", pod.name, self._why_it_keeps(pod), pod.namespace) for pod in site.keepers]
+        kept = [
+            Blocker("Pod", pod.name, self._why_it_keeps(pod), pod.namespace) for pod in site.tenancy.keepers
+        ]
         only_idle = all(each.why == "idle" for each in kept)
         moves = not only_idle and _consolidates_pods(site.pool)
         holds = self._holds(site, "underutilized" if moves else "empty")
@@ -135,11 +135,13 @@ class Judge:
         return "standby" if self._cluster.idle[pod.uid].standby else "idle"
 
     def _holds(self, site: Site, reason: str) -> list[Blocker]:
-        holds = [*blockers.of_node(site.host, site.claim, site.pool), *self._protections.of(site.pods)]
+        holds = [*blockers.of_node(site.host, site.claim, site.pool)]
+        if site.tenancy.has_protection or self._cluster.disruption_budgets:
+            holds += self._protections.of(site.tenancy.pods)
         if not site.is_initialized:
             holds.append(Blocker("Node", site.host.name, "uninitialized"))
-        if site.pool:
-            holds += self._budgets[site.pool.name].blockers(reason, self._due_ms(site))
+        if site.pool and (budgets := self._budgets[site.pool.name]).may_block:
+            holds += budgets.blockers(reason, self._due_ms(site))
         if remark := self._remark(site):
             holds += blockers.of_remark(remark, self._cluster)
         return holds
@@ -154,7 +156,7 @@ class Judge:
         return remark
 
     def _may_be_emptied(self, site: Site) -> bool:
-        if not (site.keepers and _consolidates_pods(site.pool)):
+        if not (site.tenancy.keepers and _consolidates_pods(site.pool)):
             return False
         # Karpenter's own simulation knows more constraints than this one.
         remark = self._remark(site)
@@ -167,17 +169,15 @@ class Judge:
         movable.sort(key=lambda site: (not _was_underutilized(site), *_load(site)))
         may_go = spoken_for | {site.host.name for site in movable}
         staying = [site for site in self._sites if site.host.name not in may_go]
-        destinations = [site.host for site in [*staying, *reversed(movable)] if _takes_pods(site)]
-        repacking = Repacking(destinations, self._cluster.residents.values())
+        destinations = [site.host.name for site in [*staying, *reversed(movable)] if _takes_pods(site)]
+        repacking = Repacking(self._cluster.view(Stock).capacity(), destinations)
         for site in self._sites:
-            if site.machine.is_going and site.keepers:  # their pods need room first
-                repacking.empty(site.host.name, site.keepers)
+            if site.machine.is_going and site.tenancy.keepers:  # their pods need room first
+                repacking.empty(site.host.name, site.tenancy.moves)
         for site in movable:
-            if (names := repacking.empty(site.host.name, site.keepers)) is not None:
+            if (names := repacking.empty(site.host.name, site.tenancy.moves)) is not None:
                 expected_ms = self._expected_ms(site, "underutilized")
-                yield Judgement(
-                    Verdict(False, "underutilized"), site, self._remark(site), expected_ms, tuple(names)
-                )
+                yield Judgement(_UNDERUTILIZED, site, self._remark(site), expected_ms, tuple(names))
 
     def _due_ms(self, site: Site) -> int:
         wait_ms = (site.pool and site.pool.consolidate_after_ms) or 0
@@ -188,15 +188,6 @@ class Judge:
         if site.pool is None or (site.pool.policy == "Balanced" and reason != "empty"):
             return None
         return self._budgets[site.pool.name].opening_ms(reason, self._due_ms(site))
-
-
-def _keeps(pod: Resident) -> bool:
-    return not pod.is_daemon and (not pod.terminating or pod.controller == "StatefulSet")
-
-
-def _is_weightless(pod: Resident) -> bool:
-    """Karpenter's eviction cost is 1 + deletion cost / 2^27 + priority / 2^25."""
-    return not pod.needs.gpus and 2**27 + pod.deletion_cost + 4 * pod.priority <= 0
 
 
 def _consolidates_pods(pool: NodePool | None) -> bool:
@@ -210,9 +201,10 @@ def _takes_pods(site: Site) -> bool:
 
 def _was_underutilized(site: Site) -> bool:
     told = site.machine.told
-    return told is not None and told.verdict == Verdict(False, "underutilized")
+    return told is not None and told.verdict == _UNDERUTILIZED
 
 
 def _load(site: Site) -> tuple[int, int, float]:
-    gpus = sum(pod.needs.gpus for pod in site.keepers)
-    return gpus, len(site.keepers), -float(site.machine.avoidable_per_hour or 0)
+    price = site.machine.price
+    avoidable = float(price.node_hour) if price and not price.committed else 0
+    return site.tenancy.keepers_gpus, len(site.tenancy.keepers), -avoidable

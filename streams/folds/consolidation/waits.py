@@ -22,7 +22,7 @@ class Waits(Struct):
 
     def follow(self, sites: list[Site], start_ms: int) -> None:
         for site in sites:
-            machine, is_empty = site.machine, not site.keepers
+            machine, is_empty = site.machine, not site.tenancy.keepers
             if not (machine.is_managed and site.is_initialized):
                 continue
             # A pod may have come and gone within the minute.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from schemas.actions import Step
 from schemas.policies import Rule
 from schemas.times import format_time
-from streams.folds.reclaim.workloads import Unit
+from streams.folds.reclaim.workloads import MOST_PODS, Unit
 
 LOWER_PRIORITY = (
     "Give it a lower PriorityClass than the jobs that should come first, and the scheduler will preempt it."
@@ -46,6 +46,8 @@ def obstacles(unit: Unit, step: Step, rule: Rule, now_ms: int) -> Iterator[Obsta
         )
     if step == "notify":
         return
+    if len(members) > MOST_PODS:  # the reaper checks each pod, so the event must have them all
+        yield Obstacle("too_large", f"it has more than {MOST_PODS} GPU pods")
     if unit.shares_workload:
         yield Obstacle("shared_workload", "its Kueue Workload has other owners' pods, which would stop too")
     if unit.owner.kind == "Pod" and any(each.pod.name != unit.owner.name for each in members):

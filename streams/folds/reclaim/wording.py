@@ -8,7 +8,7 @@ from schemas.actions import Action, ActionPod, Step, Trigger
 from schemas.policies import Rule
 from schemas.times import SECOND_MS, format_time
 from streams.folds.reclaim.guards import Obstacle
-from streams.folds.reclaim.workloads import Unit
+from streams.folds.reclaim.workloads import MOST_PODS, Unit
 
 _DONE: dict[Step, str] = {"notify": "reported", "share": "moved to the shared pool", "reclaim": "reclaimed"}
 _WHY_CLOSED = {
@@ -45,7 +45,7 @@ def describe(unit: Unit, step: Step, trigger: Trigger, rule: Rule, lead_ms: int)
                 each.since,
                 [gpu.device for gpu in each.evidence.devices],
             )
-            for each in findings
+            for each in findings[:MOST_PODS]
         ],
         team=first.team,
         person=members[0].custody.person or None,

@@ -16,6 +16,8 @@ from schemas.policies import Rule
 from streams.folds.cluster import Cluster
 from streams.folds.lookup import Lookup, owner_key
 
+MOST_PODS = 512  # that an event lists, so that it stays well within a Kafka message
+
 
 class Quiet(Struct):
     """A pod's open finding."""

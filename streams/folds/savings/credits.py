@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
+from itertools import count
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from schemas.custody import workload_key
 from schemas.objects import Host, NodePool
 from schemas.times import DAY_MS
 from streams.folds.consolidation.roster import Roster
+from streams.folds.multimap import Multimap
 from streams.folds.registers import Register
 from streams.folds.savings import facts
 from streams.folds.savings.departures import Departure, Launch
@@ -32,9 +35,46 @@ class Case(Struct):
         return workload_key(self.action.namespace, self.action.owner)
 
 
-class Credits(Struct):
+class _Index:
+    """Finds the few cases that a fact is about. It is made anew after a restart."""
+
+    def __init__(self, credits: "Credits") -> None:
+        self.pods_on, self.vacated_by = Multimap(), Multimap()  # UIDs by node, and nodes by spell
+        self.by_workload, self.by_node, self.by_moved = Multimap(), Multimap(), Multimap()  # spells
+        self._numbers: dict[str, int] = {}
+        self._count = count()
+        for pod in credits.pods.values():
+            self.pods_on.add(pod.node, pod.uid)
+        for node, site in credits.sites.items():
+            for place in site.vacated.values():
+                self.vacated_by.add(place.spell, node)
+        for case in credits.cases.values():
+            self.add(case)
+
+    def add(self, case: Case) -> None:
+        self._numbers[case.action.spell] = next(self._count)
+        for spells, key in self._entries(case):
+            spells.add(key, case.action.spell)
+
+    def remove(self, case: Case) -> None:
+        del self._numbers[case.action.spell]
+        for spells, key in self._entries(case):
+            spells.discard(key, case.action.spell)
+
+    def oldest_first(self, spells: Iterable[str]) -> list[str]:
+        return sorted(spells, key=self._numbers.__getitem__)
+
+    def _entries(self, case: Case) -> list[tuple[Multimap, str]]:
+        return [
+            (self.by_workload, case.workload),
+            *((self.by_node, node) for node in case.nodes),
+            *((self.by_moved, uid) for uid in case.moved),
+        ]
+
+
+class Credits(Struct, dict=True):
     pools: dict[str, NodePool] = {}
-    sites: dict[str, Site] = {}
+    sites: Register[Site] = {}  # change one only by way of `_site`
     pods: Register[facts.PodSeen] = {}  # by UID, each dated when it came
     cases: dict[str, Case] = {}  # by spell
     departures: list[Departure] = []  # oldest first
@@ -42,14 +82,17 @@ class Credits(Struct):
     meters: Meters = field(default_factory=Meters)
 
     def begin(self, action: Acted) -> None:
-        nodes = set()
+        nodes, index = set(), self._index
         for uid in action.pod_uids:
             pod = self.pods.get(uid)
-            if pod and not pod.terminating and (site := self.sites.get(pod.node)) and uid not in site.vacated:
+            if pod and not pod.terminating and (site := self._site(pod.node)) and uid not in site.vacated:
                 site.vacate(pod, action.spell, action.sent_ms, self.pools.get(site.pool))
                 nodes.add(pod.node)
         if nodes:
-            self.cases[action.spell] = Case(action, sorted(nodes))
+            self.cases[action.spell] = case = Case(action, sorted(nodes))
+            index.add(case)
+        for node in nodes:
+            index.vacated_by.add(action.spell, node)
 
     def follow(self, fact: facts.Fact, roster: Roster) -> None:
         now_ms = fact.time_ms
@@ -57,29 +100,42 @@ class Credits(Struct):
             case facts.Ended() if case := self.cases.get(fact.spell):
                 self._end(case, now_ms, fact.why)
             case facts.Forgotten():
-                for each in self.sites.values():
+                for each in filter(None, map(self._site, self._index.vacated_by.pop(fact.spell))):
                     each.vacated = {uid: it for uid, it in each.vacated.items() if it.spell != fact.spell}
             case facts.PoolSeen():
                 self.pools[fact.pool.name] = fact.pool
             case facts.NodeSeen():
                 self._see_node(fact.host, roster, now_ms)
-            case facts.NodeJudged() if site := self.sites.get(fact.node):
+            case facts.NodeJudged() if site := self._site(fact.node):
                 site.is_spare = fact.is_spare
-            case facts.Stirred() if site := self.sites.get(fact.node):
+            case facts.Stirred() if site := self._site(fact.node):
                 site.stirred_ms = now_ms
-            case facts.NodeRemoved() if (site := self.sites.get(fact.node)) and site.host.uid == fact.uid:
+            case facts.NodeRemoved() if (site := self._site(fact.node)) and site.host.uid == fact.uid:
                 site.removal = fact
             case facts.NodeGone() if site := self.sites.pop(fact.node, None):
                 self._lose_node(site, roster, now_ms)
             case facts.PodSeen():
                 self._see_pod(fact)
             case facts.PodGone() if pod := self.pods.pop(fact.uid, None):
+                self._index.pods_on.discard(pod.node, pod.uid)
                 self._lose_pod(pod, now_ms)
+
+    @cached_property
+    def _index(self) -> _Index:
+        return _Index(self)
+
+    def _site(self, node: str) -> Site | None:
+        if site := self.sites.get(node):
+            self.sites[node] = site
+        return site
+
+    def _cases(self, spells: Iterable[str]) -> list[Case]:
+        return [self.cases[spell] for spell in self._index.oldest_first(spells)] if self.cases else []
 
     def _see_node(self, host: Host, roster: Roster, now_ms: int) -> None:
         machine = roster.with_uid(host.name, host.uid)
         pool = machine.pool if machine else ""
-        if site := self.sites.get(host.name):
+        if site := self._site(host.name):
             site.pool = pool or site.pool
             site.see(host, now_ms)
             self._update(self._cases_on(host.name), now_ms)
@@ -114,31 +170,36 @@ class Credits(Struct):
         self._update(self._cases_on(host.name), now_ms, "node_left")
 
     def _see_pod(self, pod: facts.PodSeen) -> None:
-        now_ms, before, site = pod.time_ms, self.pods.get(pod.uid), self.sites.get(pod.node)
+        now_ms, before, site = pod.time_ms, self.pods.get(pod.uid), self._site(pod.node)
+        index = self._index
+        if before:
+            index.pods_on.discard(before.node, pod.uid)
+        index.pods_on.add(pod.node, pod.uid)
         self.pods[pod.uid] = replace(pod, time_ms=before.time_ms) if before else pod
         if site and pod.terminating and not (before and before.terminating):
             site.note_stop(pod.uid, now_ms)
         if site and not before:
             site.disturb(now_ms)
-        for case in [each for each in self.cases.values() if each.workload == pod.workload]:
+        for case in self._cases(index.by_workload.get(pod.workload)):
             if before:
                 self._update([case], now_ms)
             elif case.action.action == "share":
                 case.moved.append(pod.uid)
+                index.by_moved.add(pod.uid, case.action.spell)
                 self._update([case], now_ms)
             else:
                 self._end(case, now_ms, "workload_back")
 
     def _lose_pod(self, pod: facts.PodSeen, now_ms: int) -> None:
-        site = self.sites.get(pod.node)
+        site = self._site(pod.node)
         if site and not pod.terminating:
             site.note_stop(pod.uid, now_ms)
         if site and (place := site.vacated.get(pod.uid)):
-            others = (each for each in self.pods.values() if each.node == pod.node)
+            others = (self.pods[uid] for uid in self._index.pods_on.get(pod.node))
             is_shared = pod.devices and any(set(pod.devices) & set(each.devices) for each in others)
             site.free(place, Fraction(0) if is_shared else site.host.cards_of(pod.gpus), pod.time_ms, now_ms)
             self._update(self._cases_on(pod.node), now_ms, "released_again")
-        for case in [each for each in self.cases.values() if pod.uid in each.moved]:
+        for case in self._cases(self._index.by_moved.pop(pod.uid)):
             had_moved = self._has_moved(case)
             case.moved.remove(pod.uid)
             if had_moved and not self._has_moved(case):
@@ -148,22 +209,20 @@ class Credits(Struct):
 
     def _end(self, case: Case, now_ms: int, why: str) -> None:
         spell = case.action.spell
-        for site in filter(None, map(self.sites.get, case.nodes)):
+        for site in filter(None, map(self._site, case.nodes)):
             for place in site.vacated.values():
                 place.ended_ms = now_ms if place.spell == spell else place.ended_ms
         for departure in self.departures:
             departure.shares.pop(spell, None)
         self.departures = [each for each in self.departures if each.shares]
+        self._index.remove(case)
         del self.cases[spell]
         self.meters.set(case.action, [], now_ms, why)
 
     def _cases_on(self, node: str) -> list[Case]:
-        def is_there(case: Case) -> bool:
-            return node in case.nodes or any(
-                self.pods[uid].node == node for uid in case.moved if uid in self.pods
-            )
-
-        return [case for case in self.cases.values() if is_there(case)]
+        index = self._index
+        moved = (spell for uid in index.pods_on.get(node) for spell in index.by_moved.get(uid))
+        return self._cases({*index.by_node.get(node), *moved})
 
     def _update(self, cases: Iterable[Case], now_ms: int, why: str | None = None) -> None:
         for case in cases:

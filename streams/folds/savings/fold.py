@@ -18,6 +18,7 @@ from schemas.objects import FleetRules, Reported
 from schemas.times import HOUR_MS, LATEST_MS, MINUTE_MS, floor_to
 from streams.folds.consolidation.roster import SKEW_MS, Roster
 from streams.folds.envelope import envelope
+from streams.folds.registers import Register
 from streams.folds.savings.credits import Credits
 from streams.folds.savings.facts import Began, Ended, Fact, Forgotten
 from streams.folds.savings.sites import OBEYS_WITHIN_MS
@@ -29,7 +30,7 @@ _time_of = attrgetter("time_ms")
 
 class SavingsFold(Struct):
     waiting: list[Fact] = []  # in time order
-    actions: dict[str, Acted] = {}  # by spell, for as long as a repeat could be taken for news
+    actions: Register[Acted] = {}  # by spell, for as long as a repeat could be taken for news
     credits: Credits = field(default_factory=Credits)
 
     def next_minute_ms(self) -> int:
