@@ -243,9 +243,9 @@ class Minute(NamedTuple):
     objects: list
 
 
-def minutes(fleet: Fleet, settings: Settings) -> Iterator[Minute]:
+def minutes(fleet: Fleet, settings: Settings, records: Records | None = None) -> Iterator[Minute]:
     """Without end. The first minute also has all that a live connector sends when it starts."""
-    records, start_ms, interval_ms = Records(settings), fleet.start_ms, settings.dcgm.interval.ms
+    records, start_ms, interval_ms = records or Records(settings), fleet.start_ms, settings.dcgm.interval.ms
 
     def see(events):
         for time_ms, document, deleted in events:

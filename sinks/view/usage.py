@@ -54,7 +54,9 @@ class Usage:
     def forget_what_has_gone(self) -> None:
         oldest_ms = self._newest_ms - POD_HISTORY_MS
         for node, minutes in list(self._recent.items()):
-            if max(minutes) < max(self._shown_ms, oldest_ms):
+            for time_ms in [each for each in minutes if each < max(self._shown_ms, oldest_ms)]:
+                del minutes[time_ms]
+            if not minutes:
                 del self._recent[node]
         recent = (usage for minutes in self._recent.values() for usage in minutes.values())
         self.history.keep({pod.uid for usage in recent for pod in usage.pods} | self._present, oldest_ms)

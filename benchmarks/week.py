@@ -1,0 +1,150 @@
+"""Follows memory and the size of each part's state through a simulated week of pod churn.
+
+The fleet of `benchmarks.fleet`, by default 256 GPUs sampled once a minute with 1% of pods replaced each
+minute, goes through the Kubernetes connector's joins and the in-process runner on SQLite. After each
+hour the ledger books what is new and the dashboard's read model catches up. Nothing is restarted.
+
+A part's size is that of all the objects that it can reach, the folds' views included. Two parts keep history
+on purpose, and grow until they reach a limit: the connector remembers the last 100,000 UIDs that have ended,
+and the dashboard has 30 days of trends and jobs and 50,000 actions. They are shown apart.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import types
+from collections import deque
+from contextlib import asynccontextmanager, closing
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct
+
+from benchmarks.connector import resident_mb
+from benchmarks.fleet import Feed, Fleet, minutes, settings_of
+from connectors.bus.sqlite import SqliteBus
+from connectors.kubernetes.records import Records
+from connectors.recent import RecentIds
+from fallow.dashboard.model import Model
+from fallow.storage import ledger_location, topic_specs, topics_file
+from schemas.times import MINUTE_MS
+from sinks.ledger.sink import book_topic
+from sinks.ledger.store import Ledger
+from sinks.view.jobs import JobHistory
+from sinks.view.log import Log
+from sinks.view.trend import Trend
+from streams import checkpoints
+from streams.local_runner import run_local
+
+_HISTORIES = RecentIds, Trend, JobHistory, Log
+_NOT_STATE = type, types.ModuleType, types.FunctionType, types.MethodType, SqliteBus, Ledger, asyncio.Lock
+
+
+def reachable(root, *, apart=_HISTORIES):
+    """Each object once. Those of the types in `apart` are given, but not looked into."""
+    seen, waiting = {}, [root]
+    while waiting:
+        if id(each := waiting.pop()) in seen or isinstance(each, _NOT_STATE):
+            continue
+        seen[id(each)] = each
+        if isinstance(each, apart):
+            continue
+        if isinstance(each, dict):
+            waiting += [*each, *each.values()]
+        elif isinstance(each, list | tuple | set | frozenset | deque):
+            waiting += each
+        names = each.__struct_fields__ if isinstance(each, Struct) else getattr(each, "__slots__", ())
+        waiting += [getattr(each, name, None) for name in names]
+        waiting += getattr(each, "__dict__", {}).values()
+    return list(seen.values())
+
+
+def size_bytes(objects):
+    return sum(map(sys.getsizeof, objects))
+
+
+class Pipeline:
+    def __init__(self, fleet, settings, bus, ledger):
+        self._topics, self._bus, self._ledger = settings.topics(), bus, ledger
+        self._records, self._feed = Records(settings), Feed(bus, settings)
+        self._minutes, self._model = (
+            minutes(fleet, settings, self._records),
+            Model(settings, bus, simulated=True),
+        )
+        self._stages = []
+        self.worker = asyncio.create_task(run_local(bus, self._topics, watch=self._watch))
+
+    def _watch(self, stages):
+        self._stages = list(stages)
+
+    async def run_an_hour(self):
+        for minute in islice(self._minutes, 60):
+            await self._feed.write(minute, every_ms=MINUTE_MS)
+        while not self._stages or self._stages[-1].folded_until_ms <= minute.start_ms:
+            assert not self.worker.done(), self.worker.exception()
+            await asyncio.sleep(0.01)
+        assert not await book_topic(self._bus, self._topics, self._ledger)
+        await self._model.catch_up()
+
+    def parts(self):
+        names = (type(stage).__name__.removesuffix("Stage").lower() for stage in self._stages)
+        return {
+            "connector": self._records,
+            **dict(zip(names, self._stages, strict=True)),
+            "dashboard": self._model,
+        }
+
+    async def sizes_bytes(self):
+        parts = {name: reachable(part) for name, part in self.parts().items()}
+        sizes = {name: size_bytes(objects) for name, objects in parts.items()}
+        for name, of in ("ended UIDs", "connector"), ("history", "dashboard"):
+            histories = [each for each in parts[of] if isinstance(each, _HISTORIES)]
+            sizes[name] = size_bytes(reachable(histories, apart=()))
+        tables = [
+            await checkpoints.read_table(self._bus, each.checkpoint_topic, [0]) for each in self._stages
+        ]
+        return sizes | {"checkpoints": sum(len(value) for table in tables for value in table.values())}
+
+
+@asynccontextmanager
+async def running(fleet, folder: Path):
+    settings = settings_of(state_dir=str(folder), dcgm={"interval": "1m"})
+    with (
+        closing(SqliteBus(topics_file(settings), topic_specs(settings), durable=False)) as bus,
+        closing(Ledger(ledger_location(settings))) as ledger,
+    ):
+        pipeline = Pipeline(fleet, settings, bus, ledger)
+        try:
+            yield pipeline
+        finally:
+            pipeline.worker.cancel()
+
+
+async def measure(options, folder):
+    fleet = Fleet(options.gpus, churn=options.churn, waiting=2, karpenter=True)
+    print(
+        f"{options.gpus:,} simulated GPUs under Karpenter, and {len(fleet.places):,} pods. Sizes are in kB."
+    )
+    async with running(fleet, folder) as pipeline:
+        for day in range(1, options.days + 1):
+            for _ in range(24):
+                await pipeline.run_an_hour()
+            sizes = await pipeline.sizes_bytes()
+            if day == 1:
+                print("day" + "".join(f"{name:>14}" for name in (*sizes, "resident")))
+            sizes_kb = *(each / 1000 for each in sizes.values()), resident_mb() * 1000
+            print(f"{day:3}" + "".join(f"{each:14,.0f}" for each in sizes_kb), flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--gpus", type=int, default=256)
+    parser.add_argument("--days", type=int, default=7)
+    parser.add_argument("--churn", type=float, default=0.01, help="the share of pods replaced each minute")
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(measure(parser.parse_args(), Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
