@@ -9,6 +9,8 @@ This is the only module that knows Faust, and it leans on internals of the pinne
 - Faust only warns when a table write fails. Checkpoints go to the changelog through the bus,
   which waits for the broker.
 - Faust skips the record on which an agent raises. Here any error ends the run.
+- Faust asks for records in a loop, and a long request could take some across a rebalance and drop them.
+  Here a request never waits. The wait is between requests, until the consumer's thread has something.
 """
 
 import asyncio
@@ -32,9 +34,21 @@ from streams import checkpoints
 from streams.stage import STAGES, Stage
 from streams.waiting import WaitNotices
 
-_POLL_SECONDS = 0.05
-_FETCH_WAIT_MS = 100  # Faust fixes 1,500, which halves the speed of catching up
+_LOOK_SECONDS = 1  # for what wakes nobody, such as a crash inside Faust
+# The broker answers a fetch as soon as it has a record. Until then, nothing else can be asked of it.
+_SHORT_FETCH_MS, _LONG_FETCH_MS = 100, 2000
+_CHECKPOINT_PHASE_SECONDS = 15  # into the minute: after the last one was folded, and before the next scrape
 _STOP_SECONDS = 15
+
+
+class _Bell(asyncio.Event):
+    async def wait_at_most(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self.set)
+        try:
+            await self.wait()
+        finally:
+            timer.cancel()
+        self.clear()
 
 
 class _Worker:
@@ -45,12 +59,14 @@ class _Worker:
         self._bus = bus
         self._topics = topics
         self._checkpoint_seconds = checkpoint_seconds
-        self._checkpointed_at = time.monotonic()
+        self._checkpoint_period = self._period()
         self._tables: dict[str, Any] = {}
         # Held from folding until the outputs are sent, so that no checkpoint gets ahead of them.
         self._busy = asyncio.Lock()
         self.stages: dict[TP, Stage] = {}  # by each of their inputs
         self.error: Exception | None = None
+        self.moved = _Bell()  # a stage has come, gone, advanced or failed
+        self.may_read = _Bell()  # there may be records now that a stage wants
 
         for kind in STAGES:
             inputs, changelog, partitions = kind.wiring(topics)
@@ -71,6 +87,7 @@ class _Worker:
                     await self._on_message(event.message)
                 except Exception as error:
                     self.error = self.error or error
+                    self.moved.set()
 
         self._app.agent(self._app.topic(*inputs, allow_empty=True, **raw), name=name)(agent)
 
@@ -87,14 +104,16 @@ class _Worker:
                         stage.advance(), lambda each: each.topic == self._topics.relay
                     ):
                         await self._bus.send(list(messages))
+                    self.moved.set()
+                    self.may_read.set()
             except BaseException:
                 self.stages = {}  # their state may be ahead of what was sent, so it must not be saved
                 raise
 
     async def checkpoint(self, *, now: bool = False) -> None:
-        if not now and time.monotonic() - self._checkpointed_at < self._checkpoint_seconds:
+        if not now and self._period() == self._checkpoint_period:
             return
-        self._checkpointed_at = time.monotonic()
+        self._checkpoint_period = self._period()
         async with self._busy:
             for stage in dict.fromkeys(self.stages.values()):
                 if stage.saved_until_ms < stage.folded_until_ms:
@@ -104,10 +123,16 @@ class _Worker:
                     for write in writes:
                         checkpoints.apply(table, write.key, write.value)
 
+    def _period(self) -> float:
+        """By the wall clock, so that a checkpoint does not hold up the events of a minute that is closing."""
+        seconds = time.time() - _CHECKPOINT_PHASE_SECONDS
+        return seconds // self._checkpoint_seconds if self._checkpoint_seconds else seconds
+
     async def _on_revoked(self, app: Any, *args: Any, **kwargs: Any) -> None:
         readiness.fail("worker", "waiting for its partitions and their checkpoints")
         await self.checkpoint(now=True)
         self.stages = {}
+        self.moved.set()
 
     async def _on_recovered(self, app: Any, **kwargs: Any) -> None:
         # Faust resumes the inputs before it seeks them, and then clears its queues.
@@ -121,6 +146,7 @@ class _Worker:
             readiness.confirm("worker")
         except Exception as error:  # recovery would swallow it
             self.error = self.error or error
+        self.moved.set()
 
     def _load(self, assigned: set[TP]) -> dict[TP, Stage]:
         stages: dict[TP, Stage] = {}
@@ -138,8 +164,30 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     def _create_worker_consumer(self, transport: Any) -> Any:
         consumer = super()._create_worker_consumer(transport)
-        consumer._fetch_max_wait_ms = _FETCH_WAIT_MS
+        consumer._fetch_max_wait_ms = _SHORT_FETCH_MS
+        consumer._consumer_timeout = _LONG_FETCH_MS / 1000
         return consumer
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        owner: Any = self.consumer
+        fetcher = self._ensure_consumer()._fetcher
+        plan_fetches = fetcher._get_actions_per_node
+
+        def after_each_fetch(assignment: Any) -> Any:
+            # Once they have been recovered, the changelogs are paused, and their records stay unread.
+            if unread := fetcher._records.keys() - owner._paused_partitions:
+                self.parent_loop.call_soon_threadsafe(owner.worker.may_read.set)
+            # A partition with unread records is left out of the fetch, and must not wait long for the next.
+            is_level = not unread and owner.worker.stages and not self.app.rebalancing
+            fetcher._fetch_max_wait_ms = _LONG_FETCH_MS if is_level else _SHORT_FETCH_MS
+            return plan_fetches(assignment)
+
+        fetcher._get_actions_per_node = after_each_fetch
+
+    async def _fetch_records(self, consumer: Any, *args: Any, **kwargs: Any) -> Any:
+        consumer._coordinator.check_errors()  # else only a request that waits would hear of them
+        return await super()._fetch_records(consumer, *args, **kwargs)
 
 
 class _Consumer(driver.Consumer):
@@ -168,10 +216,15 @@ class _Consumer(driver.Consumer):
             for tp in active_partitions or ()
             if self._is_changelog_tp(tp) or (tp in stages and stages[tp].wants(tp.topic))
         }
-        if not wanted:  # to aiokafka, no partitions means all of them
-            await asyncio.sleep(_POLL_SECONDS)
-            return {}
-        return await super()._getmany(wanted, _POLL_SECONDS)
+        # To aiokafka, no partitions means all of them.
+        records = await super()._getmany(wanted, 0) if wanted else {}
+        if not records:
+            await self.worker.may_read.wait_at_most(_LONG_FETCH_MS / 1000)
+        return records
+
+    def resume_flow(self) -> None:
+        super().resume_flow()
+        self.worker.may_read.set()
 
 
 async def run_faust(
@@ -205,7 +258,7 @@ async def run_faust(
                         progress(last.folded_until_ms)
                     if until_ms is not None and last.folded_until_ms >= until_ms:
                         return
-                await asyncio.sleep(_POLL_SECONDS)
+                await worker.moved.wait_at_most(_LOOK_SECONDS)
         finally:
             starting.cancel()
             with suppress(TimeoutError):
@@ -222,6 +275,7 @@ def _app(topics: Topics, settings: KafkaSettings, client_options: Mapping[str, A
         broker_credentials=_credentials(client_options),
         broker_session_timeout=settings.session_timeout.seconds,
         broker_heartbeat_interval=min(1.0, settings.session_timeout.seconds / 4),
+        broker_commit_interval=10,  # the group's offsets only show its lag
         datadir=datadir,
         key_serializer="raw",
         value_serializer="raw",
