@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -25,6 +25,9 @@ class _NoBus:
 
     async def end_offset(self, topic: str, partition: int) -> int:
         return 0
+
+    async def end_offsets(self, topics: Collection[str]) -> dict[str, int]:
+        return dict.fromkeys(topics, 0)
 
 
 async def record(settings: Settings, folder: Path, seconds: float | None) -> Counter[str]:

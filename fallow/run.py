@@ -1,6 +1,7 @@
 """`fallow run`: wires the chosen roles to a bus. Each imports its libraries only if it is to run."""
 
 import asyncio
+import gc
 import logging
 import re
 from collections.abc import Callable, Collection
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY_SECONDS = 3600
+# Python's 700 has it search the whole cluster's objects for cycles several times a minute, and find none.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -> None:
@@ -30,6 +33,7 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
     roles = roles_to_run(settings, chosen)
     dcgm_partitions = _shard_partitions(shard, roles, settings.topics().partitions)
     name_process(roles, settings.cluster)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     with monitored(settings, roles):
         await _run(settings, chosen, roles, dcgm_partitions)
 
@@ -45,7 +49,11 @@ async def _run(
 
         await ensure_topics(settings.kafka, topic_specs(settings))
     with nullcontext() if brokers else sole_use_of_state(settings):
-        async with open_bus(settings) as bus, probing_topics(settings, bus), asyncio.TaskGroup() as tasks:
+        async with (
+            open_bus(settings, is_patient=True) as bus,
+            probing_topics(settings, bus),
+            asyncio.TaskGroup() as tasks,
+        ):
             log.info(
                 "running %s for cluster %s on %s",
                 ", ".join(roles),

@@ -50,11 +50,11 @@ async def require_topics(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def open_bus(settings: Settings) -> AsyncIterator[Bus]:
+async def open_bus(settings: Settings, *, is_patient: bool = False) -> AsyncIterator[Bus]:
     if settings.kafka.brokers:
         from connectors.bus.kafka import kafka_bus
 
-        async with kafka_bus(settings.kafka) as bus:
+        async with kafka_bus(settings.kafka, is_patient=is_patient) as bus:
             yield bus
     else:
         with closing(SqliteBus(topics_file(settings), topic_specs(settings))) as local:

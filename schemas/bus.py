@@ -1,8 +1,8 @@
 """What the roles need from the place where topics live."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import AsyncGenerator, Collection, Sequence
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from msgspec import Struct
 
@@ -40,6 +40,17 @@ class Bus(Protocol):
 
     async def end_offset(self, topic: str, partition: int) -> int:
         """The offset that the next message will get."""
+
+    async def end_offsets(self, topics: Collection[str]) -> dict[str, int]:
+        """The same for several topics of one partition each, in one request."""
+
+
+@runtime_checkable
+class WakingBus(Protocol):
+    """A bus whose readers need not poll."""
+
+    def follow(self, topic: str, offset: int) -> AsyncGenerator[list[Stored], None]:
+        """The messages of a single-partition topic from `offset` on, as they come."""
 
 
 class LocalBus(Bus, Protocol):

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
-from schemas.bus import Bus, Stored
+from schemas.bus import Bus, Stored, WakingBus
 
 POLL_SECONDS = 0.25
 
@@ -12,6 +13,10 @@ async def read_topic(
     bus: Bus, topic: str, offset: int = 0, *, follow: bool = False
 ) -> AsyncIterator[list[Stored]]:
     """Yields messages a few at a time: those that are there and, with `follow`, those that come."""
+    if follow and isinstance(bus, WakingBus):
+        async with aclosing(bus.follow(topic, offset)) as coming:
+            async for messages in coming:
+                yield messages
     while True:
         if messages := await bus.fetch(topic, 0, offset):
             offset = messages[-1].offset + 1

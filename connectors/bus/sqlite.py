@@ -1,7 +1,7 @@
 """Topics in one SQLite file, for a replay and for a cluster with no broker."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from connectors.clock import now_ms
@@ -84,6 +84,9 @@ class SqliteBus:
     async def end_offset(self, topic: str, partition: int) -> int:
         query = "SELECT coalesce(max(position), 0) FROM ends WHERE topic = ? AND part = ?"
         return int(self._db.execute(query, (topic, partition)).fetchone()[0])
+
+    async def end_offsets(self, topics: Collection[str]) -> dict[str, int]:
+        return {topic: await self.end_offset(topic, 0) for topic in topics}
 
     def discard(self, topic: str, partition: int, before_offset: int) -> None:
         with self._db:

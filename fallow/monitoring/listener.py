@@ -21,7 +21,7 @@ from schemas.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_STOP_POLL_SECONDS = 0.1
+_STOP_POLL_SECONDS = 0.5
 
 
 @contextmanager

@@ -20,7 +20,7 @@ async def probing_topics(settings: Settings, bus: Bus) -> AsyncIterator[None]:
 
     async def ask() -> None:
         wanted = {topics.control, *(topic for _, topic in metrics.READ_OFFSETS)}
-        ends = {topic: await bus.end_offset(topic, 0) for topic in sorted(wanted)}
+        ends = await bus.end_offsets(wanted)
         for (sink, topic), offset in metrics.READ_OFFSETS.items():
             if topic in ends:
                 metrics.SINK_LAG.set(max(0, ends[topic] - offset), sink, topics.short_name(topic))
