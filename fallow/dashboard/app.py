@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from fallow.dashboard import actions, policies, reads
 from fallow.dashboard.access import ACCESS, Access, Session, session_of
@@ -63,10 +64,19 @@ async def openapi(request: web.Request) -> Json:
 ROUTES = [*api, *reads.api, *actions.api, *policies.api]
 
 
+@web.middleware
+async def _wake(request: web.Request, handler: Handler) -> web.StreamResponse:
+    await request.app[MODEL].wake()
+    return await handler(request)
+
+
 def make_app(settings: Settings, bus: Bus, model: Model | None = None) -> web.Application:
-    app = web.Application(middlewares=[errors_as_json, guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[errors_as_json, guard, _wake], client_max_size=MAX_BODY_BYTES)
     app[SETTINGS], app[BUS], app[ACCESS] = settings, bus, Access(settings)
-    app[MODEL], app[policies.EDITOR] = model or Model(settings, bus), policies.Editor(settings, bus)
+    app[MODEL], app[policies.EDITOR] = (
+        model or Model(settings, bus, may_rest=True),
+        policies.Editor(settings, bus),
+    )
     app.on_response_prepare.append(add_headers)
     app.router.add_post(SIGN_IN, sign_in)
     app.router.add_post(SIGN_OUT, sign_out)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
 from msgspec import convert
@@ -47,6 +47,7 @@ from fallow.dashboard.answers.topology import (
     Waiting,
     WaitingQuery,
 )
+from fallow.dashboard.attention import Attention
 from schemas.bus import Bus
 from schemas.custody import Owner, workload_key
 from schemas.errors import FallowError
@@ -55,6 +56,7 @@ from schemas.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
 from sinks.view.view import View
 
 _POLL_SECONDS = 1.0
+_WAKE_SECONDS = 2  # after that a visitor is shown what there is, with its age
 
 
 class NotFoundError(FallowError):
@@ -64,26 +66,48 @@ class NotFoundError(FallowError):
 class Model:
     """It answers from the start, with empty tables until `run` or `catch_up` has read the topics."""
 
-    def __init__(self, settings: Settings, bus: Bus, *, simulated: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, bus: Bus, *, simulated: bool = False, may_rest: bool = False
+    ) -> None:
         """With `simulated` data, the clock stands at their end."""
         self.settings, self.simulated = settings, simulated
         self._checkpoint = Checkpoint(bus, settings.topics())
         self._view = View(bus, settings.topics())
+        self._bus, self._topics = bus, [settings.topics().fleet_checkpoints, *self._view.topics]
         self._accountant = Accountant(settings)
         self._picture = Picture()
         self._is_drawn = True
         self._reading = asyncio.Lock()  # the view must not change while a thread draws from it
+        self._attention = Attention(may_rest=may_rest)
+        self._awake = asyncio.Event()
+        self._awake.set()
 
     async def run(self) -> None:
         """Follows the topics and the ledger for ever. The present comes first, and the history meanwhile."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._accountant.run())
+            tasks.create_task(self._accountant.run(self._attention))
+            read_ends = None
             while True:
-                await self._read_newer()
+                # Most turns find nothing new, and cost this one request.
+                if (ends := await self._bus.end_offsets(self._topics)) != read_ends or not self._is_drawn:
+                    await self._read_newer()
+                    read_ends = ends
+                self._awake.set()
                 next_poll = time.monotonic() + _POLL_SECONDS
                 while self._view.has_older and time.monotonic() < next_poll:
                     await self._read_older()
                 await asyncio.sleep(next_poll - time.monotonic())
+                if self._is_drawn and not self._view.has_older:
+                    await self._attention.rest()
+
+    async def wake(self) -> None:
+        """Call it before each answer. After a rest, it waits until the present has been read."""
+        if self._attention.notice_visit():
+            self._awake.clear()
+        if not self._awake.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._awake.wait(), _WAKE_SECONDS)
+            self._awake.set()
 
     async def catch_up(self) -> None:
         """Reads what the topics and the ledger hold now."""

@@ -21,7 +21,7 @@ class Feed:
     """Gives each message of a single-partition topic to `take`, decoded as `kind`."""
 
     def __init__(self, bus: Bus, topic: str, kind: Any, take: Callable[[Any], None]) -> None:
-        self._bus, self._topic, self._take = bus, topic, take
+        self._bus, self.topic, self._take = bus, topic, take
         self._step = _FIRST_STEP  # messages to go back at a time. It grows to what one fetch brings.
         self._decode = msgspec.json.Decoder(kind).decode
         self._start = self._end = 0  # the offsets between them have been read
@@ -31,7 +31,7 @@ class Feed:
 
     async def read_newer(self) -> bool:
         """Returns whether there was anything new. The first time, all that there is counts as older."""
-        end = await self._bus.end_offset(self._topic, 0)
+        end = await self._bus.end_offset(self.topic, 0)
         if end == self._end:
             return False
         if not self._end or end < self._end:  # the second is a topic that was made anew
@@ -51,7 +51,7 @@ class Feed:
     async def _read(self, start: int, end: int) -> bool:
         """Returns whether the topic still had the first of these."""
         offset, unpaused_bytes, is_kept = start, 0, False
-        while offset < end and (messages := await self._bus.fetch(self._topic, 0, offset)):
+        while offset < end and (messages := await self._bus.fetch(self.topic, 0, offset)):
             is_kept |= messages[0].offset == start
             self._step = max(self._step, len(messages))
             for message in messages:
@@ -69,7 +69,7 @@ class Feed:
             self._take(self._decode(message.value))
         except (ValueError, RecursionError) as error:
             if not self._has_warned:
-                log.warning("the dashboard skips %s at offset %d: %s", self._topic, message.offset, error)
+                log.warning("the dashboard skips %s at offset %d: %s", self.topic, message.offset, error)
             self._has_warned = True
 
 

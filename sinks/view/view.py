@@ -27,6 +27,8 @@ class View:
         self._control = Feed(bus, topics.control, ControlRecord, self._take_record)
         self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event)
         self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take)
+        feeds = self._usage, self._census, self._resources, self._control, self._actions, self._jobs
+        self.topics = [feed.topic for feed in feeds]
 
     @property
     def has_older(self) -> bool:

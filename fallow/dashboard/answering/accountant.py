@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from fallow.dashboard.answering.costs import month_fields
 from fallow.dashboard.answers.costs import ExportFormat
+from fallow.dashboard.attention import Attention
 from fallow.storage import ledger_location
 from schemas.billing import Month
 from schemas.errors import FallowError
@@ -50,11 +51,12 @@ class Accountant:
         self._reading, self._exporting = asyncio.Lock(), asyncio.Lock()
         self._exports = asyncio.Semaphore(_MOST_EXPORTS)
 
-    async def run(self) -> None:
+    async def run(self, attention: Attention) -> None:
         while True:
             began = time.monotonic()
             await self.catch_up()
             await asyncio.sleep(max(_POLL_SECONDS, min(60, _REST_FACTOR * (time.monotonic() - began))))
+            await attention.rest()
 
     async def catch_up(self) -> None:
         async with self._reading:
