@@ -4,7 +4,7 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo stack installs test lint bench soak fuzz schemas pins
+.PHONY: demo stack installs test lint bench bench-live soak fuzz schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
@@ -35,6 +35,11 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.dashboard
+
+# Runs `fallow run` in real time, for about 25 minutes. It needs the machine to itself.
+bench-live: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.live together
+	$(BIN)/python -m benchmarks.live apart --gpus 100000 --minutes 3
 
 # Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
 soak: .venv/.installed-dev

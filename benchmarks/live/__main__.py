@@ -7,11 +7,13 @@ docs/performance.md says how each figure is taken.
 
 import argparse
 import statistics
+from collections import defaultdict
 
 from benchmarks.live.rig import PROMETHEUS, rigged
 from benchmarks.live.timeline import Timeline, minute_ends_ms
 from connectors.clock import now_ms
-from schemas.times import MINUTE_MS, SECOND_MS, ceil_to
+from fallow.storage import topic_specs
+from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to, floor_to
 from tests.support.command import eventually
 
 WINDOW_MINUTES = 2  # with the default of 10, a short run would be over before its first finding
@@ -35,6 +37,17 @@ def stages_of(rig, name):
     return {(each.labels["stage"], int(each.labels["partition"])): each.value for each in lags}
 
 
+def wait_until_decided(rig, end_ms):
+    """Asks seldom, so that asking costs the workers little."""
+
+    def is_decided():
+        rig.sleep_until(now_ms() + 5 * SECOND_MS)
+        lags = [stages_of(rig, name).get(("fleet", 0)) for name in rig.fallow]
+        return any(lag is not None and now_ms() - lag * 1000 > end_ms - MINUTE_MS / 2 for lag in lags)
+
+    eventually(is_decided, "the workers to catch up", 600)
+
+
 def measure(rig, minutes):
     """Two tallies, that many minutes apart, once the burst of first findings is over."""
     began_ms = now_ms()
@@ -52,19 +65,12 @@ def kill_a_worker(rig):
     """The one that has the fleet fold. Returns when, the minute that was about to end, and its partitions."""
     workers = {name: stages_of(rig, name) for name in rig.fallow if name.startswith("worker")}
     (victim,) = (name for name, stages in workers.items() if ("fleet", 0) in stages)
-    partitions = {partition for stage, partition in workers.pop(victim) if stage == "node"}
-    (heir,) = workers
+    partitions = {partition for stage, partition in workers[victim] if stage == "node"}
+    print(f"{victim} has the fleet fold.")
     end_ms = ceil_to(now_ms() + SECOND_MS, MINUTE_MS)
     rig.sleep_until(end_ms - _KILL_BEFORE_MS)
     rig.fallow.pop(victim).kill()
     killed_ms = now_ms()
-
-    def has_caught_up():
-        rig.sleep_until(now_ms() + 5 * SECOND_MS)
-        since_seconds = (now_ms() - end_ms) / 1000
-        return stages_of(rig, heir).get(("fleet", 0), float("inf")) < since_seconds + 30
-
-    eventually(has_caught_up, "the other worker to take over", 600)
     return killed_ms, end_ms, partitions
 
 
@@ -92,10 +98,18 @@ def show_costs(rig, gpus, first, last):
         memory = sum(last.usages[name].peak_mb for name in ours) / last.usages[PROMETHEUS].peak_mb
         print(f"Fallow has {rate / their_rate:.2f} times its rate, in {memory:.2f} times its peak memory")
 
+
+def show_topics(rig, gpus, first, last):
     print("\nBytes on the broker's disk for each GPU-hour, compressed and with one replica")
-    written = last.topic_bytes - first.topic_bytes
-    for topic, size_bytes in [*written.most_common(), ("all", written.total())]:
-        print(f"  {topic:<28}{size_bytes / gpus / seconds * 3600:10,.0f}")
+    gpu_hours, written = gpus * (last.time_ms - first.time_ms) / HOUR_MS, last.topic_bytes - first.topic_bytes
+    groups = defaultdict(dict)
+    for spec in topic_specs(rig.settings):
+        kept = f"{spec.retention_ms / DAY_MS:.2g} days" if spec.retention_ms else "for good"
+        if size_bytes := written[name := rig.settings.topics().short_name(spec.name)]:
+            groups["checkpoints" if spec.checkpoints else kept][name] = size_bytes / gpu_hours
+    for kept, sizes in groups.items():
+        each = ", ".join(f"{name} {size:,.0f}" for name, size in sizes.items())
+        print(f"  {kept:<12}{sum(sizes.values()):8,.0f}   {each}")
 
 
 def show_work(rig):
@@ -143,9 +157,11 @@ def run(rig, layout, gpus, minutes):
     first, last = measure(rig, minutes)
     takeover = kill_a_worker(rig) if layout == "apart" else None
     show_costs(rig, gpus, first, last)
+    show_topics(rig, gpus, first, last)
     show_work(rig)
     if layout == "together":
         print(f"Prometheus's query returns {rig.ask_prometheus('count(gpu_idle)'):,.0f} cards")
+    wait_until_decided(rig, takeover[1] if takeover else floor_to(last.time_ms, MINUTE_MS))
     timeline = Timeline(rig.settings)
     show_times(rig, timeline, first, last)
     if takeover:
