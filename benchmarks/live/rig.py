@@ -122,7 +122,7 @@ class Rig:
         pids = {name: process.pid for name, process in self.fallow.items()} | self._others
         scrapes = _get(f"{self._api}/benchmark/scrapes")
         topic_bytes, topics = Counter(), self.settings.topics()
-        for segment in self.folder.glob(f"kafka/data/{topics.prefix}.*/*.log"):
+        for segment in self.folder.glob(f"kafka/*/{topics.prefix}.*/*.log"):
             topic_bytes[topics.short_name(segment.parent.name.rpartition("-")[0])] += segment.stat().st_size
         return Tally(
             now_ms(),
