@@ -51,7 +51,10 @@ class Tenure:
         self.epoch = new_epoch(surveyed_offset)
         claim = msgspec.json.encode(self._batch(self.passed_ms))
         await self._bus.send([Message(self._topic, self._partition, None, claim)])
-        await self._read_from(surveyed_offset, await self._bus.end_offset(self._topic, self._partition))
+        self._end_offset = await self._bus.end_offset(self._topic, self._partition)
+        if self._end_offset > surveyed_offset + 1:
+            await self._read_from(surveyed_offset, self._end_offset)
+        self._newest_epoch = max(self._newest_epoch, self.epoch)
 
     def check_leap(self, watermark_ms: int) -> None:
         batch = Batch[Any](VERSION, 0, watermark_ms, [], epoch=1)

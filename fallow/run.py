@@ -65,11 +65,7 @@ async def _run(
 
                 tasks.create_task(run_sources(settings, bus, roles, dcgm_partitions))
             if Role.WORKER in roles:
-                from fallow.monitoring.worker import WorkerGauges
-
-                gauges = WorkerGauges(settings, bus)
-                tasks.create_task(run_worker(settings, bus, watch=gauges.show))
-                tasks.create_task(gauges.run())
+                tasks.create_task(_run_watched_worker(settings, bus))
             if Role.LEDGER in roles:
                 tasks.create_task(_run_ledger(settings, bus))
             if Role.REAPER in roles:
@@ -87,6 +83,19 @@ async def _run(
                 tasks.create_task(run_dashboard(settings, bus, is_asked_for=bool(chosen)))
             if isinstance(bus, SqliteBus):
                 tasks.create_task(_expire(settings, bus))
+
+
+async def _run_watched_worker(settings: Settings, bus: Bus) -> None:
+    from fallow.monitoring.worker import WorkerGauges
+
+    gauges = WorkerGauges(settings, bus)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(gauges.run())
+        if settings.kafka.brokers:
+            from fallow.topic_watch import watch_topics
+
+            tasks.create_task(watch_topics(settings, bus, lambda: gauges.stages))
+        await run_worker(settings, bus, watch=gauges.show)
 
 
 async def run_worker(

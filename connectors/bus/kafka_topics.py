@@ -51,6 +51,16 @@ async def topic_exists(settings: KafkaSettings, name: str) -> bool:
         return name in await admin.list_topics()
 
 
+async def partition_counts(settings: KafkaSettings, names: list[str]) -> dict[str, int]:
+    """Raises a KafkaError if no broker answers."""
+    admin = AIOKafkaAdminClient(**client_options(settings))
+    try:
+        await admin.start()
+        return {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics(names)}
+    finally:
+        await admin.close()
+
+
 async def delete_topics(settings: KafkaSettings, specs: list[TopicSpec]) -> None:
     async with _admin(settings) as admin:
         await admin.delete_topics([spec.name for spec in specs])
@@ -101,7 +111,10 @@ async def _check(admin: Any, settings: KafkaSettings, specs: list[TopicSpec]) ->
         for fault in _mismatches(spec, partitions[spec.name], configs[spec.name], settings.replication)
     ]
     if faults:
-        remedy = "Change the config or the topics. `fallow topics` prints what is expected."
+        remedy = (
+            "Change the config or the topics. `fallow topics` prints what is expected. For topics that are "
+            "in use, first see 'Changing the partitions' in docs/operations.md."
+        )
         raise FallowError("\n".join(["existing Kafka topics do not match the config:", *faults, remedy]))
 
 

@@ -29,15 +29,15 @@ class WorkerGauges:
         dcgm = settings.dcgm
         usual_lag_ms = dcgm.interval.ms + (dcgm.prometheus.delay.ms if dcgm.prometheus else 0)
         self._max_lag_ms = usual_lag_ms + _STALE_AFTER_MS
-        self._stages: set[Stage] = set()
+        self.stages: set[Stage] = set()
         self._shown_at = 0.0
         self._started_ms = now_ms()
         self._counts: dict[Stage, tuple[int, Gauges]] = {}  # each with how far the stage had folded
 
     def show(self, stages: Collection[Stage]) -> None:
         """The runner calls this between its turns. A stage that has gone takes its series with it at once."""
-        if self._stages != set(stages) or time.monotonic() - self._shown_at >= _LAGS_EVERY_SECONDS:
-            self._stages, self._shown_at = set(stages), time.monotonic()
+        if self.stages != set(stages) or time.monotonic() - self._shown_at >= _LAGS_EVERY_SECONDS:
+            self.stages, self._shown_at = set(stages), time.monotonic()
             self._publish()
 
     async def run(self) -> None:
@@ -47,7 +47,7 @@ class WorkerGauges:
 
     async def count(self) -> None:
         """Only for stages that have moved, since it walks the whole fleet."""
-        for stage in list(filter(self._is_current, self._stages)):
+        for stage in list(filter(self._is_current, self.stages)):
             folded_ms = stage.folded_until_ms
             if stage not in self._counts or self._counts[stage][0] != folded_ms:
                 try:
@@ -60,7 +60,7 @@ class WorkerGauges:
 
     def _is_current(self, stage: Stage) -> bool:
         """Prometheus dates a gauge by its scrape. A stalled stage knows only the past."""
-        return stage in self._stages and now_ms() - stage.folded_until_ms <= self._max_lag_ms
+        return stage in self.stages and now_ms() - stage.folded_until_ms <= self._max_lag_ms
 
     async def _gauges(self, stage: Stage) -> Gauges:
         """A fold with no rules has been told nothing yet, which is not the same as nothing being there."""
@@ -74,7 +74,7 @@ class WorkerGauges:
     def _publish(self) -> None:
         lags: dict[metrics.Labels, float] = {}
         watermarks: dict[metrics.Labels, float] = {}
-        for stage in self._stages:
+        for stage in self.stages:
             name, partition = stage.checkpoint_topic.rpartition(".")[2], str(stage.partition)
             # A time of 0 means that nothing has come yet, which has been so at least since the start.
             lags[name, partition] = stage.folded_until_ms or self._started_ms

@@ -47,6 +47,7 @@ class Output:
         self.task = None
         self.records = []
         self.letters = []
+        self.gaps = set()  # from and until
         self.watermarks_ms = {}  # by partition
         self._topics, self._topic, self._type = topics, topic, Batch[record_type]
 
@@ -60,6 +61,8 @@ class Output:
             promised_ms = 0
             for batch in await self.messages(self._topic, self._type, partition):
                 assert all(promised_ms <= record.time_ms <= batch.watermark_ms for record in batch.records)
+                if 0 < promised_ms < batch.missed_until_ms:
+                    self.gaps.add((promised_ms, batch.missed_until_ms))
                 promised_ms = self.watermarks_ms[partition] = batch.watermark_ms
                 self.records += batch.records
         self.letters = await self.messages(self._topics.dead_letters, DeadLetter)

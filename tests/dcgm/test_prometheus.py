@@ -147,6 +147,8 @@ async def test_backfill_has_a_limit(tmp_path, history, caplog):
         await read_all(output, history)
     assert 20 <= steps(output)[0] < steps(output)[-1] == STEPS - 1
     assert "past max_backfill" in caplog.text
+    ((since_ms, until_ms),) = output.gaps
+    assert since_ms == history.ms(-1000) and until_ms <= min(each.time_ms for each in output.records)
 
 
 @pytest.mark.parametrize(

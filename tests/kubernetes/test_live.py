@@ -18,6 +18,7 @@ from connectors.kubernetes.client import REQUEST_ERRORS, connect
 from fallow.roles import Role
 from fallow.sources import run_sources
 from schemas.errors import FallowError
+from schemas.fleet import Tally
 from schemas.lifecycle import Ended, LifecycleRecord, Lost, Node, Pod, Relisted, Rules, Stop
 from schemas.settings import KubernetesSettings, Settings
 from schemas.times import HOUR_MS, MINUTE_MS, floor_to, format_time
@@ -63,7 +64,7 @@ def booked_ms(output):
     records = [*output.records, Stop(time_ms=output.watermark_ms + 1)]
     for start_ms in range(floor_to(records[0].time_ms, MINUTE_MS), records[-1].time_ms + 1, MINUTE_MS):
         for told in fold.step(start_ms, [r for r in records if floor_to(r.time_ms, MINUTE_MS) == start_ms]):
-            for entry in () if told.provisional else settle(told, []).entries:
+            for entry in settle(told, []).entries if isinstance(told, Tally) and not told.provisional else ():
                 booked[entry.pod, entry.estimated] += Decimal(entry.gpu_seconds) * 1000
     return booked
 
@@ -122,6 +123,7 @@ async def test_an_outage_with_history_lost(cluster, tmp_path, caplog, monkeypatc
 
     monkeypatch.setattr(Backoff, "wait", held)
     monkeypatch.setattr(watch, "_WATCH_SECONDS", 600)  # so that no watch counts as having lasted
+    monkeypatch.setattr(connector, "_GAP_MS", 300)
     caplog.set_level("INFO")
     cluster.create(node("n1", 2))
     gone, stays = (cluster.create(pod(f"default/{name}", "n1")) for name in ("gone", "stays"))
@@ -147,6 +149,7 @@ async def test_an_outage_with_history_lost(cluster, tmp_path, caplog, monkeypatc
     assert (kinds(output, gone), kinds(output, stays)) == ([Pod, Lost], [Pod])
     (lost,) = about(output, gone, Lost)
     assert lost.time_ms == stopped_ms < deleted_ms <= lost.noticed_ms
+    assert any(since_ms == stopped_ms and lost.noticed_ms <= until_ms for since_ms, until_ms in output.gaps)
     assert booked_ms(output)["gone", True] == lost.noticed_ms - stopped_ms
 
 
@@ -186,6 +189,7 @@ async def test_deletions_while_the_connector_was_down(cluster, tmp_path):
         await output.catch_up(500)
 
     first, second = (record for record in output.records if isinstance(record, Relisted))
+    assert (second.time_ms - 1, second.noticed_ms) in output.gaps
     assert {key: time_ms for key, time_ms in booked_ms(output).items() if key[0]} == {
         ("gone", False): second.time_ms - first.time_ms,
         ("gone", True): second.noticed_ms - second.time_ms,

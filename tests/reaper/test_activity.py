@@ -25,7 +25,7 @@ def card(gpu=0.0, uuid="GPU-0", *, instance="", holders=(), **more):
 
 
 async def verdict(
-    path, readings, *, devices=("GPU-0",), finding="idle", step="reclaim", now=200, discarded=0
+    path, readings, *, devices=("GPU-0",), finding="idle", step="reclaim", now=200, discarded=0, thawed=False
 ):
     settings = Settings()
     topic = settings.topics().samples
@@ -35,7 +35,10 @@ async def verdict(
         for second in range(-600, now, 10):
             time_ms = WATERMARK_MS + second * 1000
             scrapes = [Scrape(time_ms, "gpu-1", readings(second)), Scrape(time_ms, "gpu-2", [card(1.0)])]
-            await bus.send([Message(topic, 0, None, batch) for batch in pack(encode_timed(scrapes), time_ms)])
+            batches = [*pack(encode_timed(scrapes), time_ms, epoch=2)]
+            if thawed and second == 60:
+                batches += pack([], WATERMARK_MS - HOUR_MS, epoch=1)
+            await bus.send([Message(topic, 0, None, batch) for batch in batches])
         bus.discard(topic, 0, discarded)
         try:
             await check_activity(action, bus, settings, WATERMARK_MS, WATERMARK_MS + now * 1000)
@@ -50,6 +53,11 @@ CASES = {
     "unfolded samples discarded": (lambda s: [card()], {"discarded": 62}, "unmeasured"),
     "one blip": (lambda s: [card(0.05 * (s == 10))], {}, "gpu_busy"),
     "a blip whose closing may be on its way": (lambda s: [card(0.9 * (s == -30))], {}, "gpu_busy"),
+    "a blip before a replaced connector's old batch": (
+        lambda s: [card(0.9 * (s == 10))],
+        {"thawed": True},
+        "gpu_busy",
+    ),
     "the decoder": (lambda s: [card(decoder=0.3)], {}, "gpu_busy"),
     "a neighbour's card": (lambda s: [card(), card(0.9, "GPU-1")], {}, None),
     "a card that names it": (lambda s: [card(), card(0.9, "GPU-1", holders=OWN)], {}, "gpu_busy"),
