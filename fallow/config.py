@@ -17,6 +17,7 @@ from schemas.times import Duration
 ENV_PREFIX = "FALLOW_"
 MAX_CONFIG_BYTES = 16 * 1024 * 1024
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_SERVICE_LINK = re.compile(r"_(PORT(_\d+(_[A-Z]+){1,2})?|SERVICE_HOST|SERVICE_PORT(_[A-Z0-9]+)+)$")
 _EXPECTED = {
     "Expected `object`": "expected a mapping of keys to values",
     "Expected `array`": "expected a list",
@@ -117,7 +118,7 @@ def _overrides(environment: Mapping[str, str]) -> Iterator[tuple[str, list[str]]
         # Others share the prefix: Kubernetes sets FALLOW_PORT for a Service named fallow.
         near = get_close_matches(first, Settings.__struct_fields__, cutoff=0.8)
         meant = rest or near or first.partition("_")[0] in Settings.__struct_fields__
-        if name.startswith(ENV_PREFIX) and meant and not re.search(r"_PORT(_|$)|_SERVICE_", name):
+        if name.startswith(ENV_PREFIX) and meant and not _SERVICE_LINK.search(name):
             yield name, [first, *rest]
 
 

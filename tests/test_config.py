@@ -80,7 +80,11 @@ def test_the_environment_overrides_the_file(load):
         FALLOW_TEST_DATA="x",
         FALLOW_PORT="tcp://10.0.0.1:80",
         FALLOW_KAFKA_SERVICE_HOST="10.0.0.1",
+        FALLOW_DASHBOARD_SERVICE_PORT_HTTP="80",
+        FALLOW_DASHBOARD_PORT_80_TCP_ADDR="10.0.0.1",
+        FALLOW_DASHBOARD__TOKENS__SERVICE__TOKEN="t",
     )
+    assert list(settings.dashboard.tokens) == ["service"]
     assert (settings.cluster, settings.kafka.partitions, settings.team_labels) == (
         "prod",
         2,
