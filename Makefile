@@ -49,9 +49,10 @@ soak: .venv/.installed-dev
 fuzz: .venv/.installed-dev
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
-# Rewrites schemas/json/ and the tables of docs/configuration.md from the types.
+# Rewrites schemas/json/, the chart's values schema and the tables of docs/configuration.md from the types.
 schemas: .venv/.installed
 	$(BIN)/python -m schemas.generate
+	$(BIN)/python -m compose.helm.values_schema
 	$(BIN)/python -m schemas.config_page
 
 # Moves every pin to the newest version that pyproject.toml allows.
