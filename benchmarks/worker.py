@@ -2,7 +2,9 @@
 
 `fallow run --role worker` runs three times on a real broker with 8 partitions, each time over input that was
 loaded beforehand, until its last stage has checkpointed the last minute. Its CPU time is that of all its
-threads, and the broker's is left out. It checkpoints whenever a stage has moved on, as it does when live.
+threads, and the broker's is left out. It checkpoints whenever a stage has moved on, to come near the live
+cost of once for each minute of input. With `--checkpoint-every 1m` it does so by the clock, as a worker does
+when it catches up.
 
 1. It takes in the whole cluster and the first 15 minutes. Then it is killed.
 2. Another starts at once, with one more minute to do. The time from the kill to that minute's arrival on the
@@ -184,7 +186,7 @@ class Progress:
 
 
 async def on_kafka(fleet, options, folder, brokers):
-    kafka = {"brokers": brokers, "checkpoint_every": "0s"}
+    kafka = {"brokers": brokers, "checkpoint_every": options.checkpoint_every}
     config = write_config(folder, **CONFIG, state_dir=str(folder), kafka=kafka)
     settings, end_ms = load_settings(config, {}), START_MS
     await ensure_topics(settings.kafka, topic_specs(settings))
@@ -240,6 +242,7 @@ def main():
         "--minutes", type=int, default=60, help="a multiple of 15 has its share of statements"
     )
     parser.add_argument("--karpenter", action="store_true", help="Karpenter manages every node")
+    parser.add_argument("--checkpoint-every", default="0s", help="1m is the product's default")
     parser.add_argument("--in-process", action="store_true")
     parser.add_argument("--profile", metavar="FILE", help="for pstats; it slows an in-process run")
     options = parser.parse_args()
