@@ -29,6 +29,9 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.parse
 	$(BIN)/python -m benchmarks.scrape
+	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.connector
+	$(BIN)/python -m benchmarks.week
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.openb

@@ -24,6 +24,7 @@ from connectors.kubernetes.kinds import parse_object
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
 from connectors.writer import Writer
+from fallow.run import OBJECTS_BETWEEN_COLLECTIONS
 from schemas.times import MINUTE_MS, format_time
 
 NODE_STATUS_EVERY_MS = 5 * MINUTE_MS
@@ -114,6 +115,7 @@ async def measure(gpus, minutes):
         for time_ms, document, _ in fleet.first_events()
     ]
     nodes = [line for _, line in listed if b'"kind":"Node"' in line]
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     gc.freeze()  # the simulation's objects must not slow the connector's collections
     before_mb, connector = resident_mb(), Connector(settings_of(kafka={"brokers": "none"}))
     await connector.turn(listed, START_MS)

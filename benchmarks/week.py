@@ -11,6 +11,7 @@ and the dashboard has 30 days of trends and jobs and 50,000 actions. They are sh
 
 import argparse
 import asyncio
+import gc
 import sys
 import tempfile
 import types
@@ -27,6 +28,7 @@ from connectors.bus.sqlite import SqliteBus
 from connectors.kubernetes.records import Records
 from connectors.recent import RecentIds
 from fallow.dashboard.model import Model
+from fallow.run import OBJECTS_BETWEEN_COLLECTIONS
 from fallow.storage import ledger_location, topic_specs, topics_file
 from schemas.times import MINUTE_MS
 from sinks.ledger.sink import book_topic
@@ -122,6 +124,7 @@ async def running(fleet, folder: Path):
 
 
 async def measure(options, folder):
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     fleet = Fleet(options.gpus, churn=options.churn, waiting=2, karpenter=True)
     print(
         f"{options.gpus:,} simulated GPUs under Karpenter, and {len(fleet.places):,} pods. Sizes are in kB."

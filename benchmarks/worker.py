@@ -4,7 +4,7 @@
 loaded beforehand, until its last stage has checkpointed the last minute. Its CPU time is that of all its
 threads, and the broker's is left out. It checkpoints whenever a stage has moved on, to come near the live
 cost of once for each minute of input. With `--checkpoint-every 1m` it does so by the clock, as a worker does
-when it catches up.
+when it catches up. The input is dated in the past, so the worker does not count the fleet for its gauges.
 
 1. It takes in the whole cluster and the first 15 minutes. Then it is killed.
 2. Another starts at once, with one more minute to do. The time from the kill to that minute's arrival on the
@@ -20,6 +20,7 @@ message of each topic, and the time that the last checkpoints take to load.
 import argparse
 import asyncio
 import cProfile
+import gc
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -34,6 +35,7 @@ from benchmarks.fleet import CARDS, CONFIG, START_MS, Feed, Fleet, minutes, sett
 from connectors.bus.kafka import kafka_bus
 from connectors.bus.kafka_topics import ensure_topics
 from fallow.config import load_settings
+from fallow.run import OBJECTS_BETWEEN_COLLECTIONS
 from fallow.storage import topic_specs
 from schemas.batches import Batch
 from schemas.times import MINUTE_MS
@@ -128,6 +130,7 @@ def samples_in(gpus, minutes_count, settings):
 
 async def in_process(fleet, options):
     settings = settings_of(kafka={"brokers": "none"})  # which gives it the 8 partitions
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     bench, profile = Bench(settings), cProfile.Profile()
     feed = Feed(bench, settings)
     for number, minute in enumerate(islice(minutes(fleet, settings), WARM_UP_MINUTES + options.minutes)):

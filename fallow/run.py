@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY_SECONDS = 3600
 # Python's 700 has it search the whole cluster's objects for cycles several times a minute, and find none.
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -> None:
@@ -33,7 +33,7 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
     roles = roles_to_run(settings, chosen)
     dcgm_partitions = _shard_partitions(shard, roles, settings.topics().partitions)
     name_process(roles, settings.cluster)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     with monitored(settings, roles):
         await _run(settings, chosen, roles, dcgm_partitions)
 

@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta
@@ -16,6 +17,7 @@ SignedAmount = Annotated[
 ]
 
 
+@lru_cache(maxsize=1024)  # most entries of a statement are whole cards for all of its time
 def to_amount(units: int, digits: int) -> str:
     """Writes a count of 10^-digits as a plain decimal."""
     if units < 0:
