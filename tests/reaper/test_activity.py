@@ -25,14 +25,23 @@ def card(gpu=0.0, uuid="GPU-0", *, instance="", holders=(), **more):
 
 
 async def verdict(
-    path, readings, *, devices=("GPU-0",), finding="idle", step="reclaim", now=200, discarded=0, thawed=False
+    path,
+    readings,
+    *,
+    devices=("GPU-0",),
+    finding="idle",
+    step="reclaim",
+    now=200,
+    discarded=0,
+    thawed=False,
+    skew=0,
 ):
     settings = Settings()
     topic = settings.topics().samples
     pod = ActionPod("nb", "u", "gpu-1", finding, format_time(WATERMARK_MS - HOUR_MS), list(devices))
     action = replace(decision("lab", Owner("Pod", "nb"), [pod]), action=step)
     with closing(SqliteBus(path / "topics.db", durable=False)) as bus:
-        for second in range(-600, now, 10):
+        for second in range(-600, now + skew, 10):
             time_ms = WATERMARK_MS + second * 1000
             scrapes = [Scrape(time_ms, "gpu-1", readings(second)), Scrape(time_ms, "gpu-2", [card(1.0)])]
             batches = [*pack(encode_timed(scrapes), time_ms, epoch=2)]
@@ -58,6 +67,8 @@ CASES = {
         {"thawed": True},
         "gpu_busy",
     ),
+    "work dated by a clock that is ahead": (lambda s: [card(0.9 * (s > 240))], {"skew": 60}, "gpu_busy"),
+    "samples dated by a clock far behind": (lambda s: [card()], {"skew": -150}, "unmeasured"),
     "the decoder": (lambda s: [card(decoder=0.3)], {}, "gpu_busy"),
     "a neighbour's card": (lambda s: [card(), card(0.9, "GPU-1")], {}, None),
     "a card that names it": (lambda s: [card(), card(0.9, "GPU-1", holders=OWN)], {}, "gpu_busy"),
