@@ -16,14 +16,13 @@ from itertools import count
 import msgspec
 from aiohttp import web
 
-from benchmarks.fleet import Event, Fleet
+from benchmarks.connector import NODE_STATUS_EVERY_MS, lives
+from benchmarks.fleet import Fleet
 from benchmarks.live.exporters import Exporters
 from connectors.clock import now_ms
 from connectors.kubernetes.watcher import everything
 from schemas.settings import Settings
-from schemas.times import MINUTE_MS
 
-_NODE_STATUS_EVERY_MS = 5 * MINUTE_MS  # a kubelet reports this often when nothing has changed
 _STEP_SECONDS = 0.5
 
 
@@ -40,10 +39,10 @@ class Cluster:
         self.exporters = Exporters(self.fleet)
         self._kinds, self._nodes, self._version = defaultdict(Kind), [], 0
         self._lists, self._tokens = {}, count()  # what is left of each list that is being paged through
-        for event in self.fleet.first_events():
-            self._store(event)
-            if event.document["kind"] == "Node":
-                self._nodes.append(event.document)
+        for time_ms, document, _ in self.fleet.first_events():
+            self._store(*lives(document, time_ms, False)[-1])
+            if document["kind"] == "Node":
+                self._nodes.append(document)
 
     def app(self):
         """Optional kinds, such as Kueue's, are not installed. Nor is metrics.k8s.io."""
@@ -68,27 +67,27 @@ class Cluster:
         while True:
             await asyncio.sleep(_STEP_SECONDS)
             from_ms, until_ms = until_ms, now_ms()
-            turns = range(*(ms * len(nodes) // _NODE_STATUS_EVERY_MS for ms in (from_ms, until_ms)))
-            reports = [Event(until_ms, nodes[turn % len(nodes)]) for turn in turns]
-            for event in (*self.fleet.events(from_ms, until_ms), *reports):
-                kind = self._kinds[event.document["kind"]]
-                is_known = event.document["metadata"]["uid"] in kind.objects
-                change = b"DELETED" if event.deleted else b"MODIFIED" if is_known else b"ADDED"
-                kind.lines.append(b'{"type":"%b","object":%b}\n' % (change, self._store(event)))
+            turns = range(*(ms * len(nodes) // NODE_STATUS_EVERY_MS for ms in (from_ms, until_ms)))
+            changes = [("MODIFIED", nodes[turn % len(nodes)]) for turn in turns]
+            for time_ms, document, deleted in self.fleet.events(from_ms, until_ms):
+                changes += lives(document, time_ms, deleted)
+            for change, document in changes:
+                kind, text = self._kinds[document["kind"]], self._store(change, document)
+                kind.lines.append(b'{"type":"%b","object":%b}\n' % (change.encode(), text))
                 kind.versions.append(self._version)
                 kind.changed.set()
                 kind.changed.clear()
 
-    def _store(self, event):
-        document, metadata = event.document, event.document["metadata"]
+    def _store(self, change, document):
+        metadata = document["metadata"]
         self._version += 1
         metadata["resourceVersion"] = str(self._version)
-        if document["kind"] == "Pod" and metadata["name"].startswith("dcgm-exporter"):
+        if metadata["name"].startswith("dcgm-exporter") and "podIP" in document.get("status", ()):
             document["status"]["podIP"], port = self.exporters.addresses[document["spec"]["nodeName"]]
             document["spec"]["containers"][0]["ports"] = [{"name": "metrics", "containerPort": port}]
         objects = self._kinds[document["kind"]].objects
         objects[metadata["uid"]] = text = msgspec.json.encode(document)
-        return objects.pop(metadata["uid"]) if event.deleted else text
+        return objects.pop(metadata["uid"]) if change == "DELETED" else text
 
     async def _read(self, kind, request):
         if "watch" in request.query:
