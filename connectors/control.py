@@ -1,6 +1,8 @@
 """Reads the control topic, and picks out what the fold needs."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated
 
 import msgspec
 
@@ -8,6 +10,7 @@ from connectors.bus.reader import read_topic
 from schemas.bus import Bus
 from schemas.control import Acted, ControlRecord, Declined, ReclaimNow, Snoozed, Undone
 from schemas.dead_letters import DeadLetter, Reject
+from schemas.errors import FallowError
 from schemas.objects import Relayed, Reported
 from schemas.times import HOUR_MS, MINUTE_MS
 from schemas.topics import Topics
@@ -15,6 +18,12 @@ from schemas.topics import Topics
 REQUEST_LASTS_MS = 10 * MINUTE_MS  # after that, whoever pressed the button may be at work again
 _DECLINE_LASTS_MS = HOUR_MS
 _DEED_LASTS_MS = HOUR_MS  # by then the savings fold has either met it or given its pods up
+
+
+class _Head(msgspec.Struct):
+    type: str
+    id: str
+    version: Annotated[int, msgspec.Meta(le=999)]  # beyond that it is garbage, which must stop nothing
 
 
 class ControlReader:
@@ -29,6 +38,7 @@ class ControlReader:
     async def new_records(self) -> AsyncIterator[ControlRecord]:
         async for messages in read_topic(self._bus, self._topic, self._offset):
             for offset, _, value in messages:
+                self._refuse_newer(value)
                 self._offset = offset + 1
                 try:
                     record: ControlRecord = msgspec.json.decode(value, type=ControlRecord)
@@ -36,6 +46,14 @@ class ControlReader:
                     self._reject(DeadLetter.of(f"{self._topic}/0", offset, str(error), value))
                 else:
                     yield record
+
+    def _refuse_newer(self, value: bytes) -> None:
+        """It may be a pause or a snooze, which must not be skipped."""
+        with suppress(ValueError, RecursionError):
+            if (version := msgspec.json.decode(value, type=_Head).version) > 1:
+                raise FallowError(
+                    f"{self._topic} holds records of version {version}, from a newer Fallow. Upgrade."
+                )
 
 
 def relayed(record: ControlRecord, now_ms: int) -> Relayed | Reported | None:

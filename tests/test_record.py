@@ -59,7 +59,7 @@ def configure(folder, cluster, **dcgm):
 
 
 def check_replay(folder, config, samples_file):
-    files = {path.name: gzip.decompress(path.read_bytes()) for path in (folder / "recording").iterdir()}
+    files = {path.name: gzip.decompress(path.read_bytes()) for path in (folder / "recording").glob("[!.]*")}
     assert files.keys() == {"cluster.jsonl.gz", samples_file}
     assert b'"TOKEN"' not in files["cluster.jsonl.gz"]
     assert not any(SECRET.encode() in content for content in files.values())

@@ -14,6 +14,9 @@ from schemas.errors import FallowError
 
 Format = Literal["prom", "json", "yaml", "jsonl", "log"]
 
+# The files are in others' formats, with a few fields of Fallow's own. Without this one, the format is 1.
+FORMAT_FILE = ".fallow-format"
+FORMAT_VERSION = 1
 MAX_LINE_CHARS = 64 * 1024 * 1024
 MAX_DOCUMENT_CHARS = 1024 * 1024 * 1024
 _FORMATS: dict[str, Format] = {
@@ -32,6 +35,8 @@ def find_files(folder: Path, leave_out: Iterable[Path]) -> list[Path]:
     """Every file below the folder, except hidden ones, such as those that macOS adds to archives."""
     if not folder.is_dir():
         raise FallowError(f"{folder} is not a folder. A recording is a folder of files.")
+    for marker in folder.rglob(FORMAT_FILE):
+        _check_format(marker)
     skipped = {path.resolve() for path in leave_out}
     return sorted(
         path
@@ -40,6 +45,15 @@ def find_files(folder: Path, leave_out: Iterable[Path]) -> list[Path]:
         and path.resolve() not in skipped
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
+
+
+def _check_format(marker: Path) -> None:
+    with marker.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(20).strip()
+    if not text.isdecimal():
+        raise FallowError(f"{marker} should hold the number of the recording's format. Delete it to read on.")
+    if int(text) > FORMAT_VERSION:
+        raise FallowError(f"{marker.parent} has format {text}, from a newer Fallow. Upgrade to open it.")
 
 
 def format_of(path: Path) -> Format | None:

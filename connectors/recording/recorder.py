@@ -10,6 +10,7 @@ import msgspec
 
 from connectors.kubernetes.kinds import KEPT_ANNOTATIONS
 from connectors.kubernetes.sighting import Sighting
+from connectors.recording.files import FORMAT_FILE, FORMAT_VERSION
 from schemas.times import format_time
 
 # A recording gets passed around, and these are where secrets hide. Fallow reads none of them.
@@ -82,6 +83,8 @@ class Recorder:
         self._write("karpenter.log.gz", line.rstrip("\r\n").encode())
 
     def _write(self, name: str, data: bytes) -> None:
+        if not self._files:
+            (self._folder / FORMAT_FILE).write_text(f"{FORMAT_VERSION}\n", encoding="utf-8")
         if name not in self._files:
             self._files[name] = self._open.enter_context(
                 gzip.GzipFile(self._folder / name, "xb", compresslevel=6)

@@ -16,6 +16,7 @@ from schemas.times import SECOND_MS, floor_to, format_time
 from sinks.reaper.levers import Lever
 from sinks.reaper.live import Found, Namespace
 from sinks.reaper.receipts import receipts_on
+from sinks.reaper.refusal import Refusal
 from sinks.reaper.undo import in_force, pulled_levers, undo
 
 _TARGET = re.compile(r"([a-z0-9-]+)/(?:([A-Za-z0-9]+)/)?([a-z0-9][a-z0-9.-]*)")
@@ -91,6 +92,8 @@ async def _connected(
     async with connect(settings.kubernetes) as api:
         try:
             yield api, match[1], kinds.get((match[2] or "").lower()), match[3]
+        except Refusal as refusal:
+            raise FallowError(f"{target}: {refusal.why}.") from None
         except REQUEST_ERRORS as error:
             raise FallowError(f"a request to {api.host} failed: {error or type(error).__name__}") from error
 

@@ -8,11 +8,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from sinks.reaper.live import Found
+from sinks.reaper.refusal import Refusal
 
 ReversibleStep = Literal["share", "reclaim"]
 Keys = Sequence[str]
 Path = Annotated[list[str], Meta(min_length=1)]
 
+FORMAT_VERSION = 1
 ANNOTATIONS: dict[ReversibleStep, str] = {"share": "fallow/shared", "reclaim": "fallow/reclaimed"}
 
 
@@ -29,6 +31,11 @@ class Addition(Struct):
 
     path: Path
     items: list[Any]
+
+
+class _Head(Struct):
+    version: int = 1
+    uid: str = ""
 
 
 class Receipt(Struct, omit_defaults=True):
@@ -60,7 +67,8 @@ class Receipt(Struct, omit_defaults=True):
         return replace(self, restored_ms=now_ms, restored_by=by)._patch(obj, values)
 
     def _patch(self, obj: Found, values: list[tuple[Keys, Any]]) -> dict[str, Any]:
-        own = (annotation(ANNOTATIONS[self.action]), msgspec.json.encode(self).decode())
+        text = msgspec.json.encode({"version": FORMAT_VERSION} | msgspec.to_builtins(self)).decode()
+        own = (annotation(ANNOTATIONS[self.action]), text)
         return merge_patch(obj, [*values, own])
 
 
@@ -69,11 +77,15 @@ def annotation(key: str) -> list[str]:
 
 
 def receipts_on(obj: Found) -> list[Receipt]:
-    """One that somebody has garbled counts as none."""
+    """One that somebody has garbled counts as none. A newer one is refused, lest it be overwritten."""
     found = []
     for key in ANNOTATIONS.values():
+        text = obj.at(*annotation(key)) or ""
         try:
-            found.append(msgspec.json.decode(obj.at(*annotation(key)) or "", type=Receipt))
+            head = msgspec.json.decode(text, type=_Head)
+            if head.version > FORMAT_VERSION and head.uid == obj.uid:
+                raise Refusal("unreadable", f"its {key} annotation is from a newer Fallow")
+            found.append(msgspec.json.decode(text, type=Receipt))
         except (ValueError, RecursionError):
             continue
     return [receipt for receipt in found if receipt.uid == obj.uid]
