@@ -52,11 +52,13 @@ soak: .venv/.installed-dev
 fuzz: .venv/.installed-dev
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
-# Rewrites schemas/json/, the chart's values schema and the tables of docs/configuration.md from the types.
+# Rewrites schemas/json/, the AsyncAPI document, the chart's values schema and the tables of docs/configuration.md
+# from the types. Fails if a schema has changed incompatibly.
 schemas: .venv/.installed
 	$(BIN)/python -m schemas.generate
 	$(BIN)/python -m compose.helm.values_schema
 	$(BIN)/python -m schemas.config_page
+	$(BIN)/python -m tests.formats.promises
 
 # Moves every pin to the newest version that pyproject.toml allows.
 pins:

@@ -1,12 +1,14 @@
-"""Writes the JSON Schema of each topic's messages into schemas/json. Run it with `make schemas`."""
+"""Writes each topic's JSON Schema, and the AsyncAPI document. Run it with `make schemas`."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import yaml
 
 from schemas.actions import ActionEvent
+from schemas.asyncapi import asyncapi_document
 from schemas.batches import Batch
 from schemas.consolidation import ConsolidationEvent
 from schemas.control import ControlRecord
@@ -23,6 +25,7 @@ from schemas.stranded import StrandedEvent
 from schemas.usage import Census, Consumption, NodeUsage
 
 FOLDER = Path(__file__).parent / "json"
+ASYNCAPI = FOLDER.parent / "asyncapi.yaml"
 
 MESSAGE_TYPES: dict[str, Any] = {
     "samples": Batch[Scrape],
@@ -53,11 +56,25 @@ def schema_files() -> dict[str, str]:
             "$schema": "https://json-schema.org/draft/2020-12/schema",
             "title": f"A message of <prefix>.{topic}",
         }
-        files[f"{topic}.v1.json"] = json.dumps(head | msgspec.json.schema(message_type), indent=2) + "\n"
+        schema = json.loads(json.dumps(msgspec.json.schema(message_type)), object_hook=_also_for_draft_7)
+        files[f"{topic}.v1.json"] = json.dumps(head | schema, indent=2) + "\n"
     return files
+
+
+def _also_for_draft_7(schema: dict[str, Any]) -> dict[str, Any]:
+    """AsyncAPI's tools take a tuple's `"items": false` to forbid all items, and `maxItems` says as much."""
+    if schema.get("items") is False and "maxItems" in schema:
+        del schema["items"]
+    return schema
+
+
+def asyncapi_text() -> str:
+    text = yaml.safe_dump(asyncapi_document(MESSAGE_TYPES), sort_keys=False, width=110)
+    return f"# Written by `make schemas`.\n{text}"
 
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for name, text in schema_files().items():
         (FOLDER / name).write_text(text, encoding="utf-8")
+    ASYNCAPI.write_text(asyncapi_text(), encoding="utf-8")

@@ -4,16 +4,19 @@ import asyncio
 import json
 import sqlite3
 from contextlib import closing
+from typing import get_args
 
 import jsonschema
 import pytest
+import yaml
 
 from connectors.bus.sqlite import SqliteBus
 from schemas.batches import encode_timed, pack
 from schemas.bus import Message
 from schemas.control import Paused
 from schemas.errors import FallowError
-from schemas.generate import FOLDER, MESSAGE_TYPES, schema_files
+from schemas.events import Event
+from schemas.generate import ASYNCAPI, FOLDER, MESSAGE_TYPES, asyncapi_text, schema_files
 from schemas.topics import Topics
 from schemas.usage import Consumption
 from tests.support.objects import GPU
@@ -25,6 +28,25 @@ from tests.view.lab import folded_scene
 def test_the_committed_schemas_are_those_of_the_types():
     committed = {path.name: path.read_text() for path in FOLDER.iterdir()}
     assert committed == schema_files(), "run `make schemas`"
+
+
+def test_the_asyncapi_document_is_current():
+    assert ASYNCAPI.read_text() == asyncapi_text(), "run `make schemas`"
+
+
+def test_the_asyncapi_document_has_each_event_on_its_topic_with_its_schema():
+    described = set()
+    for channel in yaml.safe_load(ASYNCAPI.read_text())["channels"].values():
+        for message in channel["messages"].values():
+            file, _, name = message["payload"]["schema"]["$ref"].partition("#/$defs/")
+            text = (ASYNCAPI.parent / file).read_text()
+            schema = json.loads(text)["$defs"][name]
+            assert '"items": false' not in text, "in draft 7 that allows only an empty array"
+            if "name" in message:
+                assert schema["properties"]["type"]["enum"] == [message["name"]]
+                described.add((channel["address"], message["name"]))
+    names = [kind.type_name() for kind in get_args(Event)]
+    assert described == {(Topics("{prefix}").of_event(name), name) for name in names}
 
 
 def test_every_message_of_a_replay_is_valid(scene, monkeypatch):

@@ -1,0 +1,56 @@
+"""What any version has stored still opens whole, and what a newer one has stored is refused."""
+
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+
+from connectors.bus.sqlite import SqliteBus
+from schemas.bus import Message
+from schemas.errors import FallowError
+from sinks.reaper.memory import Memory
+from sinks.reaper.refusal import Refusal
+from tests.formats.stores import FIXTURES, STORES, TOPICS, differences
+
+NAMES = sorted(path.stem for path in FIXTURES.glob("*.zip"))
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_the_current_version_has_a_fixture(kind):
+    assert f"{kind}-v{STORES[kind].version}" in NAMES, "run `python -m tests.formats.write`"
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_fixture_opens_whole(tmp_path, name):
+    shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
+    expected = json.loads((FIXTURES / f"{name}.json").read_text(encoding="utf-8"))
+    found = await STORES[name.partition("-v")[0]].read(tmp_path)
+    assert expected
+    assert list(differences(expected, found)) == []
+
+
+@pytest.mark.parametrize("kind", STORES)
+async def test_a_newer_version_is_refused(tmp_path, kind):
+    store = STORES[kind]
+    shutil.unpack_archive(FIXTURES / f"{kind}-v{store.version}.zip", tmp_path)
+    store.make_newer(tmp_path)
+    with pytest.raises((FallowError, Refusal), match=r"newer Fallow|format version 91"):
+        await store.read(tmp_path)
+
+
+async def test_the_reaper_does_not_skip_a_newer_control_record(tmp_path):
+    record = b'{"type": "paused", "id": "1", "sent_ms": 1790000000000, "paused": true, "version": 2}'
+    with closing(SqliteBus(tmp_path / "topics.db")) as bus:
+        await bus.send([Message(TOPICS.control, 0, None, record)])
+        memory = Memory(bus, TOPICS)
+        for _ in range(2):
+            with pytest.raises(FallowError, match="newer Fallow"):
+                await memory.catch_up()
+
+
+def test_a_loss_shows_and_an_addition_does_not():
+    old = {"a": [{"b": 1}], "c": None}
+    assert list(differences(old, {"a": [{"b": 1, "new": 2}], "c": None})) == []
+    for new in {"a": [{"b": 2}], "c": None}, {"a": [], "c": None}, {"a": [{"b": 1}]}:
+        assert len(list(differences(old, new))) == 1
