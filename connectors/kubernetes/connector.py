@@ -54,6 +54,7 @@ class KubernetesConnector:
 
     async def run(self) -> None:
         await self._watcher.until_listed()
+        lists = self._watcher.lists_of_places()
         await self._start(watermark_ms := now_ms())
         while True:
             # With a watch down, anything may have happened. No promise is made until it is back.
@@ -64,7 +65,8 @@ class KubernetesConnector:
                     self._records.enforce(due.rules, time_ms, due.from_ms)
                 self._read_fabric()
                 earlier_ms, watermark_ms = watermark_ms, now_ms()
-                if watermark_ms - earlier_ms > _GAP_MS:
+                earlier_lists, lists = lists, self._watcher.lists_of_places()
+                if watermark_ms - earlier_ms > _GAP_MS or lists > earlier_lists:
                     self._lifecycle.declare_gap(watermark_ms)
                 self._records.pass_to(watermark_ms)
                 lifecycle, objects = self._records.drain()

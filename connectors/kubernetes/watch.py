@@ -52,6 +52,7 @@ class Watch:
     def __init__(self, api: Kubernetes, resource: Resource, listener: Listener, reject: Reject) -> None:
         self.resource = resource
         self.listed = asyncio.Event()
+        self.lists = 0  # what came and went between two of them was never seen
         self._api = api
         self._listener = listener
         self._reject = reject
@@ -125,6 +126,7 @@ class Watch:
         for uid in [uid for uid in self._objects if uid not in found]:
             self._listener(Sighting(self._objects.pop(uid), now_ms(), True, self._heard_ms), None)
         self._version, self._heard_ms = version, now_ms()
+        self.lists += 1
         if not installed:
             self._healthy_from_ms = 0
             self.listed.set()

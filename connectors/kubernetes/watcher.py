@@ -80,6 +80,9 @@ class Watcher:
     def is_healthy(self) -> bool:
         return all(watch.is_healthy() for watch in self._watches)
 
+    def lists_of_places(self) -> int:
+        return sum(watch.lists for watch in self._watches if watch.resource in PLACES)
+
     def trouble(self) -> str:
         down = sorted({watch.resource.plural for watch in self._watches if not watch.is_healthy()})
         return f"not yet level with the API server on {', '.join(down)}"

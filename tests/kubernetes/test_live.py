@@ -123,7 +123,7 @@ async def test_an_outage_with_history_lost(cluster, tmp_path, caplog, monkeypatc
 
     monkeypatch.setattr(Backoff, "wait", held)
     monkeypatch.setattr(watch, "_WATCH_SECONDS", 600)  # so that no watch counts as having lasted
-    monkeypatch.setattr(connector, "_GAP_MS", 300)
+    monkeypatch.setattr(connector, "_GAP_MS", 600_000)  # with history lost, the shortest outage is a gap
     caplog.set_level("INFO")
     cluster.create(node("n1", 2))
     gone, stays = (cluster.create(pod(f"default/{name}", "n1")) for name in ("gone", "stays"))
@@ -165,6 +165,7 @@ async def test_a_deletion_that_a_resumed_watch_brings_is_an_estimate(cluster, tm
 
     monkeypatch.setattr(client.Kubernetes, "_request", breakable)
     monkeypatch.setattr(watch, "_CATCH_UP_MS", 2000)
+    monkeypatch.setattr(connector, "_GAP_MS", 300)
     missed, watched = (cluster.create(pod(f"default/{name}", "n1")) for name in ("missed", "watched"))
     async with watching(tmp_path, cluster.kubeconfig) as output:
         await output.catch_up()
@@ -176,6 +177,8 @@ async def test_a_deletion_that_a_resumed_watch_brings_is_an_estimate(cluster, tm
         cluster.delete(watched)
         await output.until(lambda: about(output, watched, Ended | Lost))
     assert (kinds(output, missed), kinds(output, watched)) == ([Pod, Lost], [Pod, Ended])
+    (lost,) = about(output, missed, Lost)
+    assert any(since_ms <= lost.noticed_ms <= until_ms for since_ms, until_ms in output.gaps)
 
 
 async def test_deletions_while_the_connector_was_down(cluster, tmp_path):
