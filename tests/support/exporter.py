@@ -1,7 +1,7 @@
 """A stand-in for dcgm-exporter: a real HTTP server on loopback."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -15,8 +15,9 @@ def run_exporter(metrics):
             self.send_response(200)
             self.send_header("Content-Type", "text/plain; version=0.0.4")
             self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the scraper has been killed
+                self.end_headers()
+                self.wfile.write(body)
 
         def log_message(self, *_):
             pass

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-_START_SECONDS = 120  # generous, for a machine that is busy with other work
+_START_SECONDS = 300  # generous, for a machine that is busy with other work
 _TAIL_LINES = 40
 
 
