@@ -22,7 +22,7 @@ def run_in(folder, *command, python_path=""):
     """Returns its output. A warning fails it too, since a user would see that."""
     env = environment(PYTHONPATH=str(python_path))
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), f"status {done.returncode}: {done.stderr}"
     return done.stdout
 
 
