@@ -126,7 +126,11 @@ def control(mutator, folder):
         json.dumps(each).encode() for each in mutator.some_of(msgspec.to_builtins(control_records()), 4)
     ]
     letters, keeper = [], Keeper(cluster().settings)
-    records = asyncio.run(_through_the_topic(folder, values, letters.append))
+    try:
+        records = asyncio.run(_through_the_topic(folder, values, letters.append))
+    except FallowError as error:
+        assert "from a newer Fallow" in str(error)
+        return False
     assert len(records) + len(letters) == len(values), "a record is lost"
     for record in records:
         keeper.see(record, PERIOD.start_ms)
