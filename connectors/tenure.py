@@ -1,17 +1,17 @@
 """One run's hold on one partition: how it takes it over, and how it learns that another run has."""
 
-import contextlib
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
-from schemas.batches import VERSION, Batch
+from connectors.bus.reader import read_backwards
+from schemas.batches import VERSION, Batch, Held
 from schemas.bus import Bus, Message
 from schemas.errors import FallowError
-from schemas.succession import is_superseded, new_epoch, objection
+from schemas.succession import is_superseded, new_epoch, objection, vouches
 from schemas.times import MINUTE_MS, format_time
 
-_LOOK_BACK_MESSAGES = 16
 # A scraper promises up to its next round, which is at most 10 minutes away, by a clock that may be ahead.
 _FURTHEST_PROMISE_MS = 12 * MINUTE_MS
 
@@ -24,6 +24,7 @@ class Tenure:
         self._partitions = partitions
         self.epoch = 0  # of this run, once it has claimed the partition
         self.passed_ms = 0  # the last watermark that counts
+        self.held: Held | None = None
         self.quiet_looks = 0  # in a row, that found nothing from anybody else
         self._newest_epoch = 0
         self._end_offset = 0  # if nobody else has written
@@ -37,7 +38,8 @@ class Tenure:
 
     async def survey(self, first_ms: int, now_ms: int | None) -> None:
         """Refuses a partition that this run cannot go on with. `now_ms` is None if time is simulated."""
-        await self._read_from(0, await self._bus.end_offset(self._topic, self._partition))
+        offset = await self._take_up()
+        await self._read(offset, await self._bus.end_offset(self._topic, self._partition))
         self.check_leap(first_ms)
         if now_ms and self.passed_ms > now_ms + _FURTHEST_PROMISE_MS:
             raise FallowError(
@@ -53,8 +55,9 @@ class Tenure:
         await self._bus.send([Message(self._topic, self._partition, None, claim)])
         self._end_offset = await self._bus.end_offset(self._topic, self._partition)
         if self._end_offset > surveyed_offset + 1:
-            await self._read_from(surveyed_offset, self._end_offset)
+            await self._read(surveyed_offset, self._end_offset)
         self._newest_epoch = max(self._newest_epoch, self.epoch)
+        self.held = Held(self._end_offset, self.passed_ms)
 
     def check_leap(self, watermark_ms: int) -> None:
         batch = Batch[Any](VERSION, 0, watermark_ms, [], epoch=1)
@@ -68,42 +71,50 @@ class Tenure:
     async def look_for_rival(self) -> None:
         end = await self._bus.end_offset(self._topic, self._partition)
         self.quiet_looks = self.quiet_looks + 1 if end == self._end_offset else 0
-        if self.is_lost:
-            self._end_offset = end
-        elif end != self._end_offset:
-            await self._read_from(0, end)
+        if self.held and not self.is_lost and end != self._end_offset:
+            await self._read(self.held.offset, end)
+        self._end_offset, self.held = end, Held(end, self.passed_ms)
 
     def _batch(self, watermark_ms: int) -> Batch[Any]:
         return Batch(VERSION, 0, watermark_ms, [], self.epoch, self._partitions)
 
-    async def _read_from(self, offset: int, end: int) -> None:
-        self._end_offset = end
-        batches = await self._batches(max(offset, end - _LOOK_BACK_MESSAGES), end)
-        # The first may be a stranger's, or dated next year. The lowest of each is safe to judge by.
-        self._newest_epoch = self._newest_epoch or min((b.epoch for _, b in batches if b.epoch), default=0)
-        self.passed_ms = self.passed_ms or min(
-            (b.watermark_ms for _, b in batches if b.watermark_ms and (b.epoch or not self._newest_epoch)),
-            default=0,
-        )
-        for at, batch in batches:
-            if is_superseded(batch, self._newest_epoch) or objection(
-                batch, at, self._newest_epoch, self.passed_ms
-            ):
-                continue
-            if batch.partitions not in (0, self._partitions):
-                raise FallowError(
-                    f"{self._topic} was written with kafka.partitions: {batch.partitions}, and the config "
-                    f"now has {self._partitions}. See 'Changing the partitions' in docs/operations.md."
-                )
-            self._newest_epoch, self.passed_ms = batch.epoch, max(self.passed_ms, batch.watermark_ms)
+    async def _take_up(self) -> int:
+        """Goes to where some run was last sure of the partition, and returns that offset.
 
-    async def _batches(self, offset: int, end: int) -> list[tuple[int, Batch[Any]]]:
-        found: list[tuple[int, Batch[Any]]] = []
+        The batch that says so may itself be void, but what it says of that offset is true.
+        """
+        async with aclosing(read_backwards(self._bus, self._topic, self._partition)) as messages:
+            async for offset, _, value in messages:
+                if (batch := _decode(value)) and (held := vouches(batch, offset)):
+                    self._newest_epoch, self.passed_ms = batch.epoch, held.watermark_ms
+                    return held.offset
+        return 0
+
+    async def _read(self, offset: int, end: int) -> None:
+        self._end_offset = end
         while offset < end and (messages := await self._bus.fetch(self._topic, self._partition, offset)):
             offset = messages[-1].offset + 1
-            for message in messages:
-                # A message that is no batch is for the worker to dead-letter.
-                with contextlib.suppress(ValueError, RecursionError):
-                    batch = msgspec.json.decode(message.value, type=Batch[msgspec.Raw])
-                    found += [(message.offset, batch)] if batch.writer == 0 else []
-        return found
+            for at, _, value in messages:
+                if at < end and (batch := _decode(value)):
+                    self._follow(batch, at)
+
+    def _follow(self, batch: Batch[Any], offset: int) -> None:
+        """Judges it as the worker does."""
+        epoch = self._newest_epoch
+        if is_superseded(batch, epoch) or objection(batch, offset, epoch, self.passed_ms):
+            return
+        if batch.partitions not in (0, self._partitions):
+            raise FallowError(
+                f"{self._topic} was written with kafka.partitions: {batch.partitions}, and the config "
+                f"now has {self._partitions}. See 'Changing the partitions' in docs/operations.md."
+            )
+        self._newest_epoch, self.passed_ms = batch.epoch, max(self.passed_ms, batch.watermark_ms)
+
+
+def _decode(message: bytes) -> Batch[Any] | None:
+    """One that is no batch is for the worker to dead-letter."""
+    try:
+        batch = msgspec.json.decode(message, type=Batch[msgspec.Raw])
+    except (ValueError, RecursionError):
+        return None
+    return batch if batch.writer == 0 else None

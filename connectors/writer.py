@@ -103,7 +103,8 @@ class Writer:
         """
         if self._check_clock:
             await self._check_clock()
-        await self._look_for_rivals()
+        if time.monotonic() - self._looked_at >= LOOK_EVERY_SECONDS:
+            await self.look_for_rivals()
         by_node = self._topic in (self._topics.samples, self._topics.lifecycle)
         shares = route(records, self._topics, self._floors_ms) if by_node else {0: list(records)}
         messages = [
@@ -118,36 +119,8 @@ class Writer:
             metrics.DEAD_LETTERS.add(source_of(self._topic), count=len(letters))
         metrics.CONNECTOR_LAG.set(watermark_ms, self._topics.short_name(self._topic))
 
-    def _batches(self, partition: int, records: list[Timed], watermark_ms: int) -> list[bytes]:
-        tenure, floor_ms = self._tenures[partition], self._floors_ms[partition]
-        if tenure.epoch:
-            tenure.check_leap(watermark_ms)
-        promised_ms = self._floors_ms[partition] = max(floor_ms, watermark_ms)
-        batches = list(
-            pack(
-                self._not_too_large(encode_timed(clamp(records, floor_ms, promised_ms))),
-                promised_ms,
-                epoch=tenure.epoch,
-                partitions=self._topics.partitions,
-                missed_until_ms=self._missed_until_ms,
-            )
-        )
-        tenure.note_sent(len(batches), promised_ms)
-        return batches
-
-    def _not_too_large(self, encoded: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
-        """Kafka would refuse the whole batch, at this start and at every other."""
-        for time_ms, record in encoded:
-            if len(record) <= MAX_RECORD_BYTES:
-                yield time_ms, record
-            else:
-                reason = f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
-                self.reject(DeadLetter.of(self._topic, None, reason, record))
-
-    async def _look_for_rivals(self) -> None:
+    async def look_for_rivals(self) -> None:
         """A run that was replaced stands by. If it ended, it would be started again and take over in turn."""
-        if time.monotonic() - self._looked_at < LOOK_EVERY_SECONDS:
-            return
         self._looked_at = time.monotonic()
         await asyncio.gather(*(tenure.look_for_rival() for tenure in self._tenures.values() if tenure.epoch))
         role, lost = source_of(self._topic), [each for each in self._tenures.values() if each.is_lost]
@@ -164,6 +137,33 @@ class Writer:
                 role,
                 ", ".join(names),
             )
+
+    def _batches(self, partition: int, records: list[Timed], watermark_ms: int) -> list[bytes]:
+        tenure, floor_ms = self._tenures[partition], self._floors_ms[partition]
+        if tenure.epoch:
+            tenure.check_leap(watermark_ms)
+        promised_ms = self._floors_ms[partition] = max(floor_ms, watermark_ms)
+        batches = list(
+            pack(
+                self._not_too_large(encode_timed(clamp(records, floor_ms, promised_ms))),
+                promised_ms,
+                epoch=tenure.epoch,
+                partitions=self._topics.partitions,
+                missed_until_ms=self._missed_until_ms,
+                held=tenure.held,
+            )
+        )
+        tenure.note_sent(len(batches), promised_ms)
+        return batches
+
+    def _not_too_large(self, encoded: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """Kafka would refuse the whole batch, at this start and at every other."""
+        for time_ms, record in encoded:
+            if len(record) <= MAX_RECORD_BYTES:
+                yield time_ms, record
+            else:
+                reason = f"the record is larger than {MAX_RECORD_BYTES // 1024} KiB"
+                self.reject(DeadLetter.of(self._topic, None, reason, record))
 
 
 def route(records: Iterable[Timed], topics: Topics, partitions: Iterable[int]) -> dict[int, list[Timed]]:

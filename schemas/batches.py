@@ -20,6 +20,13 @@ class Timed(Protocol):
 R = TypeVar("R")
 
 
+class Held(msgspec.Struct):
+    """Where a connector's run last made sure that the partition was its own, and the watermark there."""
+
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+    watermark_ms: Instant
+
+
 class Batch(msgspec.Struct, Generic[R], omit_defaults=True):
     """No record in it is newer than `watermark_ms`, and no record after it will be older."""
 
@@ -31,6 +38,7 @@ class Batch(msgspec.Struct, Generic[R], omit_defaults=True):
     epoch: Annotated[int, msgspec.Meta(ge=0)] = 0  # of the connector's run; see schemas/succession.py
     partitions: int = 0  # that it spreads the nodes over
     missed_until_ms: Instant = 0  # it was out from the watermark before this batch until then
+    held: Held | None = None  # so that nobody has to read further back to know which batches count
 
 
 def encode_timed(records: Iterable[Timed]) -> Iterator[tuple[int, bytes]]:
@@ -45,6 +53,7 @@ def pack(
     epoch: int = 0,
     partitions: int = 0,
     missed_until_ms: int = 0,
+    held: Held | None = None,
 ) -> Iterator[bytes]:
     """Packs (time, record) pairs, oldest first, into one batch or more.
 
@@ -58,9 +67,9 @@ def pack(
         size_bytes += len(record)
         if size_bytes >= BATCH_BYTES:
             yield msgspec.json.encode(
-                Batch(VERSION, writer, time_ms, records, epoch, partitions, missed_until_ms)
+                Batch(VERSION, writer, time_ms, records, epoch, partitions, missed_until_ms, held)
             )
             records, size_bytes, missed_until_ms = [], 0, 0
     yield msgspec.json.encode(
-        Batch(VERSION, writer, watermark_ms, records, epoch, partitions, missed_until_ms)
+        Batch(VERSION, writer, watermark_ms, records, epoch, partitions, missed_until_ms, held)
     )

@@ -9,7 +9,7 @@ offsets, which is how lost input is found, and the SQLite bus has none.
 import secrets
 from typing import Any
 
-from schemas.batches import Batch
+from schemas.batches import Batch, Held
 from schemas.times import DAY_MS, format_time
 
 LONGEST_OUTAGE_MS = 31 * DAY_MS  # a longer leap is taken for a wrong clock
@@ -23,6 +23,12 @@ def new_epoch(end_offset: int) -> int:
 
 def is_superseded(batch: Batch[Any], epoch: int) -> bool:
     return 0 < batch.epoch < epoch
+
+
+def vouches(batch: Batch[Any], offset: int) -> Held | None:
+    """Up to where the batches of this one's run are known to count, whether or not it does itself."""
+    held = batch.held
+    return held if held and 0 < batch.epoch >> _TIE_BITS <= held.offset <= offset else None
 
 
 def objection(batch: Batch[Any], offset: int, epoch: int, passed_ms: int) -> str | None:

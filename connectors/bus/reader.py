@@ -1,7 +1,7 @@
 """Reads a single-partition topic from either bus."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from schemas.bus import Bus, Stored, WakingBus
@@ -26,7 +26,7 @@ async def read_topic(
         await asyncio.sleep(0 if messages else POLL_SECONDS)
 
 
-async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncIterator[Stored]:
+async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncGenerator[Stored, None]:
     end, count = await bus.end_offset(topic, partition), 1
     while end > 0:
         offset = start = max(0, end - count)

@@ -111,11 +111,15 @@ class KubernetesConnector:
             self._records.see(sighting)
 
     async def _relay_control(self) -> None:
+        has_news = False
         async for record in self._control.new_records():
+            has_news = True
             self._keeper.see(record, now_ms())
             if stamped := relayed(record, now_ms()):
                 self._records.view.add(stamped)
         # One that was replaced may have an older config, by which a new edit would lapse.
+        if has_news and not self._objects.is_replaced:
+            await self._objects.look_for_rivals()
         if not self._objects.is_replaced and (upkeep := self._keeper.upkeep(now_ms())):
             await self._bus.send([record.message(self._settings.topics()) for record in upkeep])
 

@@ -12,6 +12,7 @@ from schemas.bus import Bus
 from schemas.samples import Reading, Scrape, activity_of, sees_compute
 from schemas.scheduling import is_gpu
 from schemas.settings import Settings
+from schemas.succession import vouches
 from schemas.times import MINUTE_MS, format_time, parse_time
 from sinks.reaper.refusal import Refusal
 
@@ -91,7 +92,8 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
     topics, scrapes = settings.topics(), []
     start_ms = watermark_ms - _OVERLAP_MS
     for partition in sorted({topics.partition_of(node) for node in nodes}):
-        is_whole, current_epochs = False, set()
+        is_whole = False
+        held_offsets: dict[int, int] = {}  # by epoch
         async for offset, _, value in read_backwards(bus, topics.samples, partition):
             try:
                 batch = msgspec.json.decode(value, type=Batch[Scrape])
@@ -100,10 +102,12 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
             scrapes += [each for each in batch.records if each.node in nodes and each.time_ms >= start_ms]
             first_ms = min((each.time_ms for each in batch.records), default=batch.watermark_ms)
             is_whole = offset == 0 or first_ms <= watermark_ms
-            # A connector that wakes from a freeze may put an old batch after its successor's new ones.
-            if batch.watermark_ms >= start_ms:
-                current_epochs.add(batch.epoch)
-            if first_ms < start_ms and batch.epoch in current_epochs:
+            # Newer samples may lie before a batch that is void, and before a claim that was long on its way.
+            if held := vouches(batch, offset):
+                counts = offset < held_offsets.setdefault(batch.epoch, held.offset)
+            else:
+                counts = not (batch.epoch or held_offsets)
+            if counts and first_ms < start_ms:
                 break
         if not is_whole:
             raise Refusal("unmeasured", f"samples since {format_time(watermark_ms)} are missing")

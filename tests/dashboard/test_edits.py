@@ -13,6 +13,7 @@ from connectors.bus.kafka_topics import ensure_topics
 from connectors.bus.reader import read_topic
 from connectors.bus.sqlite import SqliteBus
 from connectors.edits import Edits, Keeper
+from connectors.writer import Writer
 from fallow.dashboard import sending
 from fallow.explain.sources import _gather
 from fallow.explain.story import story_of
@@ -188,6 +189,18 @@ async def test_an_edit_lapses_for_good(pipeline, meanwhile, why):
     assert await warned_at(pipeline) == {"meanwhile": 13, "afterwards": 15}
     _, lapse = await control_records(meanwhile, pipeline.bus)
     assert lapse.summary() == f"The edit of rule lab lapsed, since {why}."
+
+
+async def test_a_connector_that_was_replaced_lets_no_edit_lapse(pipeline):
+    """It has the older config, and has yet to learn of its successor."""
+    await pipeline.start(configured([TIMED]))
+    newer = editable(TIMED)
+    await Writer(pipeline.bus, newer.topics(), newer.topics().objects, [0]).resume(ms(0))
+    async with visiting(newer, pipeline.bus) as visitor:
+        assert (await visitor.edit("lab", idle_threshold_seconds=120))[0] == 202
+    await pipeline.run_to(1)
+    (only,) = await control_records(newer, pipeline.bus)
+    assert only.tuning
 
 
 def test_an_edit_outlasts_the_topic_s_retention():

@@ -2,7 +2,9 @@
 
 import pytest
 
+from connectors import writer
 from connectors.writer import QUIET_LOOKS
+from schemas.bus import Message
 from schemas.errors import FallowError
 from schemas.lifecycle import Ended
 from tests.guards.rig import Dcgm, Kubernetes, booked_minutes, fold, gaps, messages, reasons
@@ -40,6 +42,49 @@ async def test_the_next_copy_does_not_believe_a_replaced_ones_watermark(bus, set
     await Dcgm(bus, settings).start(5)
     await old.scrape(0, 50)
     assert await Dcgm(bus, settings).writer.resume(ms(60)) == ms(5) + 1
+
+
+@pytest.mark.parametrize("minute", [2, 50], ids=["behind", "ahead"])
+async def test_the_next_copy_looks_past_any_number_of_void_messages(bus, settings, topics, minute):
+    old = await Dcgm(bus, settings).start(0)
+    new = await Dcgm(bus, settings).start(0)
+    await old.scrape(0, minute)
+    await new.scrape(0, 5)
+    for _ in range(100):
+        await old.scrape(0, minute)
+    await bus.send([Message(topics.samples, 0, None, b"no batch")] * 100)
+    assert await Dcgm(bus, settings, [0]).writer.resume(ms(60)) == ms(5) + 1
+
+
+async def test_the_first_list_counts_after_a_flood_of_void_messages(broker, settings, topics):
+    old, dcgm = await Kubernetes(broker, settings).start(0), await Dcgm(broker, settings).start(0)
+    await (await Kubernetes(broker, settings).start(0)).tell(10)
+    for _ in range(20):
+        await old.tell(1)
+    await (await Kubernetes(broker, settings).start(10, nodes=["n1"])).tell(60)
+    await dcgm.scrape(0, 60)
+    await fold(broker, topics)
+    assert await booked_minutes(broker, topics) == {("n1", "busy"): 60, ("n4", "busy"): 10}
+
+
+async def test_a_copy_finds_a_claim_under_any_number_of_its_own_messages(bus, settings, monkeypatch):
+    """Else it would write in vain for good, if the other has crashed."""
+    old = await Dcgm(bus, settings).start(0)
+    await Dcgm(bus, settings).writer.resume(ms(0))
+    for minute in range(40):
+        await old.scrape(minute, minute + 1)
+    monkeypatch.setattr(writer, "LOOK_EVERY_SECONDS", 0)
+    await old.scrape(40, 41)
+    assert old.writer.is_replaced
+
+
+async def test_a_start_reads_back_only_to_the_last_look(bus, settings, watchful, monkeypatch):
+    old, fetch, offsets = await Dcgm(bus, settings, [0]).start(0), bus.fetch, []
+    for minute in range(40):
+        await old.scrape(minute, minute + 1)
+    monkeypatch.setattr(bus, "fetch", lambda *place: offsets.append(place[-1]) or fetch(*place))
+    assert await Dcgm(bus, settings, [0]).writer.resume(ms(60)) == ms(40) + 1
+    assert min(offsets) >= 40
 
 
 async def test_what_lands_just_before_the_claim_still_counts(bus, settings, topics, monkeypatch):

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from connectors import writer
 from connectors.bus.sqlite import SqliteBus
 from schemas.actions import ActionPod
 from schemas.batches import encode_timed, pack
@@ -33,26 +34,25 @@ async def verdict(
     step="reclaim",
     now=200,
     discarded=0,
-    thawed=False,
     skew=0,
 ):
-    settings = Settings()
-    topic = settings.topics().samples
-    pod = ActionPod("nb", "u", "gpu-1", finding, format_time(WATERMARK_MS - HOUR_MS), list(devices))
-    action = replace(decision("lab", Owner("Pod", "nb"), [pod]), action=step)
+    topic = Settings().topics().samples
     with closing(SqliteBus(path / "topics.db", durable=False)) as bus:
         for second in range(-600, now + skew, 10):
             time_ms = WATERMARK_MS + second * 1000
             scrapes = [Scrape(time_ms, "gpu-1", readings(second)), Scrape(time_ms, "gpu-2", [card(1.0)])]
-            batches = [*pack(encode_timed(scrapes), time_ms, epoch=2)]
-            if thawed and second == 60:
-                batches += pack([], WATERMARK_MS - HOUR_MS, epoch=1)
-            await bus.send([Message(topic, 0, None, batch) for batch in batches])
+            await bus.send([Message(topic, 0, None, each) for each in pack(encode_timed(scrapes), time_ms)])
         bus.discard(topic, 0, discarded)
-        try:
-            await check_activity(action, bus, settings, WATERMARK_MS, WATERMARK_MS + now * 1000)
-        except Refusal as refusal:
-            return refusal.reason
+        return await refusal_of(bus, now, devices, finding, step)
+
+
+async def refusal_of(bus, now, devices=("GPU-0",), finding="idle", step="reclaim"):
+    pod = ActionPod("nb", "u", "gpu-1", finding, format_time(WATERMARK_MS - HOUR_MS), list(devices))
+    action = replace(decision("lab", Owner("Pod", "nb"), [pod]), action=step)
+    try:
+        await check_activity(action, bus, Settings(), WATERMARK_MS, WATERMARK_MS + now * 1000)
+    except Refusal as refusal:
+        return refusal.reason
 
 
 SHARED, OWN = {"devices": ["nvidia.com/gpu"]}, (Holder("lab", "nb"),)
@@ -62,11 +62,6 @@ CASES = {
     "unfolded samples discarded": (lambda s: [card()], {"discarded": 62}, "unmeasured"),
     "one blip": (lambda s: [card(0.05 * (s == 10))], {}, "gpu_busy"),
     "a blip whose closing may be on its way": (lambda s: [card(0.9 * (s == -30))], {}, "gpu_busy"),
-    "a blip before a replaced connector's old batch": (
-        lambda s: [card(0.9 * (s == 10))],
-        {"thawed": True},
-        "gpu_busy",
-    ),
     "work dated by a clock that is ahead": (lambda s: [card(0.9 * (s > 240))], {"skew": 60}, "gpu_busy"),
     "samples dated by a clock far behind": (lambda s: [card()], {"skew": -150}, "unmeasured"),
     "the decoder": (lambda s: [card(decoder=0.3)], {}, "gpu_busy"),
@@ -91,3 +86,54 @@ CASES = {
 @pytest.mark.parametrize(("readings", "options", "reason"), CASES.values(), ids=CASES)
 async def test_samples(tmp_path, readings, options, reason):
     assert await verdict(tmp_path, readings, **options) == reason
+
+
+@pytest.fixture
+def bus(tmp_path):
+    with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as local:
+        yield local
+
+
+async def connector(bus):
+    topics = Settings().topics()
+    await (run := writer.Writer(bus, topics, topics.samples, [0])).resume(WATERMARK_MS - HOUR_MS)
+    return run
+
+
+async def write(run, seconds, gpu=0.0):
+    """As one batch."""
+    times_ms = [WATERMARK_MS + second * 1000 for second in seconds]
+    await run.write([Scrape(time_ms, "gpu-1", [card(gpu)]) for time_ms in times_ms], times_ms[-1])
+
+
+@pytest.mark.parametrize("last", [-300, 0], ids=["an old round", "a backfill"])
+async def test_a_replaced_connectors_batch_hides_no_work(bus, last):
+    await write(old := await connector(bus), [-600])
+    await write(new := await connector(bus), [30], gpu=0.9)
+    await write(old, range(-570, last + 1, 30))
+    await write(new, [60])
+    assert await refusal_of(bus, 60) == "gpu_busy"
+
+
+async def test_a_claim_that_was_long_on_its_way_hides_no_work(bus, monkeypatch):
+    old, send = await connector(bus), bus.send
+    await write(old, [-600])
+
+    async def overtaken(claim):
+        monkeypatch.setattr(bus, "send", send)
+        await write(old, [30], gpu=0.9)
+        await send(claim)
+
+    monkeypatch.setattr(bus, "send", overtaken)
+    await write(await connector(bus), [60])
+    assert await refusal_of(bus, 60) == "gpu_busy"
+
+
+async def test_it_reads_no_further_back_than_it_must(bus, monkeypatch):
+    monkeypatch.setattr(writer, "LOOK_EVERY_SECONDS", 0)
+    run, fetch, offsets = await connector(bus), bus.fetch, []
+    for second in range(-3000, 60, 30):
+        await write(run, [second])
+    monkeypatch.setattr(bus, "fetch", lambda *place: offsets.append(place[-1]) or fetch(*place))
+    assert await refusal_of(bus, 60) is None
+    assert min(offsets) > 80

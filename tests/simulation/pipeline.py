@@ -24,7 +24,7 @@ class RepeatingBus:
     def append(self, message):
         messages = self.log[message.topic, message.partition]
         messages.append(message.value)
-        epoch = re.search(rb'"epoch":\d+', message.value[-100:])
+        epoch = re.search(rb'"epoch":\d+', message.value[-200:])
         if epoch and (run := (message.topic, message.partition, epoch[0])) not in self._runs:
             self._runs.add(run)
             messages.append(message.value)  # claims are too few to be repeated by chance
