@@ -1,6 +1,6 @@
 """Follows memory and the size of each part's state through a simulated week of pod churn.
 
-The fleet of `benchmarks.fleet`, by default 256 GPUs sampled once a minute with 1% of pods replaced each
+The fleet of `benchmarks.fleet`, by default 128 GPUs sampled once a minute with 1% of pods replaced each
 minute, goes through the Kubernetes connector's joins and the in-process runner on SQLite. After each
 hour the ledger books what is new and the dashboard's read model catches up. Nothing is restarted.
 
@@ -142,7 +142,7 @@ async def measure(options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--gpus", type=int, default=256)
+    parser.add_argument("--gpus", type=int, default=128)
     parser.add_argument("--days", type=int, default=7)
     parser.add_argument("--churn", type=float, default=0.01, help="the share of pods replaced each minute")
     with tempfile.TemporaryDirectory() as folder:
