@@ -95,6 +95,22 @@ def load(table: Mapping[bytes, bytes], partition: int, snapshot_type: Any, after
     return None
 
 
+def prune(table: dict[bytes, bytes], partition: int) -> bool:
+    """Drops what is older than the newest seal and is not needed by it. A follower may never see a deletion.
+
+    Returns False, and drops nothing, if the table lacks part of that checkpoint.
+    """
+    keys = _keys(table, partition)
+    if newest := next(filter(is_seal, reversed(keys)), None):
+        blobs = msgspec.json.decode(table[newest], type=_Seal).blobs
+        if not _is_whole(table, blobs):
+            return False
+        for key in set(keys).difference(*(blob.piece_keys() for blob in blobs)):
+            if minute_of(key) < minute_of(newest):
+                del table[key]
+    return True
+
+
 def is_seal(key: bytes) -> bool:
     return key.count(b"/") == 2
 

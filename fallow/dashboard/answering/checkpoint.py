@@ -31,10 +31,10 @@ class Checkpoint:
             self._table = {}
         if end == self._offset:
             return False
-        while self._offset < end and (messages := await self._bus.fetch(self._topic, 0, self._offset)):
-            for message in messages:
-                checkpoints.apply(self._table, message.key, message.value)
-            self._offset = messages[-1].offset + 1
+        await self._read_to(end)
+        if not checkpoints.prune(self._table, 0):  # with two writers, it may need what was pruned
+            self._offset, self._table = 0, {}
+            await self._read_to(end)
         saved = await asyncio.to_thread(
             checkpoints.load, self._table, 0, Snapshot[FleetFold], self._folded_until_ms
         )
@@ -46,3 +46,9 @@ class Checkpoint:
         # The minute in which a replay stops decides nothing.
         self.until_ms = saved.folded_until_ms - MINUTE_MS * self.fold.is_stopped
         return True
+
+    async def _read_to(self, end: int) -> None:
+        while self._offset < end and (messages := await self._bus.fetch(self._topic, 0, self._offset)):
+            for message in messages:
+                checkpoints.apply(self._table, message.key, message.value)
+            self._offset = messages[-1].offset + 1
