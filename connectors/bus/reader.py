@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+import msgspec
+
+from schemas.batches import Batch
 from schemas.bus import Bus, Stored, WakingBus
 
 POLL_SECONDS = 0.25
@@ -40,3 +43,11 @@ async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncGenerator
             return  # the rest has been discarded
         end, count = start, min(4 * count, 64)
         await asyncio.sleep(0)
+
+
+async def last_watermark_ms(bus: Bus, topic: str) -> int:
+    """0 if there is none. That of the relay topic is how far the decisions have got."""
+    async for message in read_backwards(bus, topic, 0):
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode(message.value, type=Batch[msgspec.Raw]).watermark_ms
+    return 0

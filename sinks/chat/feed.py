@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from connectors.bus.reader import read_topic
+from connectors.bus.reader import last_watermark_ms, read_topic
 from schemas import metrics
 from schemas.actions import ActionEvent, ActionRefused
 from schemas.bus import Bus, Position, Stored
@@ -48,6 +48,7 @@ class Feed:
         }
         self._reading = asyncio.Lock()
         self._backlog_from_ms = self._backlog_until_ms = 0
+        self._is_worker_behind = False  # since an old event came
         self.batches = 0  # read so far
 
     async def resume(self) -> None:
@@ -63,6 +64,8 @@ class Feed:
 
     async def read_to_end(self) -> None:
         async with self._reading:
+            if self._is_worker_behind:
+                await self._follow_worker()
             for topic in self._readers:
                 offset = self._positions[topic].offset + 1 if topic in self._positions else 0
                 # On Kafka, fetching nothing makes the other roles of this process wait.
@@ -73,7 +76,7 @@ class Feed:
                 metrics.READ_OFFSETS["chat", topic] = end
 
     def is_current(self) -> bool:
-        """Not while old events keep coming: the worker is catching up, and will soon void most of them."""
+        """Not while the worker is catching up, since it will soon void most of its old events."""
         now_ms = self._clock.now_ms()
         return now_ms >= min(self._backlog_until_ms, self._backlog_from_ms + _LONGEST_WAIT_MS)
 
@@ -111,6 +114,13 @@ class Feed:
         await self._bus.send([letter.message(self._topics) for letter in letters])
 
     def _note_backlog(self, now_ms: int) -> None:
-        if now_ms >= self._backlog_until_ms:
+        if now_ms >= self._backlog_until_ms and not self._is_worker_behind:
             self._backlog_from_ms = now_ms
-        self._backlog_until_ms = now_ms + _SETTLE_MS
+        self._backlog_until_ms, self._is_worker_behind = now_ms + _SETTLE_MS, True
+
+    async def _follow_worker(self) -> None:
+        """It may fold for a long time with no event, or be started again, so silence proves nothing."""
+        watermark_ms, now_ms = await last_watermark_ms(self._bus, self._topics.relay), self._clock.now_ms()
+        self._is_worker_behind = 0 < watermark_ms < now_ms - _OLD_MS
+        if self._is_worker_behind:
+            self._note_backlog(now_ms)

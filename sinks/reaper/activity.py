@@ -1,7 +1,6 @@
 """What the GPUs have done since the folds last looked."""
 
 from collections import defaultdict
-from contextlib import suppress
 
 import msgspec
 
@@ -20,14 +19,6 @@ from sinks.reaper.refusal import Refusal
 _OVERLAP_MS = 2 * MINUTE_MS
 
 History = dict[str, list[tuple[int, Reading]]]  # by device, oldest first
-
-
-async def folded_until_ms(bus: Bus, settings: Settings) -> int:
-    """How far the decisions have got, or 0 if there are none."""
-    async for message in read_backwards(bus, settings.topics().relay, 0):
-        with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(message.value, type=Batch[msgspec.Raw]).watermark_ms
-    return 0
 
 
 async def check_activity(

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from connectors.bus.reader import last_watermark_ms
 from connectors.clock import now_ms
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes
 from schemas import metrics
@@ -13,7 +14,7 @@ from schemas.control import Declined, Delivered
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import DAY_MS, MINUTE_MS, SECOND_MS
-from sinks.reaper.activity import check_activity, folded_until_ms
+from sinks.reaper.activity import check_activity
 from sinks.reaper.aftercare import Aftercare
 from sinks.reaper.deed import Deed, already_done, prepare
 from sinks.reaper.gates import check_gates, is_current, warns_by_event
@@ -103,7 +104,7 @@ class Reaper:
 
     async def _refresh(self) -> None:
         """The watermark first: it then vouches that no event before it is still unread."""
-        self._watermark_ms = await folded_until_ms(self._bus, self._settings)
+        self._watermark_ms = await last_watermark_ms(self._bus, self._settings.topics().relay)
         await self._memory.catch_up()
         while self._memory.surges:
             action = self._memory.surges.pop(0)

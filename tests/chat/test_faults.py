@@ -9,6 +9,7 @@ import pytest
 
 from connectors.bus.sqlite import SqliteBus
 from schemas import metrics
+from schemas.batches import pack
 from schemas.bus import Message
 from schemas.control import Delivered, Snoozed
 from schemas.errors import FallowError
@@ -158,6 +159,19 @@ async def test_it_waits_for_a_worker_that_is_catching_up(world):
     await emit_yesterday("action.warned", world.action(spell="last"))
     await world.run(30)
     assert [each.spell for each in await world.control(Delivered)] == ["last"]
+    assert len(world.slack.messages) == 1
+
+
+async def test_a_worker_that_stays_behind_silences_it_for_half_an_hour_at_most(world):
+    world.clock.time_ms -= DAY_MS
+    await world.warn("web")
+    (batch,) = pack([], world.clock.time_ms)
+    await world.bus.send([Message(world.topics.relay, 0, None, batch)])
+    world.clock.time_ms += DAY_MS
+    await world.run()
+    await world.later(29)
+    assert world.slack.messages == []
+    await world.later(1)
     assert len(world.slack.messages) == 1
 
 

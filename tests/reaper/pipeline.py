@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from connectors import clock
+from connectors import clock, timekeeper
+from connectors.bus.reader import last_watermark_ms
 from connectors.kubernetes.connector import WRITE_EVERY_MS
 from fallow.roles import Role
 from fallow.run import run_worker
 from fallow.sources import run_sources
 from schemas.settings import KubernetesSettings
-from schemas.times import MINUTE_MS, ceil_to, parse_time
-from sinks.reaper.activity import folded_until_ms
+from schemas.times import LATEST_MS, MINUTE_MS, ceil_to, parse_time
 from streams import local_runner
 from tests.reaper.bench import gpu_node
 from tests.support.exporter import run_exporter
@@ -25,15 +25,15 @@ class Pipeline:
         self.bench, self.port = bench, port
         self.node = f"{bench.namespace}-node"
         self.now_ms = ceil_to(clock.now_ms(), MINUTE_MS) + MINUTE_MS
-        self.task = self.chat = None
+        self.task = self.chat = self._worker = None
 
-    def start(self, policy, chat=None, **more):
+    def start(self, policy, chat=None, interval="1m", **more):
         """Without `chat`, a Kubernetes Event is the warning."""
         bench, self.chat = self.bench, chat
         (chat or bench).configure(
             reaper={"warn_by_event": True},
             policies=[{"match": {"namespace": bench.namespace}} | policy],
-            dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": "1m"},
+            dcgm={"urls": [f"http://127.0.0.1:{self.port}/metrics"], "interval": interval},
             **more,
         )
         # The connectors have a role of their own. The reaper keeps to its two.
@@ -41,18 +41,33 @@ class Pipeline:
             bench.settings, kubernetes=KubernetesSettings(kubeconfig=str(bench.plane.kubeconfig))
         )
         sources = run_sources(settings, bench.bus, [Role.KUBERNETES, Role.DCGM], [0])
-        self.task = asyncio.gather(sources, run_worker(settings, bench.bus))
+        self.task = asyncio.create_task(sources)
+        self.start_worker()
+
+    def start_worker(self):
+        self._worker = asyncio.create_task(run_worker(self.bench.settings, self.bench.bus))
+
+    async def stop_worker(self):
+        if worker := self._worker:
+            self._worker = None
+            worker.cancel()
+            await asyncio.gather(worker, return_exceptions=True)
+
+    async def scrape_until(self, end_ms):
+        """Moves the clock on round by round, and waits for the scraper alone."""
+        while self.now_ms < end_ms:
+            self.now_ms = ceil_to(self.now_ms + 1, self.bench.settings.dcgm.interval.ms)
+            await self._until_scraped()
 
     async def run(self, minutes):
         """Returns the reaper's answers."""
         bench, answers = self.bench, []
-        while not await bench.bus.end_offset(bench.topics.samples, 0):
-            await self.let_it_work()
+        await self._until_scraped()
         for _ in range(minutes):
             self.now_ms += MINUTE_MS
-            async with asyncio.timeout(90):
-                while await folded_until_ms(bench.bus, bench.settings) < self.now_ms:
-                    await self.let_it_work()
+            await self._until_scraped()
+            if self._worker:
+                await self._until(bench.topics.relay, self.now_ms)
             answers += await bench.turn(feed=False)
             if self.chat:
                 await self.chat.run(1)
@@ -81,9 +96,19 @@ class Pipeline:
                         if (record["type"], record.get("uid")) == ("removed", pod["metadata"]["uid"]):
                             return record["time_ms"]
 
+    async def _until_scraped(self):
+        """A round is dropped if the clock leaves it halfway."""
+        await self._until(self.bench.topics.samples, self.now_ms + 1)
+
+    async def _until(self, topic, watermark_ms):
+        async with asyncio.timeout(90):
+            while await last_watermark_ms(self.bench.bus, topic) < watermark_ms:
+                await self.let_it_work()
+
     async def let_it_work(self, seconds=0.002):
         await asyncio.sleep(seconds)
-        assert not self.task.done(), self.task.result()
+        for task in filter(None, (self.task, self._worker)):
+            assert not task.done(), task.result()
 
 
 @asynccontextmanager
@@ -101,6 +126,7 @@ async def run_pipeline(bench, monkeypatch):
         it = Pipeline(bench, port)
         monkeypatch.setattr(clock, "time", SimpleNamespace(time_ns=lambda: it.now_ms * 1_000_000))
         monkeypatch.setattr(clock, "asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0.002)))
+        monkeypatch.setattr(timekeeper, "MAX_SKEW_MS", LATEST_MS)  # the API server's clock does not follow
         monkeypatch.setattr(local_runner, "POLL_SECONDS", 0.002)
         taints = [{"key": "own", "effect": "NoSchedule"}]
         bench.plane.create(gpu_node(it.node, 3, spec={"taints": taints}))
@@ -109,5 +135,6 @@ async def run_pipeline(bench, monkeypatch):
             "tolerations": [{"operator": "Exists"}],
         }
         yield it
+        await it.stop_worker()
         it.task.cancel()
         await asyncio.gather(it.task, return_exceptions=True)
