@@ -4,7 +4,7 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo stack installs test lint bench bench-live soak fuzz schemas pins
+.PHONY: demo stack installs test lint bench bench-live soak faults fuzz schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
@@ -51,6 +51,10 @@ soak: .venv/.installed-dev
 # Fuzzes each parser for 30 CPU-seconds, with fresh seeds. ARGS='--help' lists the options.
 fuzz: .venv/.installed-dev
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
+
+# Injects over 200 faults into real processes and servers. ARGS='--help' lists the options.
+faults: .venv/.installed-dev
+	$(BIN)/python -m tests.faults.long $(ARGS)
 
 # Rewrites schemas/json/, the AsyncAPI document, the chart's values schema and the tables of docs/configuration.md
 # from the types. Fails if a schema has changed incompatibly.

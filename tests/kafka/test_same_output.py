@@ -1,9 +1,7 @@
-"""The same records give the same events and ledger through Kafka as in process, whatever goes wrong."""
+"""The same records give the same events and ledger through Kafka as in process."""
 
 import asyncio
 import csv
-import json
-import signal
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 from uuid import uuid4
@@ -104,10 +102,6 @@ def rows_of(path):
         return sorted([row[name] for name in COLUMNS] for row in csv.DictReader(file))
 
 
-def in_time_order(messages):
-    return sorted(messages, key=lambda message: json.loads(message.value)["watermark_ms"])
-
-
 def test_replay_through_kafka_writes_the_same_files(day, kafka, tmp_path):
     config = day.folder / "fallow.yaml"
     done = fallow(
@@ -116,52 +110,6 @@ def test_replay_through_kafka_writes_the_same_files(day, kafka, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     for name in ("events.jsonl", "jobs.jsonl", "ledger.csv"):
         assert (tmp_path / name).read_bytes() == (day.folder / name).read_bytes()
-
-
-def test_workers_and_the_ledger_killed_midway(pipeline):
-    pipeline.send([message for message in pipeline.messages if message.topic != pipeline.topics.samples])
-    samples = in_time_order(
-        message for message in pipeline.messages if message.topic == pipeline.topics.samples
-    )
-    quarter = len(samples) // 4
-    workers, ledger = [pipeline.start("worker"), pipeline.start("worker")], pipeline.start("ledger")
-
-    def feed(index):
-        """Returns as soon as there is new output, while the workers are still at work."""
-        before = pipeline.statements()
-        pipeline.send(samples[index * quarter : (index + 1) * quarter])
-        eventually(lambda: pipeline.statements() > before, "more statements")
-
-    feed(0)
-    workers[0].kill()
-    ledger.kill()
-    feed(1)
-    workers[1].kill()
-    last = pipeline.start("worker")
-    pipeline.start("ledger")
-    feed(2)
-    pipeline.send(samples[3 * quarter :])
-    pipeline.check()
-    last.terminate()
-    assert last.wait() == 0
-
-
-def test_a_worker_frozen_past_its_session_and_woken(pipeline):
-    messages = in_time_order(pipeline.messages)
-    frozen = pipeline.start("worker")
-    pipeline.start("ledger")
-    pipeline.send([m for m in messages if m.topic != pipeline.topics.samples])
-    samples = [m for m in messages if m.topic == pipeline.topics.samples]
-    pipeline.send(samples[: len(samples) // 2])
-    eventually(pipeline.statements, "the first statements")
-    frozen.send_signal(signal.SIGSTOP)
-    before = pipeline.statements()
-    pipeline.start("worker")
-    pipeline.send(samples[len(samples) // 2 : -8])
-    eventually(lambda: pipeline.statements() > before, "the second worker to take over")
-    frozen.send_signal(signal.SIGCONT)
-    pipeline.send(samples[-8:])
-    pipeline.check()
 
 
 @pytest.mark.parametrize("behind", ["lifecycle", "samples"])

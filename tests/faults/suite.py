@@ -1,0 +1,58 @@
+"""Runs scenarios side by side, and tells what they injected and compared."""
+
+import asyncio
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+from fallow.demo.recording import write_demo
+from tests.faults.day import Day
+from tests.faults.run import Run
+
+
+async def run_suite(plans, folder, seed):
+    """Each plan is a scenario, and how often to inject each fault in it. Returns their runs."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))  # most only wait for a server
+    recording, reading = cache(lambda: write_demo(folder / "day")), asyncio.Lock()
+    read = cache(lambda partitions: Day(*recording(), partitions))
+
+    copies = Counter()
+
+    async def days(partitions):
+        async with reading:
+            return await asyncio.to_thread(read, partitions)
+
+    async def carry_out(scenario, counts):
+        copies[scenario] += 1
+        run = Run(name := f"{scenario.__name__}-{copies[scenario]}", folder / name, seed)
+        try:
+            async with run.stack:
+                await scenario(run, days, counts)
+        except Exception:
+            run.failures.append(traceback.format_exc())
+        for evidence in run.evidence:
+            run.compared += evidence.sizes()
+            run.failures += evidence.differences()
+        run.note(f"ended with {len(run.failures)} failures" + "".join(f"\n{each}" for each in run.failures))
+        return run
+
+    return await asyncio.gather(*(carry_out(scenario, counts) for scenario, counts in plans))
+
+
+def report(runs):
+    injected, in_flight = (
+        sum((getattr(run, key) for run in runs), Counter()) for key in ("injected", "in_flight")
+    )
+    lines = [f"{'Fault':<56}{'Injected':>9}{'With work in flight':>22}"]
+    lines += [f"{kind:<56}{count:>9}{in_flight[kind]:>22}" for kind, count in sorted(injected.items())]
+    lines.append(f"{'All':<56}{injected.total():>9}{in_flight.total():>22}")
+    for run in runs:
+        verdict = (
+            f"FAILED, see {run.folder}" if run.failures else "equal to the replay, and the ledger verifies"
+        )
+        lines += ["", f"{run.name}, after {run.injected.total()} faults: {verdict}"]
+        lines += [f"  {count:>9,} {what}" for what, count in run.compared.items()]
+        lines += [f"  {count:>9,} exits of {why}" for why, count in sorted(run.exits.items())]
+        lines += [f"  {text}" for text in (*run.remarks, *run.failures)]
+    return "\n".join(lines)
