@@ -59,16 +59,10 @@ async def feed(settings: Settings) -> None:
 
 
 class _Watches(Watcher):
-    """They have no API server to lose."""
+    """With no API server there is nothing to watch, so they are always listed and healthy."""
 
     def __init__(self) -> None:
-        self.listeners = []
-
-    async def until_listed(self) -> None:
-        pass
-
-    def is_healthy(self) -> bool:
-        return True
+        self.listeners, self._watches = [], []
 
 
 class Simulation:

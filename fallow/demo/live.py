@@ -36,10 +36,7 @@ _END_MS = START_MS + DAY_MINUTES * MINUTE_MS
 
 def relayed_deeds() -> list[Reported]:
     """As the Kubernetes connector would relay them, for the savings."""
-    return [
-        Reported(time_ms=deed.sent_ms, sequence=-1 - index, control=deed)
-        for index, deed in enumerate(_deeds())
-    ]
+    return [Reported(time_ms=deed.sent_ms, control=deed) for deed in _deeds()]
 
 
 async def write_live_topics(bus: Bus, topics: Topics) -> None:
