@@ -340,6 +340,7 @@ def _executing(name, statement):
 
 
 STORES = {
+    "checkpoints": Store(checkpoints.FORMAT_VERSION, write_checkpoints, read_checkpoints, newer_checkpoints),
     "topics": Store(
         f"{sqlite_bus.FORMAT_VERSION}.{BATCH_VERSION}",
         write_topics,
