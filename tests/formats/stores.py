@@ -44,6 +44,7 @@ from sinks.reaper.live import Found
 from sinks.reaper.memory import Memory
 from streams import checkpoints
 from streams.local_runner import run_local
+from streams.stage import STAGES
 from tests.chat.world import SetClock, World
 from tests.ledger.two_months import two_months
 from tests.reclaim.cast import deployment
@@ -149,19 +150,34 @@ async def write_checkpoints(folder):
 
 
 async def read_checkpoints(folder):
-    """What a worker goes on to say. Wording may change, and what is decided and booked may not."""
+    """The state as loaded, and what a worker goes on to decide and book. Its wording may change."""
     with _bus(folder) as bus:
+        state = {kind.__name__: _plain(await kind.saved(bus, TOPICS, 0)) for kind in STAGES}
         await _fold(bus, END)
         assert await stored(bus, TOPICS.dead_letters) == []
         topics = *TOPICS.events, TOPICS.jobs, TOPICS.ledger
         events = [json.loads(message.value) for topic in topics for message in await stored(bus, topic)]
     decided = "since", "finding", "reason", "due", "entries"
-    return [
+    told = [
         {key: event[key] for key in ("type", "id", "subject", "time")}
         | {key: event["data"][key] for key in decided if key in event["data"]}
         for event in events
         if not event["data"].get("provisional")
     ]
+    return {"state": state, "told": told}
+
+
+def _plain(value):
+    """As JSON has it, but with every field named and sets in order."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {str(_plain(key)): _plain(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=str)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return json.loads(msgspec.json.encode(value))
 
 
 def newer_checkpoints(folder):
