@@ -36,6 +36,9 @@ class Pipeline:
     def is_healthy(self):
         return self.is_watching
 
+    def lists_of_places(self):
+        return 1
+
     def trouble(self):
         return "a watch is down"
 
