@@ -17,6 +17,7 @@ from streams.folds.reclaim.guards import obstacles
 from streams.folds.reclaim.lanes import lane_of, timed_steps
 from streams.folds.reclaim.spells import Spell
 from streams.folds.reclaim.workloads import Unit
+from streams.folds.window import highest, unpack
 
 _MOST_EVENTS = 20
 
@@ -104,11 +105,11 @@ def _evidence(known: Known) -> Iterator[str]:
     devices = known.holding.window.devices if known.holding else {}
     if not devices:
         yield "In the last minute its GPUs were not all measured throughout. Nothing is done to such a pod."
-    for device, minutes in devices.items():
-        memory_mib = [minute.memory_mib for minute in minutes if minute.memory_mib is not None]
-        memory = f", with up to {max(memory_mib):,.0f} MiB in use" if memory_mib else ""
-        peak = max(minute.peak for minute in minutes)
-        yield f"{device}: measured for the last {len(minutes)} min, peak activity {peak:.2%}{memory}."
+    for device, packed in devices.items():
+        minutes = unpack(packed)
+        memory_mib, count, peak = highest(minutes.memory_mib), len(minutes.peak), max(minutes.peak)
+        memory = "" if memory_mib is None else f", with up to {memory_mib:,.0f} MiB in use"
+        yield f"{device}: measured for the last {count} min, peak activity {peak:.2%}{memory}."
 
 
 def _rule_in_words(rule: Rule) -> str:

@@ -4,13 +4,13 @@ Nothing after this looks at a single sample.
 """
 
 from collections.abc import Iterable
-from itertools import repeat
-from typing import Any, NamedTuple
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from schemas.columns import Bools, Floats, Ints
+from schemas.columns import SIGNALS, Bools, Floats, Ints
 from schemas.samples import ACTIVITY_SIGNALS, Signal, Values, activity_of
 
 AT_REST_UNDER = 0.01  # of tensor and memory activity
@@ -60,10 +60,10 @@ def gist_of(standing: Iterable[tuple[Values, int]]) -> Gist:
     return Gist(measured_ms, peak, activity_ms, is_at_rest, peak_watts, peak_mib, last_mib)
 
 
-def table_of(values: list[Values], signal: Signal, rows: int) -> Floats:
-    """One signal of `values`, in that many rows of equal length."""
-    column = np.fromiter(map(dict.get, values, repeat(signal), repeat(ABSENT)), float, len(values))
-    return column.reshape(rows, -1)
+def table_of(values: list[Values]) -> Floats:
+    """With a row for each of SIGNALS."""
+    rows = (map(dict.get, values, repeat(signal), repeat(ABSENT)) for signal in SIGNALS)
+    return np.fromiter(chain.from_iterable(rows), float, len(SIGNALS) * len(values)).reshape(len(SIGNALS), -1)
 
 
 def gists_of(tables: dict[Signal, Floats], lengths_ms: Ints) -> Gists:
@@ -89,9 +89,3 @@ def gists_of(tables: dict[Signal, Floats], lengths_ms: Ints) -> Gists:
         peak_memory_mib=peak_of(tables["memory_mib"]),
         memory_mib=tables["memory_mib"][-1],
     )
-
-
-def or_none(values: Floats | Ints) -> list[Any]:
-    """With None for each that is absent."""
-    listed: list[Any] = np.where(values >= 0, values.astype(object), np.array(None)).tolist()
-    return listed

@@ -14,8 +14,8 @@ from schemas.columns import Bools, Column, Floats, Ints
 from schemas.lifecycle import Rules
 from schemas.samples import ACTIVITY_SIGNALS, FROZEN_AFTER_MS, Reading
 from streams.folds.devices import Device
-from streams.folds.gist import ACTIVITY_SCALE, AT_REST_UNDER, or_none
-from streams.folds.window import DeviceMinute, enough_activity_ms
+from streams.folds.gist import ABSENT, ACTIVITY_SCALE, AT_REST_UNDER, Gists
+from streams.folds.window import enough_activity_ms, pack
 
 
 class Minutes:
@@ -69,14 +69,11 @@ class Minutes:
             self._turns[key] = turns
         return self._turns[key]
 
-    def summaries(self, run: slice, threshold: float) -> list[DeviceMinute]:
-        """Of plain minutes."""
-        peaks = self._peaks[run]
-        spinning = self._is_at_rest[run] & (peaks >= threshold)
-        figures = peaks.tolist(), self._activity_ms[run].tolist(), spinning.tolist()
-        return list(
-            map(DeviceMinute, *figures, or_none(self._power_watts[run]), or_none(self._memory_mib[run]))
-        )
+    def summaries(self, run: slice, threshold: float) -> bytes:
+        """Of plain minutes, packed for a window."""
+        watts, mib = (np.fmax(each[run], ABSENT) for each in (self._power_watts, self._memory_mib))
+        gists = Gists(self._peaks[run], self._activity_ms[run], self._is_at_rest[run], watts, mib, mib)
+        return pack(gists, threshold)
 
     def catch_up(self, device: Device, run: slice) -> None:
         """Leaves the device as all the readings of these plain minutes would."""

@@ -16,17 +16,18 @@ from schemas.times import LATEST_MS, MINUTE_MS
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.devices import Device, Span
-from streams.folds.gist import Gist
+from streams.folds.gist import Gist, table_of
 from streams.folds.occupancy import Occupancy, Stretch
 from streams.folds.usage import Scales
-from streams.folds.window import DeviceMinute, Window
+from streams.folds.window import MINUTE_BYTES, Window
 
 Settled = tuple[Stretch, dict[str, list[Track]]]
 
 # The bits of a track's mood in a minute. The first is by the cluster's threshold, the others by its pod's.
 BUSY = 1
-STRONG = 2  # a window of such minutes gives no finding
-QUIET = 4  # a window of such minutes is idle
+WORKED = 2
+STRONG = 4  # a window of such minutes gives no finding
+QUIET = 8  # a window of such minutes is idle
 
 _LABELS, _FLAT_SINCE_MS = attrgetter("uuid", "instance", "slices", "holders"), attrgetter("flat_since_ms")
 
@@ -48,6 +49,8 @@ class Routine:
         self._labels = list(map(_LABELS, like))
         self._numbers = {each.device: number for number, each in enumerate(like)}
         self.devices = [devices[key] for key in self._numbers]
+        # A row for each of SIGNALS, of what stands for each device.
+        self.standing = table_of([each.standing[0][1] for each in self.devices])
         self._counted = [each for each in self.devices if "energy_mj" in each.standing[0][1]]
         self._pods = [
             (holding, self._tracks[uid], holding.ruling.applied_to(rules))
@@ -61,7 +64,7 @@ class Routine:
         )
         self.track_thresholds = np.array([own.threshold for _, _, own in self._measured], float)
         self._longest_window = max((own.window_minutes for _, _, own in self._pods), default=0)
-        self._windows: list[tuple[Window, list[DeviceMinute], int]] = []  # for each measured track
+        self._windows: list[tuple[Window, bytearray, int]] = []  # for each measured track
         self._moods: bytes | None = None
         self._calm_minutes = 0  # for which every track has been strong or quiet, and the same
 
@@ -85,23 +88,20 @@ class Routine:
                 device.read_ms, device.standing[0] = time_ms, (time_ms, reading.values)
                 device.count(time_ms, reading.values.get("energy_mj"))
 
-    def take(self, minutes: list[DeviceMinute], moods: bytes, end_ms: int) -> list[Found]:
-        """Takes a minute and a mood for each measured track. `books` and `scales` are then that minute's."""
+    def take(self, minutes: bytes, watts: list[float], moods: bytes, end_ms: int) -> list[Found]:
+        """Takes each measured track's minute, peak power and mood, and sets `books` and `scales`."""
         if moods != self._moods:
             self._change(moods)
-        for (window, kept, length), minute in zip(self._windows, minutes, strict=True):
-            kept.append(minute)
-            del kept[:-length]
-            if minute.power_watts and minute.power_watts > window.peak_power_watts:
-                window.peak_power_watts = minute.power_watts
+        at = 0
+        for (window, kept, most_bytes), peak_watts in zip(self._windows, watts, strict=True):
+            kept += minutes[at : (at := at + MINUTE_BYTES)]
+            del kept[:-most_bytes]
+            if peak_watts > window.peak_power_watts:
+                window.peak_power_watts = peak_watts
         self._calm_minutes += self._is_calm
         if self._calm_minutes > self._longest_window:
             return []  # each window is like the last
-        worked = {
-            holding.pod.uid
-            for (holding, _, rules), minute in zip(self._measured, minutes, strict=True)
-            if minute.peak >= rules.threshold
-        }
+        worked = {each[0].pod.uid for each, mood in zip(self._measured, moods, strict=True) if mood & WORKED}
         node, sharers, events = self._stretch.node, self._stretch.sharers, []
         for holding, _, rules in self._pods:
             events += findings.decide(holding, node, sharers, holding.pod.uid in worked, end_ms, rules)
@@ -112,7 +112,11 @@ class Routine:
             for holding, tracks, _ in self._pods:
                 holding.window.follow(tracks if all(track.spans for track in tracks) else [])
             self._windows = [
-                (holding.window, holding.window.devices.get(track.device, []), rules.window_minutes)
+                (
+                    holding.window,
+                    holding.window.devices.get(track.device, bytearray()),
+                    rules.window_minutes * MINUTE_BYTES,
+                )
                 for holding, track, rules in self._measured
             ]
         if self._moods is None or any(

@@ -23,6 +23,7 @@ from streams.folds.node import NodeFold, NodeOutput
 from streams.folds.node_state import NodeState
 from streams.folds.occupancy import Holding, Stretch
 from streams.folds.routine import settled_tracks, steady_until_ms
+from streams.folds.window import MINUTE_BYTES, unpack
 
 
 def fold_columns(
@@ -145,9 +146,9 @@ def _findings(
 
     found = []
     for low, high in pairwise([0, *(np.flatnonzero(may_turn) + 1).tolist()]):
-        minutes = {device: own[low:high] for device, own in summaries.items()}
+        minutes = {device: own[low * MINUTE_BYTES : high * MINUTE_BYTES] for device, own in summaries.items()}
         holding.window.take(minutes, tracks, rules, is_measured=len(devices) == len(tracks))
-        worked = any(own[-1].peak >= rules.threshold for own in minutes.values())
+        worked = any(unpack(own[-MINUTE_BYTES:]).peak[0] >= rules.threshold for own in minutes.values())
         end_ms = stretch.start_ms + high * MINUTE_MS
         for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules):
             found.append(Found(time_ms=end_ms - MINUTE_MS, event=event))

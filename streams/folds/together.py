@@ -12,12 +12,12 @@ import numpy as np
 from schemas.columns import SIGNALS, Floats, Ints
 from schemas.fleet import Found
 from schemas.lifecycle import Rules
-from schemas.samples import Scrape, Signal
+from schemas.samples import Scrape
 from schemas.times import MINUTE_MS
-from streams.folds.gist import ACTIVITY_SCALE, Gists, gists_of, or_none, table_of
-from streams.folds.routine import BUSY, QUIET, STRONG, Routine
+from streams.folds.gist import ACTIVITY_SCALE, Gists, gists_of, table_of
+from streams.folds.routine import BUSY, QUIET, STRONG, WORKED, Routine
 from streams.folds.usage import Meter
-from streams.folds.window import DeviceMinute
+from streams.folds.window import MINUTE_BYTES, pack
 
 
 class Turn(NamedTuple):
@@ -42,10 +42,9 @@ def fold_together(
 def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -> dict[str, list[Found]]:
     counts = [len(turn.routine.devices) for turn in turns]
     firsts = np.array([0, *accumulate(counts[:-1])])  # each node's first column
-    tables = _tables(turns)
-    has_same_signals = np.logical_and.reduce(
-        [((table >= 0) == (table[0] >= 0)).all(axis=0) for table in tables.values()]
-    )
+    cube = _cube(turns)
+    tables = dict(zip(SIGNALS, cube, strict=True))
+    has_same_signals = ((cube >= 0) == (cube[:, :1] >= 0)).all(axis=(0, 1))
     is_fit = np.logical_and.reduceat(has_same_signals, firsts)
     energy_mj = tables["energy_mj"]
     is_rising = np.logical_and.reduceat((np.diff(energy_mj, axis=0) > 0).all(axis=0), firsts)
@@ -59,12 +58,18 @@ def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -
     routines = [turn.routine for turn in turns]
     columns = _columns([each.track_devices for each in routines], firsts)
     thresholds = np.concatenate([each.track_thresholds for each in routines])
-    minutes, moods = _minutes(Gists._make(each[columns] for each in gists), thresholds, rules)
-    events, first = {}, 0
-    for (node, routine, scrapes), rises in zip(turns, is_rising.tolist(), strict=True):
-        own = slice(first, first := first + len(routine.track_devices))
+    of_tracks = Gists._make(each[columns] for each in gists)
+    minutes, moods = pack(of_tracks, thresholds), _moods(of_tracks, thresholds, rules)
+    watts, last = of_tracks.peak_power_watts.tolist(), cube[:, -1].copy()
+    events, high = {}, 0
+    for (node, routine, scrapes), first, rises in zip(
+        turns, firsts.tolist(), is_rising.tolist(), strict=True
+    ):
+        routine.standing = last[:, first : first + len(routine.devices)]
         routine.read(scrapes, is_rising=rises)
-        events[node] = routine.take(minutes[own], moods[own], start_ms + MINUTE_MS)
+        low, high = high, high + len(routine.track_devices)
+        own = minutes[low * MINUTE_BYTES : high * MINUTE_BYTES], watts[low:high], moods[low:high]
+        events[node] = routine.take(*own, start_ms + MINUTE_MS)
     if meter:
         columns = _columns([each.row_devices for each in routines], firsts)
         levels = [gists.activity_ms[columns], np.full(len(columns), MINUTE_MS), gists.memory_mib[columns]]
@@ -72,12 +77,13 @@ def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -
     return events
 
 
-def _tables(turns: list[Turn]) -> dict[Signal, Floats]:
-    """The first row is what stands from the minute before."""
-    values = [device.standing[0][1] for turn in turns for device in turn.routine.devices]
-    for scrapes in (rounds := list(zip(*(turn.scrapes for turn in turns), strict=True))):
-        values += [reading.values for scrape in scrapes for reading in scrape.readings]
-    return {signal: table_of(values, signal, 1 + len(rounds)) for signal in SIGNALS}
+def _cube(turns: list[Turn]) -> Floats:
+    """By signal, scrape and device. The first scrape is what stands from the minute before."""
+    rounds = [
+        table_of([reading.values for scrape in scrapes for reading in scrape.readings])
+        for scrapes in zip(*(turn.scrapes for turn in turns), strict=True)
+    ]
+    return np.stack([np.hstack([turn.routine.standing for turn in turns]), *rounds], axis=1)
 
 
 def _columns(devices: list[Ints], firsts: Ints) -> Ints:
@@ -86,13 +92,9 @@ def _columns(devices: list[Ints], firsts: Ints) -> Ints:
     return columns
 
 
-def _minutes(gists: Gists, thresholds: Floats, rules: Rules) -> tuple[list[DeviceMinute], bytes]:
-    """For each track, what its window takes in, and its mood."""
+def _moods(gists: Gists, thresholds: Floats, rules: Rules) -> bytes:
     worked = gists.peak >= thresholds
-    spinning = worked & gists.is_at_rest
     is_enough = gists.activity_ms >= np.rint(thresholds * ACTIVITY_SCALE).astype(np.int64) * MINUTE_MS
-    moods = BUSY * (gists.peak >= rules.threshold) + STRONG * (worked & is_enough & ~spinning)
-    moods += QUIET * ~(worked | is_enough)
-    figures = gists.peak.tolist(), gists.activity_ms.tolist(), spinning.tolist()
-    minutes = map(DeviceMinute, *figures, or_none(gists.peak_power_watts), or_none(gists.peak_memory_mib))
-    return list(minutes), moods.astype(np.uint8).tobytes()
+    moods = BUSY * (gists.peak >= rules.threshold) + WORKED * worked
+    moods += STRONG * (worked & is_enough & ~gists.is_at_rest) + QUIET * ~(worked | is_enough)
+    return moods.astype(np.uint8).tobytes()

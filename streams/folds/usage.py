@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from math import fsum
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from schemas.usage import Census, Load, NodeUsage, PodUsage, measured_of
 from streams.folds.attribution import Track
 from streams.folds.books import Books
 from streams.folds.devices import Device
-from streams.folds.gist import ABSENT, ACTIVITY_SCALE, Gist, or_none
+from streams.folds.gist import ABSENT, ACTIVITY_SCALE, Gist
 from streams.folds.occupancy import Stretch
 
 _DIGITS = 6  # of a card, so that sevenths still add up
@@ -97,9 +98,9 @@ class Meter:
                 PodUsage,
                 [uid for each in scales for uid in each.uids],
                 [cards for each in scales for cards in each.cards],
-                or_none(gpu_percents),
-                or_none(memory_percents),
-                or_none(np.where(with_memory > 0, np.rint(used_mib), ABSENT).astype(np.int64)),
+                _or_none(gpu_percents),
+                _or_none(memory_percents),
+                _or_none(np.where(with_memory > 0, np.rint(used_mib), ABSENT).astype(np.int64)),
             )
         )
         loads, nodes, first = sums[:4, ends - 1], [], 0
@@ -148,6 +149,12 @@ def _sums(scales: list[Scales], levels: Floats, firsts: Ints, count: int) -> Flo
 def _percents(sums: Floats, cards: Floats) -> Floats:
     percents: Floats = np.divide(sums, cards, out=np.full(len(sums), ABSENT), where=cards > 0)
     return percents.round(1)
+
+
+def _or_none(values: Floats | Ints) -> list[Any]:
+    """With None for each that is absent."""
+    listed: list[Any] = np.where(values >= 0, values.astype(object), np.array(None)).tolist()
+    return listed
 
 
 def _total(loads: Floats) -> Load:

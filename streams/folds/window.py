@@ -1,49 +1,69 @@
 """A pod's last few minutes, and the finding that they support."""
 
-from collections.abc import Iterable
-from operator import attrgetter
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct, field
 
+from schemas.columns import Floats
 from schemas.events import Evidence, Finding, GpuEvidence
 from schemas.lifecycle import Rules
 from schemas.times import MINUTE_MS
 from streams.folds.attribution import Track
-from streams.folds.gist import ACTIVITY_SCALE, Gist
+from streams.folds.gist import ACTIVITY_SCALE, Gist, Gists
 
-_PEAK, _ACTIVITY_MS = attrgetter("peak"), attrgetter("activity_ms")
+# Minutes are kept packed. As objects they would be most of a worker's memory, and of a checkpoint's cost.
+_PACKED = struct.Struct("<dq?dd")
+_ROW = np.dtype("<f8,<i8,?,<f8,<f8")
+MINUTE_BYTES = _PACKED.size
 
 
-class DeviceMinute(Struct, array_like=True, gc=False):
-    peak: float
-    activity_ms: int  # activity, in parts of ACTIVITY_SCALE, times milliseconds
-    spinning: bool  # busy, with tensor cores and memory at rest
-    power_watts: float | None
-    memory_mib: float | None
+class DeviceMinutes(NamedTuple):
+    """Oldest first."""
+
+    peak: Sequence[float]
+    activity_ms: Sequence[int]  # activity, in parts of ACTIVITY_SCALE, times milliseconds
+    spinning: Sequence[bool]  # busy, with tensor cores and memory at rest
+    power_watts: Sequence[float]  # the peak, or ABSENT
+    memory_mib: Sequence[float]  # likewise
+
+
+def pack(gists: Gists, threshold: float | Floats) -> bytes:
+    spinning = gists.is_at_rest & (gists.peak >= threshold)
+    columns = [gists.peak, gists.activity_ms, spinning, gists.peak_power_watts, gists.peak_memory_mib]
+    return np.rec.fromarrays(columns, dtype=_ROW).tobytes()
+
+
+def unpack(packed: bytes | bytearray) -> DeviceMinutes:
+    """Of one minute or more."""
+    return DeviceMinutes._make(zip(*_PACKED.iter_unpack(packed), strict=True))
 
 
 class Window(Struct):
     """Consecutive minutes in which all of a pod's devices were measured throughout."""
 
-    devices: dict[str, list[DeviceMinute]] = field(default_factory=dict)
+    devices: dict[str, bytearray] = field(default_factory=dict)
     peak_power_watts: float = 0.0  # of any of its devices, over the pod's life
 
     def add(self, tracks: list[Track], rules: Rules) -> None:
-        minutes = {track.device: [_minute_of(track.gist, rules)] for track in tracks}
-        self.take(
-            minutes, tracks, rules, is_measured=all(each.gist.measured_ms == MINUTE_MS for each in tracks)
-        )
+        minutes = {track.device: _pack_one(track.gist, rules) for track in tracks}
+        is_measured = all(each.gist.measured_ms == MINUTE_MS for each in tracks)
+        self.take(minutes, tracks, rules, is_measured=is_measured)
 
     def take(
-        self, minutes: dict[str, list[DeviceMinute]], tracks: list[Track], rules: Rules, *, is_measured: bool
+        self, minutes: dict[str, bytes], tracks: list[Track], rules: Rules, *, is_measured: bool
     ) -> None:
         """`minutes` sum up the tracks by device, for one minute or for several that were measured alike."""
-        watts = [minute.power_watts or 0.0 for own in minutes.values() for minute in own]
-        self.peak_power_watts = max([self.peak_power_watts, *watts])
+        if minutes:
+            self.peak_power_watts = max(
+                self.peak_power_watts, *unpack(b"".join(minutes.values())).power_watts
+            )
         self.follow(tracks if is_measured else [])
         for device, kept in self.devices.items():
             kept += minutes[device]
-            del kept[: -rules.window_minutes]
+            del kept[: -rules.window_minutes * MINUTE_BYTES]
 
     def follow(self, tracks: list[Track]) -> None:
         """Starts anew, unless these are the devices that it has."""
@@ -51,42 +71,36 @@ class Window(Struct):
         if len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
             self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
         if (devices := {track.device for track in tracks}) != self.devices.keys():
-            self.devices = {device: [] for device in sorted(devices)}
+            self.devices = {device: bytearray() for device in sorted(devices)}
 
     def is_whole(self, rules: Rules) -> bool:
         """Every device has as many minutes as any other."""
-        return len(next(iter(self.devices.values()), ())) == rules.window_minutes
+        return len(next(iter(self.devices.values()), b"")) == rules.window_minutes * MINUTE_BYTES
 
     def finding(self, rules: Rules) -> Finding | None:
         if not self.is_whole(rules):
             return None
+        devices = list(map(unpack, self.devices.values()))
+        if all(max(each.peak) < rules.threshold for each in devices):
+            return "idle"
         enough = enough_activity_ms(rules.threshold, rules.window_minutes)
-        is_quiet, is_underused, is_spinning = True, False, True
-        for minutes in self.devices.values():
-            # For most devices that work, the last minute alone settles all three.
-            last = minutes[-1]
-            if is_quiet:
-                is_quiet = last.peak < rules.threshold and max(map(_PEAK, minutes)) < rules.threshold
-            if last.activity_ms < enough and not is_underused:
-                is_underused = sum(map(_ACTIVITY_MS, minutes)) < enough
-            if is_spinning:
-                is_spinning = last.spinning and all(map(self._is_stalled, minutes))
-        return "idle" if is_quiet else "underused" if is_underused else "stalled" if is_spinning else None
-
-    def _is_stalled(self, minute: DeviceMinute) -> bool:
-        return minute.spinning and (minute.power_watts or 0.0) < self.peak_power_watts / 2
+        if any(sum(each.activity_ms) < enough for each in devices):
+            return "underused"
+        if all(all(each.spinning) and max(each.power_watts) < self.peak_power_watts / 2 for each in devices):
+            return "stalled"
+        return None
 
     def evidence(self, rules: Rules) -> Evidence:
         full = ACTIVITY_SCALE * rules.window_minutes * MINUTE_MS
         devices = [
             GpuEvidence(
                 device=device,
-                peak_percent=_percent(max(minute.peak for minute in minutes)),
-                mean_percent=_percent(sum(minute.activity_ms for minute in minutes) / full),
-                peak_memory_mib=_highest(minute.memory_mib for minute in minutes),
-                peak_power_watts=_highest(minute.power_watts for minute in minutes),
+                peak_percent=_percent(max(minutes.peak)),
+                mean_percent=_percent(sum(minutes.activity_ms) / full),
+                peak_memory_mib=highest(minutes.memory_mib),
+                peak_power_watts=highest(minutes.power_watts),
             )
-            for device, minutes in self.devices.items()
+            for device, minutes in zip(self.devices, map(unpack, self.devices.values()), strict=True)
         ]
         return Evidence(rules.window_minutes, _percent(rules.threshold), devices)
 
@@ -96,17 +110,13 @@ def enough_activity_ms(threshold: float, window_minutes: int) -> int:
     return round(threshold * ACTIVITY_SCALE) * window_minutes * MINUTE_MS
 
 
-def _minute_of(gist: Gist, rules: Rules) -> DeviceMinute:
-    watts, mib = gist.peak_power_watts, gist.peak_memory_mib
+def highest(values: Sequence[float]) -> float | None:
+    return peak if (peak := max(values)) >= 0 else None
+
+
+def _pack_one(gist: Gist, rules: Rules) -> bytes:
     spinning = gist.is_at_rest and gist.peak >= rules.threshold
-    return DeviceMinute(
-        gist.peak, gist.activity_ms, spinning, watts if watts >= 0 else None, mib if mib >= 0 else None
-    )
-
-
-def _highest(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return max(present) if present else None
+    return _PACKED.pack(gist.peak, gist.activity_ms, spinning, gist.peak_power_watts, gist.peak_memory_mib)
 
 
 def _percent(ratio: float) -> float:
