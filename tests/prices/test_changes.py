@@ -108,7 +108,10 @@ async def test_the_live_connector_dates_the_change(tmp_path, monkeypatch, runs, 
         for run in runs:
             minutes += run
             watcher = SimpleNamespace(
-                listeners=[], is_healthy=lambda: True, until_listed=lambda: asyncio.sleep(0)
+                listeners=[],
+                is_healthy=lambda: True,
+                until_listed=lambda: asyncio.sleep(0),
+                lists_of_places=lambda: 1,
             )
             live = connector.KubernetesConnector(
                 settings, bus, watcher, Writer(bus, topics, topics.lifecycle, [0])
