@@ -279,7 +279,7 @@ async def real_time(run, _days, counts):
             for _ in range(_IDLE_PODS_A_MINUTE):
                 await lab.add_pod("idle", 0)
             await asyncio.sleep(60)
-        await lanes[1]  # while the scraper keeps failing, no pod may count as idle for long enough
+        await asyncio.gather(*lanes[:2])  # while samples keep failing, no pod counts as idle for long enough
         for life in lab.named("idle"):
 
             async def is_gone(life=life):
