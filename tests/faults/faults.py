@@ -1,8 +1,12 @@
 """The faults that are injected while the simulated day goes through a pipeline."""
 
 import asyncio
+import os
 import signal
+import sqlite3
+from contextlib import closing
 
+from fallow.storage import topics_file
 from tests.faults.rig import Missed
 from tests.faults.run import until
 
@@ -97,18 +101,25 @@ async def stop_postgresql(rig):
 
 
 async def fill_ledgers_disk(rig):
-    await _fill_disk(rig, "the ledger", booking=True)
+    await rig.midway(booking=True)
+    await _fill_disk(rig, "the ledger")
 
 
 async def fill_single_process_disk(rig):
-    await _fill_disk(rig, "the single process", booking=rig.run.chance.random() < 0.3)
+    """No input can be added to a full disk, so the process is held still until it has some to fold."""
+    with closing(sqlite3.connect(topics_file(rig.probe.settings), timeout=60)) as topics:
+        topics.execute("BEGIN IMMEDIATE")  # so that it is not stopped with the lock in its hand
+        rig.ledger.send(signal.SIGSTOP)
+        os.waitid(os.P_PID, rig.ledger.process.pid, os.WSTOPPED)
+    await rig.feed_ahead()
+    await _fill_disk(rig, "the single process")
 
 
-async def _fill_disk(rig, name, *, booking):
+async def _fill_disk(rig, name):
     """It counts only once a write has failed."""
     has_failed = rig.ledger.listener("disk is full|disk I/O error|No space left|File too large")
-    await rig.midway(booking=booking)
     with rig.disk.full(rig.ledger):
+        rig.ledger.send(signal.SIGCONT)
 
         async def is_decided():
             return has_failed() or await rig.is_at_rest()

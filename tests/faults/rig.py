@@ -74,6 +74,11 @@ class Rig:
         self._feeding = self.run.in_background(self._feed(self._thirds_ms.popleft(), slowly=True))
         return not (await probe.has_booked_all() if booking else self._has_folded_all())
 
+    async def feed_ahead(self):
+        """Instead of `midway`, for a pipeline that is held still."""
+        await self._feed(self._thirds_ms[1])
+        self._feeding = self.run.in_background(self._feed(self._thirds_ms[2], slowly=True))
+
     async def until_folded(self, what):
         """Of the whole slice, so of input that came after the fault too."""
         self._hurry.set()
