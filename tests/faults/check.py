@@ -51,7 +51,7 @@ class Evidence:
             differences += [f"{topic}: a repeat of {event_id} is not like the first" for event_id in unlike]
             decided = [event for event in events if event.get("type") not in REAPERS_TYPES]
             wanted = [json.loads(value) for value in replayed.messages[topic, 0]]
-            pairs = enumerate(zip_longest(decided, wanted))
+            pairs = enumerate(zip_longest(*(sorted(each, key=_is_sent_late) for each in (decided, wanted))))
             if first := next(((index, pair) for index, pair in pairs if pair[0] != pair[1]), None):
                 index, (has, should) = first
                 differences.append(f"{topic}: event {index} is {has}, and in the replay {should}")
@@ -136,6 +136,14 @@ def each_once(values):
         if first.setdefault(event_id, value) != value:
             unlike.append(event_id)
     return [json.loads(value) for value in first.values()], unlike
+
+
+def _is_sent_late(event):
+    """The ledger topic has two writers, each in its own order. These are the consolidation stage's."""
+    kind = event.get("type")
+    return kind == "fallow.ledger.saving" or (
+        kind == "fallow.ledger.gap" and event["data"]["source"] == "karpenter"
+    )
 
 
 def _inputs(topics):
