@@ -10,6 +10,8 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import uvloop
+
 from fallow.logs import is_logging_json
 from fallow.text import printable
 from schemas.errors import FallowError
@@ -37,6 +39,8 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
         except asyncio.CancelledError:
             return None
 
+    # As a policy, so that Faust's consumer thread gets such a loop too.
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     return asyncio.run(supervise())
 
 

@@ -34,7 +34,7 @@ from streams import checkpoints
 from streams.stage import STAGES, Stage
 from streams.waiting import WaitNotices
 
-_LOOK_SECONDS = 1  # for what wakes nobody, such as a crash inside Faust
+_LOOK_SECONDS = 5  # for what wakes nobody, such as a crash inside Faust
 # The broker answers a fetch as soon as it has a record. Until then, nothing else can be asked of it.
 _SHORT_FETCH_MS, _LONG_FETCH_MS = 100, 2000
 _CHECKPOINT_PHASE_SECONDS = 15  # into the minute: after the last one was folded, and before the next scrape
@@ -258,7 +258,7 @@ async def run_faust(
                         progress(last.folded_until_ms)
                     if until_ms is not None and last.folded_until_ms >= until_ms:
                         return
-                await worker.moved.wait_at_most(_LOOK_SECONDS)
+                await worker.moved.wait_at_most(min(_LOOK_SECONDS, settings.checkpoint_every.seconds or 1))
         finally:
             starting.cancel()
             with suppress(TimeoutError):

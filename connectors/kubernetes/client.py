@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies
 
 import aiohttp
 import msgspec
@@ -142,5 +143,7 @@ async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
             f"cannot load Kubernetes credentials from {kubeconfig or 'the service account'}: {reason} "
             "Set kubernetes.kubeconfig in the config, or KUBECONFIG."
         ) from error
+    # Else aiohttp looks for a proxy and a .netrc in two threads, at each request.
+    configuration.trust_env = bool(getproxies().keys() - {"no"})
     async with client.ApiClient(configuration) as api:
         yield Kubernetes(api)

@@ -27,8 +27,8 @@ from schemas.times import MINUTE_MS, SECOND_MS, format_time
 
 log = logging.getLogger(__name__)
 
-WRITE_EVERY_MS = 5 * SECOND_MS
-_GAP_MS = 3 * WRITE_EVERY_MS  # a longer silence is declared: a watch was down, or the process stood still
+WRITE_EVERY_MS = 10 * SECOND_MS
+_GAP_MS = 20 * SECOND_MS  # a longer silence is declared: a watch was down, or the process stood still
 _LONGEST_HOLD_MS = 15 * MINUTE_MS
 _MOST_HELD_SIGHTINGS = 100_000
 

@@ -9,7 +9,8 @@ from schemas import metrics, readiness
 from schemas.bus import Bus
 from schemas.settings import Settings
 
-EVERY_SECONDS = 2
+EVERY_SECONDS = 10  # as often as a kubelet asks by default
+RETRY_SECONDS = 2
 PATIENCE_SECONDS = 5
 
 
@@ -54,8 +55,9 @@ async def keep_probing(check: str, place: str, ask: Callable[[], Coroutine[Any, 
             await asking
         except Exception as error:  # whether it is the end of the process is for the roles to say
             readiness.fail(check, f"{place}: {str(error) or 'timed out'}")
+            await asyncio.sleep(RETRY_SECONDS)
         else:
             readiness.confirm(check)
+            await asyncio.sleep(EVERY_SECONDS)
         finally:
             asking.cancel()
-        await asyncio.sleep(EVERY_SECONDS)

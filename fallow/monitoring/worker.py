@@ -19,7 +19,7 @@ from streams.stage import Stage
 log = logging.getLogger(__name__)
 
 _LAGS_EVERY_SECONDS = 1
-_COUNT_EVERY_SECONDS = 1
+_COUNT_EVERY_SECONDS = 1  # at most
 _STALE_AFTER_MS = 10 * MINUTE_MS
 
 
@@ -31,6 +31,7 @@ class WorkerGauges:
         self._max_lag_ms = usual_lag_ms + _STALE_AFTER_MS
         self.stages: set[Stage] = set()
         self._shown_at = 0.0
+        self._is_shown = asyncio.Event()
         self._started_ms = now_ms()
         self._counts: dict[Stage, tuple[int, Gauges]] = {}  # each with how far the stage had folded
 
@@ -39,9 +40,12 @@ class WorkerGauges:
         if self.stages != set(stages) or time.monotonic() - self._shown_at >= _LAGS_EVERY_SECONDS:
             self.stages, self._shown_at = set(stages), time.monotonic()
             self._publish()
+        self._is_shown.set()
 
     async def run(self) -> None:
         while True:
+            await self._is_shown.wait()
+            self._is_shown.clear()
             await self.count()
             await asyncio.sleep(_COUNT_EVERY_SECONDS)
 

@@ -57,7 +57,7 @@ class Reaper:
         self._due_ms: dict[str, int] = {}  # by chore
         # Spells that may have been carried out without being told, and until when that may still happen.
         self._doubts_ms: dict[str, int] = {}
-        self._watermark_ms = 0
+        self._watermark_ms = self._relay_end = 0
         self._started_ms = clock()
 
     async def start(self) -> None:
@@ -104,7 +104,9 @@ class Reaper:
 
     async def _refresh(self) -> None:
         """The watermark first: it then vouches that no event before it is still unread."""
-        self._watermark_ms = await last_watermark_ms(self._bus, self._settings.topics().relay)
+        relay = self._settings.topics().relay
+        if (end := await self._bus.end_offset(relay, 0)) != self._relay_end:
+            self._watermark_ms, self._relay_end = await last_watermark_ms(self._bus, relay), end
         await self._memory.catch_up()
         while self._memory.surges:
             action = self._memory.surges.pop(0)

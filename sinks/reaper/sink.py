@@ -14,7 +14,7 @@ from sinks.reaper.reaper import Reaper
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 2
+_POLL_SECONDS = 5
 _RESTART_SECONDS = 30
 
 
