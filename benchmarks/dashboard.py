@@ -108,7 +108,7 @@ class Fleet:
             return {"gpu": self.rng.uniform(0.3, 1) * works, "memory_mib": 30_000.0 * bool(holder)}
 
         return [
-            Scrape(
+            Scrape.of(
                 time_ms,
                 node,
                 [

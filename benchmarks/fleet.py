@@ -153,7 +153,7 @@ class Fleet:
                         "dram": round(0.4 * load, 6),
                     }
                     readings.append(Reading(uuids[card], values, holders=place.holders))
-            scrapes.append(Scrape(time_ms + int(500 * noise()), node, readings))
+            scrapes.append(Scrape.of(time_ms + int(500 * noise()), node, readings))
         return scrapes
 
     def _role(self, index):

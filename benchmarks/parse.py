@@ -8,6 +8,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,7 +19,7 @@ from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import identify
 from schemas.dead_letters import DeadLetter
-from schemas.samples import Scrape
+from schemas.samples import ROW, Scrape
 
 CARDS_PER_NODE = 8
 _TIME_MS = 1_790_000_000_000
@@ -48,6 +49,7 @@ _SIMULATED: dict[str, float] = {
     "PROF_PCIE_RX_BYTES": 10**9,
 }
 
+Reader = Callable[[bytes], list[Scrape]]
 Parser = Callable[[bytes, Samples], None]
 
 
@@ -87,18 +89,22 @@ def to_scrapes(parse: Parser, body: bytes) -> list[Scrape]:
     return samples.scrapes(lambda series, _: series.hostname, _TIME_MS)
 
 
-def exporter_parser() -> Parser:
+def exporter_reader() -> Reader:
     """As the scraper reads one exporter, remembering its layout."""
-    return ExporterParser(_FIELDS).parse
+    parser = ExporterParser(_FIELDS)
+
+    def read(body: bytes) -> list[Scrape]:
+        scrape = parser.scrape(body, "node", _TIME_MS)
+        return [scrape] if scrape else to_scrapes(parser.parse, body)
+
+    return read
 
 
-def samples_per_cpu_second(parsers: list[Parser], bodies: list[bytes]) -> float:
+def samples_per_cpu_second(readers: list[Reader], bodies: list[bytes]) -> float:
     exposition.cached_series.cache_clear()
     began_seconds = time.process_time()
     count = sum(
-        len(scrape.readings)
-        for parse, body in zip(cycle(parsers), bodies)
-        for scrape in to_scrapes(parse, body)
+        len(scrape.values) // ROW.size for read, body in zip(cycle(readers), bodies) for scrape in read(body)
     )
     return count / (time.process_time() - began_seconds)
 
@@ -116,14 +122,18 @@ def main() -> None:
         raise SystemExit("the parsers disagree")
 
     print(f"Simulated: {arguments.nodes} nodes of {CARDS_PER_NODE} cards with {len(_SIMULATED)} fields each")
-    churned = [exporter_parser() for _ in range(arguments.nodes + 1)]  # out of step, so no layout ever fits
-    for name, parsers, share in (
-        ("Fallow, live scrapes", [exporter_parser() for _ in range(arguments.nodes)], bodies),
+    churned = [exporter_reader() for _ in range(arguments.nodes + 1)]  # out of step, so no layout ever fits
+    for name, readers, share in (
+        ("Fallow, live scrapes", [exporter_reader() for _ in range(arguments.nodes)], bodies),
         ("Fallow, labels change each time", churned, bodies),
-        ("Fallow, a recording's lines", [parse_with_fallow], bodies),
-        ("prometheus-client", [parse_with_prometheus_client], bodies[: 2 * arguments.nodes]),
+        ("Fallow, a recording's lines", [partial(to_scrapes, parse_with_fallow)], bodies),
+        (
+            "prometheus-client",
+            [partial(to_scrapes, parse_with_prometheus_client)],
+            bodies[: 2 * arguments.nodes],
+        ),
     ):
-        print(f"{name:<32}{samples_per_cpu_second(parsers, share):>9,.0f} GPU samples per CPU-second")
+        print(f"{name:<32}{samples_per_cpu_second(readers, share):>9,.0f} GPU samples per CPU-second")
 
 
 if __name__ == "__main__":

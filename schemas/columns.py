@@ -1,18 +1,16 @@
 """A device's readings as arrays, for a history that is too long to take one sample at a time."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from schemas.samples import Holder, Reading, Signal
+from schemas.samples import SIGNALS, Holder, Reading, Signal
 
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
-
-SIGNALS: tuple[Signal, ...] = get_args(Signal)
 
 
 class Labels(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 import yaml
@@ -20,15 +20,22 @@ from schemas.karpenter import KarpenterLine
 from schemas.ledger_events import LedgerEvent
 from schemas.lifecycle import LifecycleRecord
 from schemas.objects import ObjectRecord
-from schemas.samples import Scrape
+from schemas.samples import DeviceLabels, Scrape
 from schemas.stranded import StrandedEvent
 from schemas.usage import Census, Consumption, NodeUsage
 
 FOLDER = Path(__file__).parent / "json"
 ASYNCAPI = FOLDER.parent / "asyncapi.yaml"
 
+# As a subscriber sees it. Fallow decodes its devices only when they change.
+_PUBLISHED_SCRAPE: Any = msgspec.defstruct(
+    "Scrape",
+    list((get_type_hints(Scrape, include_extras=True) | {"devices": list[DeviceLabels]}).items()),
+    namespace={"__doc__": Scrape.__doc__},
+)
+
 MESSAGE_TYPES: dict[str, Any] = {
-    "samples": Batch[Scrape],
+    "samples": Batch[_PUBLISHED_SCRAPE],
     "lifecycle": Batch[LifecycleRecord],
     "objects": Batch[ObjectRecord],
     "karpenter": Batch[KarpenterLine],

@@ -1,8 +1,13 @@
 """Records of the samples topic: how hard each GPU worked."""
 
-from typing import Annotated, Literal
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from math import nan
+from typing import Annotated, Literal, Self, get_args
 
-from msgspec import Meta, Struct
+import msgspec
+from msgspec import Meta, Raw, Struct
 
 from schemas.times import MINUTE_MS, Instant
 
@@ -12,8 +17,11 @@ FROZEN_AFTER_MS = 3 * MINUTE_MS  # of an energy counter that stays flat
 Signal = Literal[
     "gpu", "graphics", "sm", "encoder", "decoder", "tensor", "dram", "memory_mib", "power_watts", "energy_mj"
 ]
+SIGNALS: tuple[Signal, ...] = get_args(Signal)
 ACTIVITY_SIGNALS: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
-Values = dict[Signal, Annotated[float, Meta(ge=0, le=1e15)]]
+Values = dict[Signal, float]
+HIGHEST_VALUE = 1e15
+ROW = struct.Struct(f"<{len(SIGNALS)}d")  # one device's values, in the order of SIGNALS
 Slices = Annotated[int, Meta(ge=0, le=9)]
 
 
@@ -33,6 +41,10 @@ def sees_compute(values: Values, *, is_instance: bool) -> bool:
     return "graphics" in values or "sm" in values or ("gpu" in values and not is_instance)
 
 
+def device_key(uuid: str, instance: str) -> str:
+    return f"{uuid}/{instance}" if instance else uuid
+
+
 class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
     """A pod or DRA claim that the exporter names as holding a device. Only Kubernetes can confirm it."""
 
@@ -44,18 +56,31 @@ class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
     device: str = ""  # its name in its ResourceSlice
 
 
-class Reading(Struct, omit_defaults=True, gc=False):
-    """One card or MIG instance at one instant. A signal that was absent or out of range is left out."""
+class DeviceLabels(Struct, omit_defaults=True, gc=False):
+    """Which card or MIG instance it is, and who holds it."""
 
     uuid: str
-    values: Values
     instance: str = ""  # of MIG; empty for a whole card
     slices: Slices = 0  # compute slices of that instance, where its profile says
     holders: tuple[Holder, ...] = ()
 
     @property
     def device(self) -> str:
-        return f"{self.uuid}/{self.instance}" if self.instance else self.uuid
+        return device_key(self.uuid, self.instance)
+
+
+class Reading(Struct, gc=False):
+    """One card or MIG instance at one instant. A signal that was absent or out of range is left out."""
+
+    uuid: str
+    values: Values
+    instance: str = ""
+    slices: int = 0
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def device(self) -> str:
+        return device_key(self.uuid, self.instance)
 
     def merge(self, other: "Reading") -> None:
         """Takes in another row for the same device and instant.
@@ -69,9 +94,46 @@ class Reading(Struct, omit_defaults=True, gc=False):
         self.holders = tuple(sorted({*self.holders, *other.holders}))
 
 
+_decode_labels = msgspec.json.Decoder(list[DeviceLabels]).decode
+
+
+def pack_values(rows: Iterable[Values]) -> bytes:
+    return b"".join([ROW.pack(*map(row.get, SIGNALS, repeat(nan))) for row in rows])
+
+
 class Scrape(Struct, gc=False):
-    """Readings from one node at one instant."""
+    """One node's devices at one instant.
+
+    `values` has ten little-endian doubles for each device: gpu, graphics, sm, encoder, decoder, tensor, dram,
+    memory_mib, power_watts and energy_mj. One that is NaN, or outside 0 to 1e15, is absent.
+    """
 
     time_ms: Instant
     node: str
-    readings: list[Reading]
+    # DeviceLabels, left as JSON. Most scrapes have those of the one before, and need only be compared.
+    devices: Raw
+    values: bytes
+
+    @classmethod
+    def of(cls, time_ms: int, node: str, readings: Sequence[Reading]) -> Self:
+        labels = [DeviceLabels(each.uuid, each.instance, each.slices, each.holders) for each in readings]
+        return cls(time_ms, node, Raw(msgspec.json.encode(labels)), pack_values(r.values for r in readings))
+
+    def labels(self) -> list[DeviceLabels]:
+        return _decode_labels(self.devices)
+
+    def readings(self) -> list[Reading]:
+        return [
+            Reading(
+                each.uuid,
+                {
+                    name: value
+                    for name, value in zip(SIGNALS, row, strict=True)
+                    if 0 <= value <= HIGHEST_VALUE
+                },
+                each.instance,
+                each.slices,
+                each.holders,
+            )
+            for each, row in zip(self.labels(), ROW.iter_unpack(self.values), strict=True)
+        ]

@@ -161,10 +161,11 @@ class Inbox:
             faults.append((f"the message is larger than {MAX_MESSAGE_BYTES // 2**20} MiB", message))
             return None
         try:
-            self._check_version(msgspec.json.decode(message, type=_Version).version)
             try:
                 batch: Batch[Any] = self._decode_batch(message)
+                self._check_version(batch.version)
             except msgspec.ValidationError:
+                self._check_version(msgspec.json.decode(message, type=_Version).version)
                 batch = self._salvage(message, faults)
             if 0 <= batch.writer < len(self._watermarks_ms):
                 return batch

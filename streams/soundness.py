@@ -7,10 +7,15 @@ from typing import Any
 
 from schemas.fleet import Account, Found, Tally, Terms
 from schemas.lifecycle import Node
+from schemas.samples import ROW, Scrape
 from schemas.times import HOUR_MS, parse_time
 
 # Pods may share each part in 100,000 pieces, and an hour of those in milliseconds must fit in 64 bits.
 MOST_NODE_PARTS = 25_000_000
+_MOST_KNOWN_LABELS = 30_000
+
+# How many devices the labels with this hash name, so that a node's are decoded only when they change.
+_device_counts: dict[int, int] = {}
 
 
 def fault_of(record: object) -> str | None:
@@ -22,6 +27,19 @@ def _of_node(node: Node) -> str | None:
     parts = node.cards * node.card_slices * lcm(*(pool.replicas for pool in node.pools.values()))
     if parts > MOST_NODE_PARTS:
         return f"the node's cards, slices and replicas divide it into more than {MOST_NODE_PARTS:,} parts"
+    return None
+
+
+def _of_scrape(scrape: Scrape) -> str | None:
+    if (key := hash(bytes(scrape.devices))) not in _device_counts:
+        if len(_device_counts) >= _MOST_KNOWN_LABELS:
+            _device_counts.clear()
+        try:
+            _device_counts[key] = len(scrape.labels())
+        except (ValueError, RecursionError) as error:
+            return f"devices: {error}"
+    if len(scrape.values) != _device_counts[key] * ROW.size:
+        return f"the scrape does not have {ROW.size} bytes of values for each of its devices"
     return None
 
 
@@ -52,4 +70,9 @@ def _of_finding(found: Found) -> str | None:
     return None
 
 
-_CHECKS: dict[type, Callable[[Any], str | None]] = {Node: _of_node, Tally: _of_tally, Found: _of_finding}
+_CHECKS: dict[type, Callable[[Any], str | None]] = {
+    Node: _of_node,
+    Scrape: _of_scrape,
+    Tally: _of_tally,
+    Found: _of_finding,
+}

@@ -147,6 +147,9 @@ class Scraper:
     def _read(self, exporter: _Exporter, body: bytes, node: str | None, time_ms: int) -> list[Scrape]:
         if now_ms() >= time_ms + self._settings.interval.ms:
             raise ScrapeError("overload", "the round was over before its answer could be read")
+        if node and (scrape := exporter.parser.scrape(body, node, time_ms)):
+            limits.check_size(scrape)
+            return [scrape]
         bad_lines = 0
 
         def reject(letter: DeadLetter) -> None:

@@ -5,12 +5,14 @@ Checking that they are the same is several times cheaper than taking them apart.
 """
 
 import io
+import struct
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import count, repeat
+from math import nan
 from operator import le, truediv
 from weakref import WeakValueDictionary
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, structs
 
 from connectors.dcgm import limits
 from connectors.dcgm.exposition import SeriesOf, parse_exposition, read_series
@@ -18,7 +20,7 @@ from connectors.dcgm.fields import Field
 from connectors.dcgm.limits import ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
-from schemas.samples import Signal
+from schemas.samples import SIGNALS, Scrape, Signal
 
 
 class _Shape(Struct, frozen=True, weakref=True):
@@ -31,6 +33,7 @@ class _Shape(Struct, frozen=True, weakref=True):
     highests: tuple[float, ...]
     signals: tuple[tuple[Signal, ...], ...]  # for each series
     repeats_signal: bool  # in one series, as under two names of a field
+    cells: tuple[int, ...]  # for each of a Scrape's values, which of the used lines has it, or -1
 
 
 class _Layout(Struct, gc=False):
@@ -38,6 +41,7 @@ class _Layout(Struct, gc=False):
     series: tuple[Series, ...]
     # Of the used lines without their values. The lines themselves would be most of the connector's memory.
     heads_hash: int
+    devices: Raw | None  # as a Scrape has them, if no two lines have to be merged
 
 
 _SHAPES: WeakValueDictionary[tuple[object, ...], _Shape] = WeakValueDictionary()
@@ -50,13 +54,24 @@ class ExporterParser:
         self._fields = fields
         self._layout: _Layout | None = None
 
+    def scrape(self, body: bytes, node: str, time_ms: int) -> Scrape | None:
+        """Straight from lines to a record, with no object for a device. None if the body needs `parse`."""
+        layout = self._layout
+        if not (layout and layout.devices and (raws := _raws_by(layout, _lines_of(body)))):
+            return None
+        if not (values := _scaled(layout.shape, raws)):
+            layout.devices = None  # a value that is out of range usually stays so
+            return None
+        values.append(nan)
+        cells = layout.shape.cells
+        packed = struct.pack(f"<{len(cells)}d", *map(values.__getitem__, cells))
+        return Scrape(time_ms, node, layout.devices, packed)
+
     def parse(self, body: bytes, samples: Samples) -> None:
         """Raises ScrapeError for a body past a limit."""
-        # A line takes at least a byte, so only a large body needs its lines counted first.
-        if len(body) > limits.MAX_BODY_LINES and body.count(b"\n") > limits.MAX_BODY_LINES:
-            raise ScrapeError("size", f"the answer is longer than {limits.MAX_BODY_LINES:,} lines")
-        lines = io.BytesIO(body).readlines()  # several times faster than `split`
-        if self._layout and _read_by(self._layout, lines, samples):
+        lines = _lines_of(body)
+        if self._layout and (raws := _raws_by(self._layout, lines)):
+            _add(self._layout, raws, samples)
             return
         if body.startswith(b"\x1f\x8b"):
             raise ScrapeError("malformed", "the answer is compressed, which was not asked for")
@@ -91,27 +106,42 @@ class _Census:
         return self._known[labels]
 
 
-def _read_by(layout: _Layout, lines: list[bytes], samples: Samples) -> bool:
-    """False, with nothing read, if the lines do not fit. Each step runs in C, over all lines at once."""
+def _lines_of(body: bytes) -> list[bytes]:
+    # A line takes at least a byte, so only a large body needs its lines counted first.
+    if len(body) > limits.MAX_BODY_LINES and body.count(b"\n") > limits.MAX_BODY_LINES:
+        raise ScrapeError("size", f"the answer is longer than {limits.MAX_BODY_LINES:,} lines")
+    return io.BytesIO(body).readlines()  # several times faster than `split`
+
+
+def _raws_by(layout: _Layout, lines: list[bytes]) -> list[float] | None:
+    """The used lines' numbers, or None if the lines do not fit. Each step runs in C, over all at once."""
     shape = layout.shape
     if len(lines) != len(shape.starts) or not all(map(bytes.startswith, lines, shape.starts)):
-        return False
+        return None
     heads, tails = _cut(lines, shape.used)
     if hash(heads) != layout.heads_hash:
-        return False
+        return None
     try:
-        raws = list(map(float, tails))
+        return list(map(float, tails))
     except ValueError:
-        return False
+        return None
+
+
+def _scaled(shape: _Shape, raws: list[float]) -> list[float] | None:
+    """None if any is out of range."""
     values = list(map(truediv, raws, shape.full_scales))
-    if not shape.repeats_signal and all(map(le, values, shape.highests)) and min(values) >= 0:
+    return values if all(map(le, values, shape.highests)) and min(values) >= 0 else None
+
+
+def _add(layout: _Layout, raws: list[float], samples: Samples) -> None:
+    shape = layout.shape
+    if not shape.repeats_signal and (values := _scaled(shape, raws)):
         unread = iter(values)
         samples.add_rows(layout.series, [dict(zip(each, unread, strict=False)) for each in shape.signals])
     else:
         owners = (series for series, each in zip(layout.series, shape.signals, strict=True) for _ in each)
         for series, field, raw in zip(owners, shape.fields, raws, strict=True):
             samples.add(None, series, field, raw)
-    return True
 
 
 def _cut(lines: list[bytes], used: Sequence[int]) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
@@ -148,6 +178,8 @@ def _learn(
         return None
     used = {index: field for found in places.values() for index, field in found.items()}
     signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
+    numbers = count()
+    numbered = [dict(zip(each, numbers, strict=False)) for each in signals]
     shape = _Shape(
         starts=tuple(starts),
         used=tuple(used),
@@ -156,6 +188,10 @@ def _learn(
         highests=tuple(field.highest for field in used.values()),
         signals=signals,
         repeats_signal=any(len(set(each)) < len(each) for each in signals),
+        cells=tuple(own.get(signal, -1) for own in numbered for signal in SIGNALS),
     )
     shape = _SHAPES.setdefault(structs.astuple(shape), shape)
-    return _Layout(shape, tuple(places), hash(_cut(lines, shape.used)[0]))
+    readings = [series.reading({}) for series in places]
+    needs_merging = shape.repeats_signal or len({each.device for each in readings}) < len(readings)
+    devices = None if needs_merging else Scrape.of(0, "", readings).devices
+    return _Layout(shape, tuple(places), hash(_cut(lines, shape.used)[0]), devices)

@@ -39,5 +39,5 @@ class ScrapeError(ValueError):
 def check_size(scrape: Scrape) -> None:
     if len(msgspec.json.encode(scrape)) > MAX_RECORD_BYTES:
         raise ScrapeError(
-            "series", f"{len(scrape.readings):,} devices of one node take over {MAX_RECORD_BYTES // 1024} KiB"
+            "series", f"{len(scrape.labels()):,} devices of one node take over {MAX_RECORD_BYTES // 1024} KiB"
         )

@@ -73,8 +73,7 @@ class Samples:
             if not (node := node or neighbours.get((time_ms, series.hostname))):
                 unplaced[series] = unplaced.get(series, 0) + 1
                 continue
-            holders = (series.holder,) if series.holder else ()
-            reading = Reading(series.uuid, values, series.instance, series.slices, holders)
+            reading = series.reading(values)
             first = readings.setdefault((time_ms, node), {}).setdefault(
                 (series.uuid, series.instance), reading
             )
@@ -90,7 +89,7 @@ class Samples:
         self.counts.unplaced += sum(unplaced.values())
         self.counts.samples += sum(map(len, readings.values()))
         return [
-            Scrape(time_ms, node, list(devices.values())) for (time_ms, node), devices in readings.items()
+            Scrape.of(time_ms, node, list(devices.values())) for (time_ms, node), devices in readings.items()
         ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from connectors.mig import profile_slices
-from schemas.samples import Holder
+from schemas.samples import Holder, Reading, Values
 
 # Hardware other than a GPU has rows of its own.
 _NOT_A_GPU = ("nvlink", "nvswitch", "cpucore", "gpu_uuid")
@@ -23,6 +23,9 @@ class Series(Struct, frozen=True, cache_hash=True):
     hostname: str  # the node, the exporter's pod, or neither
     exporter: tuple[str, str] | None  # namespace and pod
     address: str  # that Prometheus scraped: the node's, if the exporter is on its network
+
+    def reading(self, values: Values) -> Reading:
+        return Reading(self.uuid, values, self.instance, self.slices, (self.holder,) if self.holder else ())
 
 
 def is_exporter(pod: str, container: str = "") -> bool:

@@ -26,8 +26,8 @@ from connectors.dcgm.series import Series, identify
 from connectors.history.client import Client, Points
 from connectors.recording.columns import Piece, append
 from connectors.recording.period import Period
-from schemas.columns import SIGNALS, Floats, Ints
-from schemas.samples import Signal
+from schemas.columns import Floats, Ints
+from schemas.samples import SIGNALS, Signal
 from schemas.settings import Settings
 from schemas.times import HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to
 

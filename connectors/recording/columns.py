@@ -15,9 +15,9 @@ import pyarrow
 
 from connectors.dcgm.samples import Counts, Locate, why_unplaced
 from connectors.dcgm.series import Series
-from schemas.columns import SIGNALS, Column, Floats, Ints, Labels
+from schemas.columns import Column, Floats, Ints, Labels
 from schemas.dead_letters import DeadLetter, Reject
-from schemas.samples import Scrape
+from schemas.samples import SIGNALS, Scrape
 from schemas.times import HOUR_MS
 
 _CODEC = pyarrow.Codec("zstd", 1)
@@ -90,7 +90,7 @@ class Shelf(NamedTuple):
         for from_ms in range(start_ms, end_ms, _SCRAPES_AT_ONCE_MS):
             each = (
                 [
-                    Scrape(time_ms, self.node, [reading])
+                    Scrape.of(time_ms, self.node, [reading])
                     for time_ms, reading in column.readings(range(len(column.times_ms)))
                 ]
                 for column in self.columns(from_ms, min(from_ms + _SCRAPES_AT_ONCE_MS, end_ms))

@@ -219,9 +219,7 @@ class Recording:
 
     def _note_last_samples(self, scrapes: list[Scrape]) -> None:
         for scrape in scrapes:
-            pods = [
-                (holder.namespace, holder.pod) for reading in scrape.readings for holder in reading.holders
-            ]
+            pods = [(holder.namespace, holder.pod) for each in scrape.labels() for holder in each.holders]
             for name in [("", scrape.node), *pods]:
                 self._last_sample_ms[name] = max(scrape.time_ms, self._last_sample_ms.get(name, 0))
 

@@ -44,7 +44,7 @@ class Sampled:
             self.has_holders |= series.holder is not None
         samples.reject = self.unplaced.append
         for scrape in samples.scrapes(locate, time_ms):
-            self.holders[scrape.node].update(each for reading in scrape.readings for each in reading.holders)
+            self.holders[scrape.node].update(each for labels in scrape.labels() for each in labels.holders)
 
 
 def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Check]:

@@ -1,5 +1,6 @@
 """What the GPUs have done since the folds last looked."""
 
+import struct
 from collections import defaultdict
 
 import msgspec
@@ -88,9 +89,10 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
         async for offset, _, value in read_backwards(bus, topics.samples, partition):
             try:
                 batch = msgspec.json.decode(value, type=Batch[Scrape])
-            except (ValueError, RecursionError):
+                wanted = (each for each in batch.records if each.node in nodes and each.time_ms >= start_ms)
+                scrapes += [(each.time_ms, each.node, each.readings()) for each in wanted]
+            except (ValueError, RecursionError, struct.error):
                 continue  # the worker writes its dead letter
-            scrapes += [each for each in batch.records if each.node in nodes and each.time_ms >= start_ms]
             first_ms = min((each.time_ms for each in batch.records), default=batch.watermark_ms)
             is_whole = offset == 0 or first_ms <= watermark_ms
             # Newer samples may lie before a batch that is void, and before a claim that was long on its way.
@@ -103,7 +105,7 @@ async def _histories(bus: Bus, settings: Settings, nodes: set[str], watermark_ms
         if not is_whole:
             raise Refusal("unmeasured", f"samples since {format_time(watermark_ms)} are missing")
     histories: dict[str, History] = {node: defaultdict(list) for node in nodes}
-    for scrape in sorted(scrapes, key=lambda each: each.time_ms):
-        for reading in scrape.readings:
-            histories[scrape.node][reading.device].append((scrape.time_ms, reading))
+    for time_ms, node, readings in sorted(scrapes, key=lambda each: each[0]):
+        for reading in readings:
+            histories[node][reading.device].append((time_ms, reading))
     return histories

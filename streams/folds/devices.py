@@ -4,7 +4,7 @@ Each signal stands until its next value, for at most the sample gap. Time with n
 unmeasured: nothing was read, the card is frozen, or what was read says nothing about work.
 """
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from schemas.lifecycle import Rules
 from schemas.samples import FROZEN_AFTER_MS, Holder, Reading, Scrape, Values, activity_of, sees_compute
@@ -77,6 +77,21 @@ class Device(Struct, array_like=True):
         return spans
 
 
+class LastScrape(Struct, array_like=True, gc=False):
+    """Stands for a node's devices while they are as this scrape alone would leave them."""
+
+    time_ms: int
+    labels: bytes
+    values: bytes
+
+    def devices(self) -> dict[str, Device]:
+        devices = {}
+        for reading in Scrape(self.time_ms, "", Raw(self.labels), self.values).readings():
+            devices[reading.device] = device = Device(is_instance=bool(reading.instance))
+            device.take(self.time_ms, reading)
+        return devices
+
+
 def measure(
     devices: dict[str, Device], scrapes: list[Scrape], start_ms: int, rules: Rules
 ) -> dict[str, list[Span]]:
@@ -103,7 +118,7 @@ def measure(
 def _by_device(scrapes: list[Scrape]) -> dict[str, dict[int, Reading]]:
     arrived: dict[str, dict[int, Reading]] = {}
     for scrape in scrapes:
-        for reading in scrape.readings:
+        for reading in scrape.readings():
             first = arrived.setdefault(reading.device, {}).setdefault(scrape.time_ms, reading)
             if first is not reading:
                 first.merge(reading)

@@ -4,13 +4,12 @@ Nothing after this looks at a single sample.
 """
 
 from collections.abc import Iterable
-from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from schemas.columns import SIGNALS, Bools, Floats, Ints
+from schemas.columns import Bools, Floats, Ints
 from schemas.samples import ACTIVITY_SIGNALS, Signal, Values, activity_of
 
 AT_REST_UNDER = 0.01  # of tensor and memory activity
@@ -58,12 +57,6 @@ def gist_of(standing: Iterable[tuple[Values, int]]) -> Gist:
             work = max(values.get("tensor", 1.0), values.get("dram", 1.0))
             is_at_rest = work < AT_REST_UNDER and watts >= 0
     return Gist(measured_ms, peak, activity_ms, is_at_rest, peak_watts, peak_mib, last_mib)
-
-
-def table_of(values: list[Values]) -> Floats:
-    """With a row for each of SIGNALS."""
-    rows = (map(dict.get, values, repeat(signal), repeat(ABSENT)) for signal in SIGNALS)
-    return np.fromiter(chain.from_iterable(rows), float, len(SIGNALS) * len(values)).reshape(len(SIGNALS), -1)
 
 
 def gists_of(tables: dict[Signal, Floats], lengths_ms: Ints) -> Gists:

@@ -125,8 +125,8 @@ class NodeFold(Struct):
             if name not in minute.changes and (state := self.nodes.get(name)):
                 scrapes.sort(key=_TIME_MS)
                 state.routine = state.routine or routine_of(
-                    state.occupancy, state.devices, scrapes[0].readings, minute.start_ms, rules
+                    state.occupancy, state.devices, scrapes[0], minute.start_ms, rules
                 )
                 if state.routine and state.routine.expects(scrapes, minute.start_ms + MINUTE_MS):
-                    turns.append(Turn(name, state.routine, scrapes))
+                    turns.append(Turn(name, state, state.routine, scrapes))
         return turns

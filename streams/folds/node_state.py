@@ -10,7 +10,7 @@ from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.books import Books
 from streams.folds.claims import sharers_of
-from streams.folds.devices import Device, Span, gist_of_spans, measure
+from streams.folds.devices import Device, LastScrape, Span, gist_of_spans, measure
 from streams.folds.gist import Gist
 from streams.folds.occupancy import NodeChange, Occupancy, Stretch
 from streams.folds.routine import Routine
@@ -19,7 +19,7 @@ from streams.folds.usage import Meter, Scales
 
 class NodeState(Struct, dict=True):
     occupancy: Occupancy = field(default_factory=Occupancy)
-    devices: dict[str, Device] = field(default_factory=dict)
+    sensed: dict[str, Device] | LastScrape = field(default_factory=dict)  # read it through `devices`
     books: Books | None = None
     asleep_since_ms: int = 0
     is_steady: bool = False  # its last tally repeats
@@ -27,8 +27,25 @@ class NodeState(Struct, dict=True):
     def __post_init__(self) -> None:
         self.routine: Routine | None = None  # not a field, so not in a checkpoint
 
+    @property
+    def devices(self) -> dict[str, Device]:
+        if isinstance(self.sensed, LastScrape):
+            self.sensed = self.sensed.devices()
+        return self.sensed
+
     def is_empty(self) -> bool:
-        return not (self.occupancy.machine or self.occupancy.holdings or self.devices or self.books)
+        return not (self.occupancy.machine or self.occupancy.holdings or self.sensed or self.books)
+
+    def read(self, routine: Routine, scrapes: list[Scrape], *, is_rising: bool) -> None:
+        """Leaves the devices as `measure` would. If every counter kept rising, the last scrape says all."""
+        routine.note_scrape(last := scrapes[-1])
+        if is_rising and not routine.has_lost_counter:
+            self.sensed = LastScrape(last.time_ms, routine.labels, last.values)
+            return
+        for scrape in scrapes:
+            for reading in scrape.readings():
+                self.devices[reading.device].take(scrape.time_ms, reading)
+        routine.note_counters(self.devices)
 
     def book(self, books: Books, start_ms: int, end_ms: int) -> None:
         self.books = self.books or Books(start_ms)
@@ -67,7 +84,7 @@ class NodeState(Struct, dict=True):
     def due_ms(self, rules: Rules) -> int:
         """With no device, no window fills and no finding opens. It has only to end things, and to tally."""
         from_ms = self.asleep_since_ms
-        if self.devices:
+        if self.sensed:
             return from_ms
         end_ms = self.occupancy.next_end_ms()
         if not self.is_steady and (self.books or self.occupancy.machine):

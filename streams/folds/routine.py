@@ -5,18 +5,17 @@ device speaks for which pod is then worked out once, and so is what such a minut
 the state are those of the long way, so a routine is not checkpointed.
 """
 
-from operator import attrgetter
-
 import numpy as np
+from msgspec import Raw
 
 from schemas.fleet import Found
 from schemas.lifecycle import Rules
-from schemas.samples import FROZEN_AFTER_MS, Reading, Scrape, sees_compute
+from schemas.samples import FROZEN_AFTER_MS, Scrape, pack_values, sees_compute
 from schemas.times import LATEST_MS, MINUTE_MS
 from streams.folds import findings, states
 from streams.folds.attribution import Attribution, Track
 from streams.folds.devices import Device, Span
-from streams.folds.gist import Gist, table_of
+from streams.folds.gist import Gist
 from streams.folds.occupancy import Occupancy, Stretch
 from streams.folds.usage import Scales
 from streams.folds.window import MINUTE_BYTES, Window
@@ -29,8 +28,6 @@ WORKED = 2
 STRONG = 4  # a window of such minutes gives no finding
 QUIET = 8  # a window of such minutes is idle
 
-_LABELS, _FLAT_SINCE_MS = attrgetter("uuid", "instance", "slices", "holders"), attrgetter("flat_since_ms")
-
 
 class Routine:
     """It lasts until a record about the node comes, or a scrape is not like the others."""
@@ -39,19 +36,24 @@ class Routine:
         self,
         occupancy: Occupancy,
         devices: dict[str, Device],
-        like: list[Reading],
+        labels: bytes,
+        keys: list[str],
         settled: Settled,
         rules: Rules,
     ) -> None:
+        """`keys` name the devices in the order of a scrape that has these `labels`."""
         self._stretch, self._tracks = settled
         self._until_ms = steady_until_ms(occupancy, self._stretch.start_ms)
-        self._rules, self._by_key = rules, devices
-        self._labels = list(map(_LABELS, like))
-        self._numbers = {each.device: number for number, each in enumerate(like)}
-        self.devices = [devices[key] for key in self._numbers]
-        # A row for each of SIGNALS, of what stands for each device.
-        self.standing = table_of([each.standing[0][1] for each in self.devices])
-        self._counted = [each for each in self.devices if "energy_mj" in each.standing[0][1]]
+        self._rules = rules
+        self.labels, self.device_count = labels, len(keys)
+        self._numbers = {key: number for number, key in enumerate(keys)}
+        self._kinds = {key: Device(each.is_instance, each.slices) for key, each in devices.items()}
+        self.standing = pack_values(devices[key].standing[0][1] for key in keys)
+        self._read_ms = devices[keys[0]].read_ms
+        self._counted = [key for key in keys if "energy_mj" in devices[key].standing[0][1]]
+        self.note_counters(devices)
+        # A device whose counter has gone keeps the last count, which no scrape shows.
+        self.has_lost_counter = any(devices[key].flat_since_ms for key in devices.keys() - self._counted)
         self._pods = [
             (holding, self._tracks[uid], holding.ruling.applied_to(rules))
             for uid, holding in occupancy.holdings.items()
@@ -70,23 +72,20 @@ class Routine:
 
     def expects(self, scrapes: list[Scrape], end_ms: int) -> bool:
         """Whether these, oldest first, leave no doubt that each device was measured for the whole minute."""
-        gap_ms, last_ms = self._rules.max_sample_gap_ms, self.devices[0].read_ms
+        gap_ms, last_ms, labels = self._rules.max_sample_gap_ms, self._read_ms, Raw(self.labels)
         for scrape in scrapes:
-            if not last_ms < scrape.time_ms <= last_ms + gap_ms:
-                return False
-            if list(map(_LABELS, scrape.readings)) != self._labels:
+            if not last_ms < scrape.time_ms <= last_ms + gap_ms or scrape.devices != labels:
                 return False
             last_ms = scrape.time_ms
-        moved_ms = min(map(_FLAT_SINCE_MS, self._counted), default=end_ms)
-        return end_ms < self._until_ms and end_ms <= last_ms + gap_ms and end_ms <= moved_ms + FROZEN_AFTER_MS
+        is_moving = not self._counted or end_ms <= self._moved_ms + FROZEN_AFTER_MS
+        return end_ms < self._until_ms and end_ms <= last_ms + gap_ms and is_moving
 
-    def read(self, scrapes: list[Scrape], *, is_rising: bool) -> None:
-        """Leaves the devices as `measure` would. If every counter kept rising, the last scrape says all."""
-        for scrape in scrapes[-1:] if is_rising else scrapes:
-            time_ms = scrape.time_ms
-            for device, reading in zip(self.devices, scrape.readings, strict=True):
-                device.read_ms, device.standing[0] = time_ms, (time_ms, reading.values)
-                device.count(time_ms, reading.values.get("energy_mj"))
+    def note_scrape(self, last: Scrape) -> None:
+        """Every counter is taken to have moved in it, unless `note_counters` follows."""
+        self.standing, self._read_ms, self._moved_ms = last.values, last.time_ms, last.time_ms
+
+    def note_counters(self, devices: dict[str, Device]) -> None:
+        self._moved_ms = min((devices[key].flat_since_ms for key in self._counted), default=0)
 
     def take(self, minutes: bytes, watts: list[float], moods: bytes, end_ms: int) -> list[Found]:
         """Takes each measured track's minute, peak power and mood, and sets `books` and `scales`."""
@@ -132,31 +131,33 @@ class Routine:
             track.gist = Gist(MINUTE_MS, peak=1.0 if mood & BUSY else 0.0)
         self.books = states.books_of(self._stretch, self._tracks, self._rules)
         if self._rules.usage:
-            self.scales = Scales(self._stretch, self.books, self._tracks, self._by_key)
+            self.scales = Scales(self._stretch, self.books, self._tracks, self._kinds)
             keys = [track.device for track in self.scales.tracks] + self.scales.devices
             self.row_devices = np.array([self._numbers[key] for key in keys], np.int64)
 
 
 def routine_of(
-    occupancy: Occupancy, devices: dict[str, Device], like: list[Reading], start_ms: int, rules: Rules
+    occupancy: Occupancy, devices: dict[str, Device], like: Scrape, start_ms: int, rules: Rules
 ) -> Routine | None:
-    """From `start_ms` on, if all that stands for the devices is one scrape with readings `like` these."""
-    if not like or sorted(each.device for each in like) != sorted(devices):
+    """From `start_ms` on, if all that stands for the devices is one scrape `like` this one."""
+    labels = like.labels()
+    if not labels or sorted(keys := [each.device for each in labels]) != sorted(devices):
         return None
-    read_ms = devices[like[0].device].read_ms
-    for reading in like:
-        if len((device := devices[reading.device]).standing) != 1:
+    read_ms = devices[keys[0]].read_ms
+    for key, own in zip(keys, labels, strict=True):
+        if len((device := devices[key]).standing) != 1:
             return None
         values = device.standing[0][1]
         if not (
-            (device.read_ms, device.slices, device.holders) == (read_ms, reading.slices, reading.holders)
+            (device.read_ms, device.slices, device.holders) == (read_ms, own.slices, own.holders)
+            and device.is_instance == bool(own.instance)
             and sees_compute(values, is_instance=device.is_instance)
             # A card stays frozen for a while after its counter has gone.
             and (device.flat_seen_ms is None or "energy_mj" in values)
         ):
             return None
     settled = settled_tracks(occupancy, devices, start_ms, start_ms + MINUTE_MS, rules)
-    return settled and Routine(occupancy, devices, like, settled, rules)
+    return settled and Routine(occupancy, devices, bytes(like.devices), keys, settled, rules)
 
 
 def steady_until_ms(occupancy: Occupancy, from_ms: int) -> int:

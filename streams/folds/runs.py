@@ -63,7 +63,7 @@ def fold_columns(
                 minute = stop
                 continue
         scrapes = [
-            Scrape(time_ms, node, [reading])
+            Scrape.of(time_ms, node, [reading])
             for each in devices
             for time_ms, reading in each.column.readings(range(each.firsts[minute], each.firsts[minute + 1]))
         ]

@@ -1,6 +1,6 @@
 """Folds a minute of all the nodes that have a routine, as columns.
 
-Python then spends a few steps on each card and node, and none on arithmetic.
+Python then spends a few steps on each node and held card, and none on a sample.
 """
 
 from collections import defaultdict
@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schemas.columns import SIGNALS, Floats, Ints
+from schemas.columns import Floats, Ints
 from schemas.fleet import Found
 from schemas.lifecycle import Rules
-from schemas.samples import Scrape
+from schemas.samples import HIGHEST_VALUE, SIGNALS, Scrape
 from schemas.times import MINUTE_MS
-from streams.folds.gist import ACTIVITY_SCALE, Gists, gists_of, table_of
+from streams.folds.gist import ABSENT, ACTIVITY_SCALE, Gists, gists_of
+from streams.folds.node_state import NodeState
 from streams.folds.routine import BUSY, QUIET, STRONG, WORKED, Routine
 from streams.folds.usage import Meter
 from streams.folds.window import MINUTE_BYTES, pack
@@ -22,6 +23,7 @@ from streams.folds.window import MINUTE_BYTES, pack
 
 class Turn(NamedTuple):
     node: str
+    state: NodeState
     routine: Routine
     scrapes: list[Scrape]  # oldest first, and such as the routine expects
 
@@ -40,14 +42,15 @@ def fold_together(
 
 
 def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -> dict[str, list[Found]]:
-    counts = [len(turn.routine.devices) for turn in turns]
+    counts = [turn.routine.device_count for turn in turns]
     firsts = np.array([0, *accumulate(counts[:-1])])  # each node's first column
     cube = _cube(turns)
     tables = dict(zip(SIGNALS, cube, strict=True))
     has_same_signals = ((cube >= 0) == (cube[:, :1] >= 0)).all(axis=(0, 1))
     is_fit = np.logical_and.reduceat(has_same_signals, firsts)
     energy_mj = tables["energy_mj"]
-    is_rising = np.logical_and.reduceat((np.diff(energy_mj, axis=0) > 0).all(axis=0), firsts)
+    rises = (np.diff(energy_mj, axis=0) > 0).all(axis=0) | (energy_mj[0] < 0)
+    is_rising = np.logical_and.reduceat(rises, firsts)
     edges_ms = [[start_ms, *(each.time_ms for each in turn.scrapes), start_ms + MINUTE_MS] for turn in turns]
     gists = gists_of(tables, np.repeat(np.diff(edges_ms).T, counts, axis=1))
 
@@ -60,13 +63,9 @@ def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -
     thresholds = np.concatenate([each.track_thresholds for each in routines])
     of_tracks = Gists._make(each[columns] for each in gists)
     minutes, moods = pack(of_tracks, thresholds), _moods(of_tracks, thresholds, rules)
-    watts, last = of_tracks.peak_power_watts.tolist(), cube[:, -1].copy()
-    events, high = {}, 0
-    for (node, routine, scrapes), first, rises in zip(
-        turns, firsts.tolist(), is_rising.tolist(), strict=True
-    ):
-        routine.standing = last[:, first : first + len(routine.devices)]
-        routine.read(scrapes, is_rising=rises)
+    watts, events, high = of_tracks.peak_power_watts.tolist(), {}, 0
+    for (node, state, routine, scrapes), has_risen in zip(turns, is_rising.tolist(), strict=True):
+        state.read(routine, scrapes, is_rising=has_risen)
         low, high = high, high + len(routine.track_devices)
         own = minutes[low * MINUTE_BYTES : high * MINUTE_BYTES], watts[low:high], moods[low:high]
         events[node] = routine.take(*own, start_ms + MINUTE_MS)
@@ -79,11 +78,12 @@ def _fold(turns: list[Turn], start_ms: int, rules: Rules, meter: Meter | None) -
 
 def _cube(turns: list[Turn]) -> Floats:
     """By signal, scrape and device. The first scrape is what stands from the minute before."""
-    rounds = [
-        table_of([reading.values for scrape in scrapes for reading in scrape.readings])
-        for scrapes in zip(*(turn.scrapes for turn in turns), strict=True)
-    ]
-    return np.stack([np.hstack([turn.routine.standing for turn in turns]), *rounds], axis=1)
+    packed = [turn.routine.standing for turn in turns]
+    for scrapes in zip(*(turn.scrapes for turn in turns), strict=True):
+        packed += [scrape.values for scrape in scrapes]
+    rows = np.frombuffer(b"".join(packed), "<f8").reshape(1 + len(turns[0].scrapes), -1, len(SIGNALS))
+    cube = np.ascontiguousarray(rows.transpose(2, 0, 1))
+    return np.where((cube >= 0) & (cube <= HIGHEST_VALUE), cube, ABSENT)
 
 
 def _columns(devices: list[Ints], firsts: Ints) -> Ints:

@@ -220,7 +220,7 @@ async def written(folder, url, intervene=lambda *_: None, **options):
     with closing(sqlite3.connect(history.columns)) as db:
         (stored,) = db.execute("SELECT sum(samples) FROM pieces").fetchone()
     (shelf,) = shelve(history.columns, lambda *_: "n1", pytest.fail, Counts()).values()
-    points = [(each.time_ms, str(each.readings)) for each in shelf.scrapes(*history.period)]
+    points = [(each.time_ms, str(each.readings())) for each in shelf.scrapes(*history.period)]
     assert len(points) == stored
     return sorted(events, key=json.dumps), sorted(points)
 

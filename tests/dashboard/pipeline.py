@@ -78,7 +78,7 @@ class Pipeline:
     async def run_to(self, minute):
         while self.minute < minute:
             scrapes = [
-                Scrape(
+                Scrape.of(
                     ms(self.minute),
                     f"n-{name}",
                     [Reading("GPU-0", {"gpu": value}, holders=(Holder("lab", name),))],

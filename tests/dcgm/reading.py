@@ -29,7 +29,7 @@ def parse(lines, locate=lambda *_: "n1", full_scale=100):
 def readings(lines, **options):
     scrapes, letters = parse(lines, **options)
     assert letters == []
-    return [reading for scrape in scrapes for reading in scrape.readings]
+    return [reading for scrape in scrapes for reading in scrape.readings()]
 
 
 def directory_of(*objects):

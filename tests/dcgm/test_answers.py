@@ -21,7 +21,7 @@ def test_a_bad_series_or_point_costs_only_itself():
     points = [[SECONDS, "10"], [SECONDS + 1, "x"], None, [SECONDS + 2, "NaN"], [SECONDS + 3.25, "30"]]
     result = [{"metric": {"UUID": "GPU-a"}, "values": points}, 7, {"metric": METRIC, "values": points}]
     scrapes, letters = read({"data": {"resultType": "matrix", "result": result}})
-    assert [(s.time_ms - START_MS, s.readings[0].values["gpu"]) for s in scrapes] == [(0, 0.1), (3250, 0.3)]
+    assert [(s.time_ms - START_MS, s.readings()[0].values["gpu"]) for s in scrapes] == [(0, 0.1), (3250, 0.3)]
     assert [letter.reason[:8] for letter in letters] == ["series 1", "series 2", "series 3", "series 3"]
 
 

@@ -94,8 +94,8 @@ def test_h100_scrape(captures):
 )
 def test_h100_answers_bill_no_free_card_to_the_exporter(captures, name, signal, held_value, free_range):
     scrapes = answered(captures / f"aicr-h100-query-{name}.json")
-    assert {s.node: len(s.readings) for s in scrapes} == {"gpu-node-1": 8, "gpu-node-2": 8}
-    found = [(r.holders, *figures(r, signal)) for scrape in scrapes for r in scrape.readings]
+    assert {s.node: len(s.readings()) for s in scrapes} == {"gpu-node-1": 8, "gpu-node-2": 8}
+    found = [(r.holders, *figures(r, signal)) for scrape in scrapes for r in scrape.readings()]
     assert [each for each in found if each[0]] == [((VLLM,), held_value)]
     free = [value for holders, value in found if not holders]
     assert (min(free), max(free)) == free_range

@@ -63,7 +63,7 @@ def test_damage_to_a_line_costs_no_other(damage, at):
     line = f'{UTIL}{{gpu="1",UUID="GPU-b",pod="p",namespace="n"}} 5'
     good = dcgm_lines(CARD, {"DEV_FB_USED": 9})
     scrapes, letters = parse([line[:at] + damage, *good])
-    assert [r.values.get("memory_mib") for s in scrapes for r in s.readings if r.uuid == "GPU-a"] == [9]
+    assert [r.values.get("memory_mib") for s in scrapes for r in s.readings() if r.uuid == "GPU-a"] == [9]
     assert [letter.line for letter in letters] in ([], [1])
 
 
@@ -71,7 +71,7 @@ def test_both_parsers_of_the_benchmark_do_the_same_work():
     body = benchmark.simulate_scrape(3, random.Random(1))
     (scrape,) = benchmark.to_scrapes(benchmark.parse_with_fallow, body)
     assert [scrape] == benchmark.to_scrapes(benchmark.parse_with_prometheus_client, body)
-    assert [len(reading.values) for reading in scrape.readings] == [9] * 8
+    assert [len(reading.values) for reading in scrape.readings()] == [9] * 8
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_the_holder(labels, holder):
 )
 def test_the_device(labels, slices):
     (scrape,), _ = parse(dcgm_lines(labels, {"PROF_GR_ENGINE_ACTIVE": 0}), lambda series, _: series.hostname)
-    assert [(scrape.node, r.device, r.slices) for r in scrape.readings] == [("n1", "GPU-ab/9", slices)]
+    assert [(scrape.node, r.device, r.slices) for r in scrape.readings()] == [("n1", "GPU-ab/9", slices)]
 
 
 @pytest.mark.parametrize(
@@ -221,6 +221,6 @@ def test_timestamps_in_milliseconds_or_seconds_or_none():
 def test_a_malformed_line_is_a_dead_letter(line, reason):
     before, after = dcgm_lines(CARD, {"DEV_GPU_UTIL": 50, "DEV_FB_USED": 9})
     (scrape,), (letter,) = parse(["# HELP x", before, line, after])
-    assert [(r.uuid, r.values) for r in scrape.readings] == [("GPU-a", {"gpu": 0.5, "memory_mib": 9})]
+    assert [(r.uuid, r.values) for r in scrape.readings()] == [("GPU-a", {"gpu": 0.5, "memory_mib": 9})]
     assert (letter.source, letter.line, letter.excerpt[:50]) == ("test", 3, line[:50])
     assert reason in letter.reason

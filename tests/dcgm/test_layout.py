@@ -19,6 +19,7 @@ HEADS = [
     'DCGM_FI_DEV_GPU_UTIL{UUID="a",hpc_job="2"}',
     'DCGM_FI_DEV_GPU_UTIL{UUID="a",pod="p"}',
     'DCGM_FI_PROF_SM_ACTIVE{UUID="a",GPU_I_ID="1"}',
+    'DCGM_FI_DEV_FB_USED{UUID="a"}',
     'DCGM_FI_DEV_GPU_TEMP{UUID="a"}',
     'DCGM_FI_DEV_GPU_UTIL{nvswitch="0"}',
     "# HELP",
@@ -45,9 +46,12 @@ def test_gives_what_the_plain_parser_gives(each):
     for lines in each:
         letters = [], []
         fast, plain = (Samples("test", found.append) for found in letters)
-        parser.parse("".join(f"{line}\n" for line in lines).encode(), fast)
+        body = "".join(f"{line}\n" for line in lines).encode()
+        direct = parser.scrape(body, "n1", 1)
+        parser.parse(body, fast)
         parse_exposition(lines, FIELDS, plain)
         assert (fast.rows, fast.counts, letters[0]) == (plain.rows, plain.counts, letters[1])
+        assert direct is None or ([direct], []) == (plain.scrapes(lambda *_: "n1", 1), letters[1])
 
 
 def test_an_ordinary_scrape_is_taken_apart_only_once(monkeypatch):
@@ -59,6 +63,7 @@ def test_an_ordinary_scrape_is_taken_apart_only_once(monkeypatch):
     parser.parse(second, fast)
     parse_exposition(second.decode().split("\n"), FIELDS, plain)
     assert fast.rows == plain.rows != {}
+    assert [parser.scrape(second, "n1", 1)] == plain.scrapes(lambda *_: "n1", 1)
 
 
 def test_an_exporter_keeps_little_however_its_pods_change():

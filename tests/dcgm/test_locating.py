@@ -52,7 +52,7 @@ def test_a_free_card_is_with_its_neighbours_or_is_a_dead_letter(directory):
     cards = [("a", "box", {}), ("b", "box", HOLDER), ("c", "elsewhere", {})]
     lines = [dcgm_lines({"UUID": u, "Hostname": h} | more, {"DEV_GPU_UTIL": 0})[0] for u, h, more in cards]
     (scrape,), (letter,) = parse(lines, directory.locate)
-    assert (scrape.node, [reading.uuid for reading in scrape.readings]) == ("of-holder", ["GPU-a", "GPU-b"])
+    assert (scrape.node, [reading.uuid for reading in scrape.readings()]) == ("of-holder", ["GPU-a", "GPU-b"])
     assert letter.line == 3
     assert "'elsewhere' is no known Node" in letter.reason
 

@@ -88,7 +88,9 @@ async def read_all(output, history):
 
 
 def steps(output, name="n1"):
-    return [round(100 * scrape.readings[0].values["gpu"]) for scrape in output.records if scrape.node == name]
+    return [
+        round(100 * scrape.readings()[0].values["gpu"]) for scrape in output.records if scrape.node == name
+    ]
 
 
 @asynccontextmanager
@@ -118,7 +120,7 @@ async def test_a_scrape_that_does_not_honour_labels(tmp_path, start_prometheus):
             await output.until(lambda: output.records)
     scrape = output.records[0]
     assert (scrape.node, output.letters) == ("n1", [])
-    assert {r.uuid: r.holders for r in scrape.readings} == {
+    assert {r.uuid: r.holders for r in scrape.readings()} == {
         "GPU-box-0": (Holder("ml", "train"),),
         "GPU-box-1": (),
     }
@@ -178,7 +180,7 @@ async def test_a_store_that_takes_only_exact_names_and_known_parameters(tmp_path
     async with proxy(history.url, strict) as url, reading(tmp_path, url, metrics=metrics) as output:
         await read_all(output, history)
     assert steps(output) == list(range(STEPS))
-    assert {scrape.readings[0].values["memory_mib"] for scrape in output.records} == {9}
+    assert {scrape.readings()[0].values["memory_mib"] for scrape in output.records} == {9}
 
 
 async def test_headers_and_a_rotated_token(tmp_path, history):

@@ -32,7 +32,7 @@ async def test_a_list_of_urls_across_a_restart(tmp_path, serve):
         await output.until(lambda: len(output.records) > len(first.records))
     stamps = [(scrape.node, scrape.time_ms) for scrape in output.records]
     assert len(set(stamps)) == len(stamps)
-    assert {(s.time_ms % 1000, s.readings[0].values["gpu"]) for s in output.records} == {(0, 0.4)}
+    assert {(s.time_ms % 1000, s.readings()[0].values["gpu"]) for s in output.records} == {(0, 0.4)}
 
 
 async def test_discovery_follows_pods_and_trusts_their_node(tmp_path, serve):

@@ -45,7 +45,7 @@ def history(rng):
         Reading("GPU-n1-0", {"gpu": 0.0}),
         Reading("GPU-n1-1", {"graphics": 0.0}, "2", 3, (Holder("ml", "", claim=PARTITION),)),
     ]
-    scrapes = [Scrape(time_ms, "n1", readings) for time_ms in range(START_MS, END_MS, 30_000)]
+    scrapes = [Scrape.of(time_ms, "n1", readings) for time_ms in range(START_MS, END_MS, 30_000)]
     return clamp(cluster.drain(), START_MS, END_MS) + scrapes, held_seconds
 
 

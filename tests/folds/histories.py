@@ -89,7 +89,7 @@ def _series(draw, node):
         if not hole_ms < time_ms < hole_ms + 3 * MINUTE_MS:
             values = {"graphics": levels[time_ms > change_ms], "energy_mj": 1.0 if frozen else float(time_ms)}
             scrapes.append(
-                Scrape(time_ms, node, [Reading(uuid, values, instance, 2 if instance else 0, holders)])
+                Scrape.of(time_ms, node, [Reading(uuid, values, instance, 2 if instance else 0, holders)])
             )
     return scrapes
 

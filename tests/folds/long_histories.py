@@ -60,7 +60,7 @@ def simulated_node(seed, phases_ms=(0, 7_123)):
                 random.Random(f"{seed}{name}"), chance, every_ms, phases_ms
             ):
                 holders = (Holder("ml", name),) * any(time_ms in stay for stay in stays)
-                scrapes.append(Scrape(time_ms, "n", [Reading(uuid, values, instance, slices, holders)]))
+                scrapes.append(Scrape.of(time_ms, "n", [Reading(uuid, values, instance, slices, holders)]))
     changes = [rules, *(each for each in changes if each.time_ms < ms(MINUTES)), Stop(time_ms=ms(MINUTES))]
     changes.sort(key=attrgetter("time_ms"))
     for sequence, change in enumerate(changes):

@@ -85,10 +85,10 @@ def test_a_pod_has_one_finding_at_a_time_and_none_without_evidence(history):
         open_findings[data.pod_uid] = data.finding
         for gpu in data.evidence.devices:
             readings = [
-                scrape.readings[0].values["graphics"]
+                scrape.readings()[0].values["graphics"]
                 for scrape in history[1]
                 if scrape.node == data.node
-                and scrape.readings[0].device == gpu.device
+                and scrape.readings()[0].device == gpu.device
                 and end_ms - 2 * MINUTE_MS <= scrape.time_ms < end_ms
             ]
             # A shared pod's evidence is named after its resource, since it may rest on several cards.

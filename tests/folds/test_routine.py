@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from itertools import islice
+from math import inf
 from unittest import mock
 
 import msgspec
@@ -23,11 +24,10 @@ from tests.folds.long_histories import simulated_node
 
 def by_minute(changes, scrapes):
     """As a connector would send them, with one scrape for each node and instant, and with usage on."""
-    whole, records = {}, defaultdict(list)
+    readings, records = defaultdict(list), defaultdict(list)
     for each in scrapes:
-        whole.setdefault((each.time_ms, each.node), Scrape(each.time_ms, each.node, []))
-        whole[each.time_ms, each.node].readings += each.readings
-    for each in (*changes, *whole.values()):
+        readings[each.time_ms, each.node] += each.readings()
+    for each in (*changes, *(Scrape.of(*place, own) for place, own in readings.items())):
         own = replace(each, usage=True, provisional_minutes=7) if isinstance(each, Rules) else each
         records[floor_to(each.time_ms, MINUTE_MS)].append(own)
     return {start_ms: records[start_ms] for start_ms in range(min(records), max(records) + 1, MINUTE_MS)}
@@ -39,19 +39,26 @@ def both_ways(records, seed=0):
     findings, went = set(), Counter()
     for start_ms, own in records.items():
         if chance.random() < 0.03:  # a restart
-            short = msgspec.msgpack.decode(msgspec.msgpack.encode(short), type=NodeFold)
+            short = restarted(short)
         outputs = short.step(start_ms, copy_of(chance.sample(own, len(own))))
         with mock.patch.object(node, "routine_of", return_value=None):
             assert msgspec.json.encode(outputs) == msgspec.json.encode(long.step(start_ms, copy_of(own)))
-        assert short == long
+        spelled_out = restarted(short)
+        for state in spelled_out.nodes.values():
+            state.sensed = state.devices
+        assert spelled_out == long
         findings |= {each.event.data.finding for each in outputs if isinstance(each, Found)}
         went.update(state.routine is not None for state in short.nodes.values())
     return findings, went[True] / max(1, went.total())
 
 
+def restarted(fold):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(fold), type=NodeFold)
+
+
 def copy_of(records):
     return [
-        msgspec.convert(msgspec.to_builtins(each), Scrape if isinstance(each, Scrape) else LifecycleRecord)
+        each if isinstance(each, Scrape) else msgspec.convert(msgspec.to_builtins(each), LifecycleRecord)
         for each in records
     ]
 
@@ -83,6 +90,21 @@ def test_a_fleet_with_churn_mostly_goes_by_routine():
     findings, share = both_ways(by_minute(changes, scrapes))
     assert "idle" in findings
     assert 0.6 < share < 1
+
+
+@pytest.mark.parametrize("value", [-1, -0.0, 1e15, 2e15, inf])
+@pytest.mark.parametrize("signal", ["graphics", "power_watts", "energy_mj"])
+def test_values_at_and_past_their_limits(signal, value):
+    def spoiled(scrape):
+        readings = [replace(each, values=each.values | {signal: value}) for each in scrape.readings()]
+        return Scrape.of(scrape.time_ms, scrape.node, readings)
+
+    changes, scrapes = [], []
+    for number, minute in enumerate(islice(minutes(Fleet(16, churn=0), settings_of()), 16)):
+        changes += [replace(each, time_ms=max(each.time_ms, minute.start_ms)) for each in minute.lifecycle]
+        scrapes += map(spoiled, minute.scrapes) if 3 < number < 12 else minute.scrapes
+    _, share = both_ways(by_minute(changes, scrapes))
+    assert share > 0.3
 
 
 @settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))

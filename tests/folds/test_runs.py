@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from connectors.dcgm.series import Series
 from connectors.recording.columns import Piece, column_of
 from fallow.minutes import steps
-from schemas.columns import SIGNALS
 from schemas.fleet import Found, Tally
 from schemas.lifecycle import Node
+from schemas.samples import SIGNALS
 from schemas.times import MINUTE_MS, floor_to
 from streams.folds.node import NodeFold
 from streams.folds.runs import fold_columns
@@ -24,7 +24,7 @@ from tests.folds.long_histories import MINUTES, simulated_node
 def columns_of(scrapes):
     rows = defaultdict(lambda: defaultdict(list))
     for scrape in scrapes:
-        for each in scrape.readings:
+        for each in scrape.readings():
             for holder in each.holders or [None]:
                 series = Series(each.uuid, each.instance, each.slices, holder, (), "", None, "")
                 row = [each.values.get(signal, np.nan) for signal in SIGNALS]

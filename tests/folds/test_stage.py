@@ -3,9 +3,11 @@
 import json
 import random
 
+import msgspec
 import pytest
 
 from schemas.errors import FallowError
+from schemas.samples import Reading, Scrape
 from schemas.topics import Topics
 from streams import checkpoints
 from streams.stage import AHEAD_LIMIT_BYTES, NodeStage
@@ -22,7 +24,7 @@ def batch(minute, *records, **changes):
 
 
 def scrape(minute, value=0, node="n1"):
-    return {"time_ms": ms(minute), "node": node, "readings": [{"uuid": "GPU-0", "values": {"gpu": value}}]}
+    return json.loads(msgspec.json.encode(Scrape.of(ms(minute), node, [Reading("GPU-0", {"gpu": value})])))
 
 
 @pytest.fixture
@@ -41,7 +43,14 @@ def test_a_message_that_is_no_batch_is_a_dead_letter(stage, message):
 
 
 @pytest.mark.parametrize(
-    ("record", "reason"), [(scrape(0, -1), "$.readings[0].values"), (scrape(999), "newer than its batch")]
+    ("record", "reason"),
+    [
+        (scrape(0) | {"values": "?"}, "$.values"),
+        (scrape(0) | {"values": "AAAA"}, "80 bytes of values for each"),
+        (scrape(0) | {"devices": []}, "80 bytes of values for each"),
+        (scrape(0) | {"devices": [{"uuid": 5}]}, "devices: Expected `str`"),
+        (scrape(999), "newer than its batch"),
+    ],
 )
 def test_a_bad_record_costs_no_other(stage, record, reason):
     (letter,) = stage.offer(TOPICS.samples, 0, batch(1, scrape(0), record, scrape(0.5)))

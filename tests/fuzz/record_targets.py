@@ -84,7 +84,9 @@ def _batches(short_name):
         topics = cluster().settings.topics()
         topic = getattr(topics, short_name)
         kind = next(kind for each in STAGES for name, kind, _ in each.wiring(topics).inputs if name == topic)
-        is_sound = _is_read_by(lambda record: not fault_of(msgspec.convert(record, kind)))
+        is_sound = _is_read_by(
+            lambda record: not fault_of(msgspec.json.decode(json.dumps(record), type=kind))
+        )
         # Half of a surrogate pair is not JSON to a worker, and would cost the whole batch.
         text = json.dumps(mutator.some_of(records_of(topic), 20, is_sound)).replace("\\ud83d", "")
         return not fold_with(topic, json.loads(text))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from base64 import b64encode
 from functools import reduce
 from io import BytesIO
 from operator import getitem
@@ -14,6 +15,7 @@ from connectors.bills.bill import read_bill
 from connectors.kubernetes.kinds import parse_object
 from fallow.config import load_settings
 from schemas.errors import FallowError
+from schemas.samples import pack_values
 from tests.bills import simulated
 from tests.fuzz import slack_target
 from tests.fuzz.cluster import cluster, json_lines
@@ -42,7 +44,7 @@ def fold_changed(short_name, kind, path, value):
 @pytest.mark.parametrize(
     ("topic", "kind", "path", "value", "words"),
     [
-        ("samples", None, ("readings", 0, "slices"), HUGE, "slices"),
+        ("samples", None, ("devices", 0, "slices"), HUGE, "slices"),
         ("lifecycle", "node", ("card_slices",), HUGE, "card_slices"),
         ("lifecycle", "node", ("cards",), 10**15, "more than 25,000,000 parts"),
         ("lifecycle", "node", ("price", "node_hour"), "9" * 5000, "node_hour"),
@@ -65,7 +67,11 @@ def test_a_record_that_a_fold_could_not_take_is_a_dead_letter(topic, kind, path,
 
 
 def test_activity_far_past_full_still_fits_in_a_checkpoint():
-    assert not fold_changed("samples", None, ("readings", 0, "values", "graphics"), 1e15)
+    topic = cluster().settings.topics().samples
+    records = records_of(topic)
+    for record in records:
+        record["values"] = b64encode(pack_values([{"graphics": 1e15}] * len(record["devices"]))).decode()
+    assert not fold_with(topic, records)
 
 
 def test_a_node_that_is_cut_too_finely_costs_no_other(tmp_path):

@@ -35,8 +35,12 @@ def _scrapes(parse):
     scrapes = samples.scrapes(lambda *_: "ash", cluster.PERIOD.start_ms)
     for scrape in scrapes:
         check_survives_the_bus(scrape, Scrape)
-        scrape.readings.sort(key=lambda reading: reading.device)
-    return sorted(scrapes, key=lambda scrape: scrape.time_ms), letters, samples.counts
+    return _spelled_out(scrapes), letters, samples.counts
+
+
+def _spelled_out(scrapes):
+    found = [(each.time_ms, sorted(each.readings(), key=lambda reading: reading.device)) for each in scrapes]
+    return sorted(found, key=lambda pair: pair[0])
 
 
 def exposition(mutator, _):
@@ -47,10 +51,12 @@ def exposition(mutator, _):
         lines = each.decode(errors="replace").split("\n")
         scrapes, letters, counts = _scrapes(partial(parse_exposition, lines, FIELDS))
         try:
+            direct = parser.scrape(each, "ash", cluster.PERIOD.start_ms)
             cached, _, cached_counts = _scrapes(partial(parser.parse, each))
         except ScrapeError:  # past a limit
             return False
         assert (cached, cached_counts) == (scrapes, counts), "the layout gives other values"
+        assert direct is None or _spelled_out([direct]) == scrapes, "the layout gives another record"
         is_accepted &= not letters
     return is_accepted
 
@@ -60,7 +66,7 @@ def prometheus_answers(mutator, _):
         answer = msgspec.json.decode(json.dumps(mutator.document(cluster.answer())), type=Answer)
         _, letters, _ = _scrapes(partial(parse_answer, answer, FIELDS))
     except ValueError as error:
-        assert "$.readings" not in str(error), error
+        assert "at `$[" not in str(error), error
         return False
     return not letters
 

@@ -59,7 +59,7 @@ class Dcgm:
 
     async def scrape(self, first, last, gpu=0.9):
         scrapes = [
-            Scrape(
+            Scrape.of(
                 ms(minute),
                 name,
                 [Reading(f"GPU-{name}", {"gpu": gpu}, holders=(Holder("lab", f"on-{name}"),))],

@@ -61,7 +61,7 @@ async def test_a_days_backlog_is_read_a_little_at_a_time(bus, settings, topics, 
     kubernetes, dcgm = await Kubernetes(bus, settings).start(0, ["n1"]), await Dcgm(bus, settings).start(0)
     partition = topics.partition_of("n1")
     for minute in range(0, DAY, 10):
-        await dcgm.writer.write([Scrape(ms(minute), "n1", [Reading("G" * 50_000, {})])], ms(minute + 10))
+        await dcgm.writer.write([Scrape.of(ms(minute), "n1", [Reading("G" * 50_000, {})])], ms(minute + 10))
     stage, most_bytes = NodeStage(topics, partition, {}), 0
 
     async def catch_up():
@@ -85,8 +85,8 @@ async def test_a_days_backlog_is_read_a_little_at_a_time(bus, settings, topics, 
 
 async def test_the_largest_record_goes_through_kafka_and_a_larger_one_costs_no_other(broker, topics):
     def scrape(size_bytes):
-        empty = len(msgspec.json.encode(Scrape(ms(0), "n1", [Reading("", {})])))
-        return Scrape(
+        empty = len(msgspec.json.encode(Scrape.of(ms(0), "n1", [Reading("", {})])))
+        return Scrape.of(
             ms(0), "n1", [Reading(random.Random(0).randbytes(size_bytes).hex()[: size_bytes - empty], {})]
         )
 

@@ -37,7 +37,10 @@ def set_clock(monkeypatch):
         ({"watermark_ms": ms(YEAR)}, "time leaps from"),
         ({"watermark_ms": ms(50), "epoch": 0}, "not from the connector"),
         ({"watermark_ms": ms(50), "epoch": 2**60}, "not from the connector"),
-        ({"records": [{"time_ms": ms(YEAR), "node": "n1", "readings": []}]}, "newer than its batch"),
+        (
+            {"records": [{"time_ms": ms(YEAR), "node": "n1", "devices": [], "values": ""}]},
+            "newer than its batch",
+        ),
     ],
 )
 async def test_what_is_dated_ahead_moves_no_time(bus, settings, topics, changes, reason):
@@ -55,7 +58,7 @@ async def test_what_is_dated_ahead_moves_no_time(bus, settings, topics, changes,
 
 async def test_a_source_that_dates_a_record_next_year_moves_no_watermark(bus, settings, topics):
     dcgm = await Dcgm(bus, settings).start(0)
-    await dcgm.writer.write([Scrape(ms(YEAR), name, [Reading("GPU", {})]) for name in ("n1", "n4")], ms(1))
+    await dcgm.writer.write([Scrape.of(ms(YEAR), name, [Reading("GPU", {})]) for name in ("n1", "n4")], ms(1))
     last = (await messages(bus, topics.samples))[-1]
     assert (last["watermark_ms"], last["records"][0]["time_ms"]) == (ms(1), ms(1))
 

@@ -222,7 +222,7 @@ class Bench:
         """What the connectors and folds would have written by now."""
         now = self.clock()
         readings = [Reading(device, {"gpu": value}) for device, value in self.activity.items()]
-        scrapes = encode_timed([Scrape(now - 1000, "gpu-1", readings)])
+        scrapes = encode_timed([Scrape.of(now - 1000, "gpu-1", readings)])
         await self.bus.send(
             [
                 *(

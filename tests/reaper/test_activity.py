@@ -40,7 +40,10 @@ async def verdict(
     with closing(SqliteBus(path / "topics.db", durable=False)) as bus:
         for second in range(-600, now + skew, 10):
             time_ms = WATERMARK_MS + second * 1000
-            scrapes = [Scrape(time_ms, "gpu-1", readings(second)), Scrape(time_ms, "gpu-2", [card(1.0)])]
+            scrapes = [
+                Scrape.of(time_ms, "gpu-1", readings(second)),
+                Scrape.of(time_ms, "gpu-2", [card(1.0)]),
+            ]
             await bus.send([Message(topic, 0, None, each) for each in pack(encode_timed(scrapes), time_ms)])
         bus.discard(topic, 0, discarded)
         return await refusal_of(bus, now, devices, finding, step)
@@ -103,7 +106,7 @@ async def connector(bus):
 async def write(run, seconds, gpu=0.0):
     """As one batch."""
     times_ms = [WATERMARK_MS + second * 1000 for second in seconds]
-    await run.write([Scrape(time_ms, "gpu-1", [card(gpu)]) for time_ms in times_ms], times_ms[-1])
+    await run.write([Scrape.of(time_ms, "gpu-1", [card(gpu)]) for time_ms in times_ms], times_ms[-1])
 
 
 @pytest.mark.parametrize("last", [-300, 0], ids=["an old round", "a backfill"])

@@ -68,7 +68,7 @@ class Live:
             lifecycle, objects = (clamp(each, start_ms, start_ms) for each in self.records.drain())
             held = [each for each in self.objects if each["spec"].get("nodeName")]
             scrapes = [
-                Scrape(
+                Scrape.of(
                     start_ms,
                     each["spec"]["nodeName"],
                     [

@@ -97,7 +97,7 @@ class Machine:
         self._counts["faults: late scrape"] += len(arriving)
         scrape = None
         if is_read:
-            scrape = Scrape(now_ms, self.name, [self._read(device, now_ms) for device in self.devices])
+            scrape = Scrape.of(now_ms, self.name, [self._read(device, now_ms) for device in self.devices])
             if self._last_scrape and not self.fault and self._rng.random() < 0.002:
                 arriving.append(self._last_scrape)
                 self._counts["faults: scrape sent again late"] += 1
