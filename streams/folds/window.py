@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,13 @@ def pack(gists: Gists, threshold: float | Floats) -> bytes:
 
 def unpack(packed: bytes | bytearray) -> DeviceMinutes:
     """Of one minute or more."""
-    return DeviceMinutes._make(zip(*_PACKED.iter_unpack(packed), strict=True))
+    flat = _packed_minutes(len(packed) // MINUTE_BYTES).unpack(packed)
+    return DeviceMinutes(flat[0::5], flat[1::5], flat[2::5], flat[3::5], flat[4::5])
+
+
+@lru_cache(maxsize=64)
+def _packed_minutes(count: int) -> struct.Struct:
+    return struct.Struct("<" + _PACKED.format[1:] * count)
 
 
 class Window(Struct):
