@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 
 WATCHED_SECONDS = 90  # after a request; three of a page's usual refreshes
 REST_SECONDS = 300  # so that the first visitor does not wait for hours of the topics to be read
@@ -13,11 +12,12 @@ class Attention:
         self._may_rest = may_rest
         self._visited_at = time.monotonic()
         self._visited = asyncio.Event()
+        self.is_deserted = False  # a whole rest has passed, and nobody has come since
 
     def notice_visit(self) -> bool:
         """Returns whether it ends a rest."""
         was_resting = self._is_resting()
-        self._visited_at = time.monotonic()
+        self._visited_at, self.is_deserted = time.monotonic(), False
         self._visited.set()
         return was_resting
 
@@ -25,8 +25,10 @@ class Attention:
         """Returns at once while somebody looks, and else when somebody does, or after a few minutes."""
         if self._is_resting():
             self._visited.clear()
-            with suppress(TimeoutError):
+            try:
                 await asyncio.wait_for(self._visited.wait(), REST_SECONDS)
+            except TimeoutError:
+                self.is_deserted = not self._visited.is_set()
 
     def _is_resting(self) -> bool:
         return self._may_rest and time.monotonic() - self._visited_at > WATCHED_SECONDS

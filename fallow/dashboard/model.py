@@ -97,7 +97,7 @@ class Model:
                 while self._view.has_older and time.monotonic() < next_poll:
                     await self._read_older()
                 await asyncio.sleep(next_poll - time.monotonic())
-                if self._is_drawn and not self._view.has_older:
+                if (self._is_drawn or self._attention.is_deserted) and not self._view.has_older:
                     await self._attention.rest()
 
     async def wake(self) -> None:
@@ -229,8 +229,11 @@ class Model:
                 self._is_drawn = False
                 pods = checkpoint.fold.cluster.residents.values()
                 view.usage.show(checkpoint.until_ms - MINUTE_MS, {pod.uid for pod in pods})
-            if await view.read_newer(max(0, checkpoint.until_ms - MINUTE_MS)) or not self._is_drawn:
+            if await view.read_newer(max(0, checkpoint.until_ms - MINUTE_MS)):
+                self._is_drawn = False
+            if not self._is_drawn:
                 view.standing.forget_old(checkpoint.until_ms)
+            if not (self._is_drawn or self._attention.is_deserted):
                 kinds = self.settings.kinds()
                 self._picture = await asyncio.to_thread(
                     draw, checkpoint.fold, checkpoint.until_ms, view, kinds

@@ -3,6 +3,7 @@
 import asyncio
 
 import aiohttp
+import pytest
 
 from fallow.dashboard import attention, model
 from fallow.dashboard.app import listening, make_app
@@ -11,7 +12,9 @@ from tests.dashboard.visits import configured
 from tests.support.scene import at
 
 
-async def test_it_draws_nothing_until_a_visitor_comes(pipeline, monkeypatch, tmp_path):
+@pytest.mark.parametrize("reads_meanwhile", [False, True])
+async def test_it_draws_nothing_until_a_visitor_comes(pipeline, monkeypatch, tmp_path, reads_meanwhile):
+    monkeypatch.setattr(attention, "REST_SECONDS", 0.01 if reads_meanwhile else 300)
     monkeypatch.setattr(attention, "WATCHED_SECONDS", 0)
     monkeypatch.setattr(model, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(model, "_WAKE_SECONDS", 120)
@@ -31,10 +34,16 @@ async def test_it_draws_nothing_until_a_visitor_comes(pipeline, monkeypatch, tmp
         reading = asyncio.create_task(app[MODEL].run())
         while await drawn() != at(2):
             await asyncio.sleep(0.01)
+        if reads_meanwhile:
+            while not app[MODEL]._attention.is_deserted:
+                await asyncio.sleep(0.01)
         await pipeline.run_to(4)
         await pipeline.events()
         await asyncio.sleep(0.2)
         assert await drawn() == at(2)
+        # Else, with these times, the visit would be forgotten before it is answered.
+        monkeypatch.setattr(attention, "REST_SECONDS", 300)
+        await asyncio.sleep(0.2)
         async with http.get("/api/v1/freshness") as answer:
             assert (await answer.json())["sources"][1]["as_of"] == at(4)
         reading.cancel()
