@@ -111,6 +111,10 @@ def prune(table: dict[bytes, bytes], partition: int) -> bool:
     return True
 
 
+def newest_minute_ms(table: Mapping[bytes, bytes], partition: int) -> int | None:
+    return max((minute_of(key) for key in _keys(table, partition) if is_seal(key)), default=None)
+
+
 def is_seal(key: bytes) -> bool:
     return key.count(b"/") == 2
 

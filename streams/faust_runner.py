@@ -64,6 +64,7 @@ class _Worker:
         # Held from folding until the outputs are sent, so that no checkpoint gets ahead of them.
         self._busy = asyncio.Lock()
         self.stages: dict[TP, Stage] = {}  # by each of their inputs
+        self._set_aside: dict[TP, Stage] = {}  # during a rebalance, after which most come back
         self.error: Exception | None = None
         self.moved = _Bell()  # a stage has come, gone, advanced or failed
         self.may_read = _Bell()  # there may be records now that a stage wants
@@ -131,7 +132,7 @@ class _Worker:
     async def _on_revoked(self, app: Any, *args: Any, **kwargs: Any) -> None:
         readiness.fail("worker", "waiting for its partitions and their checkpoints")
         await self.checkpoint(now=True)
-        self.stages = {}
+        self._set_aside, self.stages = self.stages, {}
         self.moved.set()
 
     async def _on_recovered(self, app: Any, **kwargs: Any) -> None:
@@ -150,12 +151,15 @@ class _Worker:
 
     def _load(self, assigned: set[TP]) -> dict[TP, Stage]:
         stages: dict[TP, Stage] = {}
+        set_aside, self._set_aside = self._set_aside, {}
         for kind in STAGES:
             inputs, changelog, _ = kind.wiring(self._topics)
             # Faust gives one worker the same partition of all topics that have equally many.
-            for partition in (tp.partition for tp in assigned if tp.topic == inputs[0][0]):
-                stage = kind(self._topics, partition, self._tables[changelog].data.data)
-                stages |= {TP(name, partition): stage for name in stage.inboxes}
+            for tp in (tp for tp in assigned if tp.topic == inputs[0][0]):
+                stage, table = set_aside.get(tp), self._tables[changelog].data.data
+                if stage is None or stage.saved_until_ms != checkpoints.newest_minute_ms(table, tp.partition):
+                    stage = kind(self._topics, tp.partition, table)
+                stages |= {TP(name, tp.partition): stage for name in stage.inboxes}
         return stages
 
 
@@ -221,6 +225,9 @@ class _Consumer(driver.Consumer):
         if not records:
             await self.worker.may_read.wait_at_most(_LONG_FETCH_MS / 1000)
         return records
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust takes a partition that was just assigned for one that is stuck. `WaitNotices` knows better."""
 
     def resume_flow(self) -> None:
         super().resume_flow()
