@@ -2,11 +2,12 @@
 
 import asyncio
 import csv
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
+from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from connectors.bus.kafka import kafka_bus, started
@@ -24,6 +25,12 @@ from sinks.ledger.store import Ledger
 from tests.support.command import eventually, fallow, running
 from tests.support.kafka_client import once, read_json
 from tests.support.scene import Result
+
+COORDINATOR_IS_STARTING = (
+    errors.GroupCoordinatorNotAvailableError,
+    errors.GroupLoadInProgressError,
+    errors.NotCoordinatorForGroupError,
+)
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +136,9 @@ def has_read(brokers, topics):
         async with started(AIOKafkaAdminClient(bootstrap_servers=brokers), None) as admin:
             return await admin.list_consumer_group_offsets(f"{topics.prefix}.workers")
 
-    return asyncio.run(committed())
+    # A broker makes its topic of offsets when the first group asks.
+    with suppress(*COORDINATOR_IS_STARTING):
+        return asyncio.run(committed())
 
 
 def test_a_worker_refuses_an_input_topic_that_was_deleted(pipeline, tmp_path):
