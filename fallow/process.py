@@ -1,6 +1,7 @@
-"""How the process takes signals, and ends."""
+"""How the process runs, takes signals, and ends."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -19,6 +20,8 @@ from schemas.errors import FallowError
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+_M_ARENA_MAX = -8  # from malloc.h
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
@@ -42,6 +45,12 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
     # As a policy, so that Faust's consumer thread gets such a loop too.
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     return asyncio.run(supervise())
+
+
+def share_one_heap() -> None:
+    """glibc gives each thread its own, which keeps what it frees. Under the GIL that gains nothing."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 @contextmanager

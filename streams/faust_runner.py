@@ -227,7 +227,7 @@ class _Consumer(driver.Consumer):
         return records
 
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust takes a partition that was just assigned for one that is stuck. `WaitNotices` knows better."""
+        """Faust takes a partition that was just assigned for one that is stuck. `WaitNotices` does not."""
 
     def resume_flow(self) -> None:
         super().resume_flow()

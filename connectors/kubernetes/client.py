@@ -17,8 +17,8 @@ import aiohttp
 import msgspec
 import yaml
 from aiohttp.http_exceptions import HttpProcessingError
-from kubernetes_asyncio import client, config
 
+from connectors.kubernetes.library import ApiClient, Configuration, config
 from schemas.errors import FallowError
 from schemas.settings import KubernetesSettings
 from schemas.times import to_ms
@@ -48,7 +48,7 @@ REQUEST_ERRORS = (
 
 
 class Kubernetes:
-    def __init__(self, api: client.ApiClient) -> None:
+    def __init__(self, api: ApiClient) -> None:
         self._api = api
         self.host = str(api.configuration.host)
 
@@ -126,7 +126,7 @@ def _one_at_a_time(renew: Callable[[Any], Awaitable[None]]) -> Callable[[Any], A
 @asynccontextmanager
 async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
     """Uses the kubeconfig in the settings or in $KUBECONFIG, else the pod's account, else ~/.kube/config."""
-    configuration = client.Configuration()
+    configuration = Configuration()
     kubeconfig = settings.kubeconfig or os.environ.get("KUBECONFIG")
     try:
         if not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -145,5 +145,5 @@ async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
         ) from error
     # Else aiohttp looks for a proxy and a .netrc in two threads, at each request.
     configuration.trust_env = bool(getproxies().keys() - {"no"})
-    async with client.ApiClient(configuration) as api:
+    async with ApiClient(configuration) as api:
         yield Kubernetes(api)
