@@ -35,6 +35,8 @@ def _scrapes(parse):
     scrapes = samples.scrapes(lambda *_: "ash", cluster.PERIOD.start_ms)
     for scrape in scrapes:
         check_survives_the_bus(scrape, Scrape)
+        # Reading leaves out a value that is out of range, so packing again shows whether a parser let one by.
+        assert Scrape.of(scrape.time_ms, scrape.node, scrape.readings()) == scrape, "a value is out of range"
     return _spelled_out(scrapes), letters, samples.counts
 
 
