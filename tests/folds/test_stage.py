@@ -23,8 +23,8 @@ def batch(minute, *records, **changes):
     ).encode()
 
 
-def scrape(minute, value=0, node="n1"):
-    return json.loads(msgspec.json.encode(Scrape.of(ms(minute), node, [Reading("GPU-0", {"gpu": value})])))
+def scrape(minute, node="n1"):
+    return json.loads(msgspec.json.encode(Scrape.of(ms(minute), node, [Reading("GPU-0", {"gpu": 0})])))
 
 
 @pytest.fixture
