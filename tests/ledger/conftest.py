@@ -5,7 +5,12 @@ from itertools import count
 
 import pytest
 
+from sinks.ledger.exports.export import export
+from sinks.ledger.exports.formats import Format
+from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
+
+ALL = Selection()
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -31,3 +36,18 @@ def new_ledger(new_location):
 @pytest.fixture
 def ledger(new_ledger):
     return new_ledger()
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def exported(out):
+    def write(ledger, name, selection=ALL, wanted=None, *more, **options):
+        export(ledger, selection, out / name, wanted and Format(wanted), *more, **options)
+        return out / name
+
+    return write

@@ -1,29 +1,23 @@
-"""Exports and frames, on both databases. test_focus.py has what is particular to FOCUS."""
+"""Exports, on both databases. test_focus.py has what is particular to FOCUS."""
 
 import csv
 import io
 import re
-import sys
 import tempfile
 import zipfile
-from datetime import date
 from decimal import Decimal
-from pathlib import Path
 
 import openpyxl
 import polars as pl
 import pytest
 from openpyxl.utils.escape import unescape
 
-from fallow.frames import read_ledger
 from schemas.errors import FallowError
 from schemas.prices import Price
 from sinks.ledger import csv_file
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.exports import lines, workbook
 from sinks.ledger.exports import statement as statement_module
-from sinks.ledger.exports.export import export
-from sinks.ledger.exports.formats import Format
 from sinks.ledger.report import build_report
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
@@ -49,21 +43,6 @@ EVERY_FORMAT = [
     ("a.parquet", "focus"),
 ]
 FORMULAS = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "\t=1", "\r=1"]
-
-
-@pytest.fixture
-def out(tmp_path):
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def exported(out):
-    def write(ledger, name, selection=ALL, wanted=None, *more, **options):
-        export(ledger, selection, out / name, wanted and Format(wanted), *more, **options)
-        return out / name
-
-    return write
 
 
 def csv_rows(path):
@@ -407,48 +386,3 @@ def test_the_command(ledger, out):
 def test_the_command_refuses_to_spread_overhead_over_entries(out):
     done = fallow("ledger", "export", "a.csv", "--overhead", "even", cwd=out)
     assert (done.returncode, "--overhead is for an xlsx statement" in done.stderr) == (1, True)
-
-
-def test_a_frame_is_the_parquet_export(ledger, exported):
-    frame = read_ledger(two_months(ledger).location, month="2026-10")
-
-    assert frame.height == 8
-    assert frame.equals(pl.read_parquet(exported(ledger, "a.parquet", OCTOBER)))
-
-
-def test_a_frames_range_is_in_the_billing_time_zone(new_ledger):
-    hours = (statement(start=f"2026-09-30T{hour}:00:00Z") for hour in (21, 22, 23))
-    location = booked(new_ledger("Europe/Berlin"), *hours).location
-
-    frame = read_ledger(
-        location, start=date(2026, 10, 1), end="2026-09-30T23:00Z", clusters="lab", columns="period_start"
-    )
-
-    assert frame.columns == ["period_start"]
-    assert frame["period_start"].dt.hour().to_list() == [22, 22]
-
-
-def test_the_example_in_the_docs(ledger, out, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "exports.md").read_text()
-    key = "file" if two_months(ledger).is_sqlite else "url"
-    write_config(out, ledger={key: ledger.location})
-    monkeypatch.chdir(out)
-
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
-
-    assert ("red", "USD", Decimal("1.168666666")) in names["by_team"].rows()
-    assert names["idle"].to_dict() == {("lab", "USD"): Decimal("1.503999999")}
-
-
-def test_a_frame_that_cannot_be_had_gets_a_message(ledger, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    for options, message in (
-        ({"frame": "pandas"}, "pandas is not installed"),
-        ({"frame": "excel"}, "must be 'polars' or 'pandas'"),
-        ({"month": "September"}, "not a month such as 2026-09"),
-        ({"month": "2026-09", "start": "2026-09-01"}, "but not both"),
-        ({"columns": ["price"]}, "no column price"),
-        ({"clusters": ["nowhere"]}, "no cluster nowhere"),
-    ):
-        with pytest.raises(FallowError, match=message):
-            read_ledger(ledger.location, **options)
