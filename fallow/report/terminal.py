@@ -1,6 +1,7 @@
 """Prints a summary."""
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -11,6 +12,8 @@ from fallow.text import printable
 
 _MOST_ROWS = 8
 _WRAP_AT = 12  # in a column of numbers, between words
+_NARROWEST = 4  # a column of text
+_GAP = 2
 
 
 def print_summary(summary: Summary, console: Console) -> None:
@@ -27,12 +30,9 @@ def print_summary(summary: Summary, console: Console) -> None:
 
 def print_table(table: Table, console: Console) -> None:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    widths = _widths(table, console.width)
-    for index, column in enumerate(table.columns):
-        if index < table.text_columns:
-            drawn.add_column(column, overflow="fold")
-        else:
-            drawn.add_column(column, justify="right", width=widths[index], overflow="fold")
+    for index, (heading, width) in enumerate(zip(table.columns, _widths(table, console.width), strict=True)):
+        is_text = index < table.text_columns
+        drawn.add_column(heading, justify="left" if is_text else "right", width=width, overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
     console.print(Text(f"\n{table.title}", "bold"), drawn)
@@ -41,17 +41,26 @@ def print_table(table: Table, console: Console) -> None:
 
 
 def _widths(table: Table, room: int) -> list[int]:
-    """Of each column as one of numbers, which must never be cut. Headings wrap before names do."""
+    """Too wide a table wraps the headings of its numbers, then text between words, and only then cuts a name.
 
-    def width(text: str) -> int:
-        return max(min(len(text), _WRAP_AT), *map(len, text.split()), 0)
-
-    columns = [[row[index] for row in table.rows] for index in range(len(table.columns))]
-    tight = [
-        max(map(width, [*cells, *heading.split()]), default=0)
-        for heading, cells in zip(table.columns, columns, strict=True)
+    A number is never cut.
+    """
+    texts = range(table.text_columns)
+    columns = [
+        [heading, *(printable(row[index]) for row in table.rows)]
+        for index, heading in enumerate(table.columns)
     ]
-    roomy = [max(least, width(heading)) for heading, least in zip(table.columns, tight, strict=True)]
-    names = [max(map(len, [heading, *cells])) for heading, cells in zip(table.columns, columns, strict=True)]
-    needed = sum(names[: table.text_columns]) + sum(roomy[table.text_columns :]) + 2 * (len(roomy) - 1)
-    return roomy if needed <= room else tight
+    words = [max(map(cell_len, " ".join(cells).split()), default=1) for cells in columns]
+
+    def unwrapped(index: int, cells: list[str]) -> int:
+        longest = max(map(cell_len, cells), default=0)
+        return max(words[index], longest if index in texts else min(longest, _WRAP_AT))
+
+    room -= _GAP * (len(columns) - 1)
+    widths = [unwrapped(index, cells) for index, cells in enumerate(columns)]
+    if sum(widths) > room:
+        widths = [unwrapped(index, cells[index not in texts :]) for index, cells in enumerate(columns)]
+    for least in words, [_NARROWEST] * len(columns):
+        while sum(widths) > room and (slack := [index for index in texts if widths[index] > least[index]]):
+            widths[max(slack, key=widths.__getitem__)] -= 1
+    return widths
