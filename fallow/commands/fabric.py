@@ -61,24 +61,23 @@ def list_tests(config: Config = None, output: Output = Format.TEXT) -> None:
 
 
 def _show(tests: Sequence[FabricTest], output: Format, closing: str) -> None:
-    from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+
+    from fallow.report.table import Table
+    from fallow.report.terminal import print_table
 
     if output is Format.JSON:
         echo_json(tests)
         return
-    words = (Column(title, overflow="fold") for title in ("Nodes", "Collective", "Source"))
-    numbers = (Column(title, justify="right") for title in ("Ranks", "Bus GB/s", "At bytes"))
-    table = Table(*words, *numbers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    rows = []
     for test in tests:
         more = len(test.nodes) - _MOST_NODES_SHOWN
         nodes = ", ".join(test.nodes[:_MOST_NODES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
         cells = [nodes, test.collective or "unknown", test.source]
         cells += [f"{test.ranks:,}", f"{test.bus_gb_per_second:,.2f}", f"{test.message_bytes:,}"]
-        table.add_row(*(Text(printable(cell)) for cell in cells))
+        rows.append(cells)
     if tests:
-        Console().print(table)
+        columns = ["Nodes", "Collective", "Source", "Ranks", "Bus GB/s", "At bytes"]
+        print_table(Table("Fabric tests", columns, rows, 3), Console())
     if closing:
         typer.echo(closing)
