@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from statistics import fmean
 
 import msgspec
 
@@ -9,11 +10,11 @@ from connectors.bus.reader import read_backwards
 from schemas.actions import Action, ActionPod
 from schemas.batches import Batch
 from schemas.bus import Bus
-from schemas.samples import Reading, Scrape, activity_of, sees_compute
+from schemas.samples import FROZEN_AFTER_MS, Reading, Scrape, activity_of, sees_compute
 from schemas.scheduling import is_gpu
 from schemas.settings import Settings
 from schemas.succession import vouches
-from schemas.times import MINUTE_MS, format_time, parse_time
+from schemas.times import LATEST_MS, MINUTE_MS, format_time, parse_time
 from sinks.reaper.refusal import Refusal
 
 # The last minutes that the folds saw are looked at again, where their samples are still there.
@@ -35,6 +36,10 @@ async def check_activity(
         if action.action == "reclaim" or pod.finding == "idle":
             for device in devices:
                 _check_idle(pod, history.get(device, []), since_ms, action.rule.threshold)
+        else:
+            _check_underused(
+                pod, [history.get(each, []) for each in devices], watermark_ms, action.rule.threshold
+            )
         for device in devices or ["its GPU"]:
             if not _is_measured(history.get(device, []), watermark_ms, stored_ms, gap_ms):
                 raise Refusal("unmeasured", f"there are no fresh samples of {device} for {pod.name}")
@@ -60,17 +65,32 @@ def _check_idle(pod: ActionPod, readings: list[tuple[int, Reading]], since_ms: i
             )
 
 
+def _check_underused(
+    pod: ActionPod, devices: list[list[tuple[int, Reading]]], since_ms: int, threshold: float
+) -> None:
+    """Some device of its own must still be under the threshold on average."""
+    are_used = []
+    for readings in filter(None, devices):
+        recent = [each for time_ms, each in readings if time_ms >= since_ms] or [readings[-1][1]]
+        are_used.append(fmean(activity_of(each.values) for each in recent) >= threshold)
+    may_be_on_any = any(map(is_gpu, pod.devices))
+    if any(are_used) and (may_be_on_any or all(are_used)):
+        raise Refusal("gpu_busy", f"{pod.name} has made use of its GPUs since {format_time(since_ms)}")
+
+
 def _is_measured(readings: list[tuple[int, Reading]], start_ms: int, end_ms: int, gap_ms: int) -> bool:
     """Whether readings that can prove idleness cover the time, each standing for `gap_ms`."""
-    times_ms, energy_mj, flat_since_ms = [], None, None
+    times_ms, energy_mj, flat_since_ms, frozen_ms = [], None, 0, LATEST_MS
     for time_ms, reading in readings:
         values = reading.values
         if "energy_mj" in values and values["energy_mj"] != energy_mj:
-            energy_mj, flat_since_ms = values["energy_mj"], time_ms
+            energy_mj, flat_since_ms, frozen_ms = values["energy_mj"], time_ms, time_ms + gap_ms
+        elif "energy_mj" in values:
+            frozen_ms = flat_since_ms + min(gap_ms, FROZEN_AFTER_MS)
         if sees_compute(values, is_instance=bool(reading.instance)):
             times_ms.append(time_ms)
     # A powered card always draws energy. While its counter is flat, the exporter repeats an old reading.
-    if not times_ms or (flat_since_ms is not None and flat_since_ms + gap_ms < end_ms):
+    if not times_ms or frozen_ms < end_ms:
         return False
     covered_ms = start_ms + gap_ms  # the reading that stood at the start may have been discarded
     for time_ms in times_ms:

@@ -13,7 +13,7 @@ from schemas.bus import Message
 from schemas.custody import Owner
 from schemas.samples import Holder, Reading, Scrape
 from schemas.settings import Settings
-from schemas.times import HOUR_MS, format_time, parse_time
+from schemas.times import HOUR_MS, Duration, format_time, parse_time
 from sinks.reaper.activity import check_activity
 from sinks.reaper.refusal import Refusal
 from tests.reaper.bench import decision
@@ -35,6 +35,7 @@ async def verdict(
     now=200,
     discarded=0,
     skew=0,
+    gap="2m",
 ):
     topic = Settings().topics().samples
     with closing(SqliteBus(path / "topics.db", durable=False)) as bus:
@@ -46,19 +47,21 @@ async def verdict(
             ]
             await bus.send([Message(topic, 0, None, each) for each in pack(encode_timed(scrapes), time_ms)])
         bus.discard(topic, 0, discarded)
-        return await refusal_of(bus, now, devices, finding, step)
+        return await refusal_of(bus, now, devices, finding, step, gap)
 
 
-async def refusal_of(bus, now, devices=("GPU-0",), finding="idle", step="reclaim"):
+async def refusal_of(bus, now, devices=("GPU-0",), finding="idle", step="reclaim", gap="2m"):
+    settings = Settings(max_sample_gap=Duration.parse(gap))
     pod = ActionPod("nb", "u", "gpu-1", finding, format_time(WATERMARK_MS - HOUR_MS), list(devices))
     action = replace(decision("lab", Owner("Pod", "nb"), [pod]), action=step)
     try:
-        await check_activity(action, bus, Settings(), WATERMARK_MS, WATERMARK_MS + now * 1000)
+        await check_activity(action, bus, settings, WATERMARK_MS, WATERMARK_MS + now * 1000)
     except Refusal as refusal:
         return refusal.reason
 
 
 SHARED, OWN = {"devices": ["nvidia.com/gpu"]}, (Holder("lab", "nb"),)
+MOVE, RARE = {"finding": "underused", "step": "share"}, {"gap": "10m", "now": 280}
 CASES = {
     "quiet": (lambda s: [card(0.049, energy_mj=1000 + s)], {}, None),
     "folded samples discarded": (lambda s: [card()], {"discarded": 59}, None),
@@ -80,7 +83,20 @@ CASES = {
     "frozen": (lambda s: [card(energy_mj=1000 + min(s, 50))], {}, "unmeasured"),
     "MIG's false zero": (lambda s: [card(instance="1")], {"devices": ["GPU-0/1"]}, "unmeasured"),
     "MIG": (lambda s: [card(instance="1", graphics=0.0)], {"devices": ["GPU-0/1"]}, None),
-    "sharing an underused pod": (lambda s: [card(0.5)], {"finding": "underused", "step": "share"}, None),
+    "frozen, with a long gap allowed": (lambda s: [card(energy_mj=1000 + min(s, 50))], RARE, "unmeasured"),
+    "read rarely, with a long gap allowed": (lambda s: [card(energy_mj=1000 + s)] * (s < 50), RARE, None),
+    "sharing a pod that is still underused": (lambda s: [card(0.5 * (s == 10))], MOVE, None),
+    "sharing a pod that has got to work": (lambda s: [card(0.5 * (s > 100))], MOVE, "gpu_busy"),
+    "sharing a pod that works on one card of two": (
+        lambda s: [card(0.5), card(0.0, "GPU-1")],
+        MOVE | {"devices": ["GPU-0", "GPU-1"]},
+        None,
+    ),
+    "sharing a pod that may be on the busy card": (
+        lambda s: [card(0.5), card(0.0, "GPU-1")],
+        MOVE | SHARED,
+        "gpu_busy",
+    ),
     "sharing an idle pod": (lambda s: [card(0.5)], {"step": "share"}, "gpu_busy"),
     "reclaiming an underused pod": (lambda s: [card(0.5)], {"finding": "underused"}, "gpu_busy"),
 }
