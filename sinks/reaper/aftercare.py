@@ -35,7 +35,7 @@ class Aftercare:
             action = spell.action
             try:
                 await self._follow_up(action, look(action.namespace), now_ms)
-            except CLUSTER_ERRORS as error:
+            except (Refusal, *CLUSTER_ERRORS) as error:
                 log.warning("cannot follow up on %s/%s: %s", action.namespace, action.owner.name, error)
 
     async def restore(self, request: Restore, now_ms: int) -> None:

@@ -13,6 +13,7 @@ from sinks.reaper.eviction import evict, evicted_ms
 from sinks.reaper.kube_events import post_event
 from sinks.reaper.levers import Lever, choose_lever
 from sinks.reaper.live import Found, Namespace
+from sinks.reaper.receipts import receipts_on
 from sinks.reaper.undo import pulled_levers
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ async def prepare(action: Action, namespace: Namespace, stopping: Collection[str
     check_custody(action, workload, namespace, now_ms)
     is_eviction = workload.top.kind == "Pod" and action.action == "reclaim"
     lever = None if is_eviction else await choose_lever(action, workload.top, namespace, now_ms)
+    if lever:
+        receipts_on(lever.object)  # refuses to write over one from a newer Fallow
     if job := action.for_job:
         await check_still_waiting(job, Namespace(namespace.api, namespace.settings, job.namespace))
     await check_budgets(action, workload, namespace, stopping)

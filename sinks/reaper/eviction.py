@@ -12,13 +12,17 @@ from sinks.reaper.kube_events import event_name, post_event
 from sinks.reaper.live import EVENTS, PODS, Namespace
 from sinks.reaper.refusal import Refusal
 
-_REASON = "Evicting"
+_REASON, _REFUSED = "Evicting", "NotEvicted"
 
 
 async def evict(action: Action, pod: Owner, namespace: Namespace, message: str, now_ms: int) -> None:
     await _request(pod, namespace, dry_run=True)  # so that no Event tells of one that is refused
     await post_event(namespace, pod, action.spell, _REASON, message, now_ms)
-    await _request(pod, namespace, dry_run=False)
+    try:
+        await _request(pod, namespace, dry_run=False)
+    except Refusal as refusal:
+        await post_event(namespace, pod, action.spell, _REFUSED, f"Not evicted: {refusal.why}.", now_ms)
+        raise
 
 
 async def evicted_ms(action: Action, namespace: Namespace) -> int | None:
@@ -28,6 +32,8 @@ async def evicted_ms(action: Action, namespace: Namespace) -> int | None:
     pod = await namespace.owner(action.owner)
     if pod and pod.at("metadata", "deletionTimestamp") is None:
         return None
+    if await namespace.get(EVENTS, event_name(action.spell, _REFUSED)):
+        return None  # it may as well have gone by its owner's hand, which is no saving of Fallow's
     return parse_time(event.at("firstTimestamp"))
 
 

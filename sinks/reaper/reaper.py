@@ -125,7 +125,7 @@ class Reaper:
             action, done = self._memory.spells[key].action, None
             try:
                 done = await already_done(action, self._look(action.namespace), self._clock())
-            except CLUSTER_ERRORS as error:
+            except (Refusal, *CLUSTER_ERRORS) as error:
                 log.warning(
                     "cannot tell if %s/%s was acted on: %s", action.namespace, action.owner.name, error
                 )

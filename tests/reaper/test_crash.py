@@ -1,6 +1,7 @@
 """A reaper that dies, or loses the answer, between its write and its event."""
 
 import asyncio
+import json
 import sqlite3
 import subprocess
 import sys
@@ -88,6 +89,27 @@ async def test_killed_after_an_eviction_it_says_so_and_spares_the_next_pod(bench
     assert bench.plane.get(pod) == namesake
 
 
+async def test_a_pod_that_goes_after_its_eviction_was_refused_is_not_claimed(bench, monkeypatch):
+    pod = bench.pod()
+    await bench.plan(pod)
+    post = Kubernetes.post
+
+    async def delete_it_first(api, path, body):
+        if path.endswith("/eviction") and not body["deleteOptions"]["dryRun"]:
+            bench.plane.delete(pod)  # its owner was quicker
+        return await post(api, path, body)
+
+    async def die(*_arguments, **_more):
+        raise RuntimeError("killed")
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
+        patch.setattr(Kubernetes, "post", delete_it_first)
+        patch.setattr(Teller, "refused", die)
+        await bench.turn()
+    bench.restart()
+    assert await bench.turn() == ["refused: gone"]
+
+
 @pytest.mark.parametrize("lands", [True, False])
 async def test_a_patch_whose_answer_is_lost_counts_towards_the_caps(bench, monkeypatch, lands):
     bench.configure(reaper={"actions_per_hour": 1})
@@ -119,6 +141,32 @@ async def test_an_annotation_nested_too_deep_fails_only_its_own_restore(bench):
     about = {"namespace": bench.namespace, "owner": owner_of(owner)}
     await bench.control(Restore(id="press", sent_ms=bench.clock() + 1, **about))
     assert await bench.turn(0.1) == ["refused: not_restored"]
+
+
+def newer_receipt(owner):
+    return {"fallow/reclaimed": json.dumps({"version": 2, "uid": owner["metadata"]["uid"]})}
+
+
+async def planned_cluster(bench, name):
+    owner = bench.create("ray.io/v1", "RayCluster", name, spec={})
+    await bench.plan(owner, [bench.pod(name, owner=owner)])
+    return owner
+
+
+async def test_a_workload_with_a_newer_receipt_is_left_alone(bench):
+    owner = await planned_cluster(bench, "ray")
+    bench.annotate(owner, newer_receipt(owner))
+    before = bench.plane.get(owner)
+    assert await bench.turn() == ["refused: unreadable"]
+    assert bench.plane.get(owner) == before
+
+
+async def test_a_newer_receipt_on_a_stopped_workload_holds_up_no_other(bench):
+    owner = await planned_cluster(bench, "a")
+    assert await bench.turn() == ["applied: stopped"]
+    bench.annotate(owner, newer_receipt(owner))
+    await planned_cluster(bench, "b")
+    assert (await bench.turn(2), bench.last["pod"]) == (["applied: stopped"], "b")
 
 
 async def test_an_unforeseen_error_restarts_the_reaper_and_not_the_process(bench, monkeypatch, caplog):
