@@ -221,15 +221,17 @@ def _book_close(connection: sql.Connection, calendar: Calendar, part: ClosePart)
         | {"start_ms": instant_ms(start), "end_ms": instant_ms(end)}
         for node, start, end in part.covered
     ]
+    passed_ms = {cluster: instant_ms(passed) for cluster, passed in close.retired.items()}
+    # Nothing below may refuse the close, since part of it would stay.
     connection.execute(insert_into(connection, tables.closes).on_conflict_do_nothing(), row_of_close)
     told = {"cluster": part.cluster, "month": close.month}
     connection.execute(insert_into(connection, tables.told).on_conflict_do_nothing(), told)
     if spans:
         connection.execute(insert_into(connection, tables.covered).on_conflict_do_nothing(), spans)
     if part.part == 0:
-        for cluster, passed in close.retired.items():
+        for cluster, until_ms in passed_ms.items():
             ends = tables.endings.c
-            later = ends.cluster == cluster, ends.month == close.month, ends.known_ms > instant_ms(passed)
+            later = ends.cluster == cluster, ends.month == close.month, ends.known_ms > until_ms
             connection.execute(tables.endings.update().where(*later).values(month=add_months(close.month, 1)))
         unfinished = postings.c.provisional, postings.c.billing_month <= close.month
         withdraw(connection, connection.scalars(sql.select(postings.c.id).where(*unfinished)).all())

@@ -124,7 +124,7 @@ def _book_all(
         try:
             events.append(_decode(topic, message.value))
             decoded.append(message)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             refused.append((message, str(error)))
     with ledger.writing() as connection:
         refused += [(decoded[index], why) for index, why in book(connection, ledger.calendar, events).items()]

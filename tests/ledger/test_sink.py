@@ -12,12 +12,15 @@ from connectors.bus.sqlite import SqliteBus
 from schemas import metrics, readiness
 from schemas.bus import Message
 from schemas.errors import FallowError
+from schemas.ledger import Close, ClosePart
+from schemas.ledger_events import LedgerClose
 from schemas.prices import Price
 from schemas.topics import Topics
 from sinks.ledger import sink
 from sinks.ledger.outbox import publish
 from sinks.ledger.store import Ledger
 from tests.ledger.statements import (
+    START,
     adjusted,
     booked,
     closed,
@@ -93,6 +96,7 @@ async def test_a_bad_statement_costs_no_other(bus, ledger):
     other = statement(node="n2")
     bad = {
         "malformed": b"junk",
+        "recursion": b'{"extra": %b%b}' % (b"[" * 100_000, b"]" * 100_000),
         "statement's totals": replace(other, cost="9"),
         "cards x time": replace(other, capacity=statement(node="n2", cards=4).capacity),
         "id of another": replace(other, id=statement().id),
@@ -106,6 +110,25 @@ async def test_a_bad_statement_costs_no_other(bus, ledger):
     assert await deliver(bus, ledger, good[0], *bad.values(), good[1]) == held(*good)
     for words, reason in zip(bad, await reasons(bus), strict=True):
         assert words in reason
+
+
+async def test_a_close_that_is_refused_closes_nothing(bus, ledger):
+    retired = {"old": "noon"}
+    close = Close(
+        month="2026-09",
+        time_zone="UTC",
+        closed=START,
+        by="",
+        overhead="platform",
+        accepted=[],
+        retired=retired,
+        totals=[],
+    )
+    part = LedgerClose(id="c", source="", subject="", time=START, data=ClosePart("", close, "lab", 0, []))
+    await deliver(bus, ledger, msgspec.json.encode(part))
+    assert "not a time" in (await reasons(bus))[0]
+    with ledger.reading() as connection:
+        assert connection.exec_driver_sql("SELECT month FROM ledger_closes").all() == []
 
 
 async def test_sums_hold_in_a_currency_of_small_units(bus, ledger):
