@@ -78,7 +78,7 @@ async def tail(
             for message in messages:
                 try:
                     event = msgspec.json.decode(message.value, type=_Event)
-                except ValueError as error:
+                except (ValueError, RecursionError) as error:
                     log.warning("%s at offset %d is not an event: %s", topic, message.offset, error)
                     continue
                 if wanted.passes(event) and seen.add(event.id):

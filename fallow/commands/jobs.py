@@ -29,7 +29,7 @@ def jobs(
     def add(line: str) -> None:
         try:
             event = decode(line)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise FallowError(
                 f"the jobs topic holds an event that this Fallow cannot read: {error}"
             ) from None

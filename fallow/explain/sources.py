@@ -65,7 +65,7 @@ async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Kn
     history, seen, decode = [], RecentIds(), msgspec.json.Decoder(ActionEvent).decode
     async for messages in read_topic(bus, topics.action_events):
         for message in messages:
-            with suppress(ValueError):  # an event of a newer Fallow, or a stranger's
+            with suppress(ValueError, RecursionError):  # an event of a newer Fallow, or a stranger's
                 event: ActionEvent = decode(message.value)
                 about = event.data
                 is_ours = (about.owner.kind, about.owner.name) == owner or any(
