@@ -26,6 +26,7 @@ from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.lifecycle import Change
 from schemas.settings import Settings
+from schemas.words import first_few
 from streams.local_runner import run_local
 from streams.stage import ABRIDGED_STAGES, STAGES, NodeStage
 
@@ -205,14 +206,9 @@ def own_period(source: Source, settings: Settings, progress: Progress) -> Period
 
 def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
     names = [printable(str(path.relative_to(folder))) for path in paths if format_of(path) is None]
-    return [f"Not read, because of the name's ending: {_first_few(names)}."] if names else []
+    return [f"Not read, because of the name's ending: {first_few(names)}."] if names else []
 
 
 def unused_prices(recording: Recording) -> list[str]:
     names = [printable(origin) for origin in recording.unused_prices()]
-    return [f"Price rules that match no node: {_first_few(names)}."] if names else []
-
-
-def _first_few(names: list[str]) -> str:
-    more = f" and {len(names) - _FEW:,} more" if len(names) > _FEW else ""
-    return ", ".join(names[:_FEW]) + more
+    return [f"Price rules that match no node: {first_few(names)}."] if names else []

@@ -14,12 +14,12 @@ from connectors.sheet import Row, Sheet, read_csv
 from connectors.text_file import read_lines
 from schemas.errors import FallowError
 from schemas.settings import Settings
+from schemas.words import first_few
 
 MAX_BYTES = 8 * 2**20
 MAX_ROWS = 20_000
 _ZIP_MAGIC = b"PK\x03\x04"
 _DATED_TITLE = re.compile(r"(?i)\b(valid|effective|gültig)\b.*\d")
-_FEW = 5
 
 
 class Card(NamedTuple):
@@ -107,7 +107,6 @@ def _check_unique(rates: list[Rate]) -> None:
 
 def _notes(sheet: Sheet, unpriced: list[int]) -> Iterator[str]:
     if unpriced:
-        more = f" and {len(unpriced) - _FEW:,} more" if len(unpriced) > _FEW else ""
-        yield f"{sheet.origin}: lines that give no price: {', '.join(map(str, unpriced[:_FEW]))}{more}."
+        yield f"{sheet.origin}: lines that give no price: {first_few(unpriced)}."
     if _DATED_TITLE.search(sheet.title) and "from" not in sheet.columns:
         yield f"{sheet.origin}: the date in the title is not used. Add a Valid from column for that."

@@ -11,6 +11,7 @@ from fallow.options import Config, Format, Output, echo_json, settings_of
 from fallow.text import printable
 from schemas.errors import FallowError
 from schemas.scheduling import FabricTest
+from schemas.words import first_few
 
 app = typer.Typer(no_args_is_help=True, help="Keep the bandwidth that nccl-tests measured between nodes.")
 
@@ -71,9 +72,7 @@ def _show(tests: Sequence[FabricTest], output: Format, closing: str) -> None:
         return
     rows = []
     for test in tests:
-        more = len(test.nodes) - _MOST_NODES_SHOWN
-        nodes = ", ".join(test.nodes[:_MOST_NODES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-        cells = [nodes, test.collective or "unknown", test.source]
+        cells = [first_few(test.nodes, _MOST_NODES_SHOWN), test.collective or "unknown", test.source]
         cells += [f"{test.ranks:,}", f"{test.bus_gb_per_second:,.2f}", f"{test.message_bytes:,}"]
         rows.append(cells)
     if tests:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from connectors.dcgm.prometheus_api import RefusedError
 from schemas.errors import FallowError
+from schemas.words import first_few
 
 Status = Literal["ok", "skipped", "warning", "fault"]
 
@@ -65,10 +66,5 @@ def shown(url: str) -> str:
     return re.sub(r"(?<=://).*@|\?.*", "", url, flags=re.DOTALL)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def few(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:_FEW]) + (f" and {len(names) - _FEW:,} more" if len(names) > _FEW else "")
+    return first_few(names, _FEW)

@@ -14,11 +14,12 @@ from connectors.kubernetes.listing import list_once
 from connectors.kubernetes.watcher import DEVICES, PLACES
 from connectors.prices import price_book
 from fallow.census import GpuNode, gpu_nodes
-from fallow.doctor.checks import Check, count, ok, reason, sentence, shown, skipped
+from fallow.doctor.checks import Check, ok, reason, sentence, shown, skipped
 from fallow.doctor.patience import Patience
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.settings import Settings
+from schemas.words import counted
 
 _WHERE = "kubernetes:\n  kubeconfig: /path/to/kubeconfig\n  context: NAME"
 
@@ -108,12 +109,13 @@ def _found(nodes: list[GpuNode]) -> Check:
         )
     cards, pods = sum(node.record.cards for node in nodes), sum(len(node.pods) for node in nodes)
     return ok(
-        "nodes", f"Found {count(cards, 'GPU')} on {count(len(nodes), 'node')}, and {count(pods, 'GPU pod')}."
+        "nodes",
+        f"Found {counted(cards, 'GPU')} on {counted(len(nodes), 'node')}, and {counted(pods, 'GPU pod')}.",
     )
 
 
 def _unreadable(letters: list[DeadLetter]) -> list[Check]:
-    summary = f"Fallow cannot read {count(len(letters), 'object')}, and leaves that out. The first:"
+    summary = f"Fallow cannot read {counted(len(letters), 'object')}, and leaves that out. The first:"
     reasons = [letter.reason for letter in letters]
     return [
         Check("nodes.objects", "warning", f"{summary} {first}", "Correct that field.", subjects=reasons)

@@ -6,10 +6,11 @@ from pathlib import Path
 from connectors.fabric.store import read_tests
 from connectors.prices import price_book
 from fallow.dashboard.access import Access
-from fallow.doctor.checks import Check, count, ok, sentence
+from fallow.doctor.checks import Check, ok, sentence
 from fallow.roles import Role
 from schemas.errors import FallowError
 from schemas.settings import Settings
+from schemas.words import counted
 from sinks.reaper.gates import warns_by_event
 
 
@@ -54,5 +55,5 @@ def _rates(settings: Settings) -> list[Check]:
     if book.notes:
         remedy = "See with `fallow prices` that the rows were understood as they are meant."
         return [Check("config.rates", "warning", " ".join(book.notes), remedy)]
-    found = f"{count(len(book.rules), 'price rule')} and {count(len(book.rows), 'rate card row')}"
+    found = f"{counted(len(book.rules), 'price rule')} and {counted(len(book.rows), 'rate card row')}"
     return [ok("config.rates", f"{found} were read.")] if book.rules or book.rows else []

@@ -12,12 +12,13 @@ from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.limits import ScrapeError
 from connectors.kubernetes.directory import Directory
-from fallow.doctor.checks import Check, by_extent, count, few, ok, shown, skipped
+from fallow.doctor.checks import Check, by_extent, few, ok, shown, skipped
 from fallow.doctor.cluster import Look, awaited
 from fallow.doctor.patience import Patience
 from fallow.doctor.samples import Sampled, check_samples
 from schemas.settings import DcgmSettings, Settings
 from schemas.times import Duration
+from schemas.words import counted
 
 NAME = "dcgm.exporters"
 _FROM_PROMETHEUS = "dcgm:\n  prometheus: {url: http://HOST:9090}"
@@ -80,11 +81,11 @@ def _none_found(dcgm: DcgmSettings, directory: Directory, *, has_gpus: bool) -> 
 
 def _reached(dcgm: DcgmSettings, targets: dict[str, str | None], troubles: dict[str, str]) -> Check:
     if not troubles:
-        return ok(NAME, f"Scraped {count(len(targets), 'exporter')}.")
+        return ok(NAME, f"Scraped {counted(len(targets), 'exporter')}.")
     urls = sorted(troubles)
     names = [targets[url] or shown(url) for url in urls]
     summary = (
-        f"Cannot use {len(urls):,} of {count(len(targets), 'exporter')}, so what pods hold there is "
+        f"Cannot use {len(urls):,} of {counted(len(targets), 'exporter')}, so what pods hold there is "
         f"unmeasured: {few(names)}. At {shown(urls[0])}: {troubles[urls[0]]}."
     )
     status = by_extent(len(urls), len(targets))

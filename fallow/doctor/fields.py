@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from connectors.dcgm.fields import fields_by_name
-from fallow.doctor.checks import Check, Status, count, few, ok
+from fallow.doctor.checks import Check, Status, few, ok
 from schemas.samples import Signal, Values, sees_compute
 from schemas.settings import DcgmSettings
+from schemas.words import counted
 
 # The classic name of each signal, which every version of the exporter takes.
 _NAMES = {field.signal: name for name, field in reversed(fields_by_name().items())}
@@ -81,7 +82,7 @@ _LACKS = (
 def check_fields(devices: list[Device], settings: DcgmSettings) -> list[Check]:
     checks = [check for lack in _LACKS if (check := _check(lack, devices, settings))]
     return checks + _scale(devices, settings) or [
-        ok("dcgm.fields", f"No field that Fallow needs is missing on {count(len(devices), 'device')}.")
+        ok("dcgm.fields", f"No field that Fallow needs is missing on {counted(len(devices), 'device')}.")
     ]
 
 
@@ -103,7 +104,7 @@ def _check(lack: _Lack, devices: list[Device], settings: DcgmSettings) -> Check 
     return Check(
         f"dcgm.fields.{lack.name}",
         lack.status,
-        f"No {' or '.join(names)} for {len(lacking):,} of {count(len(devices), 'device')}, "
+        f"No {' or '.join(names)} for {len(lacking):,} of {counted(len(devices), 'device')}, "
         f"on {few(places)}. {lack.cost}",
         " ".join(advice),
         "\n".join(

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from connectors.bus.kafka import started
 from connectors.bus.kafka_auth import client_options
 from connectors.bus.kafka_topics import ensure_topics
-from fallow.doctor.checks import Check, count, few, ok, reason, sentence, skipped
+from fallow.doctor.checks import Check, few, ok, reason, sentence, skipped
 from fallow.doctor.patience import Patience
 from fallow.storage import topic_specs
 from schemas.errors import FallowError
 from schemas.settings import KafkaSettings, Settings
+from schemas.words import counted
 
 NAME, _TOPICS = "kafka", "kafka.topics"
 _SIGN_IN = (
@@ -44,7 +45,7 @@ async def check_kafka(settings: Settings, patience: Patience) -> list[Check]:
         )
         remedy = "Set the brokers' advertised.listeners to addresses that can be reached from here."
         return [Check(NAME, "fault", summary, remedy, subjects=list(silent)), unreached]
-    reached = ok(NAME, f"{kafka.brokers} answers, for a cluster of {count(len(brokers), 'broker')}.")
+    reached = ok(NAME, f"{kafka.brokers} answers, for a cluster of {counted(len(brokers), 'broker')}.")
     return [reached, *await patience.guarded(_TOPICS, _topics(settings, len(brokers)))]
 
 
@@ -110,7 +111,9 @@ async def _topics(settings: Settings, brokers: int) -> list[Check]:
         remedy = "Run the commands that `fallow topics` prints, or set kafka.create_topics: true."
         checks.append(Check("kafka.missing-topics", "fault", summary, remedy, subjects=missing))
     elif missing and (kafka.replication or 0) > brokers:
-        summary = f"Topics with {kafka.replication} replicas cannot be created on {count(brokers, 'broker')}."
+        summary = (
+            f"Topics with {kafka.replication} replicas cannot be created on {counted(brokers, 'broker')}."
+        )
         checks.append(
             Check(
                 "kafka.replication", "fault", summary, "In the config:", f"kafka:\n  replication: {brokers}"

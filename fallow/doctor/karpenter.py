@@ -7,9 +7,10 @@ from pathlib import Path
 from connectors.karpenter.parse import parse_line
 from connectors.karpenter.pods import started_container
 from connectors.kubernetes.client import ApiError, Kubernetes
-from fallow.doctor.checks import Check, count, ok, reason, skipped
+from fallow.doctor.checks import Check, ok, reason, skipped
 from fallow.doctor.patience import Patience
 from schemas.settings import KarpenterSettings
+from schemas.words import counted
 
 NAME = "karpenter"
 _LAST_LINES, _LAST_BYTES = 50, 256 * 1024
@@ -57,7 +58,7 @@ async def check_log_of_pods(api: Kubernetes, settings: KarpenterSettings, patien
             command = f"kubectl logs -n {container.namespace} {container.pod} -c {container.name}"
             checks.append(Check(NAME, "fault", summary, "Mend its node's kubelet until this works:", command))
     return [check for check in checks if check.status != "ok"][:1] or [
-        ok(NAME, f"Read the log of {count(len(started), 'pod')} in {settings.namespace}.")
+        ok(NAME, f"Read the log of {counted(len(started), 'pod')} in {settings.namespace}.")
     ]
 
 
@@ -89,4 +90,4 @@ def _judge(source: str, lines: list[bytes], key: str) -> Check:
     if lines and len(errors) == len(lines):
         summary = f"None of the last lines of {source} can be used: {errors[-1]}."
         return Check(NAME, "fault", summary, f"Point {key} at the log of Karpenter v0.20 or later.")
-    return ok(NAME, f"Read the last {count(len(lines), 'line')} of {source}.")
+    return ok(NAME, f"Read the last {counted(len(lines), 'line')} of {source}.")

@@ -4,9 +4,10 @@ import json
 
 from connectors.prices import INSTANCE_TYPE_LABELS, price_book
 from fallow.census import GpuNode
-from fallow.doctor.checks import Check, count, few, ok
+from fallow.doctor.checks import Check, few, ok
 from schemas.scheduling import GPU, HOSTNAME
 from schemas.settings import Settings
+from schemas.words import counted
 
 _NAMING_LABELS = (*INSTANCE_TYPE_LABELS, f"{GPU}.product", HOSTNAME)
 
@@ -34,7 +35,7 @@ def _asking_for_prices(name: str, nodes: list[GpuNode], total: int, what: str, s
     return Check(
         name,
         "warning",
-        f"{what}, on {len(nodes):,} of {count(total, 'GPU node')}: {few(names)}.",
+        f"{what}, on {len(nodes):,} of {counted(total, 'GPU node')}: {few(names)}.",
         f"Add to the config, with each PRICE in {settings.currency}:",
         "\n".join(["prices:", *sorted(set(map(_rule_for, nodes)))]),
         names,

@@ -5,8 +5,9 @@ import textwrap
 from rich.console import Console
 from rich.text import Text
 
-from fallow.doctor.checks import Check, Status, count
+from fallow.doctor.checks import Check, Status
 from fallow.text import printable
+from schemas.words import counted
 
 _STYLES: dict[Status, str] = {"ok": "green", "skipped": "dim", "warning": "bold yellow", "fault": "bold red"}
 _STATUS_CHARS = 9
@@ -33,7 +34,7 @@ def print_checks(checks: list[Check], console: Console) -> None:
             lines = ["", *map(printable, check.paste.split("\n")), ""]
             console.print(Text("\n".join(lines), "cyan"), soft_wrap=True)
     faults, warnings = tally(checks)
-    total = f"{count(faults, 'fault')} and {count(warnings, 'warning')}."
+    total = f"{counted(faults, 'fault')} and {counted(warnings, 'warning')}."
     console.print(Text(f"\n{total if faults or warnings else 'Nothing to change.'}", "bold"))
 
 

@@ -11,9 +11,10 @@ from connectors.kubernetes.client import ApiError, Kubernetes
 from connectors.kubernetes.listing import is_installed, list_once
 from connectors.kubernetes.watch import Resource
 from connectors.kubernetes.watcher import OWNERS, PLACES, everything
-from fallow.doctor.checks import Check, Status, count, few, ok, skipped
+from fallow.doctor.checks import Check, Status, few, ok, skipped
 from fallow.roles import Role
 from schemas.settings import Settings
+from schemas.words import counted
 from sinks.reaper import rights as reaper
 from sinks.reaper.live import POD_METRICS
 
@@ -89,7 +90,7 @@ class _Reviewer:
             return [_refused(duty, denied)]
         if unasked:
             return [skipped(duty.name, f"Not granted cluster-wide, and not asked for {few(unasked)}.")]
-        return [ok(duty.name, f"Granted: all {count(len(rights), 'right')}.")]
+        return [ok(duty.name, f"Granted: all {counted(len(rights), 'right')}.")]
 
     async def _is_installed(self, resource: Resource) -> bool:
         async with self._turn:

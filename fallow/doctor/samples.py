@@ -6,7 +6,7 @@ from typing import NamedTuple
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
 from fallow.census import GpuNode
-from fallow.doctor.checks import Check, by_extent, count, few, ok, skipped
+from fallow.doctor.checks import Check, by_extent, few, ok, skipped
 from fallow.doctor.cluster import Look
 from fallow.doctor.fields import Device, check_fields
 from schemas.dead_letters import DeadLetter
@@ -14,6 +14,7 @@ from schemas.lifecycle import Pod
 from schemas.samples import Holder
 from schemas.settings import Settings
 from schemas.times import MINUTE_MS
+from schemas.words import counted
 
 _POD_LABELS = "dcgm.pod-labels"
 _LABELLED_AFTER_MS = 3 * MINUTE_MS  # of a pod's binding: the exporter collects, and is then scraped
@@ -64,7 +65,7 @@ def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Ch
 
 
 def _malformed(letters: list[DeadLetter]) -> list[Check]:
-    summary = f"Fallow cannot read {count(len(letters), 'sample')}. The first is at"
+    summary = f"Fallow cannot read {counted(len(letters), 'sample')}. The first is at"
     remedy = "Keep the UUID label in any relabelling, and scrape nothing but dcgm-exporter."
     return [Check("dcgm.format", "warning", f"{summary} {first}.", remedy) for first in letters[:1]]
 
@@ -80,7 +81,7 @@ def _placement(sampled: Sampled, settings: Settings) -> list[Check]:
         Check(
             "dcgm.placement",
             "warning" if sampled.holders else "fault",
-            f"The samples of {count(len(cards), 'GPU')} belong to no node, and are dropped. "
+            f"The samples of {counted(len(cards), 'GPU')} belong to no node, and are dropped. "
             f"There is {sampled.unplaced[0].reason}.",
             remedy,
             _NODE_NAME,
@@ -106,7 +107,7 @@ def _coverage(sampled: Sampled, nodes: list[GpuNode]) -> list[Check]:
         )
         paste = "\n".join(f"- {{key: {key}, operator: Exists}}" for key in taints)
     summary = (
-        f"There are no samples from {len(names):,} of {count(len(in_use), 'GPU node')}, "
+        f"There are no samples from {len(names):,} of {counted(len(in_use), 'GPU node')}, "
         f"so what pods hold there is unmeasured: {few(names)}."
     )
     return [Check("dcgm.coverage", by_extent(len(names), len(in_use)), summary, remedy, paste, names)]
@@ -133,7 +134,7 @@ def _pod_labels(sampled: Sampled, nodes: list[GpuNode], settings: Settings, time
         return [ok(_POD_LABELS, "The samples name the pods that hold GPUs.")]
     names = [f"{pod.namespace}/{pod.name}" for pod, _ in unnamed]
     summary = (
-        f"No sample names {len(names):,} of {count(len(holdings), 'GPU pod')}, "
+        f"No sample names {len(names):,} of {counted(len(holdings), 'GPU pod')}, "
         f"whose time is therefore unmeasured and never found idle: {few(names)}."
     )
     status = by_extent(len(unnamed), len(holdings))

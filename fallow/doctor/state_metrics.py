@@ -5,8 +5,9 @@ import asyncio
 from connectors.history.lacks import WITHOUT
 from connectors.history.recording import NEEDED
 from connectors.history.state import OF_A_TARGET
-from fallow.doctor.checks import Check, count, ok
+from fallow.doctor.checks import Check, ok
 from fallow.doctor.store import Store, selector
+from schemas.words import counted
 
 NAME = "kube-state-metrics"
 
@@ -39,4 +40,4 @@ async def check_state_metrics(store: Store, match: dict[str, str]) -> list[Check
                 'metricLabelsAllowlist: ["nodes=[*]", "namespaces=[*]", "pods=[*]"]',
             )
         )
-    return checks or [ok(NAME, f"The {count(len(names), 'metric')} that history leans on most are there.")]
+    return checks or [ok(NAME, f"The {counted(len(names), 'metric')} that history leans on most are there.")]

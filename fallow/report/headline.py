@@ -7,8 +7,9 @@ from fallow.report.lines import Line
 from fallow.report.spare import SpareNode
 from fallow.report.spend import Spend
 from fallow.report.summary import Summary
-from fallow.report.words import counted, format_length, format_share
+from fallow.report.words import format_length, format_share
 from schemas.ledger import State
+from schemas.words import counted
 
 _HELD_QUIET: tuple[State, ...] = ("idle", "standby")
 _UNHELD: tuple[State, ...] = ("free", "stranded", "unavailable")

@@ -15,6 +15,7 @@ from fallow.report.summary import Summary
 from fallow.text import printable
 from schemas.ledger import State
 from schemas.times import HOUR_MS
+from schemas.words import counted
 
 MOST_ROWS = 15
 _MOST_CHARACTERS = 600  # of any one text, which leaves room for the longest of notes
@@ -63,7 +64,7 @@ _PAGES = Environment(
     lstrip_blocks=True,
 )
 _PAGES.filters |= {
-    "counted": words.counted,
+    "counted": counted,
     "share_of": words.format_share,
     "lasting": words.format_length,
     "moment": words.format_moment,

@@ -3,16 +3,11 @@
 from decimal import Decimal
 
 from schemas.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_time
+from schemas.words import counted
 
 NO_BREAK = "\N{NO-BREAK SPACE}"
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _UNITS = (("day", DAY_MS), ("hour", HOUR_MS), ("minute", MINUTE_MS), ("second", SECOND_MS))
-
-
-def counted(count: float, noun: str) -> str:
-    """With at most two decimals, and none that are not needed."""
-    figure = f"{count:,.2f}".rstrip("0").removesuffix(".")
-    return f"{figure} {noun}{'s' * (figure != '1')}"
 
 
 def format_share(part: Decimal | int, whole: Decimal | int) -> str:

@@ -5,9 +5,10 @@ from zoneinfo import ZoneInfo
 
 from schemas.chat_settings import ChatSettings
 from schemas.ids import derive_id
+from schemas.words import first_few
 from sinks.chat.board import Alert, Board
 from sinks.chat.notice import Audience, Notice
-from sinks.chat.wording import moment, some
+from sinks.chat.wording import moment
 
 _NOUNS = {"stranded": "Job ", "blocked": "Node ", "stalled": ""}
 _DETAILS = {"stranded": "Idle pods whose release would start it", "blocked": "Held by", "stalled": ""}
@@ -34,7 +35,7 @@ def _notice(alert: Alert, audience: Audience, cluster: str, zone: ZoneInfo) -> N
         )
     else:
         state, lines = alert.kind, [f"Since {since}."]
-        lines += [f"{_DETAILS[alert.kind]}: {some(alert.details)}."] if alert.details else []
+        lines += [f"{_DETAILS[alert.kind]}: {first_few(alert.details)}."] if alert.details else []
     return Notice(
         id=derive_id(cluster, alert.key, alert.since_ms),
         kind=alert.kind,

@@ -58,7 +58,3 @@ def cost(per_hour: Decimal | str | None, currency: str | None, *, list_price: bo
     return (
         f"{amount:,.2f} {currency} an hour, {24 * amount:,.2f} a day{' at list price' if list_price else ''}"
     )
-
-
-def some(items: Sequence[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

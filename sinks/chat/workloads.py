@@ -8,9 +8,10 @@ from schemas.chat_settings import ChatSettings
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, Duration, parse_time
+from schemas.words import first_few
 from sinks.chat.board import Board, Spell, has_come_back
 from sinks.chat.notice import Audience, Button, Notice, mark
-from sinks.chat.wording import cost, count, moment, some
+from sinks.chat.wording import cost, count, moment
 from sinks.deliveries import DRY_RUN, opposite
 from sinks.reaper.quiet import lead_ends_ms
 
@@ -62,7 +63,7 @@ class WorkloadNotices:
         notice.title += f" is {finding}"
         notice.lines += [
             f"{count(action.gpus, 'GPU')} {finding} since {moment(parse_time(action.since), self._zone)}, "
-            f"in {some([pod.name for pod in action.pods])}.",
+            f"in {first_few([pod.name for pod in action.pods])}.",
             f"Cost: {cost(action.cost_per_hour, action.currency, list_price=action.list_price)}.",
         ]
         snooze = self._board.snoozes.get(key)

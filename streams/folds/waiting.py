@@ -9,6 +9,7 @@ from schemas.amounts import to_money
 from schemas.scheduling import HOSTNAME
 from schemas.stranded import CloseReason, Stranded
 from schemas.times import format_time
+from schemas.words import first_few
 from streams.folds.cluster import Cluster
 from streams.folds.jobs import Cause
 from streams.folds.reclaim.workloads import MOST_PODS
@@ -156,5 +157,4 @@ def what_unblocks(remedy: Remedy) -> str:
             if remedy.exact
             else "no release of idle pods was found to make room"
         )
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return f"releasing idle {', '.join(names[:_MOST_NAMED])}{more} would make room"
+    return f"releasing idle {first_few(names, _MOST_NAMED)} would make room"

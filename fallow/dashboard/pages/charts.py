@@ -9,7 +9,8 @@ from fallow.dashboard.answers.common import Line, UsageChart
 from fallow.dashboard.answers.control import FrameworkRow
 from fallow.dashboard.answers.costs import Costs, TeamCosts
 from fallow.dashboard.answers.overview import FleetChart, FreeNodes
-from fallow.dashboard.pages.formats import counted, number
+from fallow.dashboard.pages.formats import number
+from schemas.words import counted
 
 _MOST_SERIES = 8  # there are no more colours that stay apart
 

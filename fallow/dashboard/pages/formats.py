@@ -9,6 +9,7 @@ from typing import Any
 from fallow.dashboard.answers.common import Line
 from schemas.scheduling import HOSTNAME
 from schemas.times import SECOND_MS, Duration
+from schemas.words import counted
 
 UNKNOWN = "\N{EN DASH}"
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:[\d.]+Z")
@@ -24,10 +25,6 @@ def number(value: float | None, decimals: int = 2) -> str:
 
 def fixed(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:,.1f}"
-
-
-def counted(value: float, noun: str) -> str:
-    return f"{number(value)} {noun}{'' if value == 1 else 's'}"
 
 
 def percent(value: float | None) -> str:
