@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple, Self
 
-from connectors.kubernetes.client import Kubernetes
+from connectors.kubernetes.client import ApiError, Kubernetes
 from connectors.kubernetes.watch import Resource
 
 
@@ -49,6 +50,13 @@ async def is_allowed(api: Kubernetes, right: Right, namespace: str = "") -> bool
         "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {"spec": {"resourceAttributes": attributes}}
     )
     return bool(review["status"]["allowed"])
+
+
+async def signed_in_as(api: Kubernetes) -> str | None:
+    with suppress(ApiError, KeyError):  # Kubernetes before 1.28 does not say
+        review = await api.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
+        return str(review["status"]["userInfo"]["username"])
+    return None
 
 
 def rules_yaml(rights: Iterable[Right]) -> str:

@@ -10,8 +10,7 @@ from rich.console import Console
 
 from connectors.clock import now_ms
 from fallow.commands.history_options import Since, Url, check_since, period_of, prometheus_of
-from fallow.commands.ledger.adjust import new_adjustment
-from fallow.commands.ledger.options import opened
+from fallow.commands.ledger.options import new_adjustment, opened
 from fallow.commands.ledger.publishing import publish_now
 from fallow.options import Config, End, Start, settings_of
 from fallow.process import run_until_signalled

@@ -5,6 +5,7 @@ from uuid import uuid4
 
 import typer
 
+from connectors.user import user_name
 from fallow.options import Config, Kafka, duration_option, settings_of
 from fallow.process import run_until_signalled
 from fallow.text import printable
@@ -58,7 +59,6 @@ async def _switch(settings: Settings, reason: str, *, paused: bool) -> str:
     from connectors.clock import now_ms
     from fallow.storage import has_topics, open_bus, topics_file
     from schemas.control import Paused
-    from sinks.reaper.by_hand import local_user
 
     # A pause that went to the wrong place would be worse than none.
     if not await has_topics(settings):
@@ -66,7 +66,7 @@ async def _switch(settings: Settings, reason: str, *, paused: bool) -> str:
         raise FallowError(
             f"found no Fallow for cluster {settings.cluster} at {place}. Pass the config of `fallow run`."
         )
-    record = Paused(id=uuid4().hex, sent_ms=now_ms(), by=local_user(), paused=paused, reason=reason[:200])
+    record = Paused(id=uuid4().hex, sent_ms=now_ms(), by=user_name(), paused=paused, reason=reason[:200])
     async with open_bus(settings) as bus:
         await bus.send([record.message(settings.topics())])
     return f"The reaper of cluster {settings.cluster} {'is paused' if paused else 'may act again'}."

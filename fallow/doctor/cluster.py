@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from connectors.clock import now_ms
+from connectors.kubernetes.access import signed_in_as
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.listing import list_once
@@ -40,7 +41,7 @@ async def reach_api(
             api = await stack.enter_async_context(connect(settings.kubernetes))
             host = shown(api.host)
             await api.get("/api")  # unlike /version, it is not open to those who have not signed in
-            version, user = (await api.get("/version"))["gitVersion"], await _user(api)
+            version, user = (await api.get("/version"))["gitVersion"], await signed_in_as(api)
     except FallowError as error:
         return None, Check(name, "fault", sentence(error), "In the config:", _WHERE)
     except Exception as error:  # a kubeconfig's plugin, or whatever else is at that address, may do anything
@@ -56,13 +57,6 @@ async def reach_api(
         return None, Check(name, "fault", summary, remedy, _WHERE)
     known = f", and knows these credentials as {user}" if user else ""
     return api, ok(name, f"{host} runs {version}{known}.")
-
-
-async def _user(api: Kubernetes) -> str | None:
-    with suppress(ApiError):  # Kubernetes before 1.28 does not say
-        review = await api.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
-        return str(review["status"]["userInfo"]["username"])
-    return None
 
 
 async def look_at(api: Kubernetes, settings: Settings, patience: Patience) -> tuple[Look | None, list[Check]]:

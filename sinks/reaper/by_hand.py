@@ -1,14 +1,15 @@
 """Snoozes and restores a workload with a person's own credentials. No Fallow needs to be running."""
 
-import getpass
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from connectors.clock import now_ms
+from connectors.kubernetes.access import signed_in_as
 from connectors.kubernetes.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
 from connectors.kubernetes.custody import snooze_of
 from connectors.kubernetes.kinds import parse_object
+from connectors.user import user_name
 from schemas.custody import SNOOZE_REASON, SNOOZE_UNTIL
 from schemas.errors import FallowError
 from schemas.settings import Settings
@@ -44,7 +45,7 @@ async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -
 async def restore(settings: Settings, target: str) -> str:
     """Undoes the latest action that is still in force."""
     async with _connected(settings, target) as (api, place, kind, name):
-        by = await _user(api)
+        by = await signed_in_as(api) or user_name()
         for _ in range(_TRIES):
             try:
                 return await _restore(Namespace(api, settings, place), kind, name, target, by)
@@ -140,17 +141,3 @@ def _only(tops: list[Found], target: str) -> Found:
         choices = " or ".join(f"{target.partition('/')[0]}/{top.kind}/{top.name}" for top in tops)
         raise FallowError(f"{target} may mean {choices}. Say which.")
     return tops[0]
-
-
-async def _user(api: Kubernetes) -> str:
-    with suppress(ApiError, KeyError):  # served since Kubernetes 1.28
-        review = await api.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
-        return str(review["status"]["userInfo"]["username"])
-    return local_user()
-
-
-def local_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "somebody"

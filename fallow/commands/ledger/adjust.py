@@ -1,4 +1,4 @@
-"""`fallow ledger reprice` and `reattribute`, and what all adjustments share."""
+"""`fallow ledger reprice` and `reattribute`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from connectors.clock import now_ms
 from fallow.commands.ledger.options import (
     Clusters,
     DryRun,
@@ -15,26 +14,23 @@ from fallow.commands.ledger.options import (
     MonthOption,
     Reason,
     To,
+    new_adjustment,
     opened,
     require_config,
     selection_of,
-    user_name,
 )
 from fallow.commands.ledger.publishing import publish_now
 from fallow.options import Config, Format, Output
 from schemas.errors import FallowError
-from schemas.ids import derive_id
-from schemas.ledger import Adjustment, AdjustmentKind
+from schemas.ledger import Adjustment
 from schemas.ledger_settings import Assignment, Whose
 from schemas.settings import Settings
-from schemas.times import format_time
 
 if TYPE_CHECKING:
     from sinks.ledger.adjust import Restate
     from sinks.ledger.selection import Selection
     from sinks.ledger.store import Ledger
 
-_MOST_REASON_CHARS = 500
 _PATTERN = "Wildcards are allowed."
 
 
@@ -109,13 +105,6 @@ def reattribute(
         else:
             raise FallowError("the config has no `attribution` to apply. Add one, or give --to-team.")
         _run(settings, ledger, selection, adjustment, restate, {}, dry_run, output)
-
-
-def new_adjustment(kind: AdjustmentKind, reason: str) -> Adjustment:
-    if len(reason) > _MOST_REASON_CHARS:
-        raise FallowError(f"--reason may have at most {_MOST_REASON_CHARS} characters.")
-    made, by = format_time(now_ms()), user_name()
-    return Adjustment(derive_id(kind, made, by, reason), kind, made, by, reason)
 
 
 def _period(

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from connectors.clock import now_ms
+from connectors.user import user_name
 from fallow.commands.ledger.options import (
     Clusters,
     From,
@@ -16,7 +17,6 @@ from fallow.commands.ledger.options import (
     opened,
     require_config,
     selection_of,
-    user_name,
 )
 from fallow.commands.ledger.publishing import publish_now
 from fallow.options import Config, Format, Output, echo_json

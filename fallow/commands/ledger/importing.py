@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from fallow.commands.ledger.adjust import new_adjustment
 from fallow.commands.ledger.options import (
     DryRun,
     From,
     Location,
     Reason,
     To,
+    new_adjustment,
     opened,
     require_config,
     selection_of,

@@ -1,6 +1,5 @@
 """What the ledger's commands share: which ledger, which period, and who is asking."""
 
-import getpass
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -9,16 +8,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from connectors.clock import now_ms
+from connectors.user import user_name
 from fallow.options import settings_of
 from schemas.billing import Calendar, parse_month
 from schemas.errors import FallowError
-from schemas.ledger import Overhead
+from schemas.ids import derive_id
+from schemas.ledger import Adjustment, AdjustmentKind, Overhead
 from schemas.settings import Settings
-from schemas.times import parse_time
+from schemas.times import format_time, parse_time
 
 if TYPE_CHECKING:
     from sinks.ledger.selection import Selection
     from sinks.ledger.store import Ledger
+
+_MOST_REASON_CHARS = 500
 
 
 def month_option(text: str) -> str:
@@ -102,8 +106,8 @@ def _instant_ms(text: str, calendar: Calendar) -> int:
     return max(0, calendar.instant_ms(datetime.fromisoformat(text)))
 
 
-def user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container may run as a user that has no name
-        return "unknown"
+def new_adjustment(kind: AdjustmentKind, reason: str) -> Adjustment:
+    if len(reason) > _MOST_REASON_CHARS:
+        raise FallowError(f"--reason may have at most {_MOST_REASON_CHARS} characters.")
+    made, by = format_time(now_ms()), user_name()
+    return Adjustment(derive_id(kind, made, by, reason), kind, made, by, reason)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from fallow.commands.ledger.adjust import new_adjustment
 from fallow.commands.ledger.options import (
     Clusters,
     DryRun,
@@ -14,6 +13,7 @@ from fallow.commands.ledger.options import (
     MonthOption,
     Reason,
     To,
+    new_adjustment,
     opened,
     selection_of,
 )
