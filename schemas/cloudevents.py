@@ -19,3 +19,7 @@ class CloudEvent(Struct, kw_only=True, tag_field="type"):
     @classmethod
     def type_name(cls) -> str:
         return str(cls.__struct_config__.tag)
+
+
+def event_source(cluster: str) -> str:
+    return f"/fallow/{cluster}"

@@ -37,3 +37,7 @@ class Custody(Struct, frozen=True, omit_defaults=True):
 def workload_key(namespace: str, owner: Owner) -> str:
     """By name, so that it also holds for an owner that is made anew."""
     return f"{namespace}/{owner.kind}/{owner.name}"
+
+
+def workload_title(namespace: str, owner: Owner) -> str:
+    return f"{owner.kind} {namespace}/{owner.name}"

@@ -8,6 +8,7 @@ from msgspec import Struct
 from fallow.backtest.trial import Decision, Outcome, Trial
 from schemas.actions import Action, Step
 from schemas.amounts import Amount, to_money
+from schemas.custody import workload_title
 from schemas.times import MINUTE_MS, Timestamp, format_time
 
 NO_FRAMEWORK = "other"
@@ -177,4 +178,4 @@ def _framework(action: Action) -> str:
 
 
 def _workload(action: Action) -> str:
-    return f"{action.owner.kind} {action.namespace}/{action.owner.name}"
+    return workload_title(action.namespace, action.owner)

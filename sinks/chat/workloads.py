@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 from connectors.control import REQUEST_LASTS_MS
 from schemas.actions import Action
 from schemas.chat_settings import ChatSettings
+from schemas.custody import workload_title
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, Duration, parse_time
@@ -45,7 +46,7 @@ class WorkloadNotices:
             id=self.id_of(key),
             kind="workload",
             audience=Audience(action.namespace, action.team, action.person),
-            title=f"{action.owner.kind} {action.namespace}/{action.owner.name} in {self._settings.cluster}",
+            title=f"{workload_title(action.namespace, action.owner)} in {self._settings.cluster}",
             lines=[],
             is_open=bool(standing or applied),
         )

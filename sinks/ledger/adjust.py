@@ -12,6 +12,7 @@ import sqlalchemy as sql
 from msgspec.structs import astuple, replace
 
 from schemas.billing import Month
+from schemas.cloudevents import event_source
 from schemas.errors import FallowError
 from schemas.ids import derive_id
 from schemas.ledger import Adjustment, Correction, Entry
@@ -110,7 +111,7 @@ def _correction(hour: Stated, wanted: list[Entry], adjustment: Adjustment, month
 def _event(correction: Correction) -> LedgerCorrection:
     return LedgerCorrection(
         id=correction.id,
-        source=f"/fallow/{correction.cluster}",
+        source=event_source(correction.cluster),
         subject=correction.node,
         time=correction.adjustment.made,
         data=correction,

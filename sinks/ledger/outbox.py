@@ -12,6 +12,7 @@ import sqlalchemy as sql
 
 from schemas.billing import Calendar
 from schemas.bus import Bus, Message
+from schemas.cloudevents import event_source
 from schemas.ids import derive_id
 from schemas.ledger import Close, ClosePart
 from schemas.ledger_events import LedgerClose, LedgerEvent, LedgerStatement, ledger_key
@@ -60,7 +61,7 @@ def close_event(
 ) -> LedgerClose:
     return LedgerClose(
         id=derive_id(cluster, LedgerClose.type_name(), close.month, close.closed, part),
-        source=f"/fallow/{cluster}",
+        source=event_source(cluster),
         subject=close.month,
         time=close.closed,
         data=ClosePart(f"{close.by} has closed {close.month}.", close, cluster, part, covered),

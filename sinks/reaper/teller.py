@@ -15,7 +15,9 @@ from msgspec.structs import replace
 from schemas import metrics
 from schemas.actions import Action, ActionApplied, ActionEvent, ActionRefused, ActionRestored, ActionReverted
 from schemas.bus import Bus, Message
+from schemas.cloudevents import event_source
 from schemas.control import Acted, ControlRecord, Undone
+from schemas.custody import workload_title
 from schemas.ids import derive_id
 from schemas.settings import Settings
 from schemas.times import SECOND_MS, floor_to, format_time
@@ -115,7 +117,7 @@ class Teller:
     ) -> None:
         event = kind(
             id=derive_id(self._cluster, kind.type_name(), action.spell, reason),
-            source=f"/fallow/{self._cluster}",
+            source=event_source(self._cluster),
             subject=f"{action.namespace}/{action.owner.name}",
             time=format_time(self._clock()),
             data=replace(action, reason=reason, summary=summary, **more),
@@ -131,4 +133,4 @@ class Teller:
 
 
 def _name(action: Action) -> str:
-    return f"{action.owner.kind} {action.namespace}/{action.owner.name}"
+    return workload_title(action.namespace, action.owner)

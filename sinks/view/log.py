@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from schemas.actions import ActionEvent
 from schemas.control import AboutWorkload, ControlRecord, Edited, Paused, ReclaimNow, Restore, Snoozed
+from schemas.custody import workload_title
 from schemas.times import SECOND_MS, floor_to, format_time, parse_time
 from sinks.reaper.switch import original
 
@@ -127,4 +128,4 @@ def _told(record: ControlRecord) -> tuple[str, str] | None:
 
 
 def _title(record: AboutWorkload) -> str:
-    return f"{record.owner.kind} {record.namespace}/{record.owner.name}"
+    return workload_title(record.namespace, record.owner)

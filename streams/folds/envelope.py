@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from schemas.cloudevents import CloudEvent
+from schemas.cloudevents import CloudEvent, event_source
 from schemas.ids import derive_id
 from schemas.times import format_time
 
@@ -13,7 +13,7 @@ def envelope(
     """`about` is whatever tells this event from others of its type in the same minute."""
     return {
         "id": derive_id(cluster, kind.type_name(), about, end_ms),
-        "source": f"/fallow/{cluster}",
+        "source": event_source(cluster),
         "subject": subject,
         "time": format_time(end_ms),
     }

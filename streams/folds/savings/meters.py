@@ -10,6 +10,7 @@ from msgspec import Struct
 from schemas.amounts import MONEY_DIGITS, SECOND_DIGITS, to_amount
 from schemas.apportion import apportion
 from schemas.control import Acted
+from schemas.custody import workload_title
 from schemas.ids import derive_id
 from schemas.ledger import Saving
 from schemas.times import HOUR_MS, SECOND_MS, floor_to, format_time
@@ -135,6 +136,6 @@ def _summary(action: Acted, reading: Reading) -> str:
         "unpriced" if reading.amount is None else f"{float(Fraction(reading.amount)):.2f} {reading.currency}"
     )
     return (
-        f"{deed} {action.owner.kind} {action.namespace}/{action.owner.name} {reading.kind} "
+        f"{deed} {workload_title(action.namespace, action.owner)} {reading.kind} "
         f"{hours:.2f} GPU-hours ({worth}) on {reading.node}."
     )
