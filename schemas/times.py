@@ -1,6 +1,7 @@
 """Instants and durations. Inside Fallow an instant is whole milliseconds since 1970, in UTC."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Annotated, Self
@@ -85,3 +86,14 @@ class Duration:
             count, rest_ms = divmod(rest_ms, unit_ms)
             terms += f"{count}{unit}" if count else ""
         return terms or "0s"
+
+
+def merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """In order, and without overlaps."""
+    found: list[tuple[int, int]] = []
+    for start_ms, end_ms in sorted(spans):
+        if found and start_ms <= found[-1][1]:
+            found[-1] = found[-1][0], max(end_ms, found[-1][1])
+        else:
+            found.append((start_ms, end_ms))
+    return found

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from connectors.whole_file import replacing
 from schemas.errors import FallowError
 from schemas.scheduling import FabricTest
 
@@ -66,12 +67,8 @@ def _write(path: Path, tests: list[FabricTest]) -> None:
         raise FallowError(
             f"{path} would be larger than {MAX_FILE_BYTES // 1024} KiB. Remove old tests from it."
         )
-    draft = path.with_name(f".{path.name}.new")
-    with draft.open("wb") as file:
+    with replacing(path) as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from connectors.history.keys import sanitised
-from connectors.history.objects import merged
+from connectors.history.objects import closed
 from connectors.history.samples import SampleReader
 from connectors.history.state import State
 from connectors.recording.period import Period
@@ -91,7 +91,7 @@ def state_lacks(
 
 def silences(state: State, period: Period) -> list[Period]:
     """A cluster always has nodes, so while it has none, kube-state-metrics was not being scraped."""
-    spans = merged(span for each, life in state.lives.items() if each.kind == "Node" for span in life.spans)
+    spans = closed(span for each, life in state.lives.items() if each.kind == "Node" for span in life.spans)
     return [
         Period(start_ms, end_ms)
         for (_, start_ms), (end_ms, _) in pairwise([(0, period.start_ms), *spans, (period.end_ms, 0)])

@@ -8,7 +8,7 @@ from typing import Any
 
 from connectors.history.keys import Keys, resource_name
 from connectors.history.state import Fact, Identity, Life
-from schemas.times import LATEST_MS, format_time
+from schemas.times import LATEST_MS, format_time, merged
 
 Document = dict[str, Any]
 
@@ -33,7 +33,7 @@ class _Known(dict[tuple[str, ...], Fact]):
 
 def watch_events(identity: Identity, life: Life, keys: Keys) -> Iterator[Document]:
     """An object that is missing for a while, and comes back as the same one, was there all along."""
-    known, last, sent_ms, spans = _Known(), None, 0, merged(life.spans)
+    known, last, sent_ms, spans = _Known(), None, 0, closed(life.spans)
     missing_since_ms = {back_ms: gone_ms for (_, gone_ms), (back_ms, _) in pairwise(spans)}
     # Of two series at one time, that with more labels wins: a pod's gains its node when it is bound.
     facts = sorted(life.facts, key=lambda fact: (fact.time_ms, len(fact.labels)))
@@ -51,15 +51,9 @@ def watch_events(identity: Identity, life: Life, keys: Keys) -> Iterator[Documen
         yield event_of("DELETED", max(spans[-1][1], sent_ms) + 1, last)
 
 
-def merged(spans: Iterable[tuple[int, int | None]]) -> list[tuple[int, int]]:
+def closed(spans: Iterable[tuple[int, int | None]]) -> list[tuple[int, int]]:
     """Without overlaps. A span that has not ended does so at LATEST_MS."""
-    whole: list[tuple[int, int]] = []
-    for start_ms, end_ms in sorted((start_ms, end_ms or LATEST_MS) for start_ms, end_ms in spans):
-        if whole and start_ms <= whole[-1][1]:
-            whole[-1] = whole[-1][0], max(end_ms, whole[-1][1])
-        else:
-            whole.append((start_ms, end_ms))
-    return whole
+    return merged((start_ms, end_ms or LATEST_MS) for start_ms, end_ms in spans)
 
 
 def event_of(change: str, time_ms: int, document: Document) -> Document:

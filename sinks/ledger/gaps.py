@@ -1,26 +1,16 @@
 """Finds time that should be in the ledger and is not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import sqlalchemy as sql
 
 from schemas.billing import Calendar
-from schemas.times import HOUR_MS, LATEST_MS, floor_to, format_time
+from schemas.times import HOUR_MS, LATEST_MS, floor_to, format_time, merged
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import hours, outages, postings
 
 Span = tuple[int, int]  # its start and end, in milliseconds
-
-
-def merged(spans: Iterable[Span]) -> list[Span]:
-    found: list[Span] = []
-    for start_ms, end_ms in sorted(spans):
-        if found and start_ms <= found[-1][1]:
-            found[-1] = found[-1][0], max(end_ms, found[-1][1])
-        else:
-            found.append((start_ms, end_ms))
-    return found
 
 
 def in_words(span: Span) -> str:

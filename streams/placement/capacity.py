@@ -6,9 +6,10 @@ from typing import Self
 
 import numpy as np
 
+from schemas.columns import Ints
 from schemas.objects import Resident
 from schemas.scheduling import MAX_AMOUNT
-from streams.placement.layout import Ints, Layout
+from streams.placement.layout import Layout
 
 _MOST_SLOTS = 2**31  # no pod set is larger, and sums of this stay exact
 _MOST_USED = 100 * MAX_AMOUNT  # so that it stays within 64 bits

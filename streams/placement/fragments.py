@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schemas.columns import Bools, Ints
 from schemas.scheduling import DRA_PREFIX, mig_slices
 from streams.placement.capacity import Capacity
-from streams.placement.layout import Ints, Mask
 
 _Units = int | Fraction  # whole numbers stay ints, which are many times faster
 Taken = dict[tuple[int, str], _Units]  # by node and resource
@@ -22,7 +22,7 @@ class _Piece(NamedTuple):
 
 
 class Fragments:
-    def __init__(self, capacity: Capacity, usable: Mask, resource: str) -> None:
+    def __init__(self, capacity: Capacity, usable: Bools, resource: str) -> None:
         self.resource = resource
         self._capacity = capacity
         self._usable = usable & capacity.layout.schedulable

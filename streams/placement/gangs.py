@@ -11,9 +11,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
+from schemas.columns import Bools, Ints
 from schemas.scheduling import PodSet
 from streams.placement.capacity import Capacity
-from streams.placement.layout import Domains, Ints, Layout, Mask, Path
+from streams.placement.layout import Domains, Layout, Path
 
 Seats = dict[int, int]  # pods by node
 
@@ -40,7 +41,7 @@ class Gang(NamedTuple):
         """By depth."""
         return {self.depth(each.level): each.size for each in self.pod_set.slices}
 
-    def usable(self, layout: Layout) -> Mask:
+    def usable(self, layout: Layout) -> Bools:
         usable = layout.usable(self.pod_set.needs)
         return usable & layout.schedulable if self.by_kueue else usable
 

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from schemas.columns import Bools, Ints
 from schemas.objects import Host
 from schemas.scheduling import (
     HOSTNAME,
@@ -24,8 +24,6 @@ from schemas.scheduling import (
     tolerated,
 )
 
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 Path = tuple[str, ...]  # node labels, widest first
 T = TypeVar("T", bound=Hashable)
 
@@ -50,10 +48,10 @@ class Layout:
     def __init__(self, hosts: Iterable[Host]) -> None:
         self.hosts = sorted(hosts, key=lambda host: host.name)
         self.index = {host.name: node for node, host in enumerate(self.hosts)}
-        self.schedulable: Mask = np.array([host.schedulable for host in self.hosts], dtype=bool)
+        self.schedulable: Bools = np.array([host.schedulable for host in self.hosts], dtype=bool)
         self._taints = _coded([host.taints for host in self.hosts])
         self._labels: dict[str, tuple[list[str | None], Ints]] = {}
-        self._usable: dict[Hashable, Mask] = {}
+        self._usable: dict[Hashable, Bools] = {}
         self._domains: dict[Path, Domains] = {}
         self._cards: dict[Hashable, Fraction] = {}
 
@@ -84,7 +82,7 @@ class Layout:
             self._cards[key] = units * host.cards_in(resource, 1)
         return self._cards[key]
 
-    def usable(self, needs: Needs) -> Mask:
+    def usable(self, needs: Needs) -> Bools:
         """By selector, affinity and taints. The array is shared, so it must not be changed."""
         key = needs.selector, needs.affinity, needs.tolerations
         if key not in self._usable:
@@ -97,7 +95,7 @@ class Layout:
             self._usable[key] = mask & self.selected(needs.selector)
         return self._usable[key]
 
-    def selected(self, selector: Selector) -> Mask:
+    def selected(self, selector: Selector) -> Bools:
         mask = np.ones(len(self.hosts), dtype=bool)
         for requirement in selector:
             mask &= self._meeting(requirement)
@@ -133,7 +131,7 @@ class Layout:
     def _by_hostname(self) -> dict[str, list[int]]:
         return {host.labels.get(HOSTNAME, host.name): [node] for node, host in enumerate(self.hosts)}
 
-    def _meeting(self, requirement: Requirement) -> Mask:
+    def _meeting(self, requirement: Requirement) -> Bools:
         values, codes = self._label(requirement.key)
         return np.array([requirement.accepts(value) for value in values], dtype=bool)[codes]
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from schemas.columns import Bools, Ints
 from schemas.objects import Resident
 from streams.placement.capacity import Capacity
 from streams.placement.gangs import Attempt, Gang, Part, place_all
-from streams.placement.layout import Domains, Ints, Mask
+from streams.placement.layout import Domains
 from streams.placement.releases import Releases
 
 MOST_STEPS = 20_000  # for one pod set on one flavor
@@ -68,7 +69,7 @@ def unblock(
 
 
 class _Search:
-    def __init__(self, capacity: Capacity, gang: Gang, releases: Releases, open_rows: Mask) -> None:
+    def __init__(self, capacity: Capacity, gang: Gang, releases: Releases, open_rows: Bools) -> None:
         self._layout, self._gang, self._releases = capacity.layout, gang, releases
         self._count, self._depth = gang.pod_set.count, gang.required_depth
         self._slots = gang.slots(capacity)

@@ -11,9 +11,10 @@ from operator import add
 
 import numpy as np
 
+from schemas.columns import Bools, Ints
 from schemas.objects import Resident
 from schemas.scheduling import is_gpu
-from streams.placement.layout import Ints, Layout, Mask
+from streams.placement.layout import Layout
 
 MOST_CHOICES_PER_NODE = 256  # every subset of eight unlike pods
 
@@ -37,7 +38,7 @@ class Releases:
 
     def __init__(self, layout: Layout, groups: Sequence[Group], now_ms: int) -> None:
         self.groups = groups
-        self.complete: Mask = np.ones(len(layout.hosts), dtype=bool)  # nodes whose every choice is here
+        self.complete: Bools = np.ones(len(layout.hosts), dtype=bool)  # nodes whose every choice is here
         pods = [pod for group in groups for pod in group]
         resources = sorted({resource for pod in pods for resource in pod.needs.requests})
         ranks = {

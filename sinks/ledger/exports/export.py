@@ -4,10 +4,10 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from connectors.whole_file import replacing
 from schemas.errors import FallowError
 from schemas.ledger import Overhead
 from sinks.ledger.exports.formats import Format, ending_of, format_for
-from sinks.ledger.exports.target import replacing
 from sinks.ledger.report import build_report
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
