@@ -1,10 +1,12 @@
-"""Wall-clock time and waiting, for the live connectors."""
+"""Wall-clock time and waiting."""
 
 import asyncio
 import random
 import time
 
 from schemas.times import SECOND_MS, floor_to
+
+_FIRST_WAIT_SECONDS = 0.5
 
 
 def now_ms() -> int:
@@ -24,8 +26,8 @@ def next_tick_ms(step_ms: int) -> int:
 class Backoff:
     """Waits twice as long after each failure, with jitter so that clients do not retry in step."""
 
-    def __init__(self, first_seconds: float = 0.5, longest_seconds: float = 30) -> None:
-        self._first_seconds = self._seconds = first_seconds
+    def __init__(self, longest_seconds: float = 30) -> None:
+        self._seconds = _FIRST_WAIT_SECONDS
         self._longest_seconds = longest_seconds
 
     async def wait(self) -> None:
@@ -33,4 +35,4 @@ class Backoff:
         self._seconds = min(2 * self._seconds, self._longest_seconds)
 
     def reset(self) -> None:
-        self._seconds = self._first_seconds
+        self._seconds = _FIRST_WAIT_SECONDS

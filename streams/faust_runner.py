@@ -32,7 +32,7 @@ from schemas.settings import KafkaSettings
 from schemas.topics import Topics
 from streams import checkpoints
 from streams.stage import STAGES, Stage
-from streams.waiting import WaitNotices
+from streams.stalls import StallNotices
 
 _LOOK_SECONDS = 5  # for what wakes nobody, such as a crash inside Faust
 # The broker answers a fetch as soon as it has a record. Until then, nothing else can be asked of it.
@@ -227,7 +227,7 @@ class _Consumer(driver.Consumer):
         return records
 
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust takes a partition that was just assigned for one that is stuck. `WaitNotices` does not."""
+        """Faust takes a partition that was just assigned for one that is stuck. `StallNotices` does not."""
 
     def resume_flow(self) -> None:
         super().resume_flow()
@@ -250,7 +250,7 @@ async def run_faust(
         worker = _Worker(app, bus, topics, settings.checkpoint_every.seconds)
         app.transport.Consumer = _Consumer
         app.consumer.worker = worker
-        notices = WaitNotices()
+        notices = StallNotices()
         starting = asyncio.create_task(app.start())
         try:
             while True:

@@ -12,7 +12,7 @@ from schemas.bus import LocalBus
 from schemas.topics import Topics
 from streams import checkpoints
 from streams.stage import STAGES, Stage
-from streams.waiting import WaitNotices
+from streams.stalls import StallNotices
 
 POLL_SECONDS = 0.25
 TURN_SECONDS = 0.25  # a stage that is catching up folds for this long, so that checkpoints are few
@@ -34,7 +34,7 @@ async def run_local(
         table = await checkpoints.read_table(bus, wiring.checkpoint_topic, range(wiring.partitions))
         tables |= {kind(topics, partition, table): table for partition in range(wiring.partitions)}
     *_, last = tables
-    notices = WaitNotices()
+    notices = StallNotices()
     readiness.confirm("worker")
     while until_ms is None or last.folded_until_ms < until_ms:
         moved = [await _turn(bus, stage, table) for stage, table in tables.items()]

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from connectors.clock import now_ms
 from fallow.config import read_small
-from fallow.dashboard.routes import Refusal
+from fallow.dashboard.routes import HttpError
 from fallow.text import printable
 from schemas.dashboard_settings import LEAST_TOKEN_CHARS, AccessRole, Token
 from schemas.errors import FallowError
@@ -74,7 +74,7 @@ class Access:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             if not (key := self._key_of(token)):
-                raise Refusal(HTTPStatus.UNAUTHORIZED, "that token is not one of dashboard.tokens")
+                raise HttpError(HTTPStatus.UNAUTHORIZED, "that token is not one of dashboard.tokens")
             return self._session(key.name, key.role, "token")
         if session := self._from_cookie(request.cookies.get(self.cookie_name, "")):
             return session
@@ -108,7 +108,7 @@ class Access:
             request.headers.getall(name, []) for name in (proxy.user_header, proxy.groups_header)
         )
         if len(users) > 1:
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.BAD_REQUEST, f"the proxy must replace {proxy.user_header}, not add to it"
             )
         if not (users and (user := users[0].strip())):

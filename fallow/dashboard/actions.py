@@ -12,7 +12,7 @@ from fallow.dashboard.answers.control import WorkloadQuery
 from fallow.dashboard.answers.overview import WorkloadRow
 from fallow.dashboard.changes import Accepted, SnoozeRequest, WorkloadRequest
 from fallow.dashboard.context import MODEL, SETTINGS
-from fallow.dashboard.routes import Refusal, Routes
+from fallow.dashboard.routes import HttpError, Routes
 from fallow.dashboard.sending import accepted, send, signature
 from schemas.control import ReclaimNow, Restore, Snoozed
 from schemas.custody import Owner
@@ -48,9 +48,9 @@ async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
     workload = await _find(request, body)
     if not workload.can_reclaim:
         why = "no rule applies to it" if workload.rule is None else "not all of its pods have been found idle"
-        raise Refusal(HTTPStatus.CONFLICT, f"{_title(body)} cannot be reclaimed: {why}")
+        raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} cannot be reclaimed: {why}")
     if workload.snoozed_until:
-        raise Refusal(HTTPStatus.CONFLICT, f"{_title(body)} is snoozed until {workload.snoozed_until}")
+        raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} is snoozed until {workload.snoozed_until}")
     record = ReclaimNow(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
     await send(request, record, f"{record.by} asked to reclaim {_title(body)}")
     return accepted(request, record, f"Asked to reclaim {_title(body)}.", _outlook(request, body))
@@ -60,7 +60,7 @@ async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
 async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
     """Ask for the latest action on a workload to be undone"""
     if not (await _find(request, body)).can_restore:
-        raise Refusal(HTTPStatus.CONFLICT, f"no action on {_title(body)} is known that could be undone")
+        raise HttpError(HTTPStatus.CONFLICT, f"no action on {_title(body)} is known that could be undone")
     record = Restore(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
     await send(request, record, f"{record.by} asked to restore {_title(body)}")
     return accepted(request, record, f"Asked to restore {_title(body)}.", _outlook(request, body))
@@ -68,7 +68,7 @@ async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
 
 async def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
     if not session_of(request).actions_enabled:
-        raise Refusal(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
+        raise HttpError(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
     query = WorkloadQuery(namespace=body.namespace, kind=body.kind, name=body.name, range="1h", page_size=1)
     return (await request.app[MODEL].workload(query)).workload
 

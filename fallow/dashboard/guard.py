@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from fallow.dashboard.access import ACCESS, CSRF_HEADER, SESSION, Session, is_same
 from fallow.dashboard.context import SETTINGS
 from fallow.dashboard.model import NotFoundError
-from fallow.dashboard.routes import MAX_BODY_BYTES, Problem, Refusal, json_response
+from fallow.dashboard.routes import MAX_BODY_BYTES, HttpError, Problem, json_response
 from schemas.dashboard_settings import DashboardSettings, is_loopback
 from schemas.errors import FallowError
 
@@ -45,7 +45,7 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as refusal:
+    except HttpError as refusal:
         return _refuse(request, refusal.status, str(refusal))
     except NotFoundError as error:
         return _refuse(request, HTTPStatus.NOT_FOUND, str(error))
@@ -80,11 +80,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     if not (session := request.app[ACCESS].identify(request)):
         if not settings.tokens:
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.UNAUTHORIZED, "no proxy of dashboard.proxy.addresses has said who you are"
             )
         if _is_api(request) or is_change:
-            raise Refusal(
+            raise HttpError(
                 HTTPStatus.UNAUTHORIZED, "sign in, or send a token as `Authorization: Bearer TOKEN`"
             )
         raise web.HTTPSeeOther(f"{SIGN_IN}?{urlencode({'next': request.path_qs})}")
@@ -112,7 +112,7 @@ def _check_host(request: web.Request, settings: DashboardSettings) -> None:
     name, colon, port = request.host.rpartition(":")
     host = (name if colon and port.isdigit() else request.host).strip("[]").lower()
     if not is_loopback(host) and host not in map(str.lower, settings.hosts):
-        raise Refusal(HTTPStatus.FORBIDDEN, f"the host {host!r} is not localhost or one of dashboard.hosts")
+        raise HttpError(HTTPStatus.FORBIDDEN, f"the host {host!r} is not localhost or one of dashboard.hosts")
 
 
 def _check_origin(request: web.Request) -> None:
@@ -120,21 +120,23 @@ def _check_origin(request: web.Request) -> None:
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     ours = (None, f"http://{request.host}", f"https://{request.host}")
     if not (site == "same-origin" if site else origin in ours):
-        raise Refusal(HTTPStatus.FORBIDDEN, "a change may not come from another site")
+        raise HttpError(HTTPStatus.FORBIDDEN, "a change may not come from another site")
 
 
 def _check_reader(request: web.Request) -> None:
     """Another site may link here. It may not have a browser fetch things unseen, such as exports."""
     is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
     if is_foreign and request.headers.get("Sec-Fetch-Dest") != "document":
-        raise Refusal(HTTPStatus.FORBIDDEN, "another site may only link to the dashboard")
+        raise HttpError(HTTPStatus.FORBIDDEN, "another site may only link to the dashboard")
 
 
 def _check_change(request: web.Request, session: Session) -> None:
     if session.role != "admin":
-        raise Refusal(HTTPStatus.FORBIDDEN, f"a change needs the admin role, and {session.user} is a viewer")
+        raise HttpError(
+            HTTPStatus.FORBIDDEN, f"a change needs the admin role, and {session.user} is a viewer"
+        )
     if request.content_type != "application/json":
-        raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "a change needs `Content-Type: application/json`")
+        raise HttpError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "a change needs `Content-Type: application/json`")
     # A browser never sends a Bearer token of its own accord.
     if session.via != "token" and not is_same(request.headers.get(CSRF_HEADER, ""), session.csrf_token):
-        raise Refusal(HTTPStatus.FORBIDDEN, f"{CSRF_HEADER} is missing or out of date. Reload the page.")
+        raise HttpError(HTTPStatus.FORBIDDEN, f"{CSRF_HEADER} is missing or out of date. Reload the page.")

@@ -10,7 +10,7 @@ from connectors.control import ControlReader
 from connectors.edits import Edits
 from fallow.dashboard.access import session_of
 from fallow.dashboard.changes import Accepted, EditRequest, Policies, PolicyInForce, ResetRequest
-from fallow.dashboard.routes import Refusal, Routes
+from fallow.dashboard.routes import HttpError, Routes
 from fallow.dashboard.sending import IN_DOUBT, accepted, on_the_topic, send, signature
 from schemas.bus import Bus
 from schemas.control import Edited
@@ -99,12 +99,12 @@ async def _change(request: web.Request, body: ResetRequest, tuning: Tuning | Non
     editor = request.app[EDITOR]
     edits = editor.edits
     if not edits.is_on:
-        raise Refusal(
+        raise HttpError(
             HTTPStatus.FORBIDDEN, "editing is switched off. dashboard.edit_policies switches it on."
         )
     named = [rule for rule in edits.configured if rule.name == body.rule]
     if not named:
-        raise Refusal(HTTPStatus.NOT_FOUND, f"the config has no rule {body.rule!r}")
+        raise HttpError(HTTPStatus.NOT_FOUND, f"the config has no rule {body.rule!r}")
     async with on_the_topic(IN_DOUBT), editor.lock:
         await editor.catch_up()
         if not (rule := next((each for each in named if editor.revision(each) == body.revision), None)):
@@ -129,9 +129,9 @@ async def _change(request: web.Request, body: ResetRequest, tuning: Tuning | Non
     )
 
 
-def _overtaken(edits: Edits, configured: Rule) -> Refusal:
+def _overtaken(edits: Edits, configured: Rule) -> HttpError:
     edit, tuning = edits.on(configured), edits.in_force(configured).tuning()
-    return Refusal(
+    return HttpError(
         HTTPStatus.CONFLICT,
         f"rule {configured.name} has changed since you read it, so your change was not made. "
         f"It now has {tuning}, from {edit.by if edit else 'the config'}.",

@@ -39,7 +39,7 @@ from fallow.dashboard.answers.topology import (
 )
 from fallow.dashboard.context import MODEL
 from fallow.dashboard.model import NotFoundError
-from fallow.dashboard.routes import Refusal, Routes
+from fallow.dashboard.routes import HttpError, Routes
 from sinks.ledger.store import LedgerUnavailable
 
 _CHUNK_BYTES = 256 * 1024
@@ -149,9 +149,9 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except NotFoundError as error:
-        raise Refusal(HTTPStatus.NOT_FOUND, str(error)) from None
+        raise HttpError(HTTPStatus.NOT_FOUND, str(error)) from None
     except (BusyError, LedgerUnavailable) as error:
-        raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+        raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
 
 
 async def _send(request: web.Request, path: Path) -> web.StreamResponse:

@@ -39,7 +39,7 @@ class _Nothing(Struct):
     pass
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """Ends a request with a status, and a cause that its sender can act on."""
 
     def __init__(self, status: HTTPStatus, cause: str) -> None:
@@ -69,7 +69,7 @@ class Route:
                 return msgspec.json.decode(await request.read(), type=kind)
             return msgspec.convert(_parameters(request, kind), kind, strict=False)
         except (ValueError, RecursionError) as error:
-            raise Refusal(HTTPStatus.BAD_REQUEST, str(error).replace("`$.", "`")) from None
+            raise HttpError(HTTPStatus.BAD_REQUEST, str(error).replace("`$.", "`")) from None
 
 
 class Routes(list[Route]):

@@ -14,7 +14,7 @@ from connectors.clock import now_ms
 from fallow.dashboard.access import session_of
 from fallow.dashboard.changes import Accepted
 from fallow.dashboard.context import BUS, MODEL, SETTINGS
-from fallow.dashboard.routes import Refusal
+from fallow.dashboard.routes import HttpError
 from fallow.text import printable
 from schemas.control import Control
 
@@ -40,11 +40,13 @@ async def on_the_topic(advice: str) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             yield
-    except Refusal:
+    except HttpError:
         raise
     except Exception as error:
         log.error("the control topic did not answer: %r", error)
-        raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, f"the control topic did not answer. {advice}") from None
+        raise HttpError(
+            HTTPStatus.SERVICE_UNAVAILABLE, f"the control topic did not answer. {advice}"
+        ) from None
 
 
 async def send(request: web.Request, record: Control, in_words: str) -> None:

@@ -39,7 +39,6 @@ class _Container(Struct):
 
 class _Action(Struct):
     action_id: str
-    action_ts: str
 
 
 class Press(Struct):

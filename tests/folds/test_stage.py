@@ -11,7 +11,7 @@ from schemas.samples import Reading, Scrape
 from schemas.topics import Topics
 from streams import checkpoints
 from streams.stage import AHEAD_LIMIT_BYTES, NodeStage
-from streams.waiting import WaitNotices
+from streams.stalls import StallNotices
 from tests.support.scene import ms
 
 TOPICS = Topics("t")
@@ -88,7 +88,7 @@ def test_a_minute_larger_than_the_limit_is_still_read_to_its_end(stage):
 
 
 def test_the_log_names_the_input_that_stands_still(stage, caplog):
-    notices = WaitNotices(every_seconds=0)
+    notices = StallNotices(every_seconds=0)
     stage.offer(TOPICS.samples, 0, batch(9))
     stage.offer(TOPICS.lifecycle, 0, batch(1))
     notices.check([stage])

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.pages.rendering import render
-from fallow.dashboard.routes import Refusal
+from fallow.dashboard.routes import HttpError
 from schemas.errors import FallowError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ async def errors_as_pages(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     try:
         return await handler(request)
-    except Refusal as refusal:
+    except HttpError as refusal:
         status, cause = refusal.status, str(refusal)
     except NotFoundError as error:
         status, cause = HTTPStatus.NOT_FOUND, str(error)

@@ -15,7 +15,7 @@ from fallow.dashboard.pages import charts
 from fallow.dashboard.pages.assets import PLOTLY_URL
 from fallow.dashboard.pages.formats import FILTERS
 from fallow.dashboard.pages.rules import rules_of
-from fallow.dashboard.routes import Refusal
+from fallow.dashboard.routes import HttpError
 
 Query = TypeVar("Query", bound=Struct)
 
@@ -27,7 +27,7 @@ def read(request: web.Request, kind: type[Query], prefix: str = "", **fixed: obj
         return msgspec.convert(given | fixed, kind, strict=False)
     except msgspec.ValidationError as error:
         cause = str(error).replace("`$.", f"`{prefix}").replace("`", '"')
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"this address is not valid: {cause}") from None
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"this address is not valid: {cause}") from None
 
 
 def render(

@@ -10,7 +10,7 @@ from streams.stage import Stage
 log = logging.getLogger(__name__)
 
 
-class WaitNotices:
+class StallNotices:
     def __init__(self, every_seconds: float = 120) -> None:
         self._every_seconds = every_seconds
         self._checked_at = time.monotonic()
