@@ -119,7 +119,7 @@ class KafkaSettings(Section):
     checkpoint_every: Duration = Duration(MINUTE_MS)
     """Shorter means less to redo after a crash."""
     session_timeout: Duration = Duration(6 * SECOND_MS)
-    """Before a dead worker's partitions move. By default, brokers allow no less than 6s."""
+    """Before a dead worker's partitions move. Brokers usually allow no less than 6s."""
     tls: bool = False
     """Connect with TLS."""
     ca_file: str | None = None
