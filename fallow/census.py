@@ -12,7 +12,7 @@ from rich.progress import Progress
 from connectors.clock import now_ms
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
-from fallow.folding import Source, folded_here
+from fallow.folding import Source, folded_here, past_the_end
 from fallow.text import printable
 from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
@@ -47,7 +47,7 @@ async def recorded_census(folder: Path, at_ms: int | None, config: Path | None, 
     async with folded_here(source, settings, Progress(disable=True)) as done:
         time_ms = done.period.end_ms - 1
         nodes = gpu_nodes(done.recording.sightings.in_order(), settings, time_ms)
-    return Census(nodes, time_ms, done.letters.notes())
+    return Census(nodes, time_ms, past_the_end(done.recording) + done.letters.notes())
 
 
 async def live_census(settings: Settings) -> Census:

@@ -26,6 +26,7 @@ from schemas.dead_letters import DeadLetter
 from schemas.errors import FallowError
 from schemas.lifecycle import Change
 from schemas.settings import Settings
+from schemas.times import format_time
 from schemas.words import first_few
 from streams.local_runner import run_local
 from streams.stage import ABRIDGED_STAGES, STAGES, NodeStage
@@ -212,3 +213,12 @@ def ignored(folder: Path, paths: Iterable[Path]) -> list[str]:
 def unused_prices(recording: Recording) -> list[str]:
     names = [printable(origin) for origin in recording.unused_prices()]
     return [f"Price rules that match no node: {first_few(names)}."] if names else []
+
+
+def past_the_end(recording: Recording) -> list[str]:
+    if recording.overrun_ms is None:
+        return []
+    return [
+        f"The recording has nothing after {format_time(recording.overrun_ms)}. From then on, "
+        "its nodes and pods are only assumed to stay, and no GPU is measured."
+    ]

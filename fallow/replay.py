@@ -11,7 +11,7 @@ from rich.progress import Progress
 from connectors.bus.reader import read_topic
 from connectors.recording.reader import Recording
 from fallow.backtest.trial import Trial
-from fallow.folding import DEAD_LETTERS, Folded, Letters, Source, folded, ignored, unused_prices
+from fallow.folding import DEAD_LETTERS, Folded, Letters, Source, folded, ignored, past_the_end, unused_prices
 from fallow.replay_ledger import ReplayLedger
 from fallow.report.evidence import gather
 from fallow.report.html import write_report
@@ -45,6 +45,7 @@ async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary
     source = Source(job.folder, job.start_ms, job.end_ms, leave_out)
     async with folded(source, settings, progress, abridged=True) as done:
         notes, last_notes = _notes(done.recording), ignored(job.folder, done.paths)
+        notes += past_the_end(done.recording)
         return await write_outputs(
             done, job.out, progress, notes=notes, last_notes=last_notes, simulated=job.simulated
         )

@@ -10,7 +10,7 @@ from connectors.clock import now_ms
 from connectors.fabric.store import read_tests
 from connectors.kubernetes.records import Records
 from connectors.kubernetes.sighting import Sighting
-from fallow.folding import Source, folded_here
+from fallow.folding import Source, folded_here, past_the_end
 from fallow.storage import has_topics, open_bus
 from fallow.text import printable
 from schemas.dead_letters import DeadLetter
@@ -46,7 +46,7 @@ async def recorded_snapshot(
         if done.recording.counts.samples
         else ["The recording has no GPU samples, so no pod is known to be idle."]
     )
-    notes += done.letters.notes()
+    notes += past_the_end(done.recording) + done.letters.notes()
     return Snapshot(checkpoint.fold.cluster, done.period.end_ms - 1, notes)
 
 

@@ -13,7 +13,7 @@ from connectors.bus.sqlite import SqliteBus
 from schemas.bus import Message
 from schemas.ledger import STATES
 from tests.support.command import FALLOW, environment, eventually, fallow, running
-from tests.support.scene import Result
+from tests.support.scene import Result, at
 
 REPLAY = ["replay", "recording", "--config", "fallow.yaml", "--out", "out"]
 
@@ -76,6 +76,26 @@ def test_other_peoples_text_stays_text(scene):
     assert "&lt;script&gt;" in (result.folder / "report.html").read_text()
     assert result.rows[0]["team"] == f"'{team}"
     assert result.events[0]["data"]["team"] == team
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "replay recording --out out --to",
+        "backtest recording --to",
+        "nodes recording --at",
+        "fit recording --gpus 1 --at",
+        "explain lab/a recording --at",
+    ],
+)
+def test_time_past_the_recordings_end_is_pointed_out(scene, words):
+    scene.node("n1")
+    scene.pod("lab/a", "n1")
+    scene.gpu("n1", 0, "lab/a", 0)
+    scene.write()
+    within, past = (fallow(*words.split(), at(minute), cwd=scene.folder) for minute in (30, 300))
+    assert "has nothing after" in past.stdout
+    assert within.returncode == 0 and "has nothing after" not in within.stdout
 
 
 def test_a_terminal_gets_a_progress_bar(scene):

@@ -33,7 +33,7 @@ from schemas.lifecycle import Change, Node, Stop
 from schemas.objects import Fabric
 from schemas.samples import Scrape
 from schemas.settings import Settings
-from schemas.times import HOUR_MS
+from schemas.times import HOUR_MS, MINUTE_MS, SECOND_MS, floor_to
 from schemas.topics import Topics
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class Recording:
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
         self.shelves: dict[str, Shelf] = {}  # by node, the samples that are columns and not messages
+        self.overrun_ms: int | None = None  # its own last time, if the period goes on well past that
         self.usage = False  # whether the folds write what the dashboard shows
         self.relayed: Sequence[Change] = ()  # further records for the objects topic
         self._settings = settings
@@ -127,6 +128,9 @@ class Recording:
             if only_last_ms
             else choose_period(start_ms, end_ms, times_ms)
         )
+        last_ms = max(times_ms, default=period.end_ms)
+        if period.end_ms > last_ms + self._settings.max_sample_gap.ms + MINUTE_MS:
+            self.overrun_ms = floor_to(last_ms, SECOND_MS)
         for samples in self._untimed:
             self._spool.add_scrapes(samples.scrapes(self._directory.locate, period.start_ms))
         return period

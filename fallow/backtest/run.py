@@ -10,7 +10,7 @@ from fallow.backtest.candidates import SUGGESTED, Candidate
 from fallow.backtest.figures import Backtest, Column, column_of
 from fallow.backtest.rerun import Changes, rerun
 from fallow.backtest.trial import Trial
-from fallow.folding import Folded, Source, folded_here, ignored, unused_prices
+from fallow.folding import Folded, Source, folded_here, ignored, past_the_end, unused_prices
 from schemas.errors import FallowError
 from schemas.events import Event
 from schemas.ledger_events import LedgerStatement
@@ -82,4 +82,6 @@ def _check(done: Folded) -> None:
 
 
 def _notes(source: Source, done: Folded) -> list[str]:
-    return [*unused_prices(done.recording), *done.letters.notes(), *ignored(source.folder, done.paths)]
+    notes = [*unused_prices(done.recording), *done.letters.notes(), *ignored(source.folder, done.paths)]
+    # A history's samples are not dated by the recording, and it tells of its own gaps.
+    return notes if source.columns else past_the_end(done.recording) + notes

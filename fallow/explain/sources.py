@@ -1,5 +1,6 @@
 """Gathers what the folds and the reaper know of one pod. Nothing is decided a second time."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from connectors.bus.reader import read_topic
 from connectors.control import ControlReader
 from connectors.edits import Edits
 from connectors.recent import RecentIds
-from fallow.folding import Source, folded_here
+from fallow.folding import Source, folded_here, past_the_end
 from fallow.storage import open_bus, require_topics
 from schemas.actions import ActionEvent
 from schemas.bus import Bus
@@ -32,6 +33,7 @@ class Known(NamedTuple):
     history: list[ActionEvent]  # of its workload
     is_live: bool
     edits: Edits
+    notes: Sequence[str] = ()
 
 
 async def from_running(settings: Settings, namespace: str, name: str) -> Known:
@@ -47,7 +49,7 @@ async def from_recording(
         Source(folder, None, at_ms, [config] if config else []), settings, Progress(disable=True)
     ) as done:
         known = await _gather(done.bus, done.settings, namespace, name)
-    return known._replace(until_ms=done.period.end_ms, is_live=False)
+    return known._replace(until_ms=done.period.end_ms, is_live=False, notes=past_the_end(done.recording))
 
 
 async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Known:

@@ -31,6 +31,7 @@ class Story(Struct, kw_only=True):
     policy: list[str] = []
     next: list[str] = []
     history: list[str]
+    notes: list[str] = []
 
     def sections(self) -> dict[str, list[str]]:
         return {
@@ -38,6 +39,7 @@ class Story(Struct, kw_only=True):
             "Policy": self.policy,
             f"Next, as of {self.time}": self.next,
             "So far": self.history,
+            "Notes": self.notes,
         }
 
 
@@ -47,7 +49,9 @@ def story_of(known: Known, settings: Settings) -> Story:
         f"{each.time}  {each.type_name().rpartition('.')[2]:<8}  {each.data.summary}"
         for each in known.history
     ]
-    story = Story(summary="", time=format_time(known.until_ms), history=history[-_MOST_EVENTS:])
+    story = Story(
+        summary="", time=format_time(known.until_ms), history=history[-_MOST_EVENTS:], notes=list(known.notes)
+    )
     pod = cluster.residents.get(key)
     if pod is None or pod.custody is None or pod.terminating:
         story.summary = _why_no_story(known, key)
