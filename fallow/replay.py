@@ -34,7 +34,6 @@ class Replay:
     start_ms: int | None = None
     end_ms: int | None = None
     config: Path | None = None  # not read as part of the recording, if it lies there
-    simulated: bool = False
 
 
 async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary:
@@ -46,9 +45,7 @@ async def replay(job: Replay, settings: Settings, progress: Progress) -> Summary
     async with folded(source, settings, progress, abridged=True) as done:
         notes, last_notes = _notes(done.recording), ignored(job.folder, done.paths)
         notes += past_the_end(done.recording)
-        return await write_outputs(
-            done, job.out, progress, notes=notes, last_notes=last_notes, simulated=job.simulated
-        )
+        return await write_outputs(done, job.out, progress, notes=notes, last_notes=last_notes)
 
 
 async def write_outputs(
@@ -58,13 +55,12 @@ async def write_outputs(
     *,
     notes: Sequence[str] = (),
     last_notes: Sequence[str] = (),
-    simulated: bool = False,
 ) -> Summary:
     """Writes all of `OUTPUTS` into the folder `out`, or none. `done` may be abridged.
 
     `notes` say what was read. They come before the notes on dead letters, and `last_notes` after those.
     """
-    summary = Summary(done.settings.cluster, done.period, simulated=simulated)
+    summary = Summary(done.settings.cluster, done.period, simulated=done.recording.is_simulated)
     own = Trial(done.period.end_ms)
     await _collect(done.bus, done.settings, done.scratch, summary, own, done.letters)
     done.letters.close()

@@ -17,6 +17,8 @@ Count = Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]
 Signed = Annotated[int, Meta(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 
+SIMULATED = "simulated://"  # starts the provider ID of a node that does not exist
+
 
 class Change(Struct, kw_only=True, tag_field="type", tag=str.lower, omit_defaults=True):
     """Changes apply in the order of (`time_ms`, `sequence`). The same pair twice is a repeat."""

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
+from fallow.demo.recording import write_demo
 from schemas.bus import Message
 from schemas.ledger import STATES
 from tests.support.command import FALLOW, environment, eventually, fallow, running
@@ -47,6 +48,19 @@ def test_the_demo_shows_every_kind_of_waste_and_says_that_it_is_simulated(tmp_pa
             )
         )
     assert result.cost(node="h100-1") == 924
+
+
+def test_the_demo_keeps_an_edited_config_and_its_recording_stays_simulated(tmp_path):
+    _, config = write_demo(tmp_path / "fallow-demo")
+    config.write_text(edited := "cluster: mine\nprices: [{node_hour: 1}]\n")
+    done = fallow("demo", cwd=tmp_path)
+    assert config.read_text() == edited
+    assert "as you have it" in done.stdout
+    assert Result(config.parent).cost(node="h100-1") == 24
+    again = fallow(
+        "replay", "fallow-demo/recording", "--out", "out", "--to", "2026-09-17T01:00", cwd=tmp_path
+    )
+    assert again.stdout.startswith("SIMULATED")
 
 
 def test_every_total_says_what_is_a_list_price_or_unpriced(scene):

@@ -29,7 +29,7 @@ from schemas.batches import Timed, encode_timed, pack
 from schemas.bus import Message
 from schemas.dead_letters import DeadLetter, Reject
 from schemas.karpenter import KarpenterLine
-from schemas.lifecycle import Change, Node, Stop
+from schemas.lifecycle import SIMULATED, Change, Node, Stop
 from schemas.objects import Fabric
 from schemas.samples import Scrape
 from schemas.settings import Settings
@@ -57,6 +57,7 @@ class Recording:
         self.sightings = Sightings()
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
+        self.is_simulated = False
         self.shelves: dict[str, Shelf] = {}  # by node, the samples that are columns and not messages
         self.overrun_ms: int | None = None  # its own last time, if the period goes on well past that
         self.usage = False  # whether the folds write what the dashboard shows
@@ -166,7 +167,9 @@ class Recording:
         topics, partitions = self._topics, range(self._topics.partitions)
         settings = settings or self._settings
         changes, objects = self.changes(period, settings)
-        self.gpu_nodes = {change.node for change in changes if isinstance(change, Node)}
+        nodes = [change for change in changes if isinstance(change, Node)]
+        self.gpu_nodes = {each.node for each in nodes}
+        self.is_simulated = any(each.provider_id.startswith(SIMULATED) for each in nodes)
         rules: list[Timed] = [settings.rules(0, usage=self.usage)]
         for partition, share in route(changes, topics, partitions).items():
             yield from batches(topics.lifecycle, partition, encode_timed(rules + clamp(share, *period)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -26,18 +27,24 @@ def demo(
 ) -> None:
     """Replay a simulated day of a mixed fleet. Needs no cluster and no broker."""
     if serve and out:
-        raise FallowError("--serve writes no files, so it takes no --out.")
+        raise typer.BadParameter("--serve writes no files", param_hint="--out")
     if listen and not serve:
-        raise FallowError("--listen is for --serve.")
+        raise typer.BadParameter("it is for --serve", param_hint="--listen")
     if serve:
         run_until_signalled(_serve(_dashboard_settings(listen or DEFAULT_LISTEN)))
         return
-    from fallow.demo.recording import write_demo
+    from fallow.demo.recording import demo_config, write_demo
     from fallow.replay import Replay
 
     out = out or Path("fallow-demo")
     folder, config = write_demo(out)
-    run_replay(Replay(folder, out, simulated=True), load_settings(config, {}))
+    settings = load_settings(config, {})
+    settings.kafka.brokers = None
+    run_replay(Replay(folder, out), settings)
+    if config.read_bytes() != demo_config(out):
+        print(f"Used {config} as you have it. Delete it to get the demo's own.")
+    example = shlex.join(["fallow", "nodes", str(folder), "-c", str(config)])
+    print(f"Other commands take its recording too, as in: {example}")
 
 
 def _dashboard_settings(listen: str) -> DashboardSettings:
@@ -46,7 +53,7 @@ def _dashboard_settings(listen: str) -> DashboardSettings:
     try:
         guarded = DashboardSettings(listen=listen, tokens=tokens, edit_policies=True)
     except ValueError as error:
-        raise FallowError(f"--{error}.") from None
+        raise typer.BadParameter(str(error).removeprefix("listen "), param_hint="--listen") from None
     if guarded.is_on_loopback():
         return DashboardSettings(listen=listen, anonymous="admin", edit_policies=True)
     return guarded

@@ -17,6 +17,7 @@ from fallow.demo.fleet import (
     SimulatedPod,
 )
 from schemas.ids import derive_id
+from schemas.lifecycle import SIMULATED
 from schemas.scheduling import GPU, HOSTNAME
 from schemas.times import MINUTE_MS, format_time, parse_time
 
@@ -114,7 +115,7 @@ def _node(node: SimulatedNode) -> Object:
         "conditions": [{"type": "Ready", "status": "True"}],
     }
     described = kube("v1", "Node", node.name, node.start, labels=node.labels | discovered)
-    spec = {"unschedulable": node.cordoned, "providerID": f"simulated://{node.name}"}
+    spec = {"unschedulable": node.cordoned, "providerID": f"{SIMULATED}{node.name}"}
     return described | {"spec": spec, "status": status}
 
 

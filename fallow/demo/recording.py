@@ -11,10 +11,12 @@ from fallow.demo.objects import START_MS, at, fleet_events
 from fallow.demo.scheduling import karpenter_log, scheduling_events
 from schemas.times import MINUTE_MS
 
+_FABRIC = "fabric.json"
+
 
 def write_demo(out: Path, fleet: Sequence[SimulatedNode] = FLEET) -> tuple[Path, Path]:
-    """Returns the recording's folder, and its config."""
-    folder, config, fabric = out / "recording", out / "fallow.yaml", out.resolve() / "fabric.json"
+    """Returns the recording's folder, and its config. One that is there already is kept, with its edits."""
+    folder, config = out / "recording", out / "fallow.yaml"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "cluster.jsonl").open("w", encoding="utf-8") as file:
         for minute, change, obj in sorted(
@@ -28,11 +30,14 @@ def write_demo(out: Path, fleet: Sequence[SimulatedNode] = FLEET) -> tuple[Path,
     (folder / "karpenter.log").write_text(
         "".join(f"{json.dumps(line)}\n" for line in karpenter_log()), "utf-8"
     )
-    add_tests(fabric, [FABRIC])
-    config.write_text(
-        f"{CONFIG}fabric_file: {json.dumps(str(fabric), ensure_ascii=False)}\n", encoding="utf-8"
-    )
+    add_tests(out / _FABRIC, [FABRIC])
+    if not config.exists():
+        config.write_bytes(demo_config(out))
     return folder, config
+
+
+def demo_config(out: Path) -> bytes:
+    return f"{CONFIG}fabric_file: {json.dumps(str(out.resolve() / _FABRIC), ensure_ascii=False)}\n".encode()
 
 
 def exposition(node: SimulatedNode, minute: int, time_ms: int) -> Iterator[str]:
