@@ -9,7 +9,9 @@ import msgspec
 import typer
 
 from fallow.config import load_settings
+from fallow.selectors import parse_selector
 from schemas.monitoring_settings import MonitoringSettings
+from schemas.scheduling import Selector
 from schemas.settings import Settings
 from schemas.times import Duration, parse_time
 
@@ -63,6 +65,13 @@ At = Annotated[
     int | None,
     typer.Option("--at", parser=time_option, metavar="TIME", help="In the recording. Else its end."),
 ]
+Selectors = Annotated[
+    list[str] | None,
+    typer.Option("--selector", "-l", metavar="SELECTOR", help="Only such nodes, as for kubectl."),
+]
+MaybeRecording = Annotated[
+    Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, the live cluster.")
+]
 Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
 
 
@@ -71,6 +80,13 @@ def settings_of(config: Path | None, kafka: str | None = None, monitoring: str |
     if monitoring:
         settings.monitoring.enabled, settings.monitoring.listen = True, monitoring
     return settings
+
+
+def selector_option(texts: list[str] | None) -> Selector:
+    try:
+        return tuple(each for text in texts or () for each in parse_selector(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--selector") from None
 
 
 def check_at(at_ms: int | None, recording: Path | None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pty
+import re
 import subprocess
 from contextlib import closing, suppress
 
@@ -110,6 +111,16 @@ def test_time_past_the_recordings_end_is_pointed_out(scene, words):
     within, past = (fallow(*words.split(), at(minute), cwd=scene.folder) for minute in (30, 300))
     assert "has nothing after" in past.stdout
     assert within.returncode == 0 and "has nothing after" not in within.stdout
+
+
+@pytest.mark.parametrize(("selector", "node"), [("pool=a", "n1"), ("pool!=a", "n2"), ("pool in (b,c)", "n2")])
+def test_fit_and_nodes_take_the_same_selectors(scene, selector, node):
+    scene.node("n1", labels={"pool": "a"})
+    scene.node("n2", labels={"pool": "b"})
+    scene.write()
+    for words in ["nodes"], ["fit", "--gpus", "1"]:
+        printed = fallow(*words, "recording", "-l", selector, cwd=scene.folder).stdout
+        assert set(re.findall(r"\bn[12]\b", printed)) == {node}
 
 
 def test_a_terminal_gets_a_progress_bar(scene):

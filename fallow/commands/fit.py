@@ -1,11 +1,23 @@
 """`fallow fit`: whether a job of some shape could start now."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
-from fallow.options import At, Config, Format, Kafka, Output, check_at, echo_json, settings_of
+from fallow.options import (
+    At,
+    Config,
+    Format,
+    Kafka,
+    MaybeRecording,
+    Output,
+    Selectors,
+    check_at,
+    echo_json,
+    selector_option,
+    settings_of,
+)
 from fallow.process import run_until_signalled
 from schemas.errors import FallowError
 from schemas.scheduling import GPU, Toleration
@@ -14,9 +26,7 @@ from schemas.settings import Shape
 
 def fit(
     gpus: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="For each pod.")],
-    recording: Annotated[
-        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, the live cluster.")
-    ] = None,
+    recording: MaybeRecording = None,
     pods: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="That start together.")] = 1,
     within: Annotated[
         str, typer.Option(metavar="LABEL", help="All pods must be on nodes that share this label's value.")
@@ -25,9 +35,7 @@ def fit(
     request: Annotated[
         list[str] | None, typer.Option(metavar="NAME=AMOUNT", help="For each pod, such as memory=64Gi.")
     ] = None,
-    selector: Annotated[
-        list[str] | None, typer.Option("--selector", "-l", metavar="LABEL=VALUE", help="Only such nodes.")
-    ] = None,
+    selectors: Selectors = None,
     tolerate: Annotated[
         list[str] | None, typer.Option(metavar="KEY[=VALUE]", help="A taint, besides that of the GPUs.")
     ] = None,
@@ -41,6 +49,7 @@ def fit(
     from fallow.snapshots import live_snapshot, recorded_snapshot
 
     check_at(at_ms, recording)
+    selector = selector_option(selectors)
     taints = [text.partition("=") for text in tolerate or ()]
     try:
         shape = Shape(
@@ -49,8 +58,7 @@ def fit(
             pods=pods,
             resource=resource,
             within=within,
-            requests=dict(_pairs(request, "--request")),
-            node_selector=_pairs(selector, "--selector"),
+            requests=dict(_amounts(request)),
             tolerations=[
                 Toleration(key, "Equal" if equals else "Exists", value) for key, equals, value in taints
             ],
@@ -63,15 +71,16 @@ def fit(
     )
     if snapshot is None:
         raise FallowError("interrupted.")
-    answer = answer_for(shape.pod_set(), snapshot)
+    job = shape.pod_set()
+    answer = answer_for(replace(job, needs=replace(job.needs, selector=selector)), snapshot)
     if output is Format.JSON:
         echo_json(answer)
     else:
         print_answer(answer)
 
 
-def _pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+def _amounts(texts: list[str] | None) -> dict[str, str]:
     pairs = [each.partition("=") for text in texts or () for each in text.split(",")]
-    if not all(key.strip() and equals and not key.endswith("!") for key, equals, _ in pairs):
-        raise typer.BadParameter("write it as NAME=VALUE", param_hint=option)
-    return {key.strip(): value.lstrip("=").strip() for key, _, value in pairs}
+    if not all(key.strip() and equals for key, equals, _ in pairs):
+        raise typer.BadParameter("write it as NAME=AMOUNT", param_hint="--request")
+    return {key.strip(): value.strip() for key, _, value in pairs}

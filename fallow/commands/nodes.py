@@ -1,26 +1,28 @@
 """`fallow nodes`: the GPU nodes, and how much of each is held."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
-from fallow.options import At, Config, Format, Output, check_at, echo_json, settings_of
+from fallow.options import (
+    At,
+    Config,
+    Format,
+    MaybeRecording,
+    Output,
+    Selectors,
+    check_at,
+    echo_json,
+    selector_option,
+    settings_of,
+)
 from fallow.process import run_until_signalled
-from fallow.selectors import parse_selector
 from schemas.errors import FallowError
 from schemas.scheduling import selects
 from schemas.times import SECOND_MS, floor_to, format_time
 
 
 def nodes(
-    recording: Annotated[
-        Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, the live cluster.")
-    ] = None,
-    selectors: Annotated[
-        list[str] | None,
-        typer.Option("--selector", "-l", metavar="SELECTOR", help="Only such nodes, as for kubectl."),
-    ] = None,
+    recording: MaybeRecording = None,
+    selectors: Selectors = None,
     at_ms: At = None,
     config: Config = None,
     output: Output = Format.TEXT,
@@ -33,10 +35,7 @@ def nodes(
     from fallow.report.terminal import print_table
 
     check_at(at_ms, recording)
-    try:
-        selector = tuple(each for text in selectors or () for each in parse_selector(text))
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--selector") from None
+    selector = selector_option(selectors)
     settings = settings_of(config)
     census = run_until_signalled(
         recorded_census(recording, at_ms, config, settings) if recording else live_census(settings)
