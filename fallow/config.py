@@ -140,11 +140,15 @@ def _set(document: dict[str, Any], keys: list[str], value: Any) -> None:
 
 
 def _tidy(value: Any, info: inspect.Type | None, place: str) -> None:
-    """Drops keys that are left empty, and refuses unknown ones with a suggestion."""
-    info = _required(info)
-    if isinstance(value, list) and isinstance(info, inspect.ListType):
+    """Drops keys that are left empty, and refuses unknown keys and choices with a suggestion."""
+    kinds = info.types if isinstance(info, inspect.UnionType) else (info,)
+    choices = [str(each) for kind in kinds if isinstance(kind, inspect.LiteralType) for each in kind.values]
+    lists = [kind for kind in kinds if isinstance(kind, inspect.ListType)]
+    if isinstance(value, str) and choices and value not in choices:
+        raise ValueError(f"expected one of {', '.join(choices)} - at `${place}`")
+    if isinstance(value, list) and lists:
         for index, item in enumerate(value):
-            _tidy(item, info.item_type, f"{place}[{index}]")
+            _tidy(item, lists[0].item_type, f"{place}[{index}]")
     elif isinstance(value, dict) and (fields := _fields(info)):
         for key in list(value):
             if key not in fields:

@@ -68,6 +68,11 @@ def exit_on_error() -> Iterator[None]:
         elif is_logging_json():
             log.critical("%s", error)
         elif not isinstance(error, BrokenPipeError):
-            print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr, flush=True)
+            said = (
+                f"{error.filename}: {error.strerror}"
+                if isinstance(error, OSError) and error.filename
+                else str(error)
+            )
+            print("error:", "\n".join(map(printable, said.split("\n"))), file=sys.stderr, flush=True)
         # A Kafka client's thread may outlive a failure, and would keep the process from ending.
         os._exit(1)

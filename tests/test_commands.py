@@ -154,6 +154,7 @@ def test_output_and_config_inside_the_recording_are_not_read_as_input(scene):
         (["replay", "nowhere", "--out", "out"], "nowhere is not a folder"),
         (["replay", ".", "--out", "out", "--from", "yesterday"], "'yesterday' is not a time"),
         (["replay", ".", "--out", "out", "-c", "missing.yaml"], "cannot read the config missing.yaml"),
+        (["demo", "--out", os.devnull], "error: /dev/null/recording: Not a directory"),
         (["run"], "cannot load Kubernetes credentials"),
         (["run", "--role", "worker"], "--role needs Kafka"),
         (["run", "--kafka", "localhost"], "Write HOST:PORT"),

@@ -42,6 +42,12 @@ def test_an_empty_file_gives_the_defaults(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("ledger: {overhead: shared}", "ledger.overhead: expected one of even, gpu-hours, platform"),
+        (
+            "policies: [{match: {framework: notebok}}]",
+            "policies[0].match.framework: expected one of notebook,",
+        ),
+        ("policies: [{match: {framework: [notebok]}}]", "policies[0].match.framework[0]: expected one of"),
         ("clutser: lab", "clutser: unknown key. Did you mean cluster?"),
         ("prices: [{node_hours: 1}]", "prices[0].node_hours: unknown key. Did you mean node_hour?"),
         ("kafka: {sasl: {zzz: 1}}", "kafka.sasl.zzz: unknown key. The keys here are mechanism,"),

@@ -5,11 +5,11 @@ from typing import Any
 
 import typer
 
-from fallow.commands.ledger.publishing import unpublished_note
 from fallow.text import printable
 from schemas.billing import add_months
 from schemas.ledger import Close
 from schemas.times import format_time
+from schemas.words import counted
 from sinks.ledger.overhead import RULES
 from sinks.ledger.verify import Verdict
 
@@ -67,6 +67,11 @@ def print_close(close: Close) -> None:
         )
     typer.echo(RULES[close.overhead])
     typer.echo(f"Late usage and adjustments for it now land in {add_months(close.month, 1)}.")
+
+
+def unpublished_note(clusters: dict[str, int]) -> str:
+    counts = ", ".join(f"{counted(count, 'message')} for {name}" for name, count in clusters.items())
+    return f"All is in the database. Each cluster's `fallow run` will copy it to the ledger topic: {counts}."
 
 
 def _print_list(title: str, items: list[str], *, err: bool) -> None:

@@ -112,7 +112,8 @@ class Ledger:
 
     def _missing(self) -> FallowError:
         return FallowError(
-            f"there is no ledger at {self.name}. Give this command the config of `fallow run`, or --ledger."
+            f"there is no ledger at {self.name}. `fallow run` or `fallow ledger import` creates one. "
+            "To read another, name it with --config or --ledger."
         )
 
 

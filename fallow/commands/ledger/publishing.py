@@ -16,6 +16,7 @@ def publish_now(settings: Settings, ledger: "Ledger") -> None:
     """Sends this cluster's share to its topic, if that is in reach. The ledger roles send the rest."""
     from aiokafka.errors import KafkaError
 
+    from fallow.report.verdict import unpublished_note
     from fallow.storage import has_topics, ledger_location, open_bus
     from sinks.ledger.outbox import publish, waiting
 
@@ -32,8 +33,3 @@ def publish_now(settings: Settings, ledger: "Ledger") -> None:
     with ledger.reading() as connection:
         if clusters := waiting(connection):
             typer.echo(unpublished_note(clusters), err=True)
-
-
-def unpublished_note(clusters: dict[str, int]) -> str:
-    counts = ", ".join(f"{count:,} for {name}" for name, count in clusters.items())
-    return f"Booked, but not yet on the ledger topic: {counts}. Each cluster's `fallow run` sends its own."
