@@ -73,7 +73,7 @@ def audit(
     with ExitStack() as stack:
         ledger = None
         if backfill:  # now, so that a failure comes before the work
-            settings, ledger = stack.enter_context(opened(config, None, create=True))
+            settings, ledger = stack.enter_context(opened(config, None, create=True, dry_run=dry_run))
         with shown_progress() as progress:
             done = run_until_signalled(run(ledger))
         if done is None:

@@ -58,15 +58,16 @@ def verdict_document(verdict: Verdict) -> dict[str, Any]:
     return {"sound": not verdict.faults, **fields, "booked_until": booked_until}
 
 
-def print_close(close: Close) -> None:
-    typer.echo(f"Closed {close.month} in {close.time_zone}.")
+def print_close(close: Close, *, dry_run: bool) -> None:
+    typer.echo(f"{'Would close' if dry_run else 'Closed'} {close.month} in {close.time_zone}.")
     for total in close.totals:
         cost = f"{Decimal(total.cost):,.2f} {total.currency}" if total.currency else "unpriced"
         typer.echo(
             printable(f"  {total.cluster}: {Decimal(total.gpu_seconds) / 3600:,.2f} GPU-hours, {cost}")
         )
     typer.echo(RULES[close.overhead])
-    typer.echo(f"Late usage and adjustments for it now land in {add_months(close.month, 1)}.")
+    if not dry_run:
+        typer.echo(f"Late usage and adjustments for it now land in {add_months(close.month, 1)}.")
 
 
 def unpublished_note(clusters: dict[str, int]) -> str:

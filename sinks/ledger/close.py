@@ -42,9 +42,9 @@ class NotAccepted(FallowError):
         self.verdict = verdict
 
 
-def close_month(ledger: Ledger, request: Request) -> Close:
+def close_month(ledger: Ledger, request: Request, *, dry_run: bool = False) -> Close:
     month, calendar = request.month, ledger.calendar
-    with ledger.writing() as connection:
+    with ledger.reading() if dry_run else ledger.writing() as connection:
         closes, passed_ms = closed_months(connection), known_clusters(connection)
         _check_turn(connection, calendar, request, closes)
         retired = _check_passed(calendar, request, closes, passed_ms)
@@ -67,6 +67,8 @@ def close_month(ledger: Ledger, request: Request) -> Close:
             retired=retired,
             totals=month_totals(connection, calendar, month),
         )
+        if dry_run:
+            return close
         spans = _covered(connection, month)
         events = [event for cluster in passed_ms for event in _events(close, cluster, spans[cluster])]
         if refusals := book_and_post(connection, calendar, events):

@@ -21,6 +21,10 @@ class LedgerUnavailable(FallowError):
     """The database is down, busy or full. What failed has changed nothing, and may be tried again."""
 
 
+class NoLedger(FallowError):
+    pass
+
+
 class Ledger:
     """Opening a ledger brings it up to the current format. A current one needs only the right to read."""
 
@@ -110,8 +114,8 @@ class Ledger:
                 f"{self.name} was written by a newer Fallow. Upgrade to open it. ({error})"
             ) from error
 
-    def _missing(self) -> FallowError:
-        return FallowError(
+    def _missing(self) -> NoLedger:
+        return NoLedger(
             f"there is no ledger at {self.name}. `fallow run` or `fallow ledger import` creates one. "
             "To read another, name it with --config or --ledger."
         )

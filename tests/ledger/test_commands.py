@@ -60,6 +60,7 @@ def test_a_months_end(scene, run, new_location, request):
     assert by_team(run, "2026-09") == {"(unattributed)": "2.50", "(platform)": "2.50"}
     refusal = run("close", "2026-09", fails=True)
     assert f"lab was not watched from 2026-08-31T22:00:00Z to {at(END - 120)}" in refusal
+    assert "Would close 2026-09" in run("close", "2026-09", "--accept", "gaps", "--dry-run")
     assert "Closed 2026-09 in Europe/Berlin" in run(
         "close", "2026-09", "--accept", "gaps", "--overhead", "even"
     )
@@ -87,6 +88,13 @@ def test_a_months_end(scene, run, new_location, request):
         assert lines_of(rebuilt) == lines_of(ledger)
     run("export", "rebuilt.csv", "--month", "2026-09", "--ledger", copy)
     assert (scene.folder / "rebuilt.csv").read_bytes() == (scene.folder / "closed.csv").read_bytes()
+
+
+def test_a_dry_run_creates_no_ledger(scene, run):
+    scene.node("n1")
+    scene.pod("lab/train", "n1", end=120)
+    assert "Would book 2 node-hours" in run("import", "recording", "--dry-run")
+    assert "there is no ledger" in run("report", fails=True)
 
 
 @pytest.fixture

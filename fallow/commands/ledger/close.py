@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import msgspec
 import typer
 
 from connectors.clock import now_ms
@@ -58,6 +59,9 @@ def close(
         typer.Option(metavar="CLUSTER", help="Do not wait for a cluster that is gone for good."),
     ] = None,
     overhead: OverheadOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and show the totals, and close nothing.")
+    ] = False,
     location: Location = None,
     config: Config = None,
     output: Output = Format.TEXT,
@@ -72,13 +76,16 @@ def close(
         rule = overhead or settings.ledger.overhead
         try:
             closed = close_month(
-                ledger, Request(month, user_name(), now_ms(), rule, accept or (), retired or ())
+                ledger,
+                Request(month, user_name(), now_ms(), rule, accept or (), retired or ()),
+                dry_run=dry_run,
             )
         except NotAccepted as refusal:
             print_doubts(refusal.verdict, err=True)
             raise
         if output is Format.JSON:
-            echo_json(closed)
+            echo_json(msgspec.to_builtins(closed) | {"dry_run": dry_run})
         else:
-            print_close(closed)
-        publish_now(settings, ledger)
+            print_close(closed, dry_run=dry_run)
+        if not dry_run:
+            publish_now(settings, ledger)

@@ -45,7 +45,7 @@ def import_recording(
     require_config(config, location, "has the cluster's name and prices")
     errors, adjustment = Console(stderr=True), new_adjustment("backfill", reason)
     source = Source(folder, leave_out=[config] if config else [])
-    with opened(config, location, create=True) as (settings, ledger):
+    with opened(config, location, create=True, dry_run=dry_run) as (settings, ledger):
         wanted = selection_of(ledger, None, start, end)
         with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
             # A replay may carry the last state on past the recording's end. A ledger must not.

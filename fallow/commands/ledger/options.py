@@ -1,9 +1,10 @@
 """What the ledger's commands share: which ledger, which period, and who is asking."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -58,15 +59,23 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be book
 
 @contextmanager
 def opened(
-    config: Path | None, location: str | None, *, create: bool = False
+    config: Path | None, location: str | None, *, create: bool = False, dry_run: bool = False
 ) -> Iterator[tuple[Settings, "Ledger"]]:
+    """A dry run that would create the ledger gets an empty one that does not last."""
     from fallow.storage import ledger_location
-    from sinks.ledger.store import Ledger
+    from sinks.ledger.store import Ledger, NoLedger
 
     settings = settings_of(config)
-    with closing(
-        Ledger(location or ledger_location(settings), settings.ledger.time_zone, create=create)
-    ) as ledger:
+    time_zone = settings.ledger.time_zone
+    with ExitStack() as stack:
+        try:
+            ledger = Ledger(location or ledger_location(settings), time_zone, create=create and not dry_run)
+        except NoLedger:
+            if not create:
+                raise
+            ledger = Ledger(Path(stack.enter_context(TemporaryDirectory())) / "ledger.db", time_zone)
+            ledger.name = "a new ledger"
+        stack.callback(ledger.close)
         settings.ledger.time_zone = ledger.calendar.name  # for the dates of prices
         yield settings, ledger
 
