@@ -12,7 +12,7 @@ from fallow.storage import ledger_location, topics_file
 from schemas.billing import Calendar
 from schemas.errors import FallowError
 from schemas.settings import Settings
-from sinks.ledger.store import REVISION, Ledger, LedgerUnavailable
+from sinks.ledger.store import REVISION, Ledger, LedgerUnavailable, NoLedger
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _USER_VERSION = slice(60, 64)  # of a SQLite file's header
@@ -32,9 +32,6 @@ class _Untouched(Ledger):
         if not self.is_sqlite and (lacking := _lacking_rights(self)):
             raise _Stopped(lacking)
         return super()._open(time_zone, create=create)
-
-    def _missing(self) -> FallowError:
-        return _Stopped(_to_be_created(self.name))
 
     def _migrate(self, time_zone: str) -> None:
         with self.reading() as connection:
@@ -91,6 +88,8 @@ def _ledger(settings: Settings) -> Check:
         with closing(_Untouched(location, settings.ledger.calendar().name, create=False)) as ledger:
             summary = f"{ledger.name} has the current format, and bills in {ledger.calendar.name}."
             return ok("ledger", summary)
+    except NoLedger as missing:
+        return _to_be_created(missing.name)
     except _Stopped as stopped:
         return stopped.check
     except LedgerUnavailable as error:

@@ -22,7 +22,12 @@ class LedgerUnavailable(FallowError):
 
 
 class NoLedger(FallowError):
-    pass
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"there is no ledger at {name}. `fallow run` or `fallow ledger import` creates one. "
+            "To read another, name it with --config or --ledger."
+        )
+        self.name = name
 
 
 class Ledger:
@@ -34,7 +39,7 @@ class Ledger:
         self.name = str(url.database) if self.is_sqlite else str(url.set(drivername="postgresql", query={}))
         if self.is_sqlite and not (path := Path(self.name)).exists():
             if not create:
-                raise self._missing()
+                raise NoLedger(self.name)
             path.parent.mkdir(parents=True, exist_ok=True)
         self.engine = _sqlite(url) if self.is_sqlite else _postgresql(url)
         try:
@@ -87,7 +92,7 @@ class Ledger:
                 f"{self.name} holds something else than a ledger. Give Fallow a database of its own."
             )
         if not (is_ledger or create):
-            raise self._missing()
+            raise NoLedger(self.name)
         if revision != REVISION:
             self._migrate(time_zone or "UTC")
         with self.reading() as connection:
@@ -113,12 +118,6 @@ class Ledger:
             raise FallowError(
                 f"{self.name} was written by a newer Fallow. Upgrade to open it. ({error})"
             ) from error
-
-    def _missing(self) -> NoLedger:
-        return NoLedger(
-            f"there is no ledger at {self.name}. `fallow run` or `fallow ledger import` creates one. "
-            "To read another, name it with --config or --ledger."
-        )
 
 
 def insert_rows(connection: sql.Connection, table: sql.Table, rows: Sequence[tuple[Any, ...]]) -> None:
