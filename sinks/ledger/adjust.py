@@ -17,14 +17,14 @@ from schemas.errors import FallowError
 from schemas.ids import derive_id
 from schemas.ledger import Adjustment, Correction, Entry
 from schemas.ledger_events import LedgerCorrection
-from schemas.times import format_time
+from schemas.times import Timestamp, format_time
 from sinks.ledger.amounts import Sums
 from sinks.ledger.months import Months
 from sinks.ledger.outbox import book_and_post
 from sinks.ledger.selection import Selection
 from sinks.ledger.stated import Stated, netted, next_page
 from sinks.ledger.store import Ledger
-from sinks.ledger.tables import adjustments
+from sinks.ledger.tables import adjustments, postings
 
 
 @dataclass
@@ -78,9 +78,41 @@ def adjust(
                 )
 
 
-def adjustments_made(connection: sql.Connection) -> list[Adjustment]:
-    rows = connection.execute(adjustments.select().order_by(adjustments.c.made_ms))
-    return [Adjustment(row.id, row.kind, format_time(row.made_ms), row.made_by, row.reason) for row in rows]
+class Made(Adjustment, frozen=True, kw_only=True):
+    """An adjustment, with the hours that it corrected."""
+
+    node_hours: int
+    period_start: Timestamp
+    period_end: Timestamp
+
+
+def adjustments_made(connection: sql.Connection) -> list[Made]:
+    own = postings.c.adjustment_id
+    reach = (
+        sql.select(
+            own,
+            sql.func.count().label("node_hours"),
+            sql.func.min(postings.c.start_ms).label("start_ms"),
+            sql.func.max(postings.c.end_ms).label("end_ms"),
+        )
+        .where(own.is_not(None))
+        .group_by(own)
+        .subquery()
+    )
+    query = sql.select(adjustments, reach).join(reach, reach.c.adjustment_id == adjustments.c.id)
+    return [
+        Made(
+            row.id,
+            row.kind,
+            format_time(row.made_ms),
+            row.made_by,
+            row.reason,
+            node_hours=row.node_hours,
+            period_start=format_time(row.start_ms),
+            period_end=format_time(row.end_ms),
+        )
+        for row in connection.execute(query.order_by(adjustments.c.made_ms))
+    ]
 
 
 def _correction(hour: Stated, wanted: list[Entry], adjustment: Adjustment, month: Month) -> Correction | None:

@@ -81,6 +81,9 @@ def test_a_months_end(scene, run, new_location, request):
     assert by_team(run, "2026-09") == {"(unattributed)": "5.00"}
     assert by_team(run, "2026-10") == {"red": "20.00", "(platform)": "2.00", "(unattributed)": "-5.00"}
     assert "a new contract" in run("history")
+    repriced = json.loads(run("history", "-o", "json"))["adjustments"][0]
+    reach = repriced["node_hours"], repriced["period_start"], repriced["period_end"]
+    assert reach == (2, at(END - 120), at(END))
 
     copy = new_location()
     assert "Each adds up exactly" in run("rebuild", "--ledger", copy)
