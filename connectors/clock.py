@@ -6,8 +6,6 @@ import time
 
 from schemas.times import SECOND_MS, floor_to
 
-_FIRST_WAIT_SECONDS = 0.5
-
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
@@ -26,8 +24,8 @@ def next_tick_ms(step_ms: int) -> int:
 class Backoff:
     """Waits twice as long after each failure, with jitter so that clients do not retry in step."""
 
-    def __init__(self, longest_seconds: float = 30) -> None:
-        self._seconds = _FIRST_WAIT_SECONDS
+    def __init__(self, first_seconds: float = 0.5, longest_seconds: float = 30) -> None:
+        self._first_seconds = self._seconds = first_seconds
         self._longest_seconds = longest_seconds
 
     async def wait(self) -> None:
@@ -35,4 +33,4 @@ class Backoff:
         self._seconds = min(2 * self._seconds, self._longest_seconds)
 
     def reset(self) -> None:
-        self._seconds = _FIRST_WAIT_SECONDS
+        self._seconds = self._first_seconds
