@@ -145,7 +145,7 @@ def _tidy(value: Any, info: inspect.Type | None, place: str) -> None:
     choices = [str(each) for kind in kinds if isinstance(kind, inspect.LiteralType) for each in kind.values]
     lists = [kind for kind in kinds if isinstance(kind, inspect.ListType)]
     if isinstance(value, str) and choices and value not in choices:
-        raise ValueError(f"expected one of {', '.join(choices)} - at `${place}`")
+        raise ValueError(f"{value!r} is not one of {', '.join(choices)} - at `${place}`")
     if isinstance(value, list) and lists:
         for index, item in enumerate(value):
             _tidy(item, lists[0].item_type, f"{place}[{index}]")

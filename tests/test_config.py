@@ -42,12 +42,12 @@ def test_an_empty_file_gives_the_defaults(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("ledger: {overhead: shared}", "ledger.overhead: expected one of even, gpu-hours, platform"),
+        ("ledger: {overhead: shared}", "ledger.overhead: 'shared' is not one of even, gpu-hours, platform"),
         (
             "policies: [{match: {framework: notebok}}]",
-            "policies[0].match.framework: expected one of notebook,",
+            "policies[0].match.framework: 'notebok' is not one of",
         ),
-        ("policies: [{match: {framework: [notebok]}}]", "policies[0].match.framework[0]: expected one of"),
+        ("policies: [{match: {framework: [notebok]}}]", "policies[0].match.framework[0]: 'notebok' is not"),
         ("clutser: lab", "clutser: unknown key. Did you mean cluster?"),
         ("prices: [{node_hours: 1}]", "prices[0].node_hours: unknown key. Did you mean node_hour?"),
         ("kafka: {sasl: {zzz: 1}}", "kafka.sasl.zzz: unknown key. The keys here are mechanism,"),

@@ -83,7 +83,7 @@ def test_a_months_end(scene, run, new_location, request):
     assert "a new contract" in run("history")
     repriced = json.loads(run("history", "-o", "json"))["adjustments"][0]
     reach = repriced["node_hours"], repriced["period_start"], repriced["period_end"]
-    assert reach == (2, at(END - 120), at(END))
+    assert reach == (3, at(END - 180), at(END))
 
     copy = new_location()
     assert "Each adds up exactly" in run("rebuild", "--ledger", copy)

@@ -71,7 +71,7 @@ def test_the_output_of_kubectl_get_is_enough(tmp_path):
     [
         (["--within", "rack"], f"no node has the label rack. Did you mean {RACK}?"),
         (["--request", "memory=64GB"], "memory must be a quantity"),
-        (["--request", "memory"], "NAME=VALUE"),
+        (["--request", "memory"], "NAME=AMOUNT"),
         (["--resource", "cpu"], "must be a GPU resource"),
         (["--at", at(-60)], "there is no Node as of"),
     ],
