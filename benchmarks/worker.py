@@ -2,13 +2,13 @@
 
 `fallow run --role worker` runs three times on a real broker with 8 partitions, each time over input that was
 loaded beforehand, until its last stage has checkpointed the last minute. Its CPU time is that of all its
-threads, and the broker's is left out. It checkpoints whenever a stage has moved on, to come near the live
-cost of once for each minute of input. With `--checkpoint-every 1m` it does so by the clock, as a worker does
+threads, and the broker's is left out. It checkpoints whenever a stage is due to, to come near the live
+cost for each minute of input. With `--checkpoint-every 1m` it does so by the clock, as a worker does
 when it catches up. The input is dated in the past, so the worker does not count the fleet for its gauges.
 
 1. It takes in the whole cluster and the first 15 minutes. Then it is killed.
 2. Another starts at once, with one more minute to do. The time from the kill to that minute's arrival on the
-   relay topic, behind the node and fleet folds' events, is the recovery. It includes the 10 seconds for which
+   relay topic, behind the node and fleet folds' events, is the recovery. It includes the 6 seconds for which
    the broker waits for the dead one.
 3. A third has `--minutes` more to do than that. The steady state is its CPU time less the second's.
 
@@ -91,7 +91,7 @@ class Bench:
                 while stage.can_advance():
                     messages += stage.advance()
             with self._timing(f"{name}: checkpoint"):
-                writes = stage.checkpoint(table)
+                writes = stage.checkpoint(table) if stage.is_due_a_checkpoint() else []
                 for write in writes:
                     checkpoints.apply(table, write.key, write.value)
             self._publish(messages + writes)
@@ -174,7 +174,7 @@ class Progress:
         async for message in self._messages(process, topics):
             if message.value and checkpoints.is_seal(message.key):
                 self.checkpoints[self._topic].add(checkpoints.minute_of(message.key))
-                if all(end_ms in self.checkpoints[topic] for topic in topics):
+                if end_ms in self.checkpoints[topics[-1]]:
                     return
 
     async def _messages(self, process, topics):

@@ -117,7 +117,7 @@ class KafkaSettings(Section):
     create_topics: bool = True
     """With `false`, missing topics are an error."""
     checkpoint_every: Duration = Duration(MINUTE_MS)
-    """Shorter means less to redo after a crash."""
+    """Shorter means less to redo after a crash. A node fold also waits for 5 more minutes of input."""
     session_timeout: Duration = Duration(6 * SECOND_MS)
     """Before a dead worker's partitions move. Brokers usually allow no less than 6s."""
     tls: bool = False

@@ -117,7 +117,7 @@ class _Worker:
         self._checkpoint_period = self._period()
         async with self._busy:
             for stage in dict.fromkeys(self.stages.values()):
-                if stage.saved_until_ms < stage.folded_until_ms:
+                if stage.is_due_a_checkpoint() or (now and stage.saved_until_ms < stage.folded_until_ms):
                     table = self._tables[stage.checkpoint_topic].data.data
                     writes = stage.checkpoint(table)
                     await self._bus.send(writes)

@@ -59,6 +59,7 @@ class Wiring(NamedTuple):
 
 class Stage(ABC):
     fold_type: ClassVar[Any]
+    minutes_between_checkpoints: ClassVar[int] = 1
 
     def __init__(self, topics: Topics, partition: int, table: Mapping[bytes, bytes]) -> None:
         """Takes up from the newest checkpoint in `table`, or from the start of the inputs."""
@@ -88,6 +89,18 @@ class Stage(ABC):
         table = await checkpoints.read_table(bus, cls.wiring(topics).checkpoint_topic, [partition])
         snapshot: Snapshot[Any] | None = checkpoints.load(table, partition, Snapshot[cls.fold_type])  # type: ignore[name-defined]
         return snapshot
+
+    async def catch_up(self, bus: Bus, until_ms: int) -> None:
+        """Folds on to at least that time, as far as the inputs allow. It sends nothing."""
+        while self.folded_until_ms < until_ms:
+            if self.can_advance():
+                self.advance()
+                continue
+            inbox = self.slowest()
+            if not (messages := await bus.fetch(inbox.topic, self.partition, inbox.next_offset)):
+                return
+            for offset, _, value in messages:
+                inbox.offer(offset, value, self.folded_until_ms)
 
     def offer(self, topic: str, offset: int, message: bytes) -> list[Message]:
         """Takes in a message. Returns dead letters to send."""
@@ -123,6 +136,14 @@ class Stage(ABC):
         for inbox in self.inboxes.values():
             inbox.release(self.folded_until_ms)
         return self._messages(outputs)
+
+    def is_due_a_checkpoint(self) -> bool:
+        """Partitions take turns, so that no minute has to save them all."""
+        saved, folded = (
+            (time_ms // MINUTE_MS + self.partition) // self.minutes_between_checkpoints
+            for time_ms in (self.saved_until_ms, self.folded_until_ms)
+        )
+        return saved < folded
 
     def checkpoint(self, table: Mapping[bytes, bytes]) -> list[Message]:
         """The writes, in order, that save the stage and then clear older checkpoints from `table`."""
@@ -161,6 +182,9 @@ class Stage(ABC):
 
 class NodeStage(Stage):
     fold_type = NodeFold
+    # Most of its state changes each minute, and saving it costs half of what folding that minute again does.
+    # What it then repeats goes no further than the fleet fold and the dashboard.
+    minutes_between_checkpoints = 5
 
     @classmethod
     def wiring(cls, topics: Topics) -> Wiring:

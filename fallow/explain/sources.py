@@ -19,7 +19,11 @@ from schemas.bus import Bus
 from schemas.errors import FallowError
 from schemas.objects import key_of
 from schemas.settings import Settings
+from schemas.topics import Topics
+from streams.checkpoints import read_table
 from streams.folds.fleet import FleetFold
+from streams.folds.node import NodeFold
+from streams.folds.node_state import NodeState
 from streams.folds.occupancy import Holding
 from streams.stage import FleetStage, NodeStage
 
@@ -60,8 +64,8 @@ async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Kn
     holding, owner = None, None
     if pod := fleet.cluster.residents.get(key_of(namespace, name)):
         owner = pod.custody and (pod.custody.owner.kind, pod.custody.owner.name)
-        saved = await NodeStage.saved(bus, topics, topics.partition_of(pod.node))
-        if node := saved and saved.fold.nodes.get(pod.node):
+        nodes = await _nodes_beside(bus, topics, pod.node, checkpoint.folded_until_ms)
+        if node := nodes.get(pod.node):
             holding = node.occupancy.holdings.get(pod.uid)
 
     history, seen, decode = [], RecentIds(), msgspec.json.Decoder(ActionEvent).decode
@@ -81,3 +85,12 @@ async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Kn
     return Known(
         namespace, name, checkpoint.folded_until_ms, fleet, holding, history, is_live=True, edits=edits
     )
+
+
+async def _nodes_beside(bus: Bus, topics: Topics, node: str, until_ms: int) -> dict[str, NodeState]:
+    """Those of its partition, whose checkpoint may be some minutes older than the fleet's."""
+    partition = topics.partition_of(node)
+    stage = NodeStage(topics, partition, await read_table(bus, topics.node_checkpoints, [partition]))
+    await stage.catch_up(bus, until_ms)
+    assert isinstance(stage.fold, NodeFold)
+    return stage.fold.nodes

@@ -118,3 +118,18 @@ def test_a_topic_that_was_made_anew_is_not_mistaken_for_repeats(stage):
     assert restored.offer(TOPICS.lifecycle, 1, batch(2)) == []
     with pytest.raises(FallowError, match="another message at offset 1"):
         restored.offer(TOPICS.lifecycle, 1, batch(99))
+
+
+def test_node_folds_take_turns_at_checkpoints():
+    saved = []
+    for partition in range(2):
+        stage, own = NodeStage(TOPICS, partition, {}), []
+        for minute in range(1, 12):
+            for topic in (TOPICS.samples, TOPICS.lifecycle):
+                stage.offer(topic, minute - 1, batch(minute))
+            stage.advance()
+            if stage.is_due_a_checkpoint():
+                stage.checkpoint({})
+                own.append(minute)
+        saved.append(own)
+    assert saved == [[1, 5, 10], [1, 4, 9]]

@@ -5,9 +5,13 @@ import json
 
 import pytest
 
+from connectors.bus.sqlite import SqliteBus
 from fallow.config import load_settings
 from fallow.explain.sources import from_recording
 from fallow.explain.story import story_of
+from streams import local_runner
+from streams import stage as stages
+from streams.stage import NodeStage
 from tests.reclaim.cast import BARE, deployment, running
 from tests.support.command import fallow
 from tests.support.objects import GPU
@@ -83,3 +87,22 @@ def test_the_command(lab):
     )
     assert "no pod lab/typo is running" in explain("lab/typo", "recording").stderr
     assert "Start `fallow run` first" in explain("lab/idle").stderr
+
+
+async def test_the_evidence_is_current_though_the_node_folds_checkpoint_is_old(lab, monkeypatch):
+    settings, checkpoint = load_settings(lab.folder / "fallow.yaml", {}), NodeStage.checkpoint
+
+    async def evidence():
+        return story_of(
+            await from_recording(lab.recording, ms(40), None, settings, "lab", "idle"), settings
+        ).evidence
+
+    def only_early(stage, table):
+        return checkpoint(stage, table) if stage.folded_until_ms <= ms(3) else []
+
+    current = await evidence()
+    monkeypatch.setattr(stages, "MINUTES_AT_ONCE", 1)
+    monkeypatch.setattr(local_runner, "TURN_SECONDS", 0)
+    monkeypatch.setattr(NodeStage, "checkpoint", only_early)
+    monkeypatch.setattr(SqliteBus, "discard", lambda *_: None)
+    assert await evidence() == current == ["GPU-n-idle-0: measured for the last 5 min, peak activity 0.00%."]
