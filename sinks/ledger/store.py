@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
+from connectors.sqlite_file import use_wal
 from schemas.billing import Calendar
 from schemas.errors import FallowError
 from sinks.ledger import tables
@@ -161,7 +162,7 @@ def _sqlite(url: sql.URL) -> sql.Engine:
         for pragma in ("synchronous = FULL", "cache_size = -32768"):
             connection.execute(f"PRAGMA {pragma}")
         if not connection.execute("PRAGMA page_count").fetchone()[0]:  # so that others' files are left alone
-            connection.execute("PRAGMA journal_mode = WAL")
+            use_wal(connection)
 
     # Left to itself, sqlite3 begins a transaction only at the first write, and not for a migration.
     engine = sql.create_engine(url, connect_args={"timeout": _WAIT_SECONDS, "isolation_level": None})

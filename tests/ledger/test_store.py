@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -154,6 +155,17 @@ def test_clusters_that_start_and_book_at_once_lose_nothing_to_a_close(new_locati
         assert costs(ledger, "cluster") == dict.fromkeys("abc", "45.00")
         assert costs(ledger, "cluster", month="2026-10")["a"] == "21.00"
         assert verdict_of(ledger).faults == []
+
+
+def test_a_new_file_that_another_process_is_setting_up_is_waited_for(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "ledger.db", check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        (timer := threading.Timer(0.3, other.rollback)).start()
+        try:
+            with closing(Ledger(path)) as ledger, ledger.reading() as connection:
+                assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        finally:
+            timer.join()
 
 
 def test_the_views_are_as_the_manual_says(ledger):
