@@ -71,7 +71,7 @@ class Bench:
     async def send(self, messages):
         self._publish(messages)
 
-    def turn(self):
+    def turn(self, *, save_all=False):
         """Folds all that was sent, and checkpoints. Returns the messages that came of it."""
         outputs = []
         for stage in self.stages:
@@ -91,7 +91,7 @@ class Bench:
                 while stage.can_advance():
                     messages += stage.advance()
             with self._timing(f"{name}: checkpoint"):
-                writes = stage.checkpoint(table) if stage.is_due_a_checkpoint() else []
+                writes = stage.checkpoint(table) if save_all or stage.is_due_a_checkpoint() else []
                 for write in writes:
                     checkpoints.apply(table, write.key, write.value)
             self._publish(messages + writes)

@@ -23,7 +23,7 @@ async def events_of(karpenter, *, restarts):
     feed = Feed(bench, settings)
     for minute in islice(minutes(fleet, settings), 30):
         await feed.write(minute)
-        events += [each for each in bench.turn() if each.key]
+        events += [each for each in bench.turn(save_all=True) if each.key]
         if restarts:
             folds = [stage.fold for stage in bench.stages[-2:]]
             bench.load()

@@ -5,13 +5,10 @@ import re
 import signal
 
 import pytest
-from typer.testing import CliRunner
 
-from fallow.cli import app
 from fallow.commands.demo import _dashboard_settings
-from schemas.errors import FallowError
 from tests.dashboard.visits import visiting
-from tests.support.command import eventually, running
+from tests.support.command import eventually, fallow, running
 from tests.support.processes import open_url
 
 
@@ -58,14 +55,14 @@ def test_the_demo_serves_a_simulated_fleet_and_leaves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--listen", "127.0.0.1:0"], "--listen is for --serve"),
-        (["--serve", "--out", "here"], "takes no --out"),
-        (["--serve", "--listen", "8470"], "--listen must be HOST:PORT"),
+        (["--listen", "127.0.0.1:0"], "--listen: it is for --serve"),
+        (["--serve", "--out", "here"], "--out: --serve writes no files"),
+        (["--serve", "--listen", "8470"], "--listen: must be HOST:PORT"),
     ],
 )
-def test_the_demo_refuses_options_that_do_not_fit(words, cause):
-    with pytest.raises(FallowError, match=cause):
-        CliRunner().invoke(app, ["demo", *words], catch_exceptions=False)
+def test_the_demo_refuses_options_that_do_not_fit(tmp_path, words, cause):
+    done = fallow("demo", *words, cwd=tmp_path)
+    assert done.returncode == 2 and cause in done.stderr
 
 
 def test_off_loopback_the_demo_needs_a_token_of_its_own():
