@@ -22,7 +22,8 @@ from sinks.ledger.selection import Selection
 from sinks.ledger.sink import book_topic
 from sinks.ledger.store import Ledger
 from sinks.ledger.verify import Verdict, verify
-from streams.stage import STAGES
+from streams.stage import STAGES, NodeStage
+from tests.faults.probe import watermark_of
 
 # These answer the folds' decisions from the live cluster, so no replay has them.
 REAPERS_TYPES = {f"fallow.action.{name}" for name in ("applied", "refused", "reverted", "restored")}
@@ -79,7 +80,12 @@ async def gather_evidence(probe, scratch):
     topics = probe.topics
     sent, reached_ms = await asyncio.to_thread(_replay, topics, await probe.everything())
     for (kind, partition), time_ms in reached_ms.items():
-        await probe.until_saved(kind, partition, time_ms)
+        if kind is NodeStage and probe.settings.kafka.brokers:  # it may never save its last minutes
+            for topic in topics.usage, topics.census:
+                wanted_ms = watermark_of(partition, (each.value for each in sent if each.topic == topic))
+                await probe.until_passed(topic, partition, wanted_ms)
+        else:
+            await probe.until_saved(kind, partition, time_ms)
     await probe.until_booked()
     found = await asyncio.to_thread(output_of, await probe.everything(), probe.ledger)
     return Evidence(topics, found, await _booked_afresh(topics, sent, scratch))

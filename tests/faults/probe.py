@@ -103,6 +103,12 @@ class Probe:
 
         await until(lambda: self._client.call(is_saved), f"the last checkpoint of {kind.__name__}", 0.5)
 
+    async def until_passed(self, topic, writer, time_ms):
+        async def has_passed():
+            return watermark_of(writer, await self.read(topic)) >= time_ms
+
+        await until(has_passed, f"the last batch of {topic}", 0.5)
+
     async def everything(self):
         """Each message's value, by topic and partition. Checkpoints are left out."""
         found = defaultdict(list)
@@ -206,3 +212,8 @@ class _Client:
 
 def watermark_ms(message):
     return msgspec.json.decode(message, type=Batch[msgspec.Raw]).watermark_ms
+
+
+def watermark_of(writer, batches):
+    heads = map(msgspec.json.Decoder(Batch[msgspec.Raw]).decode, batches)
+    return max((head.watermark_ms for head in heads if head.writer == writer), default=0)
