@@ -14,11 +14,12 @@ This is the only module that knows Faust, and it leans on internals of the pinne
 """
 
 import asyncio
+import gc
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any
 
@@ -49,6 +50,18 @@ class _Bell(asyncio.Event):
         finally:
             timer.cancel()
         self.clear()
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Searching checkpoints for cycles, of which they have none, would double the time to load them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves all of it in the oldest generation, unsearched
+        gc.enable()
 
 
 class _Worker:
@@ -139,7 +152,8 @@ class _Worker:
         # Faust resumes the inputs before it seeks them, and then clears its queues.
         app.consumer.stop_flow()
         try:
-            self.stages = self._load(app.consumer.assignment())
+            with _uncollected():
+                self.stages = self._load(app.consumer.assignment())
             for (topic, partition), stage in self.stages.items():
                 inbox, end = stage.inboxes[topic], await self._bus.end_offset(topic, partition)
                 if end < inbox.next_offset:
