@@ -157,10 +157,12 @@ def test_a_role_to_a_process_through_kafka(live, kafka):
     assert [role.poll() for role in live.roles] == [None] * len(live.roles)
     monitors = [Monitor.of(live.logs[role]) for role in live.roles]
     eventually(lambda: all(monitor.is_ready() for monitor in monitors), "every role to be ready")
-    cards = eventually(
-        lambda: [found for each in monitors if (found := each.sums("fallow_cards", "state"))], "the gauges"
-    )
-    assert cards == [{"busy": 1, "idle": 1, "stranded": 2}]
+
+    def cards():
+        return [found for each in monitors if (found := each.sums("fallow_cards", "state"))]
+
+    # They follow the events by some seconds, and until then show a first minute that was partly unmeasured.
+    eventually(lambda: cards() == [{"busy": 1, "idle": 1, "stranded": 2}], "the gauges of a whole minute")
     for role in live.roles:
         role.terminate()
     assert [role.wait() for role in live.roles] == [0] * len(live.roles)
