@@ -39,6 +39,10 @@ class _Loader(yaml.SafeLoader):
         for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_scalar(self, node: Any) -> str:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart. One half alone is an error."""
+        return super().construct_scalar(node).encode("utf-16-le", "surrogatepass").decode("utf-16-le")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

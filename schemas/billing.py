@@ -29,7 +29,7 @@ class Calendar:
     def __init__(self, time_zone: str) -> None:
         try:
             self.zone = ZoneInfo(time_zone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
+        except (ZoneInfoNotFoundError, ValueError, OSError, RecursionError):
             raise ValueError(f"{time_zone!r} is not a time zone such as UTC or Europe/Berlin") from None
         self.name = time_zone
 

@@ -235,6 +235,9 @@ class Settings(Section):
     def __post_init__(self) -> None:
         self._check_whole_minutes("window", "1d")
         self._check_range("max_sample_gap", "1s", "1h")
+        percents = self.threshold_percent, *(each.threshold_percent for each in self.policies)
+        if any(each and not each / 100 for each in percents):
+            raise ValueError("threshold_percent is too small to tell from 0")
         if len({shape.name for shape in self.shapes}) < len(self.shapes):
             raise ValueError("each of shapes needs a name of its own")
         if len(set(self.levels())) < len(self.levels()) or HOSTNAME in self.levels()[:-1]:

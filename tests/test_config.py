@@ -48,6 +48,10 @@ def test_an_empty_file_gives_the_defaults(load):
             "policies[0].match.framework: 'notebok' is not one of",
         ),
         ("policies: [{match: {framework: [notebok]}}]", "policies[0].match.framework[0]: 'notebok' is not"),
+        ("threshold_percent: 5e-324", "threshold_percent is too small"),
+        ("policies: [{threshold_percent: 5e-324}]", "threshold_percent is too small"),
+        ('topology: ["\\ud83d"]', "not YAML in UTF-8"),
+        pytest.param(f"ledger: {{time_zone: Euro{'.' * 3000}pe/Berlin}}", "time zone", id="dotted zone"),
         ("clutser: lab", "clutser: unknown key. Did you mean cluster?"),
         ("prices: [{node_hours: 1}]", "prices[0].node_hours: unknown key. Did you mean node_hour?"),
         ("kafka: {sasl: {zzz: 1}}", "kafka.sasl.zzz: unknown key. The keys here are mechanism,"),
@@ -118,3 +122,7 @@ def test_the_manual_has_the_keys_as_they_are():
     page = config_page.PAGE.read_text()
     assert page == config_page.filled(page), "run `make schemas`"
     assert all(f"| `{key.name}` |" in page for key in config_page.keys_of())
+
+
+def test_an_emoji_as_json_escapes_it_is_one_character(load):
+    assert load('{"team_labels": ["\\ud83d\\ude00"]}').team_labels == ["\N{GRINNING FACE}"]
