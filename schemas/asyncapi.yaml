@@ -339,6 +339,22 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: json/ledger.v1.json#/$defs/LedgerCorrection
+      LedgerBill:
+        name: fallow.ledger.bill
+        contentType: application/cloudevents+json
+        summary: A bill's lines have been stored.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/ledger.v1.json#/$defs/LedgerBill
+      LedgerReconciled:
+        name: fallow.ledger.reconciled
+        contentType: application/cloudevents+json
+        summary: Other bills are in force, or the books have followed them.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/ledger.v1.json#/$defs/LedgerReconciled
       LedgerClose:
         name: fallow.ledger.close
         contentType: application/cloudevents+json

@@ -9,6 +9,7 @@ from common.times import LATEST_MS
 from connectors.prices.labels import purchase_of
 from schemas.records.prices import PriceRule, PriceSource, Purchase, parse_moment
 from schemas.settings.config import Settings
+from schemas.settings.exchange import dated
 
 _EXACT = Context(prec=100)
 _FAR_YEAR = 2286  # as in 9999-12-31, which is how ERP systems write "no end"
@@ -27,6 +28,7 @@ class Rate(NamedTuple):
     from_ms: int
     until_ms: int  # not included
     place: str = ""  # of a row: its file, sheet and line
+    later_exchange_rates: tuple[tuple[int, Decimal], ...] = ()  # each from an instant, in order
 
     @property
     def is_for_spot(self) -> bool:
@@ -35,6 +37,17 @@ class Rate(NamedTuple):
     @property
     def kind(self) -> Purchase:
         return self.purchase or "on-demand"
+
+    @property
+    def changes_ms(self) -> list[int]:
+        return [self.from_ms, self.until_ms, *(time_ms for time_ms, _ in self.later_exchange_rates)]
+
+    def at(self, time_ms: int) -> "Rate":
+        """With the exchange rate of that instant."""
+        if not (rates := [rate for since_ms, rate in self.later_exchange_rates if since_ms <= time_ms]):
+            return self
+        name = self.name.removesuffix(_converted(self.currency, self.exchange_rate))
+        return self._replace(exchange_rate=rates[-1], name=name + _converted(self.currency, rates[-1]))
 
     def node_hour(self, cards: int) -> str:
         """In the cluster's currency."""
@@ -45,12 +58,13 @@ class Rate(NamedTuple):
 def rate_of(rule: PriceRule, source: PriceSource, origin: str, settings: Settings) -> Rate:
     """Raises ValueError for a currency that has no exchange rate."""
     calendar, currency = settings.ledger.calendar(), rule.currency or settings.currency
-    exchange_rate = settings.exchange_rate(currency)
+    (_, exchange_rate), *later = dated(settings.exchange_rate(currency))
+    is_foreign = currency != settings.currency
     purchase = "committed" if rule.committed else rule.purchase
     words = [f"{key}={value}" for key, value in sorted(rule.match.items())] or ["any node"]
     words += [purchase] if purchase in ("spot", "committed") else []
     words += [f"from {rule.start}"] if rule.start else []
-    converted = f" ({currency} at {plain(exchange_rate)})" if currency != settings.currency else ""
+    converted = _converted(currency, exchange_rate) if is_foreign else ""
     start_ms = _instant_ms(parse_moment(rule.start), calendar) if rule.start else 0
     end_ms = _instant_ms(parse_moment(rule.end), calendar, is_end=True) if rule.end else LATEST_MS
     if rule.start and rule.end and start_ms >= end_ms:
@@ -67,7 +81,12 @@ def rate_of(rule: PriceRule, source: PriceSource, origin: str, settings: Setting
         purchase=purchase,
         from_ms=start_ms,
         until_ms=end_ms,
+        later_exchange_rates=tuple((_instant_ms(day, calendar), rate) for day, rate in later if is_foreign),
     )
+
+
+def _converted(currency: str, exchange_rate: Decimal) -> str:
+    return f" ({currency} at {plain(exchange_rate)})"
 
 
 def plain(number: Decimal) -> str:

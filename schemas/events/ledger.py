@@ -11,15 +11,19 @@ from common.amounts import Amount, SignedAmount
 from common.billing import Month
 from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
+from schemas.events.invoices import BillPart, BillPiece, TieOut
 from schemas.records.prices import Price, PriceSource, Purchase
 
 State = Literal["busy", "idle", "standby", "unmeasured", "free", "stranded", "unavailable"]
 STATES: tuple[State, ...] = get_args(State)
 HELD_STATES = STATES[:4]
+# Money with no GPU time. It is its team's or, if it has none, the platform's.
+EntryState = Literal[State, "charge"]
+CHARGE: EntryState = "charge"
 
 # Who bears the cost of what no pod held.
 Overhead = Literal["platform", "gpu-hours", "even"]
-AdjustmentKind = Literal["reprice", "reattribute", "reconcile", "backfill"]
+AdjustmentKind = Literal["reprice", "reattribute", "reconcile", "backfill", "charge", "undo"]
 # `retried` ends one attempt of a pod that goes on. `unknown` is a pod that went while nobody watched.
 PodOutcome = Literal["succeeded", "failed", "failed_start", "preempted", "retried", "stopped", "unknown"]
 Source = Literal["kubernetes", "dcgm", "karpenter"]
@@ -164,10 +168,15 @@ class Adjustment(Struct, frozen=True):
     made: Timestamp
     by: str
     reason: str
+    undoes: str | None = None  # the id of another adjustment
+    follows_bills: bool = False  # it makes the books follow the stored bills
 
 
 class Correction(Struct, kw_only=True):
-    """An adjustment's part in one statement. It books the same GPU time that it reverses."""
+    """An adjustment's part in one statement, or a charge, which has no node and no statement but itself.
+
+    It books the same GPU time that it reverses, unless it ends an estimated node or undoes that.
+    """
 
     summary: str
     id: str
@@ -180,6 +189,20 @@ class Correction(Struct, kw_only=True):
     billing_month: Month | None  # null for the month of its period
     reverses: list[Entry]
     books: list[Entry]
+
+
+class Reconciled(Struct, kw_only=True):
+    """A step of a reconciliation: first the parts that come and go, and at last the tie-outs."""
+
+    summary: str
+    id: str
+    cluster: str  # whose topic keeps it
+    revision: int  # counts the steps of the whole ledger
+    adjustment: Adjustment
+    removed: list[BillPart] = []
+    added: list[BillPart] = []
+    tie_outs: list[TieOut] = []
+    is_finished: bool = False
 
 
 class ClosedTotal(Struct, frozen=True):
@@ -200,6 +223,7 @@ class Close(Struct, kw_only=True):
     accepted: list[str]  # what was less than certain, in words
     retired: dict[str, Timestamp]  # clusters that were not waited for, and how far each had got
     totals: list[ClosedTotal]
+    tie_outs: list[TieOut] = []
 
 
 class ClosePart(Struct):
@@ -254,6 +278,18 @@ class LedgerCorrection(CloudEvent, tag="fallow.ledger.correction"):
     data: Correction
 
 
+class LedgerBill(CloudEvent, tag="fallow.ledger.bill"):
+    """A bill's lines have been stored."""
+
+    data: BillPiece
+
+
+class LedgerReconciled(CloudEvent, tag="fallow.ledger.reconciled"):
+    """Other bills are in force, or the books have followed them."""
+
+    data: Reconciled
+
+
 class LedgerClose(CloudEvent, tag="fallow.ledger.close"):
     """A month has been closed."""
 
@@ -268,6 +304,8 @@ LedgerEvent = (
     | LedgerEnding
     | LedgerSaving
     | LedgerCorrection
+    | LedgerBill
+    | LedgerReconciled
     | LedgerClose
 )
 

@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from common.times import DAY_MS, MINUTE_MS, SECOND_MS, Duration
 from schemas.records.lifecycle import Rules
 from schemas.records.objects import FleetRules
-from schemas.records.prices import Currency, PriceRule, check_amount
+from schemas.records.prices import Currency, PriceRule
 from schemas.records.quantities import Quantities, to_resources
 from schemas.records.scheduling import (
     GPU,
@@ -22,6 +22,7 @@ from schemas.records.scheduling import (
 )
 from schemas.settings.chat import ChatSettings
 from schemas.settings.dashboard import DashboardSettings
+from schemas.settings.exchange import ExchangeRate, check_rate
 from schemas.settings.ledger import Assignment, LedgerSettings
 from schemas.settings.owner_kinds import BUILT_IN, OwnerKind
 from schemas.settings.policies import Policy, Rule
@@ -223,8 +224,8 @@ class Settings(Section):
     """[Who is charged](ledger.md#who-is-charged) where no label says."""
     currency: Currency = "USD"
     """The currency that the cluster books in."""
-    exchange_rates: dict[Currency, Decimal] = field(default_factory=dict)
-    """For prices and bills in other currencies, such as `{EUR: 1.08}`."""
+    exchange_rates: dict[Currency, ExchangeRate] = field(default_factory=dict)
+    """For prices and bills in other currencies, such as `{EUR: 1.08}` or `{EUR: {2026-09-01: 1.08}}`."""
     prices: list[PriceRule] = field(default_factory=list)
     """[Price rules](prices.md)."""
     rate_cards: list[str] = field(default_factory=list)
@@ -272,11 +273,7 @@ class Settings(Section):
         if len(set(self.levels())) < len(self.levels()) or HOSTNAME in self.levels()[:-1]:
             raise ValueError(f"topology must list each label once, widest first, and {HOSTNAME} only last")
         for currency, rate in self.exchange_rates.items():
-            check_amount(f"exchange_rates.{currency}", rate)
-            if not rate or (currency == self.currency and rate != 1):
-                raise ValueError(
-                    f"exchange_rates.{currency} must be what 1 {currency} is worth in {self.currency}"
-                )
+            check_rate(currency, rate, self.currency)
         for index, policy in enumerate(self.policies):
             if policy.share_after and not self.shared_pool:
                 raise ValueError(f"policies[{index}] has share_after, which needs shared_pool")
@@ -286,7 +283,7 @@ class Settings(Section):
                     "or a pod that the ledger calls busy could be reclaimed"
                 )
 
-    def exchange_rate(self, currency: str) -> Decimal:
+    def exchange_rate(self, currency: str) -> ExchangeRate:
         if currency not in (self.currency, *self.exchange_rates):
             raise ValueError(
                 f"the price is in {currency}, but this cluster books in {self.currency}. "

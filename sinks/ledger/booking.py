@@ -11,7 +11,9 @@ from common.amounts import MONEY_DIGITS, SECOND_DIGITS, to_units
 from common.billing import Calendar, add_months
 from common.errors import FallowError
 from common.times import HOUR_MS, floor_to
+from schemas.events.invoices import BillPiece
 from schemas.events.ledger import (
+    Adjustment,
     ClosePart,
     Correction,
     Ending,
@@ -19,6 +21,7 @@ from schemas.events.ledger import (
     Hour,
     LedgerEvent,
     NodeLabels,
+    Reconciled,
     Saving,
     Statement,
     digest_of,
@@ -75,6 +78,11 @@ class _Batch:
                 self._add_statement(record)
             case Correction():
                 self._add_correction(record)
+            case BillPiece():
+                self._row(tables.bill_pieces, record)
+            case Reconciled():
+                self._add_adjustment(record.adjustment)
+                self._row(tables.reconciliations, record, record=msgspec.json.encode(record).decode())
             case Hour():
                 start_ms, end_ms = _period_ms(record)
                 self._row(tables.hours, record, start_ms=start_ms, end_ms=end_ms)
@@ -142,12 +150,16 @@ class _Batch:
             return
         adjustment = correction.adjustment
         lines = [*(Line.of(entry, -1) for entry in correction.reverses), *map(Line.of, correction.books)]
-        if not lines or sum(line.microseconds for line in lines) != 0:
+        estimated = sum(line.microseconds for line in lines if line.entry.estimated)
+        if not lines or not keeps_known_time(sum(line.microseconds for line in lines), estimated):
             raise ValueError("the correction does not book the GPU time that it reverses")
         head = self._head(correction, adjustment.kind, correction.statement_id)
-        self._row(tables.adjustments, adjustment, made_by=adjustment.by, made_ms=instant_ms(adjustment.made))
+        self._add_adjustment(adjustment)
         month = correction.billing_month or head.usage_month
         self._post(head._replace(adjustment_id=adjustment.id, billing_month=month), lines)
+
+    def _add_adjustment(self, adjustment: Adjustment) -> None:
+        self._row(tables.adjustments, adjustment, made_by=adjustment.by, made_ms=instant_ms(adjustment.made))
 
     def _head(self, record: Statement | Correction, kind: str, statement_id: str) -> Head:
         start_ms, end_ms = _period_ms(record)
@@ -173,7 +185,7 @@ class _Batch:
         self._booked_ids.add(head.id)
         self._new[head.id] = Posting(head, lines)
 
-    def _row(self, table: sql.Table, record: object, **given: Any) -> None:
+    def _row(self, table: sql.Table, record: object, /, **given: Any) -> None:
         """Columns that are not given take the record's field of the same name."""
         row = {name: given[name] if name in given else getattr(record, name) for name in table.c.keys()}  # noqa: SIM118
         for name, value in row.items():
@@ -181,6 +193,11 @@ class _Batch:
             if isinstance(value, int) and abs(value) >= 2**bits:
                 raise ValueError(f"{name} is too large to store")
         self._rows[table].append(row)
+
+
+def keeps_known_time(microseconds: int, estimated_microseconds: int) -> bool:
+    """Of a correction's sums: only estimated time may go, or come back."""
+    return min(0, estimated_microseconds) <= microseconds <= max(0, estimated_microseconds)
 
 
 def _supersedes(head: Head, rivals: list[Head]) -> bool:

@@ -101,6 +101,31 @@ adjustments = Table(
     *_required(Text, "id", primary_key=True),
     *_required(Text, "kind", "made_by", "reason"),
     *_required(BigInteger, "made_ms"),
+    Column("undoes", Text),
+    *_required(Boolean, "follows_bills"),
+)
+
+# The summed lines of every part of a bill that was ever given.
+bill_pieces = Table(
+    "bill_pieces",
+    metadata,
+    *_required(Text, "content_id", primary_key=True),
+    *_required(Integer, "piece", primary_key=True),
+    *_required(Integer, "pieces"),
+    *_required(LargeBinary, "packed"),
+)
+
+reconciliations = Table(
+    "reconciliations",
+    metadata,
+    *_required(Text, "id", primary_key=True),
+    *_required(BigInteger, "revision"),
+    *_required(Text, "record"),  # the whole step, as JSON
+)
+
+# So that clusters which share a ledger announce a budget's crossing once.
+budget_crossings = Table(
+    "budget_crossings", metadata, *_required(Text, "id", primary_key=True), *_required(Text, "cluster")
 )
 
 closes = Table(

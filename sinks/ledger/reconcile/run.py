@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
@@ -19,6 +20,7 @@ from schemas.records.prices import Price
 from schemas.settings.config import Settings
 from sinks.ledger.adjust import Change, adjust
 from sinks.ledger.amounts import NANOS
+from sinks.ledger.exchange import exchange_rate
 from sinks.ledger.rates import Rate, at_rates
 from sinks.ledger.reconcile.booked import Booked, Machine, known_instances, machines_of, read_booked
 from sinks.ledger.reconcile.result import Reconciliation, WhyUnbilled
@@ -102,7 +104,7 @@ def _exchange(billed_in: str, booked_in: str, settings: Settings) -> _Exchange:
             f"Set `exchange_rates: {{{lacking[0]}: RATE}}` "
             f"with what 1 {lacking[0]} is worth in {settings.currency}."
         )
-    rate = Fraction(settings.exchange_rate(billed_in)) / Fraction(settings.exchange_rate(currency))
+    rate = exchange_rate(settings, billed_in, currency, date.max)
     return _Exchange(currency, rate, f"bill ({billed_in} at {float(rate):.9g})")
 
 
