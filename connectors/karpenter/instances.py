@@ -3,7 +3,8 @@
 import re
 from itertools import zip_longest
 
-from connectors.prices import INSTANCE_TYPE_LABELS, aws_instances, price_of
+from connectors.clouds.instance_types import known_instance_type
+from connectors.prices import INSTANCE_TYPE_LABELS, price_of
 from schemas.records.karpenter import Instance, KarpenterLine
 from schemas.records.scheduling import HOSTNAME
 from schemas.settings.config import Settings
@@ -36,7 +37,7 @@ def add_instances(line: KarpenterLine, pricing: Settings | None) -> KarpenterLin
 
 
 def _cards(instance_type: str, allocatable: int | None) -> int | None:
-    if listed := aws_instances().get(instance_type):
+    if listed := known_instance_type(instance_type):
         return listed.cards
     if allocatable is None and _AWS_WITHOUT_GPUS.fullmatch(instance_type):
         return 0

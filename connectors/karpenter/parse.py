@@ -33,6 +33,7 @@ _DECISIONS_BEFORE_V0_20 = ("Consolidating via ", "Deprovisioning via ", "Trigger
 
 
 _TIME = r"(?P<time>\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:?\d\d))"
+_STAMP = re.compile(_TIME)
 # Columns are set apart by a tab, or by the spaces that a terminal made of it.
 _GAP = r"(?:\t|  )\s*+"
 # The console encoding has a level and a logger. `jq '[.time, .message] | @tsv'` leaves neither.
@@ -120,6 +121,8 @@ def unwrap(text: str) -> dict[str, Any]:
     fields = _decode(text[len(prefix) :])
     if not isinstance(fields.get("message"), str):
         raise ValueError("`message` is missing or is not a string")
+    if not fields.get("time") and (stamp := _STAMP.search(prefix)):
+        fields["time"] = stamp["time"]
     return fields
 
 

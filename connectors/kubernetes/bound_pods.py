@@ -5,6 +5,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from common.times import LATEST_MS, Duration
+from connectors.kubernetes import cluster_autoscaler
 from connectors.kubernetes.interning import shared
 from connectors.kubernetes.needs import Claimed, needs_of
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT, identity
@@ -13,7 +14,7 @@ from connectors.kubernetes.requests import spec_as_held
 from schemas.events.ledger import PodOutcome
 from schemas.records.lifecycle import Pod
 from schemas.records.objects import BoundPod, Outcome, PendingPod
-from schemas.records.scheduling import Needs, is_gpu
+from schemas.records.scheduling import DISRUPTED_TAINT, Needs, is_gpu
 
 _FOR_GOOD_MS = LATEST_MS - 1
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -50,8 +51,16 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
         workload=workload,
         pod_set=metadata.labels.get(_POD_SET) or metadata.annotations.get(_POD_SET, ""),
     )
-    if bound_pod.is_daemon:  # most pods are, and all that matters of them is what they take up
-        bound_pod.needs, bound_pod.labels, bound_pod.ready = Needs(needs.requests), {}, True
+    if bound_pod.is_daemon:
+        # Most pods are. What they take up matters, and the budgets of those that Karpenter would evict.
+        exempting = tuple(each for each in needs.tolerations if each.tolerates(DISRUPTED_TAINT))[:1]
+        bound_pod.needs = Needs(needs.requests, tolerations=exempting)
+        if exempting or bound_pod.controller == "Node":
+            bound_pod.labels, bound_pod.ready = {}, True
+    elif cluster_autoscaler.is_expendable(pod):
+        bound_pod.expendable = True
+    else:
+        bound_pod.pins = tuple(cluster_autoscaler.pins_of(pod))
     bound_pod.needs = shared("needs", bound_pod.needs)
     return bound_pod
 

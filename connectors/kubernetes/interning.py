@@ -46,7 +46,9 @@ def slim(obj: Object) -> None:
     elif isinstance(obj, PodObject):
         spec = obj.spec
         # Only these matter. With its token's volume, which has a name of its own, no pod is like another.
-        spec.volumes = [v for v in spec.volumes if v.empty_dir or v.ephemeral or v.persistent_volume_claim]
+        spec.volumes = [
+            v for v in spec.volumes if v.empty_dir or v.host_path or v.ephemeral or v.persistent_volume_claim
+        ]
         names = {volume.name for volume in spec.volumes}
         for container in spec.containers + spec.init_containers:
             container.volume_mounts = [mount for mount in container.volume_mounts if mount.name in names]

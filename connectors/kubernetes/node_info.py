@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from connectors.kubernetes import objects
-from connectors.kubernetes.objects import NodeObject, Object, true_condition
+from common.times import MINUTE_MS
+from connectors.kubernetes import cluster_autoscaler, objects
+from connectors.kubernetes.objects import NodeObject, Object, instant, true_condition
 from connectors.prices.labels import purchase_of
 from schemas.records.lifecycle import Node
 from schemas.records.objects import NodeInfo
 from schemas.records.quantities import to_resources
-from schemas.records.scheduling import CORDON_TAINTS, UNREADY_TAINTS, Taint
+from schemas.records.scheduling import CORDON_TAINTS, DRAIN_TAINTS, UNREADY_TAINTS, Taint
 
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
+_KARPENTER_POOL = "karpenter.sh/nodepool"
 _USUAL_POD_SLOTS = 110  # for an object that was written by hand; a kubelet always says
 
 
@@ -32,9 +34,10 @@ def hard_taints(taints: Iterable[objects.Taint]) -> tuple[Taint, ...]:
     )
 
 
-def host_record(node: NodeObject, gpus: Node | None) -> NodeInfo:
-    """`gpus` may be from earlier in the node's life, and then says whether it could be used at that time."""
-    labels, taints = node.metadata.labels, hard_taints(node.spec.taints)
+def host_record(node: NodeObject, gpus: Node | None, at_ms: int) -> NodeInfo:
+    """`at_ms` may be earlier in the node's life. `gpus` then says whether it could be used at that time."""
+    labels, annotations = node.metadata.labels, node.metadata.annotations
+    taints = hard_taints(each for each in node.spec.taints if not _is_later_drain(each, at_ms))
     keys = {taint.key for taint in taints}
     ready = true_condition(node.status.conditions, "Ready") is not None
     schedulable = ready and not node.spec.unschedulable and keys.isdisjoint(CORDON_TAINTS)
@@ -55,7 +58,7 @@ def host_record(node: NodeObject, gpus: Node | None) -> NodeInfo:
         schedulable=schedulable,
         created_ms=node.created_ms or 0,
         deleting=node.metadata.deletion_timestamp is not None,
-        do_not_disrupt=node.metadata.annotations.get(DO_NOT_DISRUPT) == "true",
+        do_not_disrupt=annotations.get(DO_NOT_DISRUPT) == "true",
         provider_id=node.spec.provider_id,
     )
     if gpus:
@@ -67,4 +70,12 @@ def host_record(node: NodeObject, gpus: Node | None) -> NodeInfo:
         )
         host.reserved = purchase_of(labels) == "committed"
         host.allocatable |= {resource: pool.allocatable for resource, pool in gpus.pools.items()}
+        if _KARPENTER_POOL not in labels:
+            host.group = cluster_autoscaler.group_of(node, ready=ready)
+            host.do_not_disrupt = annotations.get(cluster_autoscaler.SCALE_DOWN_DISABLED) == "true"
     return host
+
+
+def _is_later_drain(taint: objects.Taint, at_ms: int) -> bool:
+    """The minute is for an autoscaler's clock that runs fast."""
+    return taint.key in DRAIN_TAINTS and (instant(taint.time_added) or 0) > at_ms + MINUTE_MS

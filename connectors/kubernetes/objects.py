@@ -170,8 +170,14 @@ class EmptyDir(Part):
 class Volume(Part):
     name: str = ""
     empty_dir: EmptyDir | None = None
+    host_path: Part | None = None
     persistent_volume_claim: Part | None = None
     ephemeral: Part | None = None
+
+    @property
+    def is_on_disk(self) -> bool:
+        """On that of its node."""
+        return bool(self.host_path or (self.empty_dir and self.empty_dir.medium != "Memory"))
 
 
 class PodClaim(Part):

@@ -107,7 +107,8 @@ class ObjectsTopic:
                 )
                 if (holder := self._named.get(name)) and holder.object.metadata.uid == change.uid:
                     holder.gpus = change
-                    self._send(holder, self._record(holder, seen_ms), change.time_ms)
+                    at_ms = change.time_ms if isinstance(change, Node) else seen_ms
+                    self._send(holder, self._record(holder, at_ms), change.time_ms)
 
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""
@@ -167,7 +168,7 @@ class ObjectsTopic:
     def _record(self, known: _Known, seen_ms: int) -> Named | None:
         match obj := known.object:
             case NodeObject():
-                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None)
+                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, seen_ms)
             case PodObject():
                 return self._pod_record(obj, known, seen_ms)
             case WorkloadObject():

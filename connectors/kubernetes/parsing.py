@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from common.ids import derive_id
+from connectors.kubernetes import cluster_autoscaler
 from connectors.kubernetes.dra.objects import CLASSES as DRA_CLASSES
 from connectors.kubernetes.interning import slim
 from connectors.kubernetes.karpenter.objects import CLASSES as KARPENTER_CLASSES
@@ -25,7 +26,7 @@ _KEPT_ANNOTATIONS = (
     "karpenter.sh/",
     "kueue.x-k8s.io/",
     "controller.kubernetes.io/pod-deletion-cost",
-    "cluster-autoscaler.kubernetes.io/safe-to-evict",
+    cluster_autoscaler.ANNOTATIONS,
     "autoscaling.keda.sh/paused",
     "autoscaling.knative.dev/min",
     "serving.kserve.io/autoscalerClass",
@@ -78,6 +79,7 @@ def parse_object(document: Any, kind: str | None = None, table: Table = BUILT_IN
     if isinstance(parsed, NodeObject):
         status = parsed.status
         gpu_units(status.capacity), gpu_units(status.allocatable), to_resources(status.allocatable)
+        cluster_autoscaler.date_taints(parsed)
     elif isinstance(parsed, PodObject):
         effective_requests(spec_as_held(parsed))
     elif isinstance(parsed, OwnerObject):

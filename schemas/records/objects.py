@@ -13,6 +13,7 @@ from common.times import DAY_MS, Instant
 from schemas.events.ledger import PodOutcome
 from schemas.records.control import Acted, Declined, ReclaimNow, Snoozed, Undone
 from schemas.records.lifecycle import Change, Count, Pool, Positive, Signed, Stop, pool_of
+from schemas.records.node_groups import NodeGroup, Pin, Removal
 from schemas.records.ownership import Owner, Ownership
 from schemas.records.prices import Price
 from schemas.records.scheduling import (
@@ -68,6 +69,7 @@ class NodeInfo(Named, kw_only=True, tag="host"):
     price: Price | None = None
     reserved: bool = False  # its labels say that it is paid for whether it runs or not
     provider_id: str = ""
+    group: NodeGroup | None = None  # of a GPU node that has no label of Karpenter's
 
     def cards_in(self, resource: str, units: int) -> Fraction:
         return units * pool_of(self.pools, resource).share_of_card(self.card_slices)
@@ -97,6 +99,8 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     terminating: bool = False
     ready: bool = True
     do_not_disrupt_until_ms: Instant = 0  # Karpenter's annotation; the last instant if it does not expire
+    pins: tuple[Pin, ...] = ()
+    expendable: bool = False  # a node of a group may go without a place being found for it
     workload: str = ""  # the Kueue Workload in its namespace that it belongs to
     pod_set: str = ""
     placed_by_kueue: bool = False  # it has a topology annotation, whether or not its Workload is known
@@ -245,6 +249,7 @@ class Notice(Change, kw_only=True):
     kind: str  # of the object that it is about
     name: str
     namespace: str = ""
+    removal: Removal | None = None
 
 
 class Removed(Named, kw_only=True):

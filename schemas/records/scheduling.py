@@ -12,9 +12,11 @@ GPU = "nvidia.com/gpu"
 DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device plugin's, after this
 HOSTNAME = "kubernetes.io/hostname"
 NODE_NAME = ".metadata.name"  # the one field that node affinity can match. No label's key starts so.
-# Karpenter cordons with a taint of its own. Other taints only say which pods may come.
+# An autoscaler cordons with a taint of its own. Other taints only say which pods may come.
 DISRUPTED_TAINTS = ("karpenter.sh/disrupted", "karpenter.sh/disruption")
-CORDON_TAINTS = ("node.kubernetes.io/unschedulable", *DISRUPTED_TAINTS)
+SCALE_DOWN_TAINT = "ToBeDeletedByClusterAutoscaler"
+DRAIN_TAINTS = (*DISRUPTED_TAINTS, SCALE_DOWN_TAINT)
+CORDON_TAINTS = ("node.kubernetes.io/unschedulable", *DRAIN_TAINTS)
 UNREADY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
 
@@ -101,6 +103,7 @@ class Taint(Struct, frozen=True, omit_defaults=True, gc=False):
     effect: str = "NoSchedule"
 
 
+DISRUPTED_TAINT = Taint(DISRUPTED_TAINTS[0])
 TOLERATION_OPERATORS = ("", "Equal", "Exists", "Gt", "Lt")
 
 

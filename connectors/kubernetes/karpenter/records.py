@@ -3,6 +3,8 @@
 import re
 
 from common.times import LATEST_MS
+from connectors.clouds.instance_types import known_instance_type
+from connectors.kubernetes.cluster_autoscaler import removal_told
 from connectors.kubernetes.karpenter.objects import (
     BudgetSpec,
     CountOrPercent,
@@ -10,12 +12,12 @@ from connectors.kubernetes.karpenter.objects import (
     NodeClaimObject,
     NodePoolObject,
     PodBudgetObject,
+    Subject,
     duration_ms,
 )
 from connectors.kubernetes.needs import selector_from
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT, hard_taints, identity
 from connectors.kubernetes.objects import Condition, instant, true_condition
-from connectors.prices import aws_instances
 from connectors.prices.labels import instance_type
 from schemas.records.objects import DisruptionBudget, NodeBudget, NodeClaim, NodePool, Notice
 from schemas.records.quantities import to_resources
@@ -80,7 +82,7 @@ def node_claim_record(obj: NodeClaimObject) -> NodeClaim:
         for requirement in selector_from([each]) or [Requirement(each.key, "Exists")]
     )
     room = to_resources(obj.room)
-    if instance := aws_instances().get(instance_type(labels)):
+    if (instance := known_instance_type(instance_type(labels))) and instance.vendor == "nvidia":
         room[GPU] = max(room.get(GPU, 0), instance.cards)
     disruption = true_condition(status.conditions, "DisruptionReason")
     lifetime_ms = duration_ms(obj.spec.expire_after)
@@ -136,17 +138,20 @@ def _allows_eviction(obj: PodBudgetObject) -> bool:
 
 def notice_record(obj: EventObject, seen_ms: int) -> Notice | None:
     """None for an Event that is not an autoscaler's."""
-    if not (obj.reason in _NOTICE_REASONS or obj.reason.startswith(_NOTICE_PREFIXES)):
+    subject, message, removal = obj.involved_object or obj.regarding, obj.message or obj.note, None
+    if told := removal_told(obj.reason, message, subject.kind, subject.name):
+        subject, removal = Subject(kind="Node", name=told[0]), told[1]
+    elif not (obj.reason in _NOTICE_REASONS or obj.reason.startswith(_NOTICE_PREFIXES)):
         return None
-    subject = obj.involved_object or obj.regarding
     happened_ms = min(max(filter(None, map(instant, obj.moments())), default=seen_ms), seen_ms)
     return Notice(
         time_ms=happened_ms,
         uid=obj.metadata.uid,
         happened_ms=happened_ms,
         reason=obj.reason,
-        message=(obj.message or obj.note)[:_MOST_MESSAGE_CHARS],
+        message=message[:_MOST_MESSAGE_CHARS],
         kind=subject.kind,
         name=subject.name,
         namespace=subject.namespace,
+        removal=removal,
     )

@@ -19,7 +19,7 @@ def launched(instance_type, pricing=None, **fields):
 
 @pytest.mark.parametrize(
     ("instance_type", "cards"),
-    [("g5.12xlarge", 4), ("m7i-flex.large", 0), ("g99.xlarge", None), ("Standard_NC6s_v3", None)],
+    [("g5.12xlarge", 4), ("m7i-flex.large", 0), ("g99.xlarge", None), ("own-make", None)],
 )
 def test_an_unknown_type_is_not_taken_to_have_no_gpus(instance_type, cards):
     assert launched(instance_type).cards == cards
