@@ -5,9 +5,6 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-LIST_CURRENCY = "USD"
-LIST_NAME = "AWS on-demand list, us-east-1, 2026-07-20"
-
 
 class InstanceType(NamedTuple):
     cards: int

@@ -7,11 +7,13 @@ from decimal import Decimal
 
 from common.errors import FallowError
 from common.times import LATEST_MS
-from connectors.prices.aws import LIST_CURRENCY, LIST_NAME, aws_instances
+from connectors.clouds.list_prices import LIST_CURRENCY, ListPrice
 from connectors.prices.card import RateCard
-from connectors.prices.labels import TRAITS, Facts, instance_type, loose_facts, node_facts, purchase_of
+from connectors.prices.estimates import EXPORTER_MODEL, estimate, product_label
+from connectors.prices.labels import TRAITS, Facts, loose_facts, node_facts, purchase_of
 from connectors.prices.rates import Rate, rate_of
 from schemas.records.prices import Price, PriceRule, Purchase
+from schemas.records.scheduling import GPU
 from schemas.settings.config import Settings
 
 
@@ -50,7 +52,7 @@ class RateSeries:
         """Of those in force, the one that started last."""
         started = bisect_right(self._rates, time_ms, key=lambda rate: rate.from_ms)
         latest_first = (self._rates[index] for index in reversed(range(started)))
-        return next((rate for rate in latest_first if time_ms < rate.until_ms), None)
+        return next((rate.at(time_ms) for rate in latest_first if time_ms < rate.until_ms), None)
 
     def changes_after(self, time_ms: int) -> list[int]:
         return self._changes_ms[bisect_right(self._changes_ms, time_ms) :]
@@ -76,7 +78,7 @@ class RateIndex:
 
 
 def changes_ms(rates: Iterable[Rate]) -> list[int]:
-    return sorted({time_ms for rate in rates for time_ms in (rate.from_ms, rate.until_ms)} - {0, LATEST_MS})
+    return sorted({time_ms for rate in rates for time_ms in rate.changes_ms} - {0, LATEST_MS})
 
 
 class PriceBook:
@@ -85,8 +87,9 @@ class PriceBook:
         self.rules = [self._rule(f"prices[{index}]", rule) for index, rule in enumerate(settings.prices)]
         self.rows = rows = [rate for card in cards for rate in card.rates]
         self.notes = [note for card in cards for note in card.notes]
-        self.changes_ms = changes_ms([*self.rules, *rows])
         self.uses_list = LIST_CURRENCY in (settings.currency, *settings.exchange_rates)
+        any_listed = self._listed(ListPrice(Decimal(0), ""))  # all change with the exchange rate
+        self.changes_ms = changes_ms([*self.rules, *rows, *any_listed])
         self._rules = RateIndex(self.rules, lambda match: frozenset(match.items()))
         self._rows = RateIndex(rows, loose_facts)
 
@@ -114,9 +117,11 @@ class PriceBook:
             raise FallowError(f"{origin}: {error}") from None
 
     def _matching(self, labels: Mapping[str, str], cards: int) -> list[RateSeries]:
-        found = self._rules.matching(frozenset(labels.items())) if self.rules else []
-        found += self._rows.matching(node_facts(labels)) if self.rows else []
-        found += [RateSeries(frozenset(), [rate]) for rate in self._listed(instance_type(labels))]
+        model = labels.get(EXPORTER_MODEL)
+        product = {f"{GPU}.product": product_label(model)} if model else {}
+        found = self._rules.matching(frozenset({*labels.items(), *product.items()})) if self.rules else []
+        found += self._rows.matching(node_facts({**product, **labels})) if self.rows else []
+        found += [RateSeries(frozenset(), [rate]) for rate in self._listed(estimate(labels, cards))]
         return [
             series
             for series in found
@@ -124,16 +129,12 @@ class PriceBook:
             and (series.first.purchase != "spot" or purchase_of(labels) == "spot")
         ]
 
-    def _listed(self, kind: str) -> list[Rate]:
-        instance = aws_instances().get(kind)
-        if not (instance and instance.usd_per_hour and self.uses_list):
+    def _listed(self, listed: ListPrice | None) -> list[Rate]:
+        """It names no purchase, so that a spot node too takes any price of its own first."""
+        if not (listed and self.uses_list):
             return []
-        amount, name = Decimal(instance.usd_per_hour), f"{kind}, {LIST_NAME}"
-        return [
-            rate_of(
-                PriceRule(node_hour=amount, currency=LIST_CURRENCY, name=name), "list", "", self._settings
-            )
-        ]
+        rule = PriceRule(node_hour=listed.node_hour, currency=LIST_CURRENCY, name=listed.name)
+        return [rate_of(rule, "list", "", self._settings)]
 
     def _choose(self, matching: list[RateSeries], bought: Purchase, cards: int, time_ms: int) -> Price | None:
         found = [(series.wants, rate) for series in matching if (rate := series.at(time_ms))]

@@ -17,8 +17,8 @@ def prices(config: Config = None, output: Output = Format.TEXT) -> None:
     """List the price rules and the rate cards' rows, in the order in which they are tried."""
     from rich.console import Console
 
+    from connectors.clouds.list_prices import LIST_NAME
     from connectors.prices import price_book
-    from connectors.prices.aws import LIST_NAME
     from fallow.report.table import Table
     from fallow.report.terminal import print_table
 

@@ -16,7 +16,7 @@ from connectors.clouds.instance_types import bundled_rows, known_instance_type
     ],
 )
 def test_a_type_gives_its_cards(name, expected):
-    assert known_instance_type(name)[1:] == expected
+    assert known_instance_type(name)[1:5] == expected
 
 
 @pytest.mark.parametrize("name", ["n1-standard-8", "m5.large", "ml.m5.large", "ml.", ""])
