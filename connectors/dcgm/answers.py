@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from common.times import epoch_ms
-from connectors.dcgm.fields import Field
+from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.limits import MAX_SERIES_CHARS, ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import identify
+from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter
 
 _PART_CHARS = 512 * 1024
@@ -92,16 +93,21 @@ def parse_answer(answer: Answer, fields: dict[str, Field], samples: Samples, lin
             result = msgspec.convert(raw, _Result)
             if "__name__" not in result.metric:
                 raise ValueError("it has no metric name, so it is computed and not raw samples")
-            field = fields.get(result.metric["__name__"])
-            series = identify(result.metric) if field else None
+            name = result.metric["__name__"]
+            field, fault = fields.get(name), FAULTS.get(name)
+            series = identify(result.metric) if field or fault else None
         except ValueError as error:
             reject(index, error, raw)
             continue
-        if field is None or series is None:
+        if series is None:
             continue
         for point in result.values if result.value is None else [result.value]:
             try:
                 seconds, value = point
-                samples.add(epoch_ms(float(seconds)), series, field, float(value), line)
+                time_ms, raw_value = epoch_ms(float(seconds)), float(value)
+                if field:
+                    samples.add(time_ms, series, field, raw_value, line)
+                elif fault and fault.holds(raw_value):
+                    samples.add_fault(time_ms, series.with_fault(fault, raw_value, result.metric), line)
             except (TypeError, ValueError, OverflowError) as error:
                 reject(index, error, point)

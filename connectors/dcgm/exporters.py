@@ -13,10 +13,11 @@ from connectors.bus.writer import Writer
 from connectors.clock import next_tick_ms, now_ms, sleep_until
 from connectors.dcgm import limits
 from connectors.dcgm.download import Downloader
-from connectors.dcgm.fields import Field, fields_by_name
+from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.limits import Cause, ScrapeError
 from connectors.dcgm.samples import Samples
+from connectors.dcgm.vendors.vendor import Field
 from connectors.kubernetes.directory import Directory
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.samples import Scrape

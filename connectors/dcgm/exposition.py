@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from common.times import epoch_ms
-from connectors.dcgm.fields import Field
+from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series, identify
+from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter
 
 MAX_LABEL_CHARS = 64 * 1024
@@ -46,19 +47,24 @@ def parse_exposition(
 ) -> None:
     # This loop is most of what a sample costs, so its common path makes as few calls as it can.
     add, field_named = samples.add, fields.get
+    unused: set[str] = set()
     for number, line in enumerate(lines, first_line):
         name, _, rest = line.partition("{")
         field = field_named(name)
-        # An unused DCGM field or a comment, most often. Only an odd line is looked at closely.
-        if field is None and (("}" in rest and name.isidentifier()) if rest else line[:1] == "#"):
+        # An unused field or a comment, most often. Only an odd line is looked at closely.
+        if field is None and (("}" in rest and name in unused) if rest else line[:1] == "#"):
             continue
         try:
-            if field is None and (field := _look_closely(line, name, fields)) is None:
-                continue
+            if field is None and name not in FAULTS:
+                if "}" in rest and name.isidentifier():
+                    unused.add(name)
+                    continue
+                name = _look_closely(line, name, fields)
+                if (field := field_named(name)) is None and name not in FAULTS:
+                    continue
             labels, brace, tail = rest.rpartition("}")
             if not brace:
                 raise ValueError("the labels have no closing brace" if rest else "the sample has no labels")
-            series = series_of(labels)
             numbers = tail.split()
             if len(numbers) == 1:
                 time_ms = None
@@ -66,22 +72,30 @@ def parse_exposition(
                 time_ms = _timestamp_ms(numbers[1])
             else:
                 raise ValueError("expected a value, and perhaps a timestamp, after the labels")
-            if series is not None:
+            if field is None:
+                if series := faulty_series(name, labels, float(numbers[0]), series_of):
+                    samples.add_fault(time_ms, series, number)
+            elif (series := series_of(labels)) is not None:
                 add(time_ms, series, field, float(numbers[0]), number)
         except ValueError as error:
             samples.reject(DeadLetter.of(samples.source, number, str(error), line))
 
 
-def _look_closely(line: str, name: str, fields: dict[str, Field]) -> Field | None:
-    """The field of a line with odd spacing. None for a comment or another metric."""
+def faulty_series(name: str, labels: str, value: float, series_of: SeriesOf) -> Series | None:
+    """None for a sound card, as most are, without a look at the labels."""
+    fault = FAULTS[name]
+    series = series_of(labels) if fault.holds(value) else None
+    return series and series.with_fault(fault, value, parse_labels(labels))
+
+
+def _look_closely(line: str, name: str, fields: dict[str, Field]) -> str:
+    """The metric's name in a line with odd spacing. Empty for a comment."""
     # Files that were joined end to end have a byte-order mark in the middle.
-    words = name.replace("\ufeff", "").split(maxsplit=1)
-    if not line.strip() or (words and words[0].startswith("#")):
-        return None
-    if words and words[0] in fields:
-        return fields[words[0]]
-    if len(line) <= MAX_LABEL_CHARS and _OTHER_SAMPLE.match(line.lstrip("\ufeff \t")):
-        return None
+    word = "".join(name.replace("\ufeff", "").split(maxsplit=1)[:1])
+    if not line.strip() or word.startswith("#"):
+        return ""
+    if word in fields or (len(line) <= MAX_LABEL_CHARS and _OTHER_SAMPLE.match(line.lstrip("\ufeff \t"))):
+        return word
     raise ValueError("not a line of Prometheus text exposition")
 
 

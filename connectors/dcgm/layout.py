@@ -5,9 +5,10 @@ Checking that they are the same is several times cheaper than taking them apart.
 """
 
 import io
+import re
 import struct
-from collections.abc import Sequence
-from itertools import count, repeat
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from math import nan
 from operator import le, truediv
 from weakref import WeakValueDictionary
@@ -15,12 +16,13 @@ from weakref import WeakValueDictionary
 from msgspec import Raw, Struct, structs
 
 from connectors.dcgm import limits
-from connectors.dcgm.exposition import SeriesOf, parse_exposition, read_series
-from connectors.dcgm.fields import Field
+from connectors.dcgm.exposition import SeriesOf, faulty_series, parse_exposition, read_series
+from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.limits import ScrapeError
-from connectors.dcgm.samples import Samples
+from connectors.dcgm.samples import Samples, one_for_each_device
 from connectors.dcgm.series import Series
-from schemas.records.samples import SIGNALS, Scrape, Signal
+from connectors.dcgm.vendors.vendor import Field
+from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values
 
 
 class _Shape(Struct, frozen=True, weakref=True):
@@ -28,11 +30,13 @@ class _Shape(Struct, frozen=True, weakref=True):
 
     starts: tuple[bytes, ...]  # how each line must begin
     used: tuple[int, ...]  # the lines whose values are read, series by series
-    fields: tuple[Field, ...]  # of those lines
+    watched: tuple[int, ...]  # the lines that may tell of a fault, which must stay the same, value and all
+    fields: tuple[Field, ...]  # of the used lines
     full_scales: tuple[float, ...]
     highests: tuple[float, ...]
     signals: tuple[tuple[Signal, ...], ...]  # for each series
-    repeats_signal: bool  # in one series, as under two names of a field
+    is_plain: bool  # whether each used line gives its series a signal of its own
+    rivals: tuple[tuple[int, int], ...]  # pairs of used lines; the first takes the higher of their values
     cells: tuple[int, ...]  # for each of a Scrape's values, which of the used lines has it, or -1
 
 
@@ -41,10 +45,12 @@ class _Layout(Struct, gc=False):
     series: tuple[Series, ...]
     # Of the used lines without their values. The lines themselves would be most of the connector's memory.
     heads_hash: int
-    devices: Raw | None  # as a Scrape has them, if no two lines have to be merged
+    devices: Raw | None  # as a Scrape has them, unless a value was out of range
 
 
 _SHAPES: WeakValueDictionary[tuple[object, ...], _Shape] = WeakValueDictionary()
+# A card has dozens of engines, with a line each. They are one device, and count as one label set.
+_ENGINE = re.compile(r',xcc_index="\d+"(?=,|$)')
 
 
 class ExporterParser:
@@ -62,6 +68,9 @@ class ExporterParser:
         if not (values := _scaled(layout.shape, raws)):
             layout.devices = None  # a value that is out of range usually stays so
             return None
+        for kept, other in layout.shape.rivals:
+            if values[other] > values[kept]:
+                values[kept] = values[other]
         values.append(nan)
         cells = layout.shape.cells
         packed = struct.pack(f"<{len(cells)}d", *map(values.__getitem__, cells))
@@ -96,14 +105,15 @@ class _Census:
         self._chars = 0
 
     def series_of(self, labels: str) -> Series | None:
-        if labels not in self._known:
+        key = labels if labels in self._known else _ENGINE.sub("", labels)
+        if key not in self._known:
             self._chars += len(labels)
             if len(self._known) >= limits.MAX_SERIES:
                 raise _CrowdedError(f"the answer has more than {limits.MAX_SERIES:,} label sets")
             if self._chars > limits.MAX_SERIES_CHARS:
                 raise _CrowdedError(f"the answer's label sets pass {limits.MAX_SERIES_CHARS:,} characters")
-            self._known[labels] = read_series(labels)
-        return self._known[labels]
+            self._known[key] = read_series(labels)
+        return self._known[key]
 
 
 def _lines_of(body: bytes) -> list[bytes]:
@@ -119,7 +129,7 @@ def _raws_by(layout: _Layout, lines: list[bytes]) -> list[float] | None:
     if len(lines) != len(shape.starts) or not all(map(bytes.startswith, lines, shape.starts)):
         return None
     heads, tails = _cut(lines, shape.used)
-    if hash(heads) != layout.heads_hash:
+    if _hash(heads, lines, shape) != layout.heads_hash:
         return None
     try:
         return list(map(float, tails))
@@ -135,13 +145,20 @@ def _scaled(shape: _Shape, raws: list[float]) -> list[float] | None:
 
 def _add(layout: _Layout, raws: list[float], samples: Samples) -> None:
     shape = layout.shape
-    if not shape.repeats_signal and (values := _scaled(shape, raws)):
+    if shape.is_plain and (values := _scaled(shape, raws)):
         unread = iter(values)
         samples.add_rows(layout.series, [dict(zip(each, unread, strict=False)) for each in shape.signals])
     else:
         owners = (series for series, each in zip(layout.series, shape.signals, strict=True) for _ in each)
         for series, field, raw in zip(owners, shape.fields, raws, strict=True):
             samples.add(None, series, field, raw)
+        for series in layout.series:
+            if series.faults:
+                samples.add_fault(None, series)
+
+
+def _hash(heads: tuple[bytes, ...], lines: list[bytes], shape: _Shape) -> int:
+    return hash((heads, *map(lines.__getitem__, shape.watched)))
 
 
 def _cut(lines: list[bytes], used: Sequence[int]) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
@@ -155,10 +172,12 @@ def _learn(
 ) -> _Layout | None:
     """None if any line is odd. Such an exporter is always read the long way."""
     starts: list[bytes] = []
+    watched: list[int] = []
     places: dict[Series, dict[int, Field]] = {}
+    order: dict[Series, None] = {}  # in which `Samples` would have its rows
     for index, text in enumerate(texts[: len(lines)]):
         name, _, rest = text.partition("{")
-        labels, brace, _ = rest.rpartition("}")
+        labels, brace, tail = rest.rpartition("}")
         if text.startswith("#"):
             starts.append(b"#")
             continue
@@ -166,32 +185,52 @@ def _learn(
             return None
         start = f"{name}{{".encode()
         starts.append(starts[-1] if starts and starts[-1] == start else start)
-        if field := fields.get(name):
-            try:
-                series = series_of(labels)
-            except (ValueError, _CrowdedError):
-                return None
-            if series is None:
-                return None
-            places.setdefault(series, {})[index] = field
-    if not places:
-        return None
+        try:
+            if field := fields.get(name):
+                if (series := series_of(labels)) is None:
+                    return None
+                places.setdefault(series, {})[index] = field
+                if series.is_measured_by(field):
+                    order[series] = None
+            elif name in FAULTS:
+                watched.append(index)
+                if series := faulty_series(name, labels, float(tail), series_of):
+                    places[series], order[series] = {}, None
+        except (ValueError, _CrowdedError):
+            return None
     used = {index: field for found in places.values() for index, field in found.items()}
+    if not (used and order):
+        return None
+    owners = [(series, field) for series, found in places.items() for field in found.values()]
+    readings, rivals = _numbered(owners, order)
     signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
-    numbers = count()
-    numbered = [dict(zip(each, numbers, strict=False)) for each in signals]
     shape = _Shape(
         starts=tuple(starts),
         used=tuple(used),
+        watched=tuple(watched),
         fields=tuple(used.values()),
         full_scales=tuple(field.full_scale for field in used.values()),
         highests=tuple(field.highest for field in used.values()),
         signals=signals,
-        repeats_signal=any(len(set(each)) < len(each) for each in signals),
-        cells=tuple(own.get(signal, -1) for own in numbered for signal in SIGNALS),
+        is_plain=all(len(set(each)) == len(each) for each in signals)
+        and all(series.is_measured_by(field) for series, field in owners),
+        rivals=rivals,
+        cells=tuple(int(each.values.get(signal, -1)) for each in readings for signal in SIGNALS),
     )
     shape = _SHAPES.setdefault(structs.astuple(shape), shape)
-    readings = [series.reading({}) for series in places]
-    needs_merging = shape.repeats_signal or len({each.device for each in readings}) < len(readings)
-    devices = None if needs_merging else Scrape.of(0, "", readings).devices
-    return _Layout(shape, tuple(places), hash(_cut(lines, shape.used)[0]), devices)
+    heads_hash = _hash(_cut(lines, shape.used)[0], lines, shape)
+    return _Layout(shape, tuple(places), heads_hash, Scrape.of(0, "", readings).devices)
+
+
+def _numbered(
+    owners: list[tuple[Series, Field]], order: Iterable[Series]
+) -> tuple[list[Reading], tuple[tuple[int, int], ...]]:
+    """Each device's reading, with the number of a used line for each value, and those lines' rivals."""
+    counted = [(number, *owner) for number, owner in enumerate(owners) if owner[0].is_measured_by(owner[1])]
+    rows: dict[Series, Values] = {series: {} for series in order}
+    for number, series, field in counted:
+        rows[series][field.signal] = number
+    readings = one_for_each_device([series.reading(row) for series, row in rows.items()])
+    kept = {(each.uuid, each.instance): each.values for each in readings}
+    pairs = ((int(kept[each.uuid, each.instance][field.signal]), number) for number, each, field in counted)
+    return readings, tuple(pair for pair in pairs if pair[0] != pair[1])

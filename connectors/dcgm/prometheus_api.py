@@ -3,7 +3,7 @@
 import json
 import logging
 import ssl
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from yarl import URL
 from common.errors import FallowError
 from common.times import format_time
 from connectors.dcgm.answers import Answer, Envelope
-from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.fields import FAULTS, fields_by_name
 from connectors.dcgm.limits import MIB, ScrapeError
 from connectors.tls import verify_like_kubectl
 from schemas.records.samples import Signal
@@ -58,9 +58,10 @@ class PrometheusApi:
         self._warnings: list[str] = []
         self.source = str(self._url.with_user(None))
         self.fields = fields_by_name(dcgm.gpu_util_full_scale)
-        if unknown := [name for name in settings.metrics if name not in self.fields]:
+        known = [*self.fields, *FAULTS]
+        if unknown := [name for name in settings.metrics if name not in known]:
             raise FallowError(f"dcgm.prometheus.metrics: Fallow does not read {', '.join(unknown)}")
-        self.dcgm_selectors = self.selectors(settings.metrics or list(self.fields))
+        self.dcgm_selectors = self.selectors(settings.metrics or known)
 
     def session(self) -> aiohttp.ClientSession:
         timeout = aiohttp.ClientTimeout(total=self._bounds.seconds, sock_connect=_CONNECT_SECONDS)
@@ -113,7 +114,11 @@ class PrometheusApi:
         return body
 
     def names_of(self, signals: Collection[Signal]) -> list[str]:
-        return [name for name in self._settings.metrics or self.fields if self.fields[name].signal in signals]
+        return self.listed(name for name, field in self.fields.items() if field.signal in signals)
+
+    def listed(self, names: Iterable[str]) -> list[str]:
+        """Those that the config lets it ask for."""
+        return [name for name in names if not self._settings.metrics or name in self._settings.metrics]
 
     def selector(self, name: str) -> str:
         return self._selector(f'="{name}"')

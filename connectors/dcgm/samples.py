@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import product, repeat
 
 from common.words import counted
-from connectors.dcgm.fields import MIG_SM_HIGHEST, Field
+from connectors.dcgm.fields import MIG_SM_HIGHEST
 from connectors.dcgm.series import Series
+from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter, Reject
-from schemas.records.samples import Reading, Scrape, Values
+from schemas.records.samples import CARD_SIGNALS, Reading, Scrape, Values
 
 # Finds a series' node at an instant.
 Locate = Callable[[Series, int], str | None]
@@ -34,6 +35,8 @@ class Samples:
     def add(
         self, time_ms: int | None, series: Series, field: Field, raw: float, line: int | None = None
     ) -> None:
+        if series.partitions and not series.is_measured_by(field):
+            return
         signal, full_scale, highest = field
         value = raw / full_scale
         # Written so that NaN fails too. A bad value is dropped, never clamped.
@@ -48,6 +51,11 @@ class Samples:
             self._first_lines.setdefault(series, line)
         elif value > values.get(signal, -1.0):
             values[signal] = value
+
+    def add_fault(self, time_ms: int | None, series: Series, line: int | None = None) -> None:
+        """The series names the fault. It has no values, and is merged with the device's other rows."""
+        self.rows.setdefault((time_ms, series), {})
+        self._first_lines.setdefault(series, line)
 
     def add_rows(self, series: Iterable[Series], rows: Iterable[Values]) -> None:
         """Takes values with no instant that are already scaled and in range, one row for each new series."""
@@ -68,18 +76,13 @@ class Samples:
                 neighbours[time_ms, series.hostname] = node
             placed.append((node, time_ms, series, values))
 
-        readings: dict[tuple[int, str], dict[tuple[str, str], Reading]] = {}
+        readings: dict[tuple[int, str], list[Reading]] = {}
         unplaced: dict[Series, int] = {}
         for node, time_ms, series, values in placed:
             if not (node := node or neighbours.get((time_ms, series.hostname))):
                 unplaced[series] = unplaced.get(series, 0) + 1
                 continue
-            reading = series.reading(values)
-            first = readings.setdefault((time_ms, node), {}).setdefault(
-                (series.uuid, series.instance), reading
-            )
-            if first is not reading:
-                first.merge(reading)
+            readings.setdefault((time_ms, node), []).append(series.reading(values))
 
         for series, count in unplaced.items():
             self.reject(
@@ -88,10 +91,29 @@ class Samples:
                 )
             )
         self.counts.unplaced += sum(unplaced.values())
-        self.counts.samples += sum(map(len, readings.values()))
-        return [
-            Scrape.of(time_ms, node, list(devices.values())) for (time_ms, node), devices in readings.items()
-        ]
+        devices = {place: one_for_each_device(own) for place, own in readings.items()}
+        self.counts.samples += sum(map(len, devices.values()))
+        return [Scrape.of(time_ms, node, own) for (time_ms, node), own in devices.items()]
+
+
+def one_for_each_device(readings: list[Reading]) -> list[Reading]:
+    """Merges one node's readings of one instant, in place.
+
+    Only a card's first partition has its power and energy. The others are given them too, as MIG instances
+    are by their exporter, or nothing would show that they are frozen.
+    """
+    devices: dict[tuple[str, str], Reading] = {}
+    partitioned: dict[str, list[Values]] = {}
+    for reading in readings:
+        if (first := devices.setdefault((reading.uuid, reading.instance), reading)) is not reading:
+            first.merge(reading)
+        elif reading.partitions:
+            partitioned.setdefault(reading.uuid, []).append(reading.values)
+    for partitions, signal in product(partitioned.values(), CARD_SIGNALS):
+        if found := [values[signal] for values in partitions if signal in values]:
+            for values in partitions:
+                values[signal] = max(found)
+    return list(devices.values())
 
 
 def why_unplaced(series: Series, count: int) -> str:

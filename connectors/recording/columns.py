@@ -5,6 +5,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import permutations
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from connectors.dcgm.samples import Counts, Locate, why_unplaced
 from connectors.dcgm.series import Series
 from schemas.records.columns import Column, Floats, Ints, Labels
 from schemas.records.dead_letters import DeadLetter, Reject
-from schemas.records.samples import Scrape
+from schemas.records.samples import CARD_SIGNALS, Scrape
 
 _SCRAPES_AT_ONCE_MS = 6 * HOUR_MS
 
@@ -82,7 +83,9 @@ class StoredSamples(NamedTuple):
                 if (low := times_ms.searchsorted(start_ms)) < (high := times_ms.searchsorted(end_ms)):
                     piece = Piece(series, times_ms[low:high], values[:, low:high])
                     devices[series.uuid, series.instance].append(piece)
-        return [column_of(pieces) for pieces in devices.values()]
+        columns = [column_of(pieces) for pieces in devices.values()]
+        _share_card_signals(columns)
+        return columns
 
     def scrapes(self, start_ms: int, end_ms: int) -> Iterator[Scrape]:
         """Oldest first, with one reading in each."""
@@ -134,7 +137,10 @@ def column_of(pieces: list[Piece]) -> Column:
     def index_of(labels: Labels) -> int:
         return indexes.setdefault(labels, len(indexes))
 
-    own = [Labels(s.slices, (s.holder,) if s.holder else (), s.limit_watts) for s, _, _ in pieces]
+    own = [
+        Labels(s.slices, (s.holder,) if s.holder else (), s.limit_watts, s.partitions, s.faults)
+        for s, _, _ in pieces
+    ]
     times_ms = np.concatenate([piece.times_ms for piece in pieces])
     values = np.hstack([piece.values for piece in pieces])
     label_indexes = np.repeat(list(map(index_of, own)), [len(piece.times_ms) for piece in pieces])
@@ -155,5 +161,20 @@ def column_of(pieces: list[Piece]) -> Column:
 
 def _together(several: list[Labels]) -> Labels:
     holders = {holder for labels in several for holder in labels.holders}
-    slices, _, limits_watts = zip(*several, strict=True)
-    return Labels(max(slices), tuple(sorted(holders)), max(limits_watts))
+    faults = {fault for labels in several for fault in labels.faults}
+    slices, _, limits_watts, partitions, _ = zip(*several, strict=True)
+    return Labels(
+        max(slices), tuple(sorted(holders)), max(limits_watts), max(partitions), tuple(sorted(faults))
+    )
+
+
+def _share_card_signals(columns: list[Column]) -> None:
+    """As `one_for_each_device` does it for readings."""
+    partitions = [column for column in columns if column.labels[0].partitions]
+    for own, other in permutations(partitions, 2):
+        if own.uuid == other.uuid:
+            _, here, there = np.intersect1d(
+                own.times_ms, other.times_ms, assume_unique=True, return_indices=True
+            )
+            for signal in CARD_SIGNALS:
+                own.signal(signal)[here] = np.fmax(own.signal(signal)[here], other.signal(signal)[there])

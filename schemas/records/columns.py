@@ -17,6 +17,8 @@ class Labels(NamedTuple):
     slices: int
     holders: tuple[Holder, ...]
     limit_watts: int
+    partitions: int = 0
+    faults: tuple[str, ...] = ()
 
 
 class Column(NamedTuple):

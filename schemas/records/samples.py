@@ -19,11 +19,13 @@ Signal = Literal[
 ]
 SIGNALS: tuple[Signal, ...] = get_args(Signal)
 ACTIVITY_SIGNALS: tuple[Signal, ...] = ("gpu", "graphics", "sm", "encoder", "decoder")
+CARD_SIGNALS: tuple[Signal, ...] = ("power_watts", "energy_mj")  # each part of a card repeats them
 Values = dict[Signal, float]
 HIGHEST_VALUE = 1e15
 ROW = struct.Struct(f"<{len(SIGNALS)}d")  # one device's values, in the order of SIGNALS
 Slices = Annotated[int, Meta(ge=0, le=9)]
 Watts = Annotated[int, Meta(ge=0, le=100_000)]
+Partitions = Annotated[int, Meta(ge=0, le=64)]
 
 
 def activity_of(values: Values) -> float:
@@ -66,13 +68,16 @@ class Holder(Struct, frozen=True, order=True, omit_defaults=True, gc=False):
 
 
 class DeviceLabels(Struct, omit_defaults=True, gc=False):
-    """Which card or MIG instance it is, and who holds it."""
+    """Which card, MIG instance or partition it is, and who holds it."""
 
-    uuid: str
-    instance: str = ""  # of MIG; empty for a whole card
-    slices: Slices = 0  # compute slices of that instance, where its profile says
+    uuid: str  # of the physical card
+    instance: str = ""  # the id of a MIG instance or a partition; empty for a whole card
+    slices: Slices = 0  # compute slices of that instance, where its profile says; 1 for a partition
     holders: tuple[Holder, ...] = ()
     limit_watts: Watts = 0  # of its card's power, where the model is known
+    # Only for one of a card's equal partitions. The card has as many as the highest that any of them gives.
+    partitions: Partitions = 0
+    faults: tuple[str, ...] = ()  # in words, such as its last Xid error or a failed health check
 
     @property
     def device(self) -> str:
@@ -80,7 +85,7 @@ class DeviceLabels(Struct, omit_defaults=True, gc=False):
 
 
 class Reading(Struct, gc=False):
-    """One card or MIG instance at one instant. A signal that was absent or out of range is left out."""
+    """One card or part of one at one instant. A signal that was absent or out of range is left out."""
 
     uuid: str
     values: Values
@@ -88,10 +93,16 @@ class Reading(Struct, gc=False):
     slices: int = 0
     holders: tuple[Holder, ...] = ()
     limit_watts: int = 0
+    partitions: int = 0
+    faults: tuple[str, ...] = ()
 
     @property
     def device(self) -> str:
         return device_key(self.uuid, self.instance)
+
+    @property
+    def is_mig(self) -> bool:
+        return bool(self.instance) and not self.partitions
 
     def merge(self, other: "Reading") -> None:
         """Takes in another row for the same device and instant.
@@ -104,6 +115,8 @@ class Reading(Struct, gc=False):
         self.slices = max(self.slices, other.slices)
         self.limit_watts = max(self.limit_watts, other.limit_watts)
         self.holders = tuple(sorted({*self.holders, *other.holders}))
+        self.partitions = max(self.partitions, other.partitions)
+        self.faults = tuple(sorted({*self.faults, *other.faults}))
 
 
 _decode_labels = msgspec.json.Decoder(list[DeviceLabels]).decode
@@ -128,7 +141,10 @@ class Scrape(Struct, gc=False):
 
     @classmethod
     def of(cls, time_ms: int, node: str, readings: Sequence[Reading]) -> Self:
-        labels = [DeviceLabels(r.uuid, r.instance, r.slices, r.holders, r.limit_watts) for r in readings]
+        labels = [
+            DeviceLabels(r.uuid, r.instance, r.slices, r.holders, r.limit_watts, r.partitions, r.faults)
+            for r in readings
+        ]
         return cls(time_ms, node, Raw(msgspec.json.encode(labels)), pack_values(r.values for r in readings))
 
     def labels(self) -> list[DeviceLabels]:
@@ -147,6 +163,8 @@ class Scrape(Struct, gc=False):
                 each.slices,
                 each.holders,
                 each.limit_watts,
+                each.partitions,
+                each.faults,
             )
             for each, row in zip(self.labels(), ROW.iter_unpack(self.values), strict=True)
         ]

@@ -10,6 +10,7 @@ from connectors.dcgm.exposition import MAX_LABEL_CHARS, parse_labels
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import identify
+from connectors.dcgm.vendors.nvidia import NVIDIA
 from schemas.records.samples import Holder
 from tests.connectors.dcgm.reading import parse, readings
 from tests.support.objects import dcgm_lines
@@ -108,7 +109,7 @@ def test_utilisation_that_a_collector_rescaled():
 @pytest.mark.parametrize("base", [2147483632, 9223372036854775792, 140737488355328.0])
 def test_a_sentinel_is_dropped_alone(base):
     # Energy is a 64-bit counter, for which the 32-bit sentinel is an ordinary value.
-    names = [name for name, field in FIELDS.items() if base > 2**32 or field.signal != "energy_mj"]
+    names = [name for name, field in NVIDIA.fields.items() if base > 2**32 or field.signal != "energy_mj"]
     lines = [f'{name}{{UUID="GPU-a"}} {base + offset}' for name in names for offset in range(4)]
     (reading,) = readings([*lines, *dcgm_lines(CARD, {"DEV_GPU_UTIL": 3})])
     assert reading.values == {"gpu": 0.03}

@@ -22,6 +22,19 @@ HEADS = [
     'DCGM_FI_DEV_FB_USED{UUID="a"}',
     'DCGM_FI_DEV_GPU_TEMP{UUID="a"}',
     'DCGM_FI_DEV_GPU_UTIL{nvswitch="0"}',
+    'DCGM_FI_DEV_XID_ERRORS{UUID="a",err_msg="m"}',
+    'DCGM_FI_DEV_XID_ERRORS{UUID="b"}',
+    *(
+        f'{name}{{gpu_id="{n}",gpu_partition_id="{n}",gpu_compute_partition_type="cpx",serial_number="7"{more}}}'
+        for n in range(2)
+        for name, more in [
+            ("gpu_gfx_activity", ""),
+            ("gpu_gfx_busy_instantaneous", ',xcc_index="0"'),
+            ("gpu_gfx_busy_instantaneous", ',xcc_index="1"'),
+            ("gpu_power_usage", ""),
+            ("gpu_health", ""),
+        ]
+    ),
     "# HELP",
     "",
 ]
@@ -31,11 +44,12 @@ TAILS = [" 0", " 0.5", " 3", " 77", " 1e19", " NaN", " -1", " 4\r", " 1 17900000
 @st.composite
 def scrapes(draw):
     """Mostly the same lines again, as from a real exporter."""
-    heads, drawn = draw(st.lists(st.sampled_from(HEADS), min_size=1, max_size=4)), []
+    heads, drawn = draw(st.lists(st.sampled_from(HEADS), min_size=1, max_size=6)), []
+    tails = draw(st.sampled_from([TAILS, TAILS[:4]]))
     for _ in range(3):
         if draw(st.integers(0, 3)) == 3:
             heads[draw(st.integers(0, len(heads) - 1))] = draw(st.sampled_from(HEADS))
-        drawn.append([head + draw(st.sampled_from(TAILS)) for head in heads])
+        drawn.append([head + draw(st.sampled_from(tails)) for head in heads])
     return drawn
 
 
