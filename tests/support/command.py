@@ -8,6 +8,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.forks import run_forked
+
 FALLOW = Path(sys.executable).parent / "fallow"
 
 
@@ -20,10 +22,8 @@ def environment(**more):
 
 
 def fallow(*arguments, cwd=None, **variables):
-    command = [FALLOW, *map(str, arguments)]
-    return subprocess.run(
-        command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=300
-    )
+    """Runs it to its end. A variable that is read as Python starts, such as TZ, needs `subprocess`."""
+    return run_forked([FALLOW, *map(str, arguments)], cwd, environment(**variables), timeout_seconds=300)
 
 
 @contextmanager
