@@ -19,6 +19,7 @@ from schemas.records.scheduling import DISRUPTED_TAINT, Needs, is_gpu
 _FOR_GOOD_MS = LATEST_MS - 1
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _POD_SET = "kueue.x-k8s.io/podset"
+_REFUSALS = ("Unschedulable", "Schedulable")  # the second: Volcano has room for the pod, but not for its gang
 
 
 def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: str) -> BoundPod:
@@ -83,7 +84,7 @@ def pending_record(pod: PodObject, claimed: Claimed, team: str, workload: str) -
 def unschedulable_ms(pod: PodObject) -> int | None:
     """Since when the scheduler has found no node. A gated pod has not been tried, and gives None."""
     for condition in pod.status.conditions:
-        if condition.type == "PodScheduled" and not condition.holds and condition.reason == "Unschedulable":
+        if condition.type == "PodScheduled" and not condition.holds and condition.reason in _REFUSALS:
             return instant(condition.last_transition_time) or pod.created_ms or 0
     return None
 

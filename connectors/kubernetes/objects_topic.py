@@ -11,6 +11,10 @@ from msgspec.structs import replace
 from common.recent_ids import RecentIds
 from common.times import LATEST_MS
 from connectors.kubernetes import bound_pods
+from connectors.kubernetes.gangs.groups import PodGroups, group_of
+from connectors.kubernetes.gangs.hypernodes import HyperNodeObject
+from connectors.kubernetes.gangs.terms import GroupObject
+from connectors.kubernetes.gangs.terms import QueueObject as GroupQueueObject
 from connectors.kubernetes.karpenter import records as karpenter_records
 from connectors.kubernetes.karpenter.objects import (
     EventObject,
@@ -21,8 +25,10 @@ from connectors.kubernetes.karpenter.objects import (
 from connectors.kubernetes.kueue import records as kueue_records
 from connectors.kubernetes.kueue.objects import FlavorObject, QueueObject, TopologyObject, WorkloadObject
 from connectors.kubernetes.lifecycle_topic import LifecycleTopic
+from connectors.kubernetes.needs import needs_of
 from connectors.kubernetes.node_info import host_record
 from connectors.kubernetes.objects import NodeObject, Object, Observation, PodObject, instant
+from connectors.kubernetes.owners.recreation import is_recreated
 from connectors.kubernetes.pods import binding_ms, ending_ms, has_run
 from connectors.prices import price_book
 from connectors.prices.book import Timeline
@@ -36,10 +42,11 @@ from schemas.records.objects import (
     NodeInfo,
     Outcome,
     PendingPod,
+    PodGroup,
     Removed,
     Workload,
 )
-from schemas.records.scheduling import GPU
+from schemas.records.scheduling import GPU, Needs
 from schemas.settings.config import Settings
 
 _WORKLOAD = "kueue.x-k8s.io/workload"
@@ -50,6 +57,8 @@ _KINDS = (
     | TopologyObject
     | FlavorObject
     | QueueObject
+    | GroupObject
+    | GroupQueueObject
     | NodePoolObject
     | NodeClaimObject
     | PodBudgetObject
@@ -74,6 +83,8 @@ class ObjectsTopic:
     def __init__(self, settings: Settings, cluster: LifecycleTopic) -> None:
         self._prices = price_book(settings)
         self._cluster = cluster
+        self._kinds = settings.kinds()
+        self._groups = PodGroups()
         self._named: dict[_Name, _Known] = {}
         self._priced: dict[_Name, Timeline] = {}  # NodeClaims, and nodes that have no lifecycle record
         self._next_price_ms = LATEST_MS  # none of those changes before
@@ -87,13 +98,18 @@ class ObjectsTopic:
         """`changes` are the lifecycle records that the observation led to."""
         obj = observation.object
         known = self._find(observation) if isinstance(obj, _KINDS) else None
+        if isinstance(obj, NodeObject) and known:
+            self._groups.tree.see_node(obj, deleted=observation.deleted)
         self.follow(changes, observation.seen_ms)
+        self._regroup(self._groups.see_other(obj, deleted=observation.deleted), observation.seen_ms)
         if known:
             self._update(known, observation)
         elif isinstance(obj, EventObject) and not observation.deleted:
             notice = karpenter_records.notice_record(obj, observation.seen_ms)
             if notice and self._over.add(f"{notice.uid}/{notice.happened_ms}"):
                 self.add(notice)
+        elif isinstance(obj, HyperNodeObject):
+            self._see_hypernode(obj, observation)
         elif obj.kind.startswith("ResourceClaim"):
             self._ask_again(obj.metadata.namespace, observation.seen_ms)
 
@@ -123,7 +139,7 @@ class ObjectsTopic:
 
     def rejoin_jobs(self, time_ms: int) -> None:
         for known in self._named.values():
-            if isinstance(known.record, PendingPod | Workload):
+            if isinstance(known.record, PendingPod | Workload | PodGroup):
                 self._send(known, self._record(known, time_ms), time_ms)
 
     def drain(self) -> list[Change]:
@@ -153,6 +169,8 @@ class ObjectsTopic:
         finish = kueue_records.finish_of(obj) if isinstance(obj, WorkloadObject) else None
         if isinstance(obj, WorkloadObject):
             self._workloads |= dict.fromkeys(_owners(obj), obj.metadata.name)
+        elif isinstance(obj, GroupObject):
+            self._groups.see_group(obj, deleted=False)
         if not (known.record and (ended_ms or finish)) or isinstance(known.record, PendingPod):
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
@@ -164,11 +182,16 @@ class ObjectsTopic:
         elif ended_ms is not None or observation.deleted:
             went_unseen = observation.missed_since_ms is not None
             self._end(known, seen_ms if ended_ms is None else ended_ms, went_unseen=went_unseen)
+        elif isinstance(obj, PodObject):
+            self._regroup(self._groups.see_pod(obj, self._needs_of, ended=False), seen_ms)
 
     def _record(self, known: _Known, seen_ms: int) -> Named | None:
         match obj := known.object:
             case NodeObject():
-                return host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, seen_ms)
+                host = host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, seen_ms)
+                if tiers := self._groups.tree.labels_of(host.name):
+                    host.labels = host.labels | tiers
+                return host
             case PodObject():
                 return self._pod_record(obj, known, seen_ms)
             case WorkloadObject():
@@ -179,6 +202,10 @@ class ObjectsTopic:
                 return kueue_records.flavor_record(obj)
             case QueueObject():
                 return kueue_records.queue_record(obj)
+            case GroupObject():
+                return self._group_record(obj)
+            case GroupQueueObject():
+                return obj.record()
             case NodePoolObject():
                 return karpenter_records.node_pool_record(obj)
             case NodeClaimObject():
@@ -196,6 +223,28 @@ class ObjectsTopic:
         }
         return replace(record, standing=cluster.resolver.standing(obj, record.priority, labels))
 
+    def _group_record(self, obj: GroupObject) -> PodGroup:
+        record, member = self._groups.record(obj)
+        record.team = self._cluster.payers.of(member).team
+        record.standing = self._cluster.resolver.standing(member, record.priority)
+        return record
+
+    def _regroup(self, groups: list[GroupObject], time_ms: int) -> None:
+        for obj in groups:
+            if known := self._named.get(_name(obj)):
+                self._send(known, self._group_record(obj), time_ms)
+
+    def _see_hypernode(self, obj: HyperNodeObject, observation: Observation) -> None:
+        tree = self._groups.tree
+        tiers, nodes = tree.tiers(), tree.see(obj, deleted=observation.deleted)
+        for known in filter(None, (self._named.get(("Node", "", node)) for node in sorted(nodes))):
+            self._send(known, self._record(known, observation.seen_ms), observation.seen_ms)
+        if tree.tiers() != tiers:
+            self._regroup(self._groups.all(), observation.seen_ms)
+
+    def _needs_of(self, pod: PodObject) -> Needs:
+        return needs_of(pod.spec, self._cluster.claimed(pod.metadata.namespace, pod.spec, pod.status))
+
     def _pod_record(self, pod: PodObject, known: _Known, seen_ms: int) -> Named | None:
         owners, namespace, earlier = self._cluster.owners, pod.metadata.namespace, known.record
         workload = pod.metadata.annotations.get(_WORKLOAD, "")
@@ -207,6 +256,7 @@ class ObjectsTopic:
             claimed = self._cluster.claimed(namespace, pod.spec, pod.status)
             team = self._cluster.payers.of(pod).team
             if pending := bound_pods.pending_record(pod, claimed, team, workload):
+                pending.group = group_of(pod)
                 pending.owner, pending.standing = (
                     owners.top(pod),
                     self._cluster.resolver.standing(pod, pending.priority),
@@ -215,9 +265,10 @@ class ObjectsTopic:
         bound_ms = (
             earlier.bound_ms if isinstance(earlier, BoundPod) else binding_ms(pod, seen_ms, known.seen_ms)
         )
-        return bound_pods.bound_pod_record(
-            pod, known.gpus if isinstance(known.gpus, Pod) else None, bound_ms, workload
-        )
+        gpus = known.gpus if isinstance(known.gpus, Pod) else None
+        bound = bound_pods.bound_pod_record(pod, gpus, bound_ms, workload)
+        bound.group, bound.recreated = group_of(pod), is_recreated(pod, owners, self._kinds)
+        return bound
 
     def _time_of(self, record: Named | None, known: _Known, seen_ms: int) -> int:
         """A change happens when it is seen. A first record dates from when the object says."""
@@ -241,6 +292,8 @@ class ObjectsTopic:
         for known in (each for (_, home, _), each in self._claiming.items() if home == namespace):
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
+            if isinstance(known.object, PodObject):
+                self._regroup(self._groups.see_pod(known.object, self._needs_of, ended=False), seen_ms)
 
     def _with_price(self, known: _Known, record: NodeInfo | NodeClaim, time_ms: int) -> Named:
         name = _name(known.object)
@@ -303,8 +356,11 @@ class ObjectsTopic:
             ending = bound_pods.ending_of(obj, has_run=known.has_run, went_unseen=went_unseen)
             restarted_ms = bound_pods.restarted_ms(obj, time_ms)
             self._remove(known, time_ms, bound_pods.outcome_of(obj), restarted_ms, ending)
+            self._regroup(self._groups.see_pod(obj, self._needs_of, ended=True), time_ms)
         else:
             self._remove(known, time_ms, outcome)
+        if isinstance(obj, GroupObject):
+            self._groups.see_group(obj, deleted=True)
         for owner in _owners(obj) if isinstance(obj, WorkloadObject) else ():
             if self._workloads.get(owner) == obj.metadata.name:
                 del self._workloads[owner]
@@ -315,6 +371,8 @@ class ObjectsTopic:
 
 
 def _name(obj: Object) -> _Name:
+    if isinstance(obj, GroupQueueObject):  # each scheduler has its own `default`
+        return obj.kind, obj.scheduler, obj.metadata.name
     return obj.kind, "" if obj.kind == "Node" else obj.metadata.namespace, obj.metadata.name
 
 

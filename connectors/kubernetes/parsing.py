@@ -8,6 +8,7 @@ import msgspec
 from common.ids import derive_id
 from connectors.kubernetes import cluster_autoscaler
 from connectors.kubernetes.dra.objects import CLASSES as DRA_CLASSES
+from connectors.kubernetes.gangs import groups
 from connectors.kubernetes.interning import slim
 from connectors.kubernetes.karpenter.objects import CLASSES as KARPENTER_CLASSES
 from connectors.kubernetes.kueue.objects import CLASSES as KUEUE_CLASSES
@@ -25,6 +26,7 @@ _KEPT_ANNOTATIONS = (
     "hub.jupyter.org/username",
     "karpenter.sh/",
     "kueue.x-k8s.io/",
+    *groups.ANNOTATIONS,
     "controller.kubernetes.io/pod-deletion-cost",
     cluster_autoscaler.ANNOTATIONS,
     "autoscaling.keda.sh/paused",
@@ -38,6 +40,7 @@ _KEPT_ANNOTATIONS = (
 _CLASSES: dict[str, type[Object]] = {
     "Pod": PodObject,
     "Node": NodeObject,
+    "PriorityClass": groups.PriorityClassObject,
     **dict.fromkeys(SCALABLE, Scalable),
     **DRA_CLASSES,
     **KARPENTER_CLASSES,
@@ -49,6 +52,7 @@ _NAMESPACED = (
     "Pod",
     "Workload",
     "LocalQueue",
+    "PodGroup",
     "PodDisruptionBudget",
     "ResourceClaim",
     "ResourceClaimTemplate",
@@ -97,8 +101,8 @@ def kept_annotations(annotations: dict[str, str]) -> dict[str, str]:
 
 
 def _class_of(document: dict[str, Any]) -> type[Object]:
-    found = _CLASSES.get(str(document["kind"]), OwnerObject)
-    group = str(document.get("apiVersion") or "").partition("/")[0]
+    kind, group = str(document["kind"]), str(document.get("apiVersion") or "").partition("/")[0]
+    found = groups.CLASSES.get((group, kind)) or _CLASSES.get(kind, OwnerObject)
     return OwnerObject if group and found.groups and group not in found.groups else found
 
 

@@ -31,6 +31,7 @@ _LEFT_OUT = frozenset(
         "managedFields",
     }
 )
+_KAI_REASONS = "schedulingConditions"
 _USER_KEYS = ("labels", "matchLabels", "nodeSelector", "selector")
 
 
@@ -110,7 +111,7 @@ def _scrub(value: Any, key: str = "") -> Any:
 
 
 def _keep_explanations(document: dict[str, Any], scrubbed: dict[str, Any]) -> None:
-    """Puts back the messages that Fallow reads. An autoscaler or Kueue writes them, not a workload."""
+    """Puts back the messages that Fallow reads. An autoscaler or a scheduler writes them, not a workload."""
     if document["kind"] == "Event":
         scrubbed["message"] = document.get("message", "")
     elif document["kind"] == "Workload":
@@ -120,6 +121,8 @@ def _keep_explanations(document: dict[str, Any], scrubbed: dict[str, Any]) -> No
         ):
             if condition.get("type") in ("QuotaReserved", "Evicted"):
                 kept["message"] = condition.get("message", "")
+    elif document["kind"] == "PodGroup" and (said := (document.get("status") or {}).get(_KAI_REASONS)):
+        scrubbed["status"][_KAI_REASONS] = said
 
 
 def _keep_visible_devices(document: dict[str, Any], scrubbed: dict[str, Any]) -> None:

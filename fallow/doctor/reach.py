@@ -9,7 +9,7 @@ from common.words import counted
 from connectors.clock import now_ms
 from connectors.kubernetes.api.client import ApiError, Kubernetes
 from connectors.kubernetes.api.watch import list_once
-from connectors.kubernetes.api.watcher import AUTOSCALING, DEVICES, PLACES, QUEUES, everything
+from connectors.kubernetes.api.watcher import AUTOSCALING, DEVICES, GANGS, PLACES, QUEUES, everything
 from fallow.doctor.checks import Check, few, ok, skipped
 from fallow.doctor.cluster import Look
 from fallow.doctor.timeouts import Patience
@@ -29,7 +29,9 @@ async def check_reach(api: Kubernetes, settings: Settings, look: Look, patience:
     if not settings.policies:
         return [ok(NAME, f"The config has none, so no rule reaches the {total}. Findings are only reported.")]
     # A rule may match on an owner's kind and labels.
-    kinds = [each for each in everything(settings) if each not in PLACES + DEVICES + QUEUES + AUTOSCALING]
+    kinds = [
+        each for each in everything(settings) if each not in PLACES + DEVICES + QUEUES + GANGS + AUTOSCALING
+    ]
     try:
         owners = await list_once(api, kinds, lambda _: None)
     except ApiError as error:

@@ -10,7 +10,7 @@ from common.words import counted
 from connectors.kubernetes.api.access import Need, Right, is_allowed, rules_yaml, watching
 from connectors.kubernetes.api.client import ApiError, Kubernetes
 from connectors.kubernetes.api.watch import Resource, is_installed, list_once
-from connectors.kubernetes.api.watcher import OWNERS, PLACES, everything
+from connectors.kubernetes.api.watcher import GANGS, OWNERS, PLACES, everything
 from fallow.doctor.checks import Check, Status, few, ok, reason, skipped
 from fallow.roles import Role
 from schemas.settings.config import Settings
@@ -50,9 +50,11 @@ def duties(settings: Settings, roles: Collection[Role]) -> list[Duty]:
     if Role.KUBERNETES in roles:
         needed = [each for each in everything(settings) if not each.dispensable]
         found.append(Duty("rbac.kubernetes", watching(needed), [EVERYWHERE], stops))
-        if further := [each for each in everything(settings) if each.dispensable]:
+        if further := [each for each in everything(settings) if each.dispensable and each not in GANGS]:
             blind = "owners may be warned of reclaims that the reaper then refuses"
             found.append(Duty("rbac.owners", watching(further), [EVERYWHERE], blind, "warning"))
+        single = "the gangs of Volcano or KAI may be seen as single pods, or with the wrong priority"
+        found.append(Duty("rbac.gangs", _for_gangs(), [EVERYWHERE], single, "warning"))
     elif Role.DCGM in roles:  # in one process, the two share their watches
         found.append(Duty("rbac.dcgm", watching(PLACES), [EVERYWHERE], stops))
     if reads_usage(settings, roles):
@@ -69,6 +71,16 @@ def duties(settings: Settings, roles: Collection[Role]) -> list[Duty]:
                 Duty("rbac.reaper-actions", reaper.to_act(settings), named, refuses, "fault", selector)
             )
     return found
+
+
+def _for_gangs() -> list[Need]:
+    """Every cluster has PriorityClasses, but they matter only beside a gang scheduler."""
+    groups = [each for each in GANGS if each.kind == "PodGroup"]
+    return [
+        Need(right, only_with)
+        for right, kind in watching(GANGS)
+        for only_with in (groups if right.resource == "priorityclasses" else [kind])
+    ]
 
 
 def _policed(settings: Settings) -> list[str]:

@@ -78,11 +78,11 @@ async def live_snapshot(settings: Settings) -> ClusterSnapshot:
 
 async def _list_everything(settings: Settings, letters: list[DeadLetter]) -> list[Observation]:
     from connectors.kubernetes.api.client import connect
-    from connectors.kubernetes.api.watcher import DEVICES, OWNERS, PLACES, QUEUES, Watcher
+    from connectors.kubernetes.api.watcher import DEVICES, GANGS, OWNERS, PLACES, QUEUES, Watcher
 
     observations: list[Observation] = []
     async with connect(settings.kubernetes) as api:
-        watcher = Watcher(api, PLACES + OWNERS + DEVICES + QUEUES, letters.append)
+        watcher = Watcher(api, PLACES + OWNERS + DEVICES + QUEUES + GANGS, letters.append)
         watcher.listeners.append(lambda observation, _: observations.append(observation))
         try:
             async with asyncio.timeout(_LIST_SECONDS), asyncio.TaskGroup() as tasks:

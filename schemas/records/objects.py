@@ -103,6 +103,8 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     expendable: bool = False  # a node of a group may go without a place being found for it
     workload: str = ""  # the Kueue Workload in its namespace that it belongs to
     pod_set: str = ""
+    group: str = ""  # the PodGroup in its namespace that it belongs to
+    recreated: bool = False  # if it is evicted, its controller makes another, which may go to any node
     placed_by_kueue: bool = False  # it has a topology annotation, whether or not its Workload is known
     devices: tuple[str, ...] = ()  # those that it holds through DRA, and may share
     ownership: Ownership | None = field(name="custody", default=None)  # of a pod that holds GPUs
@@ -122,6 +124,7 @@ class PendingPod(Named, kw_only=True):
     priority: Signed = 0
     team: str = ""
     workload: str = ""  # as for a bound pod
+    group: str = ""
     owner: Owner | None = None
     standing: Signed = 0  # its priority, or that of its reclaim rule if that is higher
     nominated: bool = False  # the scheduler is clearing a node for it
@@ -197,6 +200,38 @@ class Cohort(Named, kw_only=True):
 class LocalQueue(Named, kw_only=True):
     cluster_queue: str
     inactive: bool = False
+
+
+class PodGroup(Named, kw_only=True):
+    """Pods that a gang scheduler starts together, or not at all."""
+
+    queue: str  # the key of a GroupQueue
+    state: Literal["pending", "running"]  # running: it has its minimum of pods bound
+    tied: bool = False  # its minimum is more than one pod, so the loss of one may end the others
+    priority: Signed = 0
+    protected: bool = False  # from preemption, which counts it against its queue's protected limits
+    levels: tuple[str, ...] = ()  # of its topology, widest first
+    team: str = ""
+    standing: Signed = 0  # as for a pending pod
+    # The rest is of a pending group.
+    pod_sets: tuple[PodSet, ...] = ()  # the pods that it lacks room for
+    beside: str = ""  # the node of one of its pods, if any is bound
+    queued_ms: Instant = 0
+    waits_for: WaitsFor = "decision"
+    said_over_quota: bool = False
+
+
+class GroupQueue(Named, kw_only=True):
+    """A gang scheduler's queue. Its namespace is the scheduler's name. A resource with no limit has none."""
+
+    parent: str = ""  # a key
+    inactive: bool = False
+    limits: Resources = {}
+    used: Resources = {}  # by its own status
+    protected_limits: Resources = {}  # for the groups that cannot be preempted
+    protected_used: Resources = {}
+    guaranteed: Resources = {}  # kept from the other queues, even while it is not used
+    unmodelled: tuple[str, ...] = ()
 
 
 class NodeBudget(Struct, frozen=True, omit_defaults=True):
@@ -309,6 +344,8 @@ Thing = (
     | ClusterQueue
     | Cohort
     | LocalQueue
+    | PodGroup
+    | GroupQueue
     | NodePool
     | NodeClaim
     | DisruptionBudget

@@ -18,6 +18,7 @@ SCALE_DOWN_TAINT = "ToBeDeletedByClusterAutoscaler"
 DRAIN_TAINTS = (*DISRUPTED_TAINTS, SCALE_DOWN_TAINT)
 CORDON_TAINTS = ("node.kubernetes.io/unschedulable", *DRAIN_TAINTS)
 UNREADY_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+OTHER_SCHEDULER = "the rules of scheduler"  # and its name: a note among what is not modelled
 MAX_AMOUNT = 10**15  # a node's requests still add up within 64 bits
 
 # Widest first. The fourth EKS layer, which only some instance types have, is not among them.

@@ -13,6 +13,7 @@ class PodIndex:
         self.on_node: dict[str, Pods] = {}
         self.of_owner: dict[str, Pods] = {}  # those that hold GPUs, by workload key
         self.of_workload: dict[str, Pods] = {}  # by the key of their Kueue Workload
+        self.of_group: dict[str, Pods] = {}  # by the key of their PodGroup
         self.owned = 0  # the pods that hold GPUs and are not terminating
         for pod in cluster.bound_pods.values():
             self._add(pod)
@@ -45,6 +46,8 @@ class PodIndex:
             places.append((self.of_owner, workload_key(pod.namespace, pod.ownership.owner)))
         if pod.workload:
             places.append((self.of_workload, key_of(pod.namespace, pod.workload)))
+        if pod.group:
+            places.append((self.of_group, key_of(pod.namespace, pod.group)))
         return places
 
 

@@ -106,8 +106,8 @@ class Watch:
         """What was last seen stands, so that a lost right ends nobody's exemption."""
         if not self._is_denied:
             log.warning(
-                "%s does not let Fallow list and watch %s in %s, so it cannot tell what they hold against a "
-                "reclaim. docs/sources.md has the role it needs.",
+                "%s does not let Fallow list and watch %s in %s, so it goes on without what they say. "
+                "docs/sources.md has the role it needs.",
                 self._api.host,
                 self.resource.plural,
                 self.resource.api,

@@ -51,6 +51,19 @@ QUEUES = [
         "Workload": "workloads",
     }.items()
 ]
+GANGS = [
+    Resource(kind, api, plural, optional=True, dispensable=True)
+    for kind, api, plural in (
+        ("PodGroup", "scheduling.volcano.sh/v1beta1", "podgroups"),
+        ("Queue", "scheduling.volcano.sh/v1beta1", "queues"),
+        ("HyperNode", "topology.volcano.sh/v1alpha1", "hypernodes"),
+        ("Job", "batch.volcano.sh/v1alpha1", "jobs"),
+        ("PodGroup", "scheduling.run.ai/v2alpha2", "podgroups"),
+        ("Queue", "scheduling.run.ai/v2", "queues"),
+        ("Topology", "kai.scheduler/v1alpha1", "topologies"),
+        ("PriorityClass", "scheduling.k8s.io/v1", "priorityclasses"),
+    )
+]
 AUTOSCALING = [
     Resource("NodePool", "karpenter.sh/v1", "nodepools", optional=True, older=("v1beta1",)),
     Resource("NodeClaim", "karpenter.sh/v1", "nodeclaims", optional=True, older=("v1beta1",)),
@@ -80,7 +93,7 @@ def for_policies(table: Table) -> list[Resource]:
 
 def everything(settings: Settings) -> list[Resource]:
     further = for_policies(settings.kinds()) if settings.policies else []
-    return PLACES + OWNERS + further + DEVICES + QUEUES + AUTOSCALING
+    return PLACES + OWNERS + further + DEVICES + QUEUES + GANGS + AUTOSCALING
 
 
 class Watcher:

@@ -55,7 +55,8 @@ class Owners:
         key = (obj.kind, obj.metadata.name)
         if obj.kind == "HelmRelease" and isinstance(obj, OwnerObject):
             return self._update_release(obj, deleted=deleted)
-        earlier = self._objects.get(namespace, {}).get(key)
+        slot = _slot(key, obj.api_version if isinstance(obj, OwnerObject) else "")
+        earlier = self._objects.get(namespace, {}).get(slot)
         if deleted and (earlier is None or earlier.metadata.uid != obj.metadata.uid):
             return []
         changed = [(namespace, key)]
@@ -65,12 +66,12 @@ class Owners:
             if not self._autoscalers[target]:
                 del self._autoscalers[target]
         if deleted:
-            del self._objects[namespace][key]
+            del self._objects[namespace][slot]
             if not self._objects[namespace]:
                 del self._objects[namespace]
             return changed
         obj.metadata.resource_version = ""  # so that a change to the status alone compares as none
-        self._objects[namespace][key] = obj
+        self._objects[namespace][slot] = obj
         if isinstance(obj, Scalable) and (target := _target_of(obj)):
             changed.append(target)
             self._autoscalers.setdefault(target, {})[key] = obj
@@ -149,7 +150,7 @@ class Owners:
         links: dict[Key, tuple[OwnerReference, Object | None]] = {}
         named = pod.controller
         while named and (key := (named.kind, named.name)) not in links:
-            obj = objects.get(key)
+            obj = objects.get(_slot(key, named.api_version))
             if isinstance(obj, OwnerObject) and not same_group(obj.api_version, named.api_version):
                 obj = None
             links[key] = named, obj
@@ -159,6 +160,11 @@ class Owners:
     def _known(self, pod: Object, keys: list[Key]) -> list[Object]:
         objects = self._objects.get(pod.metadata.namespace, {})
         return [objects[key] for key in keys if key in objects]
+
+
+def _slot(key: Key, api_version: str) -> Key:
+    """Volcano's Jobs are watched beside Kubernetes', and one of each may have the same name."""
+    return (api_version, key[1]) if api_version.startswith("batch.volcano.sh/") else key
 
 
 def _target_of(obj: Object | None) -> tuple[str, Key] | None:

@@ -14,6 +14,7 @@ from schemas.settings.owner_kinds import OwnerKind
 INFERENCE_SERVICE = "serving.kserve.io/inferenceservice"  # a label of its pods
 KSERVE_COMPONENTS = ("predictor", "transformer", "explainer")
 CONCURRENCY, DRIFT_DETECTION = "spec.concurrencyPolicy", "spec.driftDetection.mode"
+BACKOFF_LIMIT, FAILED_PODS = "spec.backoffLimit", "status.failed"
 CLAIMS = "spec.persistentVolumeClaimRetentionPolicy"
 GCS = "spec.gcsFaultToleranceOptions"
 SERVE_CONFIG = "spec.serveConfigV2"
@@ -25,6 +26,7 @@ _MARKS = EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
 # Beside those that the table of kinds names.
 _READ = {
     "CronJob": [CONCURRENCY],
+    "Job": [BACKOFF_LIMIT, FAILED_PODS],
     "HelmRelease": [DRIFT_DETECTION],
     "StatefulSet": [
         *(f"{CLAIMS}.whenScaled", f"{CLAIMS}.whenDeleted"),

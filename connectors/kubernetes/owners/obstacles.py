@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from connectors.kubernetes.bound_pods import protected_until_ms
+from connectors.kubernetes.gangs.volcano import VolcanoJob
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT
 from connectors.kubernetes.objects import Object, PodObject
 from connectors.kubernetes.owners.chain import Owners, exemption_of
@@ -41,6 +42,8 @@ def of_owner(
     """`kind` is the owner's entry in the table. Of an object that has not been seen, nothing is assumed."""
     if owner.kind == "Pod":
         return
+    if any(isinstance(each, VolcanoJob) and not each.survives_restart for each in lineage):
+        yield Bar("no_retries", "its Volcano Job has used its retries, so a resume would fail it")
     if kind is None or not kind.can_stop:
         yield unknown_owner(owner)
     if kind is None:

@@ -59,7 +59,7 @@ def test_the_manual_grants_exactly_what_is_checked(everything_on):
     checked = {duty.name: {need.right for need in duty.needs} for duty in duties(everything_on, list(Role))}
     (sources,), (karpenter,) = documented_rules("sources.md"), documented_rules("karpenter.md")
     reading, acting = documented_rules("owners.md")
-    watched = checked.pop("rbac.kubernetes") | checked.pop("rbac.owners")
+    watched = checked.pop("rbac.kubernetes") | checked.pop("rbac.owners") | checked.pop("rbac.gangs")
     assert watched | checked.pop("rbac.metrics-api") == rights_in(sources)
     assert checked == {
         "rbac.karpenter": rights_in(karpenter),

@@ -37,6 +37,11 @@ The rules of each role. A test holds them equal to what `fallow doctor` asks for
 - apiGroups: [kueue.x-k8s.io]
   resources: [topologies, resourceflavors, cohorts, clusterqueues, localqueues, workloads]
   verbs: [list, watch]
+- {apiGroups: [scheduling.volcano.sh, scheduling.run.ai], resources: [podgroups, queues], verbs: [list, watch]}
+- {apiGroups: [topology.volcano.sh], resources: [hypernodes], verbs: [list, watch]}
+- {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [list, watch]}
+- {apiGroups: [kai.scheduler], resources: [topologies], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
 {{- if include "fallow.roles" . | fromJsonArray | has "dashboard" }}
 - {apiGroups: [metrics.k8s.io], resources: [nodes, pods], verbs: [list]}
 {{- end }}
