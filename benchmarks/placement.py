@@ -127,7 +127,11 @@ def simulate_jobs(chance: random.Random) -> Iterator[PendingPod | Workload]:
             )
         launcher = [PodSet("launcher", 1, Needs(_requests(0, 1000, 1024)))] if chance.random() < 0.2 else []
         yield Workload(
-            **name, queue=chance.choice(list(_QUEUES)), pod_sets=(workers, *launcher), state="pending"
+            **name,
+            queue=chance.choice(list(_QUEUES)),
+            pod_sets=(workers, *launcher),
+            state="pending",
+            waits_for="room",
         )
 
 

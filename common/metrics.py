@@ -114,6 +114,12 @@ ACTIONS = Metric(
     "counter", "fallow_reaper_actions_total", ("action", "outcome"), "Actions taken, and actions undone."
 )
 REFUSALS = Metric("counter", "fallow_reaper_refusals_total", ("reason",), "Refusals told as events.")
+DEMAND_OUTCOMES = Metric(
+    "counter",
+    "fallow_reaper_demand_outcomes_total",
+    ("outcome", "reason"),
+    "Reclaims on demand, by whether the job then started.",
+)
 PAUSED = Metric("gauge", "fallow_reaper_paused", (), "1 while it is paused, for whatever reason.")
 BREAKER = Metric("gauge", "fallow_reaper_breaker_tripped", (), "1 while it is the breaker that pauses it.")
 

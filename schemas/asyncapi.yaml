@@ -237,6 +237,22 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: json/events.actions.v1.json#/$defs/ActionRestored
+      ActionServed:
+        name: fallow.action.served
+        contentType: application/cloudevents+json
+        summary: The job that the workload was reclaimed for has started.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.actions.v1.json#/$defs/ActionServed
+      ActionMissed:
+        name: fallow.action.missed
+        contentType: application/cloudevents+json
+        summary: The job that the workload was reclaimed for has not started, five minutes after its pods have gone.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.actions.v1.json#/$defs/ActionMissed
     bindings:
       kafka:
         partitions: 1

@@ -327,6 +327,22 @@ tests:
                 A policy may be too eager, or a GitOps controller may be fighting it. See `fallow tail --type
                 action`.
 
+  - name: A job that was withdrawn is no fault
+    interval: 1m
+    input_series:
+      - {series: 'fallow_reaper_demand_outcomes_total{cluster="prod",outcome="served",reason="started"}', values: 0+1x20}
+      - {series: 'fallow_reaper_demand_outcomes_total{cluster="prod",outcome="missed",reason="gone"}', values: 0+1x20}
+      - {series: 'fallow_reaper_demand_outcomes_total{cluster="prod",outcome="missed",reason="no_room"}', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: FallowReclaimMissed, exp_alerts: []}
+      - eval_time: 15m
+        alertname: FallowReclaimMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: prod, reason: no_room}
+            exp_annotations:
+              summary: A workload in prod was reclaimed for a job that did not start, no_room.
+              action: '`fallow tail --json --type action.missed --from-start` gives the job, and advice.'
+
   - name: One rate limit passes
     interval: 1m
     input_series:

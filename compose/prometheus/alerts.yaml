@@ -176,6 +176,13 @@ groups:
           summary: People in {{ $labels.cluster }} keep undoing what the reaper does.
           action: A policy may be too eager, or a GitOps controller may be fighting it. See `fallow tail --type action`.
 
+      - alert: FallowReclaimMissed
+        expr: sum by (cluster, reason) (increase(fallow_reaper_demand_outcomes_total{outcome="missed",reason!="gone"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A workload in {{ $labels.cluster }} was reclaimed for a job that did not start, {{ $labels.reason }}.
+          action: '`fallow tail --json --type action.missed --from-start` gives the job, and advice.'
+
       # Retries are at most five minutes apart, unless the server asks for more.
       - alert: FallowChatFailing
         expr: sum by (cluster, service) (increase(fallow_chat_failures_total[10m])) > 0

@@ -33,7 +33,7 @@ class Known(NamedTuple):
     until_ms: int
     fleet: FleetFold
     node: NodeState | None  # as its node fold has it
-    history: list[ActionEvent]  # of its workload
+    history: list[ActionEvent]  # of its workload, and of those that were to make room for it
     is_live: bool
     edits: Edits
     notes: Sequence[str] = ()
@@ -75,7 +75,8 @@ async def _gather(bus: Bus, settings: Settings, namespace: str, name: str) -> Kn
                 is_ours = (about.owner.kind, about.owner.name) == owner or any(
                     each.name == name for each in about.pods
                 )
-                if about.namespace == namespace and is_ours and seen.add(event.id):
+                is_for_it = (job := about.for_job) and (job.namespace, job.name) == (namespace, name)
+                if ((about.namespace == namespace and is_ours) or is_for_it) and seen.add(event.id):
                     history.append(event)
     edits = Edits(settings)
     async for record in ControlReader(bus, topics, lambda _: None).new_records():

@@ -8,7 +8,7 @@ from common.errors import FallowError
 from common.times import MINUTE_MS, Duration, ceil_to, format_time
 from fallow.explain.evidence import evidence_of
 from fallow.explain.sources import Known
-from schemas.events.actions import Step
+from schemas.events.actions import ActionMissed, Step
 from schemas.events.idle import OpenFinding
 from schemas.records.objects import key_of
 from schemas.records.ownership import workload_key
@@ -51,6 +51,7 @@ def story_of(known: Known, settings: Settings) -> Story:
     key, cluster, reclaim = key_of(known.namespace, known.name), known.fleet.cluster, known.fleet.reclaim
     history = [
         f"{each.time}  {each.type_name().rpartition('.')[2]:<8}  {each.data.summary}"
+        + f" {each.data.advice}" * bool(isinstance(each, ActionMissed) and each.data.advice)
         for each in known.history
     ]
     story = Story(
@@ -105,6 +106,9 @@ def _why_no_story(known: Known, key: str) -> str:
     if pending := cluster.pending_pods.get(key):
         stranded = known.fleet.stranded.open.get(pending.uid)
         return stranded.summary if stranded else f"{key} is waiting for a node, and is not stranded."
+    if workload := cluster.workloads.get(key):
+        stranded = known.fleet.stranded.open.get(workload.uid)
+        return stranded.summary if stranded else f"{key} is a Kueue Workload, and is {workload.state}."
     if known.history:
         return f"{key} has ended."
     raise FallowError(f"no pod {key} is running or waiting for GPUs as of {format_time(known.until_ms)}.")

@@ -12,6 +12,8 @@ from schemas.settings.policies import Rule
 
 Step = Literal["notify", "share", "reclaim"]
 Trigger = Literal["time", "demand", "request"]
+# Why a job has not started, though a workload was reclaimed for it.
+Miss = Literal["not_retried", "no_room", "quota", "not_released", "held", "unschedulable", "gone"]
 # Reasons of refusals that come after the reaper has written to the cluster.
 NO_EFFECT, STILL_TERMINATING = "no_effect", "still_terminating"
 
@@ -120,6 +122,18 @@ class ActionRestored(CloudEvent, tag="fallow.action.restored"):
     data: Action
 
 
+class ActionServed(CloudEvent, tag="fallow.action.served"):
+    """The job that the workload was reclaimed for has started."""
+
+    data: Action
+
+
+class ActionMissed(CloudEvent, tag="fallow.action.missed"):
+    """The job that the workload was reclaimed for has not started, five minutes after its pods have gone."""
+
+    data: Action
+
+
 ActionEvent = (
     ActionWarned
     | ActionPlanned
@@ -129,4 +143,6 @@ ActionEvent = (
     | ActionRefused
     | ActionReverted
     | ActionRestored
+    | ActionServed
+    | ActionMissed
 )

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from common.times import DAY_MS, parse_time
-from schemas.events.actions import NO_EFFECT, Action, ActionEvent
+from schemas.events.actions import NO_EFFECT, Action, ActionEvent, ActionMissed, ActionServed
 from schemas.events.consolidation import ConsolidationAdvice, ConsolidationBlocked, ConsolidationEvent
 from schemas.events.idle import IS_LOW_USE, IdleClosed, IdleEvent, OpenFinding
 from schemas.events.stranded import StrandedClosed, StrandedEvent
@@ -28,6 +28,8 @@ class ShownSpell(Struct):
     began_ms: int
     changed_ms: int
     trouble: str = ""  # what went wrong once the reaper had written to the cluster
+    outcome: list[str] = field(default_factory=list)  # in words, whether the job that it was for has started
+    is_missed: bool = False
 
 
 class ShownWorkload(Struct):
@@ -69,6 +71,12 @@ class ChatState:
         stage = event.type_name().rpartition(".")[2]
         key = workload_key(action.namespace, action.owner)
         workload = self.workloads.get(key, ShownWorkload())
+        if isinstance(event, ActionServed | ActionMissed):
+            if shown := workload.spells.get(action.spell):
+                shown.outcome = list(filter(None, [action.summary, action.advice]))
+                shown.is_missed = isinstance(event, ActionMissed)
+                self.workloads[key] = workload
+            return
         if action.spell not in workload.spells:  # nothing closes a `withheld`, but a later spell replaces it
             workload.spells = {
                 name: each

@@ -162,10 +162,12 @@ class WorkloadNotices:
         if not notice.lines:
             notice.title += f" was {_DONE.get(action.action, 'acted on')}"
         notice.lines.append(f"{moment(spell.changed_ms, self._zone)}: {action.summary}")
-        notice.lines += filter(None, [spell.trouble])
+        notice.lines += filter(None, [spell.trouble, *spell.outcome])
         if spell.changed_ms >= self._began_ms:
             notice.news.add(mark(action.spell, "applied"))
             notice.news |= {mark(action.spell, spell.trouble)} if spell.trouble else set()
+            # Its owner has lost it for nothing, and may want it back.
+            notice.alarms |= {mark(action.spell, "missed")} if spell.is_missed else set()
         if not _is_reversible(action):
             return
         request, spells = self._state.restores.get(key), self._state.workloads[key].spells.values()

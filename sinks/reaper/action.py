@@ -13,7 +13,7 @@ from connectors.kubernetes.api.client import REQUEST_ERRORS, ApiError
 from schemas.events.actions import Action
 from schemas.records.ownership import Owner
 from sinks.reaper.budgets import check_budgets
-from sinks.reaper.checks import check_ownership, check_still_waiting, find_workload
+from sinks.reaper.checks import check_outranked, check_ownership, check_still_waiting, find_workload
 from sinks.reaper.cpu import check_cpu
 from sinks.reaper.kube_events import event_name, post_event
 from sinks.reaper.live import EVENTS, PODS, LiveNamespace, LiveObject
@@ -73,6 +73,7 @@ async def prepare(
         receipts_on(field_patch.object)  # refuses to write over one from a newer Fallow
     if job := action.for_job:
         await check_still_waiting(job, LiveNamespace(namespace.api, namespace.settings, job.namespace))
+        await check_outranked(action, job, workload, namespace)
     await check_budgets(action, workload, namespace, stopping)
     # Also for a move to the shared pool, which restarts the pods and so ends their work all the same.
     if "skip_cpu_check" not in action.rule.consents:

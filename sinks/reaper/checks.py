@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from common.times import MINUTE_MS, format_time
+from connectors.kubernetes.api.client import ApiError
 from connectors.kubernetes.dra.holdings import may_claim
 from connectors.kubernetes.kueue.objects import WorkloadObject
 from connectors.kubernetes.kueue.reasons import why_no_release_helps
@@ -90,6 +91,26 @@ def _quiet_ms(action: Action) -> int:
     rule = action.rule
     after_ms = rule.share_after_ms if action.action == "share" else rule.reclaim_after_ms
     return after_ms if after_ms and action.trigger == "time" else rule.window_minutes * MINUTE_MS
+
+
+async def check_outranked(
+    action: Action, job: WaitingJob, workload: LiveWorkload, namespace: LiveNamespace
+) -> None:
+    """A pod's priority is fixed, but its Kueue Workload's can be raised while it runs."""
+    try:
+        queued = await namespace.all(WORKLOADS)
+    except ApiError as error:
+        if error.status != 403:  # else Fallow knows of no Workload at all
+            raise
+        return
+    owners = {each.metadata.uid for pod in workload.pods for each in workload.owners.lineage(pod)}
+    for each in queued:
+        is_own = any(owner["uid"] in owners for owner in each.at("metadata", "ownerReferences") or ())
+        if (
+            is_own
+            and (priority := each.at("spec", "priority") or 0) >= job.priority + action.rule.equal_priority
+        ):
+            raise Refusal("priority", f"its {each} has priority {priority}, and the job has {job.priority}")
 
 
 async def check_still_waiting(job: WaitingJob, namespace: LiveNamespace) -> None:

@@ -13,8 +13,9 @@ from common.times import DAY_MS, MINUTE_MS, SECOND_MS, floor_to, format_time, pa
 from connectors.bus.reader import last_watermark_ms
 from connectors.clock import now_ms
 from connectors.kubernetes.api.client import REQUEST_ERRORS, ApiError, Kubernetes
+from schemas.events.actions import Action
 from schemas.records.control import Declined, Delivered
-from schemas.records.ownership import workload_key
+from schemas.records.ownership import workload_key, workload_title
 from schemas.settings.config import Settings
 from sinks.reaper.action import PreparedAction, already_done, prepare
 from sinks.reaper.activity import check_activity
@@ -208,6 +209,7 @@ class Reaper:
         prepared = await self._prepare(spell, attempts)
         if not await is_switched_on(self._look(action.namespace)):
             raise Refusal("switched_off", "its namespace no longer matches reaper.namespace_selector")
+        await self._check_rest_of_plan(action)
         # The cluster may have been slow to answer, and somebody may have pressed a button meanwhile.
         await self._refresh()
         await check_activity(action, self._bus, self._settings, self._watermark_ms, self._clock())
@@ -228,6 +230,32 @@ class Reaper:
             raise
         self._doubts_ms.pop(action.spell, None)
         await self._outcomes.expect(action, prepared.did, acted_ms)
+
+    async def _check_rest_of_plan(self, action: Action) -> None:
+        """Half of a job's victims would make no room, so none is stopped unless all the others can be."""
+        memory, underway = self._memory, self._outcomes.underway
+        rest = {
+            key: spell
+            for key, spell in memory.open.items()
+            if action.for_job and spell.action.for_job == action.for_job
+            if key != action.spell and key not in underway
+        }
+        acted = memory.applied + [(self._turn_ms, each.action.namespace) for each in underway.values()]
+        acted.append((self._turn_ms, action.namespace))
+        for key, spell in rest.items():
+            other = spell.action
+            try:
+                if not self._awaits_answer(spell):
+                    raise Refusal("others_stay", "it is not due, or has been refused")
+                self._check_gates(spell)
+                check_caps(other.namespace, acted, self._settings, self._turn_ms)
+                await self._prepare(spell, self._attempts.get(key) or _Attempts())
+                await check_activity(other, self._bus, self._settings, self._watermark_ms, self._clock())
+            except (Refusal, *CLUSTER_ERRORS) as error:
+                name = workload_title(other.namespace, other.owner)
+                why = f"the job also needs the GPUs of {name}, which stays: {Refusal.of(error).why}"
+                raise Refusal("others_stay", why) from error
+            acted.append((self._turn_ms, other.namespace))
 
     async def _lapse(self, spell: SpellState, why: str) -> None:
         action, now = spell.action, self._clock()

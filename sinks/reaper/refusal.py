@@ -6,7 +6,7 @@ from schemas.events.actions import NO_EFFECT, STILL_TERMINATING
 # From an object of a shape that nobody expected, which must not end the process.
 SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 # These often clear within seconds, so they are told only once they have lasted.
-BRIEF = ("pipeline_behind", "not_warned", "lead_time", "conflict", "unmeasured", "api_error")
+BRIEF = ("pipeline_behind", "not_warned", "lead_time", "conflict", "unmeasured", "api_error", "others_stay")
 # These would stop an action on any other workload too, so it is no use to look for another.
 FLEET_WIDE = (
     "switched_on",
@@ -18,6 +18,7 @@ FLEET_WIDE = (
     "lead_time",
     "api_error",
     "not_needed",
+    "others_stay",
 )
 # These take no request to check, and clear for many at once.
 QUEUED = ("pipeline_behind", "paused", "breaker", "hourly_cap", "namespace_cap")
@@ -25,7 +26,7 @@ REASONS = (
     *FLEET_WIDE,
     *("namespace_cap", "backing_off", "gone", "owner_changed", "other_pods", "snoozed", "standby", "system"),
     *("no_consent", "unknown_owner", "not_shareable", "unsafe", "already_stopped", "ambiguous", "budget"),
-    *("in_use", "cpu_busy", "no_cpu_metrics", "gpu_busy", "unmeasured", "point_readings"),
+    *("priority", "in_use", "cpu_busy", "no_cpu_metrics", "gpu_busy", "unmeasured", "point_readings"),
     *("forbidden", "rejected", "unreadable"),
     *("conflict", "dry_run", "switched_off", "lapsed", "not_restored", NO_EFFECT, STILL_TERMINATING),
 )

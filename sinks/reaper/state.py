@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 
@@ -19,12 +19,15 @@ from schemas.events.actions import (
     ActionApplied,
     ActionClosed,
     ActionEvent,
+    ActionMissed,
     ActionPlanned,
     ActionRefused,
     ActionRestored,
     ActionReverted,
+    ActionServed,
     ActionWarned,
     ActionWithheld,
+    Miss,
 )
 from schemas.records.control import (
     Acted,
@@ -57,6 +60,7 @@ class SpellState:
     has_woken: bool = False  # the fold closed it because the workload got back to work
     applied_ms: int | None = None
     undone: bool = False
+    has_outcome: bool = False  # the fold has said whether its job started
     refused_ms: dict[str, int] = field(default_factory=dict)  # when each reason was told
 
     @property
@@ -104,6 +108,10 @@ class ReaperState:
         self._control = ControlReader(bus, topics, lambda letter: log.warning("not read: %s", letter))
         self._control_end = 0
         self._actions_offset = 0
+        self._has_caught_up = False  # what was told before the start is not counted again
+        metrics.DEMAND_OUTCOMES.expect("served", "started")
+        for reason in get_args(Miss):
+            metrics.DEMAND_OUTCOMES.expect("missed", reason)
 
     async def catch_up(self) -> None:
         """Reads both topics to their ends. It asks first, since a fetch that finds nothing is slow."""
@@ -113,6 +121,7 @@ class ReaperState:
                 for offset, _, value in messages:
                     self._read(offset, value)
                     self._actions_offset = offset + 1
+        self._has_caught_up = True
         if self._control_end < (end := await self._bus.end_offset(self._topics.control, 0)):
             async for record in self._control.new_records():
                 self._hear(record)
@@ -198,6 +207,10 @@ class ReaperState:
                 self.applied.append((time_ms, action.namespace))
                 if action.owner.kind != "Pod" and not spell.undone:
                     self.standing[key] = spell
+            case ActionServed() | ActionMissed() if not spell.has_outcome:
+                spell.has_outcome = True
+                if self._has_caught_up and "dry_run" not in spell.refused_ms:
+                    metrics.DEMAND_OUTCOMES.add(event.type_name().rpartition(".")[2], action.reason)
             case ActionReverted() | ActionRestored():
                 spell.undone = True
                 self.open.pop(key, None)

@@ -16,7 +16,7 @@ MOST_ENTRIES = 50_000
 
 _order = attrgetter("time_ms", "rank", "id")
 # Of one minute, the older steps of a spell come first.
-_RANKS = {"closed": -1, "planned": 1, "refused": 2, "applied": 3}
+_RANKS = {"closed": -1, "planned": 1, "refused": 2, "applied": 3, "served": 4, "missed": 4}
 
 
 class LogEntry(Struct, kw_only=True, gc=False):
@@ -52,7 +52,9 @@ class Log:
                 time_ms=parse_time(event.time),
                 type=kind,
                 rank=_RANKS.get(kind, 0),
-                summary=action.summary,
+                summary=f"{action.summary} {action.advice}"
+                if kind == "missed" and action.advice
+                else action.summary,
                 action=action.action,
                 reason=action.reason,
                 namespace=action.namespace,

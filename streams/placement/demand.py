@@ -16,8 +16,10 @@ from schemas.records.scheduling import (
     GPU,
     HOSTNAME,
     LEVEL_PRESETS,
+    Needs,
     PodSet,
     Requirement,
+    Selector,
     selector_of,
     tolerated,
 )
@@ -30,7 +32,7 @@ class Demand(NamedTuple):
     kind: JobKind
     name: str
     uid: str
-    parts: list[Part]  # those with the most GPUs first
+    parts: list[Part]  # in the order in which they are placed
     namespace: str = ""
     team: str = ""
     priority: int = 0
@@ -38,6 +40,7 @@ class Demand(NamedTuple):
     unmodelled: tuple[str, ...] = ()
     standing: int = 0
     held: bool = False  # Kueue would not admit it if there were room
+    undecided: bool = False  # its scheduler has not said what it lacks, or is making room by itself
 
     @property
     def key(self) -> str:
@@ -119,7 +122,7 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     unmodelled = [each for pod_set in pod_sets for each in pod_set.needs.unmodelled]
     groups = [each.group for each in pod_sets if each.group]
     unmodelled += [f"pod set group {group}, whose pods differ" for group in groups if groups.count(group) > 1]
-    for pod_set in sorted(pod_sets, key=_most_gpus_first):
+    for pod_set in pod_sets:
         flavors = _flavors(cluster, workload, pod_set)
         if flavors is None:
             unmodelled.append("its queue's flavors and quota, which are not known")
@@ -127,6 +130,9 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
         else:
             nowhere = replace(pod_set, needs=replace(pod_set.needs, affinity=()))
             parts.append(list(_on_flavors(cluster, pod_set, flavors)) or [gang_of(nowhere)])
+    # Kueue gives out places in the order of the pod sets. Elsewhere nobody knows the order.
+    parts.sort(key=lambda part: (0, 0) if part[0].topology else (1, _most_gpus_first(part[0].pod_set)))
+    unmodelled += _where_kueue_may_differ(pod_sets, parts)
     return Demand(
         kind="workload",
         name=workload.name,
@@ -138,7 +144,21 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
         since_ms=workload.queued_ms,
         unmodelled=tuple(dict.fromkeys(unmodelled)),
         standing=workload.standing,
+        undecided=workload.waits_for == "decision",
     )
+
+
+def _where_kueue_may_differ(pod_sets: list[PodSet], parts: list[Part]) -> Iterator[str]:
+    gangs = [gang for part in parts for gang in part]
+    if any(gang.topology and gang.topology[-1] != HOSTNAME for gang in gangs):
+        yield "a Topology without the host level, where Kueue pools a domain's nodes"
+    # Kueue moves all the pod sets on to their next flavors at once, so it misses some combinations.
+    if sum(len(part) > 1 for part in parts) > 1 and any(gang.topology for gang in gangs):
+        yield "several pod sets with a choice of flavors"
+    names = {gang.pod_set.name for gang in gangs if gang.topology}
+    placed = [each for each in pod_sets if each.name in names]
+    if any(each.slices or each.group not in ("", placed[-1].group) for each in placed[:-1]):
+        yield "the places that slices or a group leave to its later pod sets"
 
 
 def _with_groups_joined(pod_sets: list[PodSet]) -> list[PodSet]:
@@ -172,15 +192,25 @@ def _on_flavors(cluster: Cluster, pod_set: PodSet, flavors: list[Flavor]) -> Ite
         selector = needs.selector + selector_of(flavor.node_labels)
         flavored = replace(pod_set, needs=replace(needs, selector=selector, tolerations=tolerations))
         topology = cluster.topologies.get(flavor.topology)
-        if not tolerated(flavor.taints, tolerations):
+        if not (tolerated(flavor.taints, tolerations) and _suits(flavor, needs)):
             continue
         if topology and set(named) <= set(topology.levels):
-            gang = _on_path(flavored, topology.levels, topology.levels)
+            gang = _on_path(flavored, topology.levels, topology.levels)._replace(topology=topology.levels)
         elif not topology and (flavor.topology or not named):
             gang = gang_of(flavored, known_paths(cluster))
         else:  # Kueue refuses a flavor that lacks the level
             continue
         yield gang._replace(flavor=flavor.name, by_kueue=True)
+
+
+def _suits(flavor: Flavor, needs: Needs) -> bool:
+    """By the labels that the flavor has. Its nodes may have others."""
+
+    def holds(selector: Selector) -> bool:
+        labels = flavor.node_labels
+        return all(each.accepts(labels[each.key]) for each in selector if each.key in labels)
+
+    return holds(needs.selector) and (needs.affinity is None or any(map(holds, needs.affinity)))
 
 
 def _on_path(pod_set: PodSet, path: Path, labels_needed: Iterable[str]) -> Gang:

@@ -26,6 +26,7 @@ class Gang(NamedTuple):
     levels: Path  # every level that the pod set names is among them, and the host name is last
     flavor: str = ""
     by_kueue: bool = False  # which never uses a cordoned or unready node, whatever the pods tolerate
+    topology: Path = ()  # the levels of its flavor's Topology, if it is Kueue that gives out the places
 
     @property
     def required_depth(self) -> int:
@@ -90,6 +91,8 @@ def place(capacity: Capacity, gang: Gang, preference: ArrayLike | None = None) -
     depths = range(narrowest, gang.required_depth - 1, -1)
     if (top := next((depth for depth in depths if (rooms[depth] >= count).any()), None)) is None:
         return None
+    if gang.topology and preference is None and not gang.pod_set.slices:
+        return _kueues_seats(layout, gang, rooms, top)
 
     def ranks(depth: int) -> np.ndarray:
         if preference is None:
@@ -108,6 +111,27 @@ def place(capacity: Capacity, gang: Gang, preference: ArrayLike | None = None) -
             children = roomy[parents == parent]
             inner |= _share_out(pods, children, room, rank, largest_first=preference is None)
         shares = inner
+    return dict(sorted(shares.items()))
+
+
+def _kueues_seats(layout: Layout, gang: Gang, rooms: list[Ints], top: int) -> Seats:
+    """The very places that Kueue gives by default from v0.15. They decide whether the next pod set fits."""
+    count, slots = gang.pod_set.count, rooms[-1]
+    by_path = gang.domains(layout, len(rooms) - 2).in_order  # which is how Kueue breaks ties
+    nodes = by_path[slots[by_path] > 0]
+    if not top and not gang.pod_set.preferred:
+        # One node if any will do, and else the fullest first.
+        whole = nodes[slots[nodes] >= count]
+        shares = _share_out(count, whole if len(whole) else nodes, slots, slots, largest_first=False)
+        return dict(sorted(shares.items()))
+    shares = {_best(np.flatnonzero(rooms[top] >= count), rooms[top]): count}
+    # Each level shares all the pods out again, over the children of all the domains that were picked.
+    for depth in range(top + 1, len(rooms)):
+        nodes = nodes[np.isin(gang.domains(layout, depth - 1).of_node[nodes], list(shares))]
+        children = (
+            nodes if depth == len(gang.levels) else np.unique(gang.domains(layout, depth).of_node[nodes])
+        )
+        shares = _share_out(count, children, rooms[depth], rooms[depth], largest_first=True)
     return dict(sorted(shares.items()))
 
 

@@ -107,7 +107,10 @@ class Layout:
         return [int(node) for node in np.flatnonzero(self.selected(selector_of(labels)))]
 
     def domains(self, path: Path) -> Domains:
-        """The empty path is the whole cluster, and one that ends in the host name is single nodes."""
+        """The empty path is the whole cluster, and one that ends in the host name is single nodes.
+
+        Other domains are numbered in the order of their labels' values.
+        """
         if path not in self._domains:
             if not path:
                 keys = self.zeros()
@@ -115,7 +118,8 @@ class Layout:
                 keys = np.arange(len(self.hosts))
             else:
                 values, codes = self._label(path[-1])
-                keys = self.domains(path[:-1]).of_node * len(values) + codes
+                ranks = np.array([value or "" for value in values], dtype=object).argsort().argsort()
+                keys = self.domains(path[:-1]).of_node * len(values) + ranks[codes]
             _, first_node, of_node = np.unique(keys, return_index=True, return_inverse=True)
             in_order = np.argsort(of_node, kind="stable")
             starts = np.searchsorted(of_node[in_order], np.arange(len(first_node)))

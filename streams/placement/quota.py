@@ -1,15 +1,17 @@
 """Whether a Workload's queue has the quota for it, with what it may borrow from its cohort."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
-from schemas.records.objects import ClusterQueue, Cohort, Quota, Workload
+from schemas.records.objects import BoundPod, ClusterQueue, Cohort, Quota, Workload
 from streams.cluster.state import Cluster
 from streams.placement.demand import Demand
-from streams.placement.gangs import Gang
+from streams.placement.gangs import Gang, Part
 
 Member = ClusterQueue | Cohort
 Key = tuple[str, str]  # flavor and resource
+Usage = Counter[tuple[str, Key]]  # by ClusterQueue
 _DEEPEST = 32  # also ends a cycle of cohorts
 
 
@@ -17,16 +19,76 @@ class Quotas:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._available: dict[tuple[str, Key], int] = {}
+        self._present: Quotas | None = None  # as things are, if this one assumes a change
 
-    def blocks(self, workload: Workload, demand: Demand) -> bool | None:
+    def blocks(self, job: Demand) -> bool | None:
         """None if neither the queue nor Kueue's own message says."""
-        queue = self._cluster.queue_of(workload)
-        if workload.said_over_quota or queue is None:
-            return workload.said_over_quota or None
-        if not all(gang.flavor for part in demand.parts if part[0].pod_set.needs.gpus for gang in part):
+        workload = self._workload(job)
+        if workload and workload.said_over_quota:
+            return True
+        return self._lacks(queue, job) if (queue := self._queue(job)) else None
+
+    def allowed_parts(self, job: Demand) -> list[Part] | None:
+        """Each on the flavors where it has quota. None if it lacks quota."""
+        workload, queue = self._workload(job), self._queue(job)
+        # Kueue's word stands, unless the queue explains it and has changed since.
+        if (
+            workload
+            and workload.said_over_quota
+            and not (queue and (self._present or self)._lacks(queue, job))
+        ):
             return None
+        return None if queue and self._lacks(queue, job) else self.narrowed(job).parts
+
+    def narrowed(self, job: Demand) -> Demand:
+        """Room is of no use on a flavor that lacks quota. A part with quota nowhere keeps its flavors."""
+        if all(len(part) == 1 for part in job.parts) or not (queue := self._queue(job)):
+            return job
+        parts = [
+            [gang for gang in part if self._grant(queue, gang, Counter()) is not None] for part in job.parts
+        ]
+        return job._replace(parts=[own or part for own, part in zip(parts, job.parts, strict=True)])
+
+    def account_of(self, job: Demand) -> tuple[str, bool] | None:
+        """The same for jobs that have the same quota."""
+        workload = self._workload(job)
+        queue = workload and self._cluster.queue_of(workload)
+        return (queue.name if queue else "", workload.said_over_quota) if workload else None
+
+    def without(self, pods: Iterable[BoundPod]) -> "Quotas":
+        """Once their Workloads have given their quota back."""
+        workloads = {each.uid: each for each in map(self._cluster.workload_of, pods) if each}
+        return self._with_usage(self._usage - _usage_of(workloads.values())) if workloads else self
+
+    def less(self, job: Demand, gangs: Iterable[Gang]) -> "Quotas":
+        """Once the job has been admitted, with these as its parts."""
+        if not (queue := self._queue(job)):
+            return self
+        taken: Counter[Key] = Counter()
+        for gang in gangs:
+            taken += self._grant(queue, gang, taken) or Counter()
+        return self._with_usage(
+            self._usage + Counter({(queue.name, key): each for key, each in taken.items()})
+        )
+
+    def _with_usage(self, usage: Usage) -> "Quotas":
+        quotas = Quotas(self._cluster)
+        quotas._usage, quotas._present = usage, self._present or self
+        return quotas
+
+    def _workload(self, job: Demand) -> Workload | None:
+        return self._cluster.workloads[job.key] if job.kind == "workload" else None
+
+    def _queue(self, job: Demand) -> ClusterQueue | None:
+        """None also if its flavors are not known."""
+        workload = self._workload(job)
+        if workload and all(gang.flavor for part in job.parts if part[0].pod_set.needs.gpus for gang in part):
+            return self._cluster.queue_of(workload)
+        return None
+
+    def _lacks(self, queue: ClusterQueue, job: Demand) -> bool:
         assumed: Counter[Key] = Counter()
-        for part in demand.parts:
+        for part in job.parts:
             grants = (self._grant(queue, gang, assumed) for gang in part)
             if (grant := next((each for each in grants if each is not None), None)) is None:
                 return True
@@ -77,13 +139,17 @@ class Quotas:
         return whole, 0 if quota.lending_limit is None else max(0, whole - quota.lending_limit), used
 
     @cached_property
-    def _usage(self) -> Counter[tuple[str, Key]]:
-        usage: Counter[tuple[str, Key]] = Counter()
-        for workload in self._cluster.workloads.values():
-            for grant in workload.grants:
-                for resource, amount in grant.usage.items():
-                    usage[workload.cluster_queue, (grant.flavors.get(resource, ""), resource)] += amount
-        return usage
+    def _usage(self) -> Usage:
+        return _usage_of(self._cluster.workloads.values())
+
+
+def _usage_of(workloads: Iterable[Workload]) -> Usage:
+    usage: Usage = Counter()
+    for workload in workloads:
+        for grant in workload.grants:
+            for resource, amount in grant.usage.items():
+                usage[workload.cluster_queue, (grant.flavors.get(resource, ""), resource)] += amount
+    return usage
 
 
 def _quota(member: Member, key: Key) -> Quota:

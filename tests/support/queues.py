@@ -53,8 +53,9 @@ def pod_set(count, resources=None, *, name="main", spec=None, **topology_request
 
 
 def workload(name, *pod_sets, api=V1BETA2, status=None, owner=None, **spec):
+    """By default, Kueue has tried it and found no room."""
     spec = {"queueName": "main", "podSets": list(pod_sets)} | spec
-    return kube(api, "Workload", name, spec=spec, status=status or {}, owner=owner)
+    return kube(api, "Workload", name, spec=spec, status=refused() if status is None else status, owner=owner)
 
 
 def admitted(seats, time=None, *, api=V1BETA2, level=HOST, queue="main", flavor="gpu"):

@@ -10,7 +10,18 @@ from fallow.dashboard.responses.common import Freshness, Page, PageNumber, PageS
 
 MonthText = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", max_length=7)]
 ExportFormat = Literal["csv", "parquet", "xlsx", "focus"]
-ActionType = Literal["warned", "planned", "withheld", "closed", "applied", "refused", "reverted", "restored"]
+ActionType = Literal[
+    "warned",
+    "planned",
+    "withheld",
+    "closed",
+    "applied",
+    "refused",
+    "reverted",
+    "restored",
+    "served",
+    "missed",
+]
 RequestType = Literal["snoozed", "reclaim_requested", "restore_requested", "paused", "resumed", "edited"]
 
 

@@ -52,8 +52,8 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
 
     # Those that a node was launched for have the first call on it.
     for job in sorted(jobs + shapes, key=lambda job: not is_promised(job)):
-        diagnosis = survey.diagnose(job.parts)
-        over_quota = quotas.blocks(cluster.workloads[job.key], job) if job.kind == "workload" else None
+        job = quotas.narrowed(job)
+        diagnosis, over_quota = survey.diagnose(job.parts), quotas.blocks(job)
         verdict: Stranded | CloseReason
         cause: Cause = "shortage"
         if diagnosis.verdict == "fits":
@@ -62,7 +62,7 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
             verdict = "launching"
         elif diagnosis.verdict == "shortage":
             verdict = "shortage"
-        elif job.held:
+        elif job.held or job.undecided:
             verdict, cause = "held", "other"
         else:
             verdict, cause = (

@@ -74,6 +74,18 @@ async def test_one_message_follows_the_workload_from_warning_to_restore(world):
     assert (len(world.slack.messages), message.edits) == (1, 3)
 
 
+@pytest.mark.parametrize(("outcome", "posts"), [("served", 1), ("missed", 2)])
+async def test_the_owner_hears_whether_the_job_started_and_can_still_restore(world, outcome, posts):
+    action = await world.warn()
+    await world.run()
+    await world.emit(f"action.{outcome}", action | {"summary": "So it went.", "advice": "Do this."})
+    await world.emit("action.applied", action | {"summary": "Scaled to 0."})
+    await world.run()
+    message = world.slack.messages[-1]
+    assert all(words in message.text for words in ("Scaled to 0.", "So it went.", "Do this."))
+    assert (len(world.slack.messages), list(message.buttons)) == (posts, ["Restore"])
+
+
 async def test_a_later_step_and_a_later_spell_each_get_a_post_that_notifies(world):
     share = await world.warn(action="share", spell="share")
     await world.run()

@@ -192,7 +192,7 @@ def test_pod_sets_take_room_from_one_another():
     job = workload("lab/a", pod_set(1, {GPU: 2}, name="leader"), pod_set(2, {GPU: 3}, name="workers"))
     objects = [*racks([4, 8]), *queues(), pod("lab/idle", "n01", {GPU: 4}), job]
     stranded = verdict(*objects, idle=["lab/idle"])
-    assert (stranded.requested_gpus, stranded.placeable_gpus, stranded.unblock_exact) == (8, 6, False)
+    assert (stranded.requested_gpus, stranded.placeable_gpus, stranded.unblock_exact) == (8, 5, False)
     assert [step.pod for step in stranded.unblock] == ["idle"]
     assert sum(seat.pods for seat in stranded.placement.seats) == 3
 

@@ -48,7 +48,14 @@ def idle_rank(number):
 def events():
     pod_sets = (PodSet("workers", NODES * 7 // 8, WHOLE_NODE),)
     waiting = Workload(
-        time_ms=START_MS, sequence=1, uid="w", name="next", queue="", pod_sets=pod_sets, state="pending"
+        time_ms=START_MS,
+        sequence=1,
+        uid="w",
+        name="next",
+        queue="",
+        pod_sets=pod_sets,
+        state="pending",
+        waits_for="room",
     )
     records = [
         SETTINGS.fleet_rules(START_MS),

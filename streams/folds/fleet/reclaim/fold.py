@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from common.times import MINUTE_MS, parse_time
-from schemas.events.actions import Action, ActionEvent, Surge
+from schemas.events.actions import Action, ActionEvent, ActionPlanned, Surge
 from schemas.events.idle import IdleClosed, IdleEvent, IdleOpened
 from schemas.records.control import Declined, ReclaimNow, Snoozed
 from schemas.records.fleet import FindingRecord, RuleAssigned
@@ -20,6 +20,7 @@ from streams.cluster.pod_index import PodIndex
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster
 from streams.folds.fleet.reclaim import triggers
+from streams.folds.fleet.reclaim.outcomes import Outcomes
 from streams.folds.fleet.reclaim.spells import DueStep, Spells
 from streams.folds.fleet.reclaim.timers import Timers
 from streams.folds.fleet.reclaim.workloads import OwnedPods, QuietPod, workloads_of
@@ -36,10 +37,11 @@ class Reclaim(Struct):
     not_idle: Register[list[str]] = {}  # by workload, while some of its pods are quiet and some not
     worker_left_ms: dict[str, int] = field(name="stirred_ms", default_factory=dict)  # by workload
     spells: Spells = field(default_factory=Spells)
+    outcomes: Outcomes = field(default_factory=Outcomes)
 
     def is_busy(self) -> bool:
         """Whether time alone may bring a step."""
-        if self.spells.open or self.spells.withheld:
+        if self.spells.open or self.spells.withheld or self.outcomes.awaited:
             return True
         return bool(self.assigned) and any(
             self.assigned[uid].rule for uid in self.findings if uid in self.assigned
@@ -68,6 +70,8 @@ class Reclaim(Struct):
             self.not_idle, self.worker_left_ms = {}, {}
             cluster.drop_view(Timers)
             return []
+        outcomes = self.outcomes.follow(changes, cluster, self.spells, cluster.rules.cluster, end_ms)
+        not_for = {*launching, *self.outcomes.passed_over(end_ms)}
         timers = cluster.view(Timers)
         timers.add([*requests, *lapsed.values(), *(key for key, _ in snoozed ^ self._snoozed())])
         keys = self._worth_a_look(timers, changes, cluster, end_ms)
@@ -91,7 +95,7 @@ class Reclaim(Struct):
         due_steps = {
             **triggers.timed(workloads, end_ms),
             **triggers.requested(workloads, requests, self.spells, end_ms),
-            **triggers.demanded(offered, cluster, launching, self.spells, end_ms),
+            **triggers.demanded(offered, cluster, not_for, self.spells, end_ms),
         }
         for step_key, due in due_steps.items():
             if due.action.namespace in selected:
@@ -129,7 +133,10 @@ class Reclaim(Struct):
             timers.keep(
                 workload.key, due_ms or min(later_ms, default=None), rule.priority if rule.on_demand else None
             )
-        return events
+        for event in events:
+            if isinstance(event, ActionPlanned):
+                self.outcomes.expect(event.data, end_ms)
+        return events + outcomes
 
     def _snoozed(self) -> set[tuple[str, str]]:
         """The key of the workload of each snooze, with the snooze's id."""

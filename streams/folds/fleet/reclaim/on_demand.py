@@ -1,55 +1,23 @@
 """Picks the idle workloads to reclaim for jobs that wait, only where a job would then really start."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
 
-from msgspec.structs import replace
-
-from schemas.records.objects import BoundPod
 from streams.cluster.state import Cluster
 from streams.folds.fleet.reclaim.workloads import OwnedPods
-from streams.placement.capacity import Capacity
+from streams.placement.admission import Room, first_taker
 from streams.placement.demand import Demand
-from streams.placement.gangs import place_all
 from streams.placement.plans import unblock
-from streams.placement.quota import Quotas
 from streams.placement.releases import Releases, groups_of
 from streams.placement.survey import Survey
 
 MOST_JOBS = 100  # at the head of the queue
 
 
-class _Room(NamedTuple):
-    """What is free once the decisions so far are carried out, as the scheduler and as Kueue count it."""
-
-    plain: Capacity
-    by_kueue: Capacity
-
-    def of(self, job: Demand) -> Capacity:
-        return self.by_kueue if job.parts[0][0].by_kueue else self.plain
-
-    def without(self, pods: Iterable[BoundPod]) -> "_Room":
-        room = _Room(self.plain.copy(), self.by_kueue.copy())
-        for pod in pods:
-            if (node := room.plain.layout.index.get(pod.node)) is not None:
-                for capacity in room:
-                    capacity.take(node, pod.needs.requests, -1)
-        return room
-
-    def admit(self, job: Demand) -> bool:
-        """Gives the job its room, if there is any."""
-        attempt = place_all(self.of(job), job.parts)
-        for gang, seats in attempt.placed if attempt.stuck is None else ():
-            for node, pods in seats.items():
-                for capacity in self:
-                    capacity.take(node, gang.pod_set.needs.requests, pods)
-        return attempt.stuck is None
-
-
 def choose(
     cluster: Cluster,
     jobs: Sequence[Demand],
+    not_for: Collection[str],
     candidates: Sequence[OwnedPods],
     chosen_for: Mapping[str, str],
     now_ms: int,
@@ -59,38 +27,32 @@ def choose(
     `jobs` are in the scheduler's order. `chosen_for` has the job's UID for each workload that was picked
     before; those stand for as long as they still do the job, so that a warning does not wander.
     """
-    survey, quotas, planner = Survey(cluster, now_ms), Quotas(cluster), _Planner(chosen_for, now_ms)
-    leaving = [pod for pod in cluster.bound_pods.values() if pod.terminating]
-    room = _Room(survey.capacity, survey.unreserved).without(leaving)
+    room, planner = Room.coming(Survey(cluster, now_ms)), _Planner(chosen_for, now_ms)
     candidates = _that_free_their_gpus(candidates, cluster)
+    # One that has been refused though it seems to fit is kept out by what is not modelled, and takes nothing.
+    waiting = room.admit_all(
+        job for job in jobs if job.undecided or not (job.unmodelled and room.has_room(job))
+    )
     victims: dict[str, Demand] = {}
-    ahead: list[Demand] = []  # jobs without room, which the scheduler would try first
-    for job in islice(jobs, MOST_JOBS):
-        over_quota = job.kind == "workload" and quotas.blocks(cluster.workloads[job.key], job)
-        if place_all(room.of(job), job.parts).stuck is None:
-            if not over_quota:
-                room.admit(job)
+    for job in [job for job in waiting if job.uid not in not_for][:MOST_JOBS]:
+        if job.unmodelled or job.undecided:  # nobody knows that it would start
             continue
-        outranked = [
-            workload for workload in candidates if workload.key not in victims and _outranks(job, workload)
-        ]
-        for workloads in (
-            planner.plans(room.of(job), job, outranked) if _lacks_only_room(cluster, job) else ()
-        ):
-            after = room.without(member.pod for workload in workloads for member in workload.members)
-            for other in ahead:
-                after.admit(other)
-            if after.admit(job) and not (over_quota and _still_over_quota(cluster, job, workloads)):
+        outranked = [each for each in candidates if each.key not in victims and _outranks(job, each)]
+        place = next((place for place, other in enumerate(waiting) if other is job), None)
+        if not outranked or place is None or room.has_room(job):
+            continue
+        ahead, behind = waiting[:place], waiting[place + 1 :]
+        # Priorities order only one scheduler's jobs, and a lone pod is bound sooner than any gang.
+        first = ahead + [other for other in behind if job.kind not in ("pod", other.kind)]
+        for workloads in planner.plans(room, job, outranked):
+            pods = [member.pod for workload in workloads for member in workload.members]
+            after = room.without(pods)
+            admitted = {each.uid for each in first} - {each.uid for each in after.admit_all(first)}
+            if after.admit(job) and not first_taker(room, job, pods, ahead + behind):
                 room, victims = after, victims | {workload.key: job for workload in workloads}
+                waiting = room.admit_all(each for each in ahead + behind if each.uid not in admitted)
                 break
-        else:
-            ahead += [] if over_quota else [job]
     return victims
-
-
-def _lacks_only_room(cluster: Cluster, job: Demand) -> bool:
-    """With a constraint that is not modelled, or without Kueue's word, nobody knows that it would start."""
-    return not job.unmodelled and (job.kind != "workload" or cluster.workloads[job.key].waits_for == "room")
 
 
 def _that_free_their_gpus(workloads: Sequence[OwnedPods], cluster: Cluster) -> list[OwnedPods]:
@@ -122,10 +84,9 @@ class _Planner:
         self._now_ms = now_ms
         self._releases: dict[tuple[str, ...], Releases] = {}
 
-    def plans(
-        self, capacity: Capacity, job: Demand, workloads: Sequence[OwnedPods]
-    ) -> Iterator[list[OwnedPods]]:
+    def plans(self, room: Room, job: Demand, workloads: Sequence[OwnedPods]) -> Iterator[list[OwnedPods]]:
         """The least that will do of the earlier choice, then of the workloads up to each priority in turn."""
+        capacity, narrowed = room.of(job), room.quotas.narrowed(job).parts
         earlier = [workload for workload in workloads if self._chosen_for.get(workload.key) == job.uid]
         tiers = (
             [workload for workload in workloads if workload.standing <= top]
@@ -135,19 +96,7 @@ class _Planner:
             if (keys := tuple(workload.key for workload in allowed)) not in self._releases:
                 groups = [tuple(member.pod for member in workload.members) for workload in allowed]
                 self._releases[keys] = Releases(capacity.layout, groups, self._now_ms)
-            if released := {pod.uid for pod in unblock(capacity, job.parts, self._releases[keys]).pods}:
-                yield [workload for workload in allowed if workload.members[0].pod.uid in released]
-
-
-def _still_over_quota(cluster: Cluster, job: Demand, workloads: Collection[OwnedPods]) -> bool:
-    """Their own Kueue Workloads give their quota back. Kueue's word stands unless they explain it."""
-    waiting = replace(cluster.workloads[job.key], said_over_quota=False)
-    freed = {
-        each.uid
-        for workload in workloads
-        for member in workload.members
-        if (each := cluster.workload_of(member.pod))
-    }
-    rest = {key: each for key, each in cluster.workloads.items() if each.uid not in freed}
-    explained = Quotas(cluster).blocks(waiting, job)
-    return not explained or bool(Quotas(replace(cluster, workloads=rest)).blocks(waiting, job))
+            # On a flavor where it has no quota, the workloads may give theirs back.
+            for parts in [narrowed] + [job.parts] * (narrowed != job.parts):
+                if released := {pod.uid for pod in unblock(capacity, parts, self._releases[keys]).pods}:
+                    yield [workload for workload in allowed if workload.members[0].pod.uid in released]

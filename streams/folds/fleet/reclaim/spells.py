@@ -112,7 +112,7 @@ class Spells(Struct):
                     action, spell=spell.action.spell, due=spell.action.due, surge=surge_of(action)
                 )
                 told.append((ActionPlanned, wording.decision(decided)))
-        return [_event(kind, data, cluster, end_ms) for kind, data in told]
+        return [event_of(kind, data, cluster, end_ms) for kind, data in told]
 
     def void(
         self, step_keys: Set[str], why_void: Callable[[Action], str | None], cluster: str, end_ms: int
@@ -122,14 +122,14 @@ class Spells(Struct):
         for step_key, spell in self._open_in(step_keys):
             if reason := why_void(spell.action):
                 del self.open[step_key]
-                events.append(_event(ActionClosed, wording.closing(spell.action, reason), cluster, end_ms))
+                events.append(event_of(ActionClosed, wording.closing(spell.action, reason), cluster, end_ms))
         return events
 
     def _open_in(self, step_keys: Set[str]) -> list[tuple[str, Spell]]:
         return sorted((step_key, self.open[step_key]) for step_key in step_keys if step_key in self.open)
 
 
-def _event(kind: type[ActionEvent], data: Action, cluster: str, end_ms: int) -> ActionEvent:
+def event_of(kind: type[ActionEvent], data: Action, cluster: str, end_ms: int) -> ActionEvent:
     return kind(
         **envelope(kind, data.spell, f"{data.namespace}/{data.owner.name}", end_ms, cluster), data=data
     )

@@ -21,7 +21,7 @@ from streams.rules.obstacles import LOWER_PRIORITY, Obstacle
 WithRules = Sequence[tuple[OwnedPods, Rule]]
 
 _STEPS = "/notify/time", "/share/time", "/reclaim/time", "/reclaim/request", "/reclaim/demand"
-_OUTRANKS = Obstacle("priority", "its PriorityClass outranks the jobs that wait", LOWER_PRIORITY)
+_OUTRANKS = Obstacle("priority", "its priority outranks the jobs that wait", LOWER_PRIORITY)
 
 
 def step_key_of(workload: OwnedPods, step: Step, trigger: Trigger) -> str:
@@ -95,16 +95,17 @@ def requested(
 
 
 def demanded(
-    workloads: WithRules, cluster: Cluster, launching: Collection[str], spells: Spells, end_ms: int
+    workloads: WithRules, cluster: Cluster, not_for: Collection[str], spells: Spells, end_ms: int
 ) -> dict[str, DueStep]:
+    """`not_for` has the UIDs of jobs that nothing is reclaimed for. They may still take another's room."""
     offered = {
         step_key_of(workload, "reclaim", "demand"): (workload, rule)
         for workload, rule in workloads
         if rule.on_demand
         and (workload.clock_ms("reclaim", rule) or end_ms) + rule.window_minutes * MINUTE_MS <= end_ms
     }
-    jobs = [job for job in waiting_jobs(cluster) if job.uid not in launching] if offered else []
-    top = max((job.standing for job in jobs), default=0)
+    jobs = waiting_jobs(cluster) if offered else []
+    top = max((job.standing for job in jobs if job.uid not in not_for), default=0)
 
     def due_step(
         workload: OwnedPods, rule: Rule, obstacle: Obstacle | None, job: WaitingJob | None = None
@@ -135,7 +136,7 @@ def demanded(
             candidates.append(workload)
             if (spell := spells.open.get(step_key)) and spell.action.for_job:
                 chosen_for[workload.key] = spell.action.for_job.uid
-    victims = on_demand.choose(cluster, jobs, candidates, chosen_for, end_ms) if candidates else {}
+    victims = on_demand.choose(cluster, jobs, not_for, candidates, chosen_for, end_ms) if candidates else {}
     for step_key, (workload, rule) in offered.items():
         if job := victims.get(workload.key):
             due_steps[step_key] = due_step(

@@ -5,7 +5,7 @@ from decimal import Decimal
 from msgspec.structs import replace
 
 from common.times import SECOND_MS, format_time
-from schemas.events.actions import Action, ActionPod, Step, Trigger
+from schemas.events.actions import Action, ActionPod, Miss, Step, Trigger, WaitingJob
 from schemas.settings.policies import Rule
 from streams.folds.fleet.reclaim.workloads import MOST_PODS, OwnedPods
 from streams.rules.obstacles import Obstacle
@@ -22,6 +22,19 @@ _WHY_CLOSED = {
     "lapsed": "it was held up for too long",
     "switched": "the reaper has been switched on or off for its namespace",
 }
+_WHY_MISSED: dict[Miss, str] = {
+    "not_retried": "there was room for it, but its scheduler did not use it",
+    "no_room": "the room has been taken or lost",
+    "quota": "there is room for it, but no quota",
+    "not_released": "other pods that were to make room are still there",
+    "held": "its queue holds it back for something other than room",
+    "unschedulable": "it was admitted, but some of its pods find no node",
+    "gone": "it is no longer waiting",
+}
+_WAKE_KUEUE = (
+    "Kueue before v0.18.5, and v0.19.0, does not try again when a pod from outside Kueue ends. "
+    "To make it look again, change a node: kubectl annotate node {node} fallow/retry={spell} --overwrite"
+)
 
 
 def describe(workload: OwnedPods, step: Step, trigger: Trigger, rule: Rule, lead_ms: int) -> Action:
@@ -91,6 +104,24 @@ def closing(action: Action, why: Obstacle | str) -> Action:
     what = "notice" if action.action == "notify" else f"plan to {action.action}"
     about = f"The {what} {'about ' * (action.action == 'notify')}{_name(action)}"
     return replace(action, summary=f"{about} no longer holds: {words}.", reason=reason)
+
+
+def service(action: Action, job: WaitingJob) -> Action:
+    summary = f"{job.namespace}/{job.name} has started, now that {_name(action)} has made room."
+    return replace(action, summary=summary, reason="started")
+
+
+def miss(action: Action, job: WaitingJob, why: Miss, node: str) -> Action:
+    """`node` is one where the job had room."""
+    summary = (
+        f"{job.namespace}/{job.name} has not started, though {_name(action)} has gone: {_WHY_MISSED[why]}."
+    )
+    advice = None
+    if why == "not_retried" and job.kind == "workload":
+        advice = _WAKE_KUEUE.format(node=node, spell=action.spell)
+    elif why in ("not_retried", "held", "unschedulable"):
+        advice = f"To see what holds it back: kubectl describe {job.kind} {job.name} -n {job.namespace}"
+    return replace(action, summary=summary, reason=why, advice=advice)
 
 
 def _name(action: Action) -> str:

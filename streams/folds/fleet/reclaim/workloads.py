@@ -74,6 +74,7 @@ class OwnedPods:
     # Its other GPU pods, by UID: those that wait for a node, and those that terminate and may be at work.
     others: dict[str, str] = field(default_factory=dict)
     shares_workload: bool = False  # with another owner's pods, which Kueue would stop too
+    queue_priority: int = 0  # the highest that a queue gives its pods, which need not reach the pods
     worker_left_ms: int = 0  # when a pod that was not idle last left it
     snooze: Snooze | None = None
 
@@ -90,7 +91,8 @@ class OwnedPods:
     @cached_property
     def standing(self) -> int:
         """What a waiting job must outrank."""
-        return max(max(each.pod.priority, each.rule.priority if each.rule else 0) for each in self.members)
+        own = (max(each.pod.priority, each.rule.priority if each.rule else 0) for each in self.members)
+        return max(self.queue_priority, *own)
 
     @cached_property
     def active_ms(self) -> int:
@@ -182,6 +184,8 @@ def workloads_of(
         workload.members.append(Member(pod, ownership, quiet, rule))
         if pod.workload and has_many_owners(key_of(pod.namespace, pod.workload)):
             workload.shares_workload = True
+        if queued := cluster.workload_of(pod):
+            workload.queue_priority = max(workload.queue_priority, queued.priority)
         if ownership.snooze:
             every_snooze.append((key, ownership.snooze))
     for other, owner in others:

@@ -5,6 +5,7 @@ from msgspec import yaml
 
 from connectors.kubernetes.kueue.reasons import why_no_release_helps
 from connectors.kubernetes.parsing import parse_object
+from streams.placement.demand import waiting_jobs
 from tests.streams.folds.fleet.reclaim.cast import BARE, running
 from tests.support.objects import GPU, node
 from tests.support.queues import (
@@ -23,7 +24,7 @@ from tests.support.queues import (
     workload,
 )
 from tests.support.scene import at
-from tests.support.surveys import verdict, verdicts
+from tests.support.surveys import cluster_of, verdict
 
 NODES = [node("n1", 2), node("n2", 2)]
 IN_USE = f"insufficient unused quota for {GPU} in flavor gpu, 2 more needed"
@@ -91,14 +92,15 @@ def wide(name="wide", status=None, *, minute=-5, gpus=3, **spec):
 
 
 def held(*objects):
-    return {name for name, each in verdicts([*NODES, *objects]).items() if each == "held"}
+    """Those that take no room from the jobs behind them."""
+    return {job.name for job in waiting_jobs(cluster_of([*NODES, *objects]), held_too=True) if job.held}
 
 
 @pytest.mark.parametrize("status", [*LACKS_ROOM, *UNDECIDED, *HELD])
 def test_a_workload_goes_by_kueues_word(status):
     job = wide(status=status)
     found = verdict(*NODES, *queues([HOST]), job)
-    assert found == "held" if status in HELD else found.cause == "topology"
+    assert found.cause == "topology" if status in LACKS_ROOM else found == "held"
     assert bool(why_no_release_helps(parse_object(job))) == (status not in LACKS_ROOM)
 
 
@@ -137,7 +139,7 @@ def evicted(reason):
         (wide("other", refused(), minute=-9), {"wide"}),
         (wide("other", refused(), minute=-1), {"other"}),
         (wide("other", refused(), minute=-1, priority=1), {"wide"}),
-        (wide("other"), {"other"}),
+        (wide("other", {}), {"other"}),
         (wide("other", refused(no_flavor(UNCOVERED)), minute=-9), {"other", "wide"}),
         (wide("other", refused(no_flavor(IN_USE)), minute=-9, gpus=0), {"wide"}),
         (wide("other", refused(None, "Pending", requeued("False", -1)), minute=-9), {"other"}),
@@ -152,7 +154,7 @@ def test_under_strict_fifo_only_the_head_can_be_stranded(other, expected):
 
 
 def test_a_workload_that_kueue_passes_over_shares_the_fate_of_its_like():
-    jobs = wide("tried", refused(no_flavor(UNCOVERED))), wide("like"), wide("unlike", gpus=4)
+    jobs = wide("tried", refused(no_flavor(UNCOVERED))), wide("like", {}), wide("unlike", {}, gpus=4)
     assert held(*queues([HOST]), *jobs) == {"tried", "like"}
 
 
@@ -179,7 +181,7 @@ def split(scene):
 
 
 @pytest.mark.parametrize(
-    ("status", "strands", "reclaims"), [(refused(), True, True), ({}, True, False), (HELD[0], False, False)]
+    ("status", "strands", "reclaims"), [(refused(), True, True), ({}, False, False), (HELD[0], False, False)]
 )
 def test_only_kueues_word_for_room_leads_to_a_reclaim(split, status, strands, reclaims):
     split.add(wide(status=status, gpus=2, priority=9000))

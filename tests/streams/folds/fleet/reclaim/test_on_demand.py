@@ -2,9 +2,22 @@
 
 import pytest
 
-from tests.streams.folds.fleet.reclaim.cast import BARE, running, story
+from tests.streams.folds.fleet.reclaim.cast import BARE, deployment, running, story
 from tests.support.objects import GPU, kube
-from tests.support.queues import HOST, admitted, pod_set, queues, refused, waiting_pod, workload
+from tests.support.queues import (
+    HOST,
+    RACK,
+    admitted,
+    cluster_queue,
+    flavor,
+    local_queue,
+    pod_set,
+    queues,
+    refused,
+    topology,
+    waiting_pod,
+    workload,
+)
 
 URGENT = {"priority": 9000}
 
@@ -185,3 +198,100 @@ def test_a_jobs_victims_are_planned_together(scene):
         (14, "b"),
         (14, "c"),
     ]
+
+
+def queued(scene, name, *, node, gpus=1, priority=0, **more):
+    """An idle pod that Kueue has admitted."""
+    scene.add(workload(f"lab/{name}", pod_set(gpus), status=admitted({node: gpus}), priority=priority))
+    for index in range(gpus):
+        marks = {"kueue.x-k8s.io/workload": name}
+        running(scene, f"lab/{name}-{index}", node=node, first_card=index, annotations=marks, until=9, **more)
+
+
+@pytest.mark.parametrize(
+    ("priority", "told"), [(8999, ["warned", "planned"]), (9000, []), (10**6, ["withheld"])]
+)
+def test_a_victims_kueue_priority_counts_as_the_jobs_does(scene, priority, told):
+    for each in queues([HOST]):
+        scene.add(each)
+    scene.node("n1")
+    queued(scene, "old", node="n1", priority=priority)
+    scene.add(workload("lab/next", pod_set(1), **URGENT))
+    assert [each["type"] for each in scene.replay(end=9).told("action.")] == told
+
+
+def two_idle_on_one_node(scene, **metadata):
+    scene.node("n1", 2)
+    for index, name in enumerate("ab"):
+        running(scene, f"lab/{name}", node="n1", first_card=index, until=9, **metadata)
+
+
+@pytest.mark.parametrize(
+    ("resources", "victims"), [({GPU: 1}, ""), ({GPU: 2}, "ab"), ({GPU: 1, "cpu": 1}, "ab")], ids=str
+)
+def test_no_plan_whose_first_part_would_admit_another_job(scene, resources, victims):
+    two_idle_on_one_node(scene)
+    scene.add(waiting_pod("prod/next", {GPU: 2}))
+    scene.add(waiting_pod("other/small", resources), start=1)
+    assert planned(scene.replay(end=9)) == dict.fromkeys(victims, "next")
+
+
+@pytest.mark.parametrize(("gpus", "reclaims"), [(1, True), (2, False)])
+def test_one_owners_pods_end_one_by_one_too(scene, gpus, reclaims):
+    two_idle_on_one_node(scene, owner=deployment(scene))
+    scene.add(waiting_pod("prod/next", {GPU: gpus}))
+    scene.add(waiting_pod("other/small", {GPU: 1}, spec={"nodeSelector": {HOST: "n1"}}), start=1)
+    assert bool(planned(scene.replay(end=9))) is reclaims
+
+
+@pytest.mark.parametrize(
+    ("rival", "reclaims"),
+    [(workload("lab/small", pod_set(1)), True), (waiting_pod("other/small", {GPU: 1}), False)],
+    ids=["workload", "pod"],
+)
+def test_kueue_gives_a_workloads_places_back_at_once(scene, rival, reclaims):
+    for each in queues([HOST]):
+        scene.add(each)
+    scene.node("n1", 2)
+    queued(scene, "old", node="n1", gpus=2, owner=scene.add(kube("batch/v1", "Job", "lab/old")))
+    scene.add(workload("lab/next", pod_set(2), **URGENT))
+    scene.add(rival)
+    assert bool(planned(scene.replay(end=9))) is reclaims
+
+
+def test_a_lone_pod_is_bound_before_kueue_can_admit_a_job_of_any_priority(scene):
+    for each in queues([HOST]):
+        scene.add(each)
+    running(scene, "lab/a", until=9)
+    scene.add(workload("lab/next", pod_set(1), **URGENT))
+    scene.add(waiting_pod("other/small", {GPU: 1}))
+    assert planned(scene.replay(end=9)) == {}
+
+
+def test_two_jobs_do_not_count_on_the_same_quota(scene):
+    for each in queues([HOST], quotas={"gpu": 1}):
+        scene.add(each)
+    two_idle_on_one_node(scene)
+    for start, name in enumerate(["first", "second"]):
+        scene.add(workload(f"lab/{name}", pod_set(1), **URGENT), start=start)
+    assert list(planned(scene.replay(end=9)).values()) == ["first"]
+
+
+def test_room_is_made_on_a_flavor_that_has_the_quota(scene):
+    for name in "ab":
+        running(scene, f"lab/{name}", until=9)
+        scene.add(flavor(name, nodeLabels={HOST: f"n-{name}"}))
+    for each in (topology([HOST]), cluster_queue(quotas={"a": 0, "b": 1}), local_queue()):
+        scene.add(each)
+    scene.add(workload("lab/next", pod_set(1), **URGENT))
+    assert planned(scene.replay(end=9)) == {"b": "next"}
+
+
+@pytest.mark.parametrize(("levels", "reclaims"), [([RACK, HOST], True), ([RACK], False)])
+def test_nothing_is_stopped_where_kueue_pools_a_racks_nodes(scene, levels, reclaims):
+    for each in queues(levels):
+        scene.add(each)
+    scene.node("n1", labels={RACK: "a"})
+    running(scene, "lab/a", node="n1", until=9)
+    scene.add(workload("lab/next", pod_set(1), **URGENT))
+    assert bool(planned(scene.replay(end=9))) is reclaims
