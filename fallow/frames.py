@@ -47,12 +47,20 @@ def read_ledger(
         raise FallowError(f"{error}.") from None
 
     config = config or os.environ.get("FALLOW_CONFIG")
-    with opened(Path(config) if config else None, _text(ledger)) as (_, store):
+    with opened(Path(config) if config else None, _text(ledger)) as (settings, store):
         selection = selection_of(store, month, _text(start), _text(end), _listed(clusters))
-        with store.reading() as connection, closing(read_lines(connection, selection)) as batches:
+        with (
+            store.reading() as connection,
+            closing(read_lines(connection, store.calendar, selection, settings.ledger.overhead)) as batches,
+        ):
             lines = pl.concat(batch.select(_listed(columns)) for batch in batches)
-    # Arrow's types, since pandas has no decimals of its own.
-    return lines.to_pandas(use_pyarrow_extension_array=True) if frame == "pandas" else lines
+    return _for_pandas(lines) if frame == "pandas" else lines
+
+
+def _for_pandas(lines: pl.DataFrame) -> Any:
+    """Amounts are Python's decimals. Arrow's gain digits with each operation, and then refuse to go on."""
+    frame = lines.to_pandas(use_pyarrow_extension_array=True)
+    return frame.assign(**{each.name: each.to_pandas() for each in lines if each.dtype.is_decimal()})
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

@@ -123,7 +123,9 @@ async def write_outputs(
 
     `notes` say what was read. They come before the notes on dead letters, and `last_notes` after those.
     """
-    summary = Summary(done.settings.cluster, done.period, simulated=done.recording.is_simulated)
+    summary = Summary(
+        done.settings.cluster, done.period, done.recording.is_simulated, Totals(done.settings.ledger)
+    )
     own = Trial(done.period.end_ms)
     await _collect(done.bus, done.settings, done.scratch, summary, own, done.letters)
     done.letters.close()

@@ -41,10 +41,12 @@ def report_document(report: Report) -> dict[str, Any]:
             "cost_before": row.cost_before,
             "change": None if row.is_unpriced else row.change,
             "idle_cost": money_text(figures.idle_nanos),
+            "unmeasured_cost": money_text(figures.unmeasured_nanos),
             "overhead_cost": money_text(figures.overhead_nanos),
             "list_price_cost": money_text(figures.list_price_nanos),
             "adjusted_cost": money_text(figures.adjusted_nanos),
             "held_gpu_seconds": seconds_text(figures.held_microseconds),
+            "unmeasured_gpu_seconds": seconds_text(figures.unmeasured_microseconds),
             "unpriced_gpu_seconds": seconds_text(figures.unpriced_microseconds),
             "estimated_gpu_seconds": seconds_text(figures.estimated_microseconds),
             "provisional_gpu_seconds": seconds_text(figures.provisional_microseconds),
@@ -58,8 +60,10 @@ def report_document(report: Report) -> dict[str, Any]:
         "clusters": selection.clusters or None,
         "close": report.close and msgspec.to_builtins(report.close),
         "overhead": report.overhead,
+        "converted": report.converted,
         "doubts": report.doubts,
         "rows": [described(row) for row in report.rows],
+        "emptied": [described(row) for row in report.emptied],
         "totals": [described(row) for row in report.totals],
     }
 
@@ -76,7 +80,7 @@ def _heading(report: Report) -> str:
 
 def _table(report: Report, total: Row) -> Table:
     is_spread = set(report.overhead) != {"platform"} and any(each.is_of_holder for each in report.by)
-    rows = [row for row in report.rows if row.currency == total.currency]
+    rows = [row for row in (*report.rows, *report.emptied) if row.currency == total.currency]
     is_adjusted = any(row.figures.adjusted_nanos for row in rows)
 
     def cells(row: Row) -> dict[str, str]:
@@ -111,4 +115,6 @@ def _notes(report: Report) -> list[str]:
     notes = report.overhead_in_words() if any(each.is_of_holder for each in report.by) else []
     if report.before:
         notes.append(f"Before is {'' if report.before.month else 'the hours '}{report.before}.")
+    if report.converted:
+        notes.append(f"Costs in {', '.join(report.converted)} are converted at the rate of their day of use.")
     return notes + report.doubts

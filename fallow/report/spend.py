@@ -6,7 +6,9 @@ from typing import NamedTuple
 from fallow.report.lines import Line, percents
 from fallow.report.words import NO_BREAK, format_share
 from schemas.events.ledger import STATES, State
-from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED
+from sinks.ledger.amounts import NANOS
+from sinks.ledger.overhead import RULES
+from sinks.ledger.report import in_cents
 from sinks.ledger.totals import Breakdown, PodName, Total, Totals
 
 _WHOLE_FROM = 10  # a sentence gives amounts of this size with no decimals
@@ -24,16 +26,21 @@ class Spend:
     def __init__(self, totals: Totals) -> None:
         overall = totals.overall.total
         self.currency = totals.currency
+        self.overhead_in_words = "" if totals.overhead == "platform" else RULES[totals.overhead]
         # Where most of the time has no price, shares of the cost would tell of a small part of the fleet.
         self.is_priced = overall.cost > 0 and 2 * overall.unpriced_gpu_seconds <= overall.gpu_seconds
         self.whole = Line.of("Total", overall)
         parts = self.whole.split((state, totals.overall.states.get(state, Total())) for state in STATES)
         self.states: dict[State, Line] = dict(zip(STATES, parts, strict=True))  # even those with no time
 
-        teams = sorted(totals.teams.items(), key=lambda item: self._largest_first(item[1].total))
-        named = [(PLATFORM if team is None else team or UNATTRIBUTED, each) for team, each in teams]
-        wholes = self.whole.split((name, each.total) for name, each in named)
-        idle = ((name, each.states.get("idle", Total())) for name, each in named)
+        teams = sorted(totals.teams().items(), key=lambda item: self._largest_first(item[1].total))
+        # The same cents as in `fallow ledger report`, also where remainders tie.
+        costs = in_cents({(name,): int(each.total.cost * NANOS) for name, each in teams})
+        wholes = [
+            line._replace(cost=costs[line.name,])
+            for line in self.whole.split((name, each.total) for name, each in teams)
+        ]
+        idle = ((name, each.states.get("idle", Total())) for name, each in teams)
         idles = self.states["idle"].split(idle, within=wholes)
         self.teams = list(map(Team, wholes, idles, (each for _, each in teams)))
 

@@ -101,7 +101,7 @@ class Summary:
         caveats = []
         if whole.list_price_cost:
             caveats.append(
-                f"{whole.list_price_cost:,.2f} {totals.currency} is an estimate from AWS's list prices. "
+                f"{whole.list_price_cost:,.2f} {totals.currency} is an estimate from list prices. "
                 "Put prices in the config to use your own."
             )
         if whole.unpriced_gpu_seconds:

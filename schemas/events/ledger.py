@@ -48,7 +48,7 @@ class Entry(Struct, kw_only=True, gc=False):
     pod: str
     team: str
     cost_centre: str = ""
-    state: State
+    state: EntryState
     gpu_seconds: Amount
     cost: Amount | None
     currency: str | None

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import sqlalchemy as sql
 
 from common.billing import Calendar
+from common.times import format_time
+from schemas.events.ledger import HELD_STATES
 from sinks.ledger.amounts import NANOS
-from sinks.ledger.dimensions import LINES_WITH_ENDINGS, OF_ENTRIES, OF_ROLLUPS, Dimension
+from sinks.ledger.dimensions import (
+    LINES_WITH_ENDINGS,
+    OF_ENTRIES,
+    OF_ROLLUPS,
+    PLATFORM,
+    UNATTRIBUTED,
+    Dimension,
+)
 from sinks.ledger.selection import LINES, Selection
 from sinks.ledger.tables import entries, postings, prices, rollups
 
@@ -24,6 +33,21 @@ class Cell(NamedTuple):
     provisional: bool
     microseconds: int
     nanos: int
+    is_share: bool = False  # of overhead, which somebody bears in the platform's place
+
+    @property
+    def marks(self) -> tuple[str, bool, bool, bool]:
+        return self.currency, self.list_price, self.estimated, self.provisional
+
+    def shown(self, dimension: Dimension) -> str:
+        """Its name in a report. The cell must be split by state, team and cost centre."""
+        names = self.names
+        if names[dimension] or not dimension.is_of_holder:
+            return names[dimension]
+        has_payer = names[Dimension.TEAM] or names[Dimension.COST_CENTRE]
+        return (
+            UNATTRIBUTED if self.is_share or has_payer or names[Dimension.STATE] in HELD_STATES else PLATFORM
+        )
 
 
 def read_cells(
@@ -86,8 +110,11 @@ def _grouped(keys: Sequence[Any], amounts: Any) -> sql.Select[Any]:
 def _cells(connection: sql.Connection, query: sql.Select[Any], by: Sequence[Dimension]) -> Iterator[Cell]:
     for row in connection.execute(query):
         *names, currency, list_price, estimated, provisional, microseconds, units, nanos = list(row)
+        named = dict(zip(by, names, strict=True))
+        if Dimension.HOUR in named:
+            named[Dimension.HOUR] = format_time(int(named[Dimension.HOUR]))
         yield Cell(
-            dict(zip(by, names, strict=True)),
+            named,
             currency or "",
             list_price,
             estimated,

@@ -7,11 +7,13 @@ from typing import Any
 import sqlalchemy as sql
 
 from common.errors import FallowError
-from schemas.events.ledger import HELD_STATES
+from common.times import HOUR_MS
+from schemas.events.ledger import HELD_STATES, State
 from sinks.ledger.selection import LINES
 from sinks.ledger.tables import endings, entries, machines, postings, rollups, tenants
 
 PLATFORM, UNATTRIBUTED = "(platform)", "(unattributed)"
+OVERHEAD_STATES: tuple[State, ...] = "free", "stranded", "unavailable"
 
 
 class Dimension(StrEnum):
@@ -30,6 +32,7 @@ class Dimension(StrEnum):
     MONTH = "month"
     USAGE_MONTH = "usage-month"
     DAY = "day"
+    HOUR = "hour"
 
     @property
     def field(self) -> str:
@@ -88,6 +91,7 @@ OF_ENTRIES: dict[Dimension, sql.ColumnElement[str]] = {
     Dimension.MONTH: postings.c.billing_month,
     Dimension.USAGE_MONTH: postings.c.usage_month,
     Dimension.DAY: postings.c.usage_day,
+    Dimension.HOUR: sql.cast(postings.c.start_ms - postings.c.start_ms % HOUR_MS, sql.Text),
 }
 
 OF_ROLLUPS: dict[Dimension, sql.ColumnElement[str]] = {

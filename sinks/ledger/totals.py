@@ -1,17 +1,28 @@
 """Sums of ledger entries, which always say how much of them is an estimate or has no price."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import pairwise
+from typing import cast
 
+from common.amounts import MONEY_DIGITS, SECOND_DIGITS
+from common.billing import Month
 from common.errors import FallowError
 from common.times import HOUR_MS, floor_to, format_time, parse_time
 from schemas.events.ledger import Entry, State, Statement
+from schemas.settings.ledger import LedgerSettings
+from sinks.ledger.amounts import money
+from sinks.ledger.cells import Cell
+from sinks.ledger.dimensions import Dimension
+from sinks.ledger.overhead import transfers
 
 _HOUR_SECONDS = 3600
 
 PodName = tuple[str, str]  # its namespace and name, which several pods may have had in turn
+_NAMED = Dimension.CLUSTER, Dimension.NODE_POOL, Dimension.STATE, Dimension.TEAM, Dimension.COST_CENTRE
+_Lot = tuple[Month, tuple[str, ...], tuple[str, bool, bool, bool]]  # with those names, and a cell's marks
 
 
 @dataclass
@@ -28,6 +39,11 @@ class Total:
             return cls(seconds, unpriced_gpu_seconds=seconds)
         cost = Decimal(entry.cost) * times
         return cls(seconds, cost, cost if entry.list_price else Decimal(0))
+
+    @classmethod
+    def of_cell(cls, cell: Cell) -> "Total":
+        seconds, cost = Decimal(cell.microseconds).scaleb(-SECOND_DIGITS), money(cell.nanos)
+        return cls(seconds, cost, cost * cell.list_price, seconds * (not cell.currency))
 
     def add(self, other: "Total") -> None:
         self.gpu_seconds += other.gpu_seconds
@@ -65,9 +81,11 @@ class Held:
 
 
 class Totals:
-    def __init__(self) -> None:
+    def __init__(self, settings: LedgerSettings | None = None) -> None:
+        settings = settings or LedgerSettings()
+        self.overhead = settings.overhead
+        self._calendar = settings.calendar()
         self.overall = Breakdown()
-        self.teams: dict[str | None, Breakdown] = defaultdict(Breakdown)  # None: held by no pod
         self.idle_pods: dict[PodName, Total] = defaultdict(Total)
         self.pods: dict[PodName, Held] = defaultdict(Held)
         self.nodes: dict[str, Breakdown] = defaultdict(Breakdown)
@@ -77,6 +95,17 @@ class Totals:
         self.currency: str | None = None
         # By its start, how each hour differs from the one before, so that a run of hours is two changes.
         self._changes: dict[int, Breakdown] = defaultdict(Breakdown)
+        self._payers: dict[_Lot, Total] = defaultdict(Total)
+
+    def teams(self) -> dict[str, Breakdown]:
+        """With the overhead that each bears, just as the stored ledger would give them."""
+        cells = [_cell(lot, total) for lot, total in self._payers.items()]
+        teams: dict[str, Breakdown] = defaultdict(Breakdown)
+        for cell in (*cells, *transfers(cells, cells, lambda _: self.overhead)):
+            teams[cell.shown(Dimension.TEAM)].add(
+                cast(State, cell.names[Dimension.STATE]), Total.of_cell(cell)
+            )
+        return {team: each for team, each in teams.items() if each.total != Total()}
 
     @property
     def hours(self) -> dict[str, Breakdown]:
@@ -105,18 +134,23 @@ class Totals:
         self.node_spans_ms[node] = since_ms, max(until_ms, end_ms)
 
     def _add(self, statement: Statement, start_ms: int, hours: int) -> None:
+        months = list(self._by_month(start_ms, hours))
         for entry in statement.entries:
             if entry.currency and self.currency not in (None, entry.currency):
                 raise FallowError(
                     f"the period has costs in {self.currency} and in {entry.currency}. Narrow it."
                 )
             self.currency = entry.currency or self.currency
+            state = cast(State, entry.state)  # a charge comes only in a correction
             part = Total.of(entry, hours)
-            self.overall.add(entry.state, part)
-            self.teams[entry.team if entry.pod else None].add(entry.state, part)
-            self.nodes[statement.node].add(entry.state, part)
-            self._changes[start_ms].add(entry.state, Total.of(entry))
-            self._changes[start_ms + hours * HOUR_MS].add(entry.state, Total.of(entry, -1))
+            self.overall.add(state, part)
+            names = statement.cluster, entry.node_pool, entry.state, entry.team, entry.cost_centre
+            marks = entry.currency or "", entry.list_price, entry.estimated, statement.provisional
+            for month, count in months:
+                self._payers[month, names, marks].add(part if count == hours else Total.of(entry, count))
+            self.nodes[statement.node].add(state, part)
+            self._changes[start_ms].add(state, Total.of(entry))
+            self._changes[start_ms + hours * HOUR_MS].add(state, Total.of(entry, -1))
             if entry.pod:
                 held = self.pods[entry.namespace, entry.pod]
                 held.team, held.gpu_seconds = entry.team, held.gpu_seconds + part.gpu_seconds
@@ -126,6 +160,22 @@ class Totals:
                 self.provisional.add(part)
             if entry.estimated:
                 self.estimated.add(part)
+
+    def _by_month(self, start_ms: int, hours: int) -> Iterator[tuple[Month, int]]:
+        while hours:
+            month = self._calendar.month_of(start_ms)
+            count = (
+                1 if hours == 1 else min(hours, (self._calendar.month_end_ms(month) - start_ms) // HOUR_MS)
+            )
+            yield month, count
+            start_ms, hours = start_ms + count * HOUR_MS, hours - count
+
+
+def _cell(lot: _Lot, total: Total) -> Cell:
+    month, names, marks = lot
+    dated = {Dimension.MONTH: month, Dimension.USAGE_MONTH: month, Dimension.KIND: "usage"}
+    amounts = int(total.gpu_seconds.scaleb(SECOND_DIGITS)), int(total.cost.scaleb(MONEY_DIGITS))
+    return Cell(dated | dict(zip(_NAMED, names, strict=True)), *marks, *amounts)
 
 
 def _sum(*parts: Breakdown) -> Breakdown:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sql
 
 from common.billing import Calendar, Month
-from common.times import HOUR_MS, SECOND_MS
+from common.times import HOUR_MS, SECOND_MS, format_time
 from schemas.events.ledger import Overhead
 from sinks.ledger import report, savings
 from sinks.ledger import tables as ledger
@@ -75,16 +75,21 @@ def read_month(
     def between(start_ms: int, end_ms: int) -> Selection:
         return Selection(None, start_ms, end_ms, (cluster,))
 
+    def over_time(step: Dimension) -> dict[str, list[report.Row]]:
+        rows: dict[str, list[report.Row]] = {}
+        for row in costs(whole, [step, Dimension.TEAM]).rows:
+            rows.setdefault(row.names[0], []).append(row)
+        return rows
+
     teams, states = costs(whole, [Dimension.TEAM]), costs(whole, [Dimension.STATE], compare=False)
-    by_day: dict[str, list[report.Row]] = {}
-    for row in costs(whole, [Dimension.DAY, Dimension.TEAM]).rows:
-        by_day.setdefault(row.names[0], []).append(row)
+    by_day = over_time(Dimension.DAY)
     days, periods = list(_days(sorted(by_day), month)), []
     if not teams.close and (hours := _hours(connection, whole, days)):
+        by_hour = over_time(Dimension.HOUR)
         for start_ms in hours:
             hour = between(start_ms, start_ms + HOUR_MS)
             name = f"{datetime.fromtimestamp(start_ms // SECOND_MS, calendar.zone):%Y-%m-%dT%H:%M}"
-            periods.append(Period(name, costs(hour, [Dimension.TEAM], compare=False).rows, saved(hour).rows))
+            periods.append(Period(name, by_hour.get(format_time(start_ms), []), saved(hour).rows))
         return MonthBooks(teams, states, saved(whole), "hour", periods)
     for name in days:
         day = date.fromisoformat(name)

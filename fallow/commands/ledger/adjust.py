@@ -80,7 +80,7 @@ def reattribute(
 ) -> None:
     """Move charges to another team or cost centre. With none named, apply the config's mapping."""
     from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED
-    from sinks.ledger.reattribute import by_mapping, by_order
+    from sinks.ledger.reattribute import by_mapping
 
     adjustment = new_adjustment("reattribute", reason)
     given = {"namespace": namespace, "workload": workload, "team": team}
@@ -97,15 +97,37 @@ def reattribute(
         selection = _period(ledger, month, start, end, clusters)
         if match:
             try:
-                restate = by_order(Assignment(match=Whose(**match), team=to_team, cost_centre=to_cost_centre))
+                order = Assignment(match=Whose(**match), team=to_team, cost_centre=to_cost_centre)
             except ValueError as error:
                 raise FallowError(f"{error}.") from None
+            restate = _move(settings, ledger, selection, adjustment, order)
         elif settings.attribution:
             selection = selection if clusters else _own_cluster(selection, settings, ledger)
             restate = by_mapping(settings.attribution)
         else:
             raise FallowError("the config has no `attribution` to apply. Add one, or give --to-team.")
         _run(settings, ledger, selection, adjustment, restate, {}, dry_run, output)
+
+
+def _move(
+    settings: Settings, ledger: "Ledger", selection: "Selection", adjustment: Adjustment, order: Assignment
+) -> "Restate":
+    from sinks.ledger.adjust import adjust
+    from sinks.ledger.reattribute import NewCostCentre, by_order
+
+    with ledger.reading() as connection:
+        found = NewCostCentre(connection, ledger.calendar, selection, order.team, settings.attribution)
+    restate = by_order(order, found)
+    if not order.cost_centre and len(found.booked) != 1:
+        adjust(
+            ledger, selection, adjustment, restate, dry_run=True
+        )  # so that a refusal comes before any booking
+        if found.is_unknown:
+            note = (
+                f"note: {order.team} has no known cost centre, so the hours get none. See --to-cost-centre."
+            )
+            typer.echo(note, err=True)
+    return restate
 
 
 def _period(

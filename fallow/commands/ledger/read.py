@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from common.errors import FallowError
 from common.words import counted
 from fallow.commands.ledger.options import (
     Clusters,
@@ -23,10 +22,14 @@ from fallow.commands.ledger.options import (
 )
 from fallow.options import Config, Format, Output, echo_json
 from fallow.report.table import Table
+from schemas.events.ledger import Overhead
+from schemas.settings.config import Settings
 from sinks.ledger.exports.formats import FileFormat, format_for
 
 if TYPE_CHECKING:
     from sinks.ledger.adjust import Made
+    from sinks.ledger.selection import Selection
+    from sinks.ledger.store import Ledger
 
 
 def report(
@@ -38,10 +41,14 @@ def report(
         typer.Option(
             metavar="NAME",
             help="team (the default), cost-centre, namespace, workload, pod, outcome, state, cluster, "
-            "node-pool, gpu-model, node, kind, month, usage-month or day. May be repeated.",
+            "node-pool, gpu-model, node, kind, month, usage-month, day or hour. May be repeated.",
         ),
     ] = None,
     overhead: OverheadOption = None,
+    currency: Annotated[
+        str | None,
+        typer.Option(metavar="CODE", help="Total all in this one, by the config's exchange_rates."),
+    ] = None,
     clusters: Clusters = None,
     location: Location = None,
     config: Config = None,
@@ -49,21 +56,41 @@ def report(
 ) -> None:
     """Show what a period cost, beside the period before. With no period, the whole ledger."""
     from fallow.report.ledger import print_report, report_document
+    from sinks.ledger.conversion import Conversion
     from sinks.ledger.dimensions import dimensions_of
     from sinks.ledger.report import build_report
 
     dimensions = dimensions_of(by or ["team"])
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
-        rule = overhead or settings.ledger.overhead
+        rule = _rule(overhead, settings, ledger, selection)
+        conversion = Conversion(settings, currency.strip().upper()) if currency else None
         with ledger.reading() as connection:
             built = build_report(
-                connection, ledger.calendar, selection, dimensions, rule, override=bool(overhead)
+                connection, ledger.calendar, selection, dimensions, rule, conversion=conversion
             )
     if output is Format.JSON:
         echo_json(report_document(built))
     else:
         print_report(built, Console())
+
+
+def _rule(asked: Overhead | None, settings: Settings, ledger: "Ledger", selection: "Selection") -> Overhead:
+    """For the open months. It says so if a closed month of the period keeps another."""
+    from sinks.ledger.months import closed_months
+
+    if asked:
+        start_ms, end_ms = selection.hours_ms(calendar := ledger.calendar)
+        with ledger.reading() as connection:
+            closes = closed_months(connection)
+        for month, close in closes.items():
+            is_after_start = start_ms is None or start_ms < calendar.month_end_ms(month)
+            is_before_end = end_ms is None or calendar.month_start_ms(month) < end_ms
+            if is_after_start and is_before_end and close.overhead != asked:
+                typer.echo(
+                    f"note: {month} is closed, and keeps its overhead rule, {close.overhead}.", err=True
+                )
+    return asked or settings.ledger.overhead
 
 
 class By(StrEnum):
@@ -107,6 +134,9 @@ def export(
     month: MonthOption = None,
     start: From = None,
     end: To = None,
+    team: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this team's, with nothing about any other.")
+    ] = None,
     overhead: OverheadOption = None,
     clusters: Clusters = None,
     location: Location = None,
@@ -116,16 +146,13 @@ def export(
     from sinks.ledger.exports.export import export
 
     chosen = format_for(file, wanted)
-    if overhead and chosen is not FileFormat.XLSX:
-        raise FallowError(
-            "--overhead is for an xlsx statement. The other formats hold the entries as booked."
-        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
     gc.set_threshold(500_000)  # else half of the reading goes on searching each batch's rows for cycles
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
-        rule = overhead or settings.ledger.overhead
-        count = export(ledger, selection, file, chosen, rule, override=bool(overhead))
+        count = export(
+            ledger, selection, file, chosen, _rule(overhead, settings, ledger, selection), team=team
+        )
     one, many = ("team's sheet", "teams' sheets") if chosen is FileFormat.XLSX else ("entry", "entries")
     print(f"Wrote {file}, with {count:,} {one if count == 1 else many} for {selection}.")
 

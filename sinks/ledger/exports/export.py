@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from common.errors import FallowError
+from common.words import first_few
 from connectors.files.atomic_write import replacing
 from schemas.events.ledger import Overhead
+from sinks.ledger.dimensions import Dimension
 from sinks.ledger.exports.formats import FileFormat, ending_of, format_for
-from sinks.ledger.report import build_report
+from sinks.ledger.report import Report, build_report
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
 
@@ -20,30 +22,41 @@ def export(
     wanted: FileFormat | None = None,
     overhead: Overhead = "platform",
     *,
-    override: bool = False,
+    team: str | None = None,
 ) -> int:
-    """Returns the count of entries, or of teams. Only a statement spreads `overhead`, as a report does."""
+    """Returns the count of entries, or of teams. `overhead` is the rule for open months."""
     chosen = format_for(path, wanted)
     if ledger.is_sqlite and path.resolve() == Path(ledger.name).resolve():
         raise FallowError(f"{path} is the ledger itself. Give the export another name.")
     with replacing(path) as file, ledger.reading() as connection:
+        report_by = partial(build_report, connection, ledger.calendar, selection, overhead=overhead)
+        if team is not None:
+            _check_team(report_by([Dimension.TEAM]), team)
         if chosen is FileFormat.XLSX:
             from sinks.ledger.exports.statement import write_statement
 
-            report_by = partial(
-                build_report, connection, ledger.calendar, selection, overhead=overhead, override=override
-            )
-            return write_statement(connection, report_by, file)
+            return write_statement(connection, report_by, team, file)
 
         from sinks.ledger.exports.focus import to_focus
-        from sinks.ledger.exports.lines import read_lines
+        from sinks.ledger.exports.lines import of_team, read_lines
         from sinks.ledger.exports.tabular import write_csv, write_parquet
 
-        with closing(read_lines(connection, selection, price_as_text=chosen is FileFormat.CSV)) as lines:
+        is_csv = chosen is FileFormat.CSV
+        with closing(
+            read_lines(connection, ledger.calendar, selection, overhead, price_as_text=is_csv)
+        ) as read:
+            lines = (each if team is None else of_team(each, team) for each in read)
             batches = (
                 (to_focus(each, ledger.calendar) for each in lines) if chosen is FileFormat.FOCUS else lines
             )
             if FileFormat.PARQUET in (chosen, ending_of(path)):
                 return write_parquet(batches, file)
             # FOCUS tools guess a column's type from its first rows, so there 0 must look like a decimal.
-            return write_csv(batches, file, trim_zeros=chosen is FileFormat.CSV)
+            return write_csv(batches, file, trim_zeros=is_csv)
+
+
+def _check_team(report: Report, team: str) -> None:
+    teams = sorted({row.names[0] for row in (*report.rows, *report.emptied)})
+    if team not in teams:
+        known = f" These teams have: {first_few(teams, 20)}." if teams else ""
+        raise FallowError(f"the team {team!r} has no costs for {report.selection}.{known}")

@@ -4,6 +4,8 @@ import polars as pl
 
 from common.amounts import MONEY_DIGITS
 from common.billing import Calendar
+from schemas.events.ledger import CHARGE
+from sinks.ledger.exports.transfers import TRANSFER_KIND
 
 _ISSUER = "Fallow"  # of the charges to teams; what the cloud charges is in the cloud's own export
 _NO_CURRENCY = "XXX"  # ISO 4217
@@ -55,6 +57,7 @@ def _standard(calendar: Calendar, months: list[str]) -> dict[str, pl.Expr]:
         return by_month.cast(pl.Int64).cast(pl.Datetime("ms", "UTC"))
 
     cost, nothing = pl.col("cost").fill_null(0), pl.lit(None, pl.String)
+    is_usage = pl.col("state") != CHARGE
     tags = pl.struct(pl.col("team", "cost_centre", "workload").name.prefix("fallow/")).struct.json_encode()
     return {
         "BilledCost": cost,
@@ -63,36 +66,46 @@ def _standard(calendar: Calendar, months: list[str]) -> dict[str, pl.Expr]:
         "BillingCurrency": pl.col("currency").fill_null(_NO_CURRENCY),
         "BillingPeriodEnd": bound([calendar.month_end_ms(month) for month in months]),
         "BillingPeriodStart": bound([calendar.month_start_ms(month) for month in months]),
-        "ChargeCategory": pl.lit("Usage"),
+        "ChargeCategory": pl.when(is_usage)
+        .then(pl.lit("Usage"))
+        .when(cost < 0)
+        .then(pl.lit("Credit"))
+        .otherwise(pl.lit("Adjustment")),
         "ChargeClass": pl.when(pl.col("billing_month") > pl.col("usage_month")).then(pl.lit("Correction")),
-        "ChargeDescription": pl.format("GPU time, {} ({})", "state", _basis().str.to_lowercase()),
-        "ChargeFrequency": pl.lit("Usage-Based"),
+        "ChargeDescription": pl.when(is_usage)
+        .then(pl.format("GPU time, {} ({})", "state", _basis().str.to_lowercase()))
+        .otherwise("workload"),
+        "ChargeFrequency": pl.when(is_usage).then(pl.lit("Usage-Based")).otherwise(pl.lit("One-Time")),
         "ChargePeriodEnd": pl.col("period_end"),
         "ChargePeriodStart": pl.col("period_start"),
         "CommitmentDiscountStatus": nothing,  # the rules for ConsumedQuantity refer to it
-        "ConsumedQuantity": pl.col("gpu_seconds"),
-        "ConsumedUnit": pl.lit("GPU-Seconds"),
+        "ConsumedQuantity": pl.when(is_usage).then("gpu_seconds"),
+        "ConsumedUnit": pl.when(is_usage).then(pl.lit("GPU-Seconds")),
         "ContractedCost": cost,
         "EffectiveCost": cost,
         "InvoiceId": nothing,
         "InvoiceIssuerName": pl.lit(_ISSUER),
         "ListCost": cost,
-        "PricingCategory": pl.col("purchase").replace_strict(_PRICING_CATEGORIES, default="Other"),
-        "PricingQuantity": pl.col("gpu_seconds").cast(pl.Decimal(38, MONEY_DIGITS)) / 3600,
-        "PricingUnit": pl.lit("GPU-Hours"),
+        "PricingCategory": pl.when(is_usage).then(
+            pl.col("purchase").replace_strict(_PRICING_CATEGORIES, default="Other")
+        ),
+        "PricingQuantity": pl.when(is_usage).then(
+            pl.col("gpu_seconds").cast(pl.Decimal(38, MONEY_DIGITS)) / 3600
+        ),
+        "PricingUnit": pl.when(is_usage).then(pl.lit("GPU-Hours")),
         "ProviderName": pl.lit(_ISSUER),
         "PublisherName": pl.lit(_ISSUER),
         "RegionId": pl.col("region"),
         "RegionName": pl.col("region"),
         "ResourceId": pl.coalesce("provider_id", pl.concat_str("cluster", "node", separator="/")),
         "ResourceName": pl.col("node"),
-        "ResourceType": pl.lit("GPU Node"),
+        "ResourceType": pl.when(pl.col("node").is_not_null()).then(pl.lit("GPU Node")),
         "ServiceCategory": pl.lit("Compute"),
         "ServiceName": pl.lit("Kubernetes GPUs"),
         "ServiceSubcategory": pl.lit("Containers"),
         "SubAccountId": pl.concat_str("cluster", "namespace", separator="/"),
         "SubAccountName": pl.col("namespace"),
-        "Tags": pl.when(pl.col("pod").is_not_null()).then(tags),
+        "Tags": pl.when(pl.coalesce("namespace", "team", "cost_centre").is_not_null()).then(tags),
     }
 
 
@@ -102,6 +115,8 @@ def _basis() -> pl.Expr:
         .then(pl.lit("Unpriced"))
         .when("list_price")
         .then(pl.lit("Estimate"))
+        .when(pl.col("kind") == TRANSFER_KIND)
+        .then(pl.lit("Overhead"))
         .when(pl.col("price_source") == "bill")
         .then(pl.lit("Bill"))
         .otherwise(pl.lit("Rate"))

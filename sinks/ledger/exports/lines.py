@@ -6,14 +6,18 @@ amounts, and each thing that they share once for a batch, and polars joins them.
 
 from collections.abc import Generator, Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 import polars as pl
 import sqlalchemy as sql
 
 from common.amounts import MONEY_DIGITS, SECOND_DIGITS
+from common.billing import Calendar
+from schemas.events.ledger import Overhead
 from sinks.ledger import csv_file
-from sinks.ledger.dimensions import LINES_WITH_ENDINGS, OF_ENTRIES, Dimension
+from sinks.ledger.dimensions import LINES_WITH_ENDINGS, OF_ENTRIES, PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.exports.transfers import transfer_lines
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
 
@@ -41,20 +45,36 @@ _SHARED = {"posting": _POSTINGS} | {
 
 
 def read_lines(
-    connection: sql.Connection, selection: Selection, *, price_as_text: bool = False
+    connection: sql.Connection,
+    calendar: Calendar,
+    selection: Selection,
+    overhead: Overhead,
+    *,
+    price_as_text: bool = False,
 ) -> Generator[pl.DataFrame]:
-    """In batches, oldest first. With no entries there is one empty batch, which has the columns.
+    """In batches, oldest first, and then the transfers of overhead.
 
-    A price can have any number of digits, and only text keeps them all.
+    With no entries there is one empty batch, which has the columns. A price can have any number of digits,
+    and only text keeps them all.
     """
     price = pl.col("node_hour_price").cast(pl.String if price_as_text else pl.Decimal(38, _PRICE_DIGITS))
     query = _entries(connection, selection)
     with connection.execute(query, execution_options={"stream_results": True}) as result:
         rows = result.fetchmany(BATCH_ROWS)
         while True:
-            yield _described(connection, _frame(query, rows)).with_columns(price)
+            yield (batch := _described(connection, _frame(query, rows)).with_columns(price))
             if not (rows := result.fetchmany(BATCH_ROWS)):
-                return
+                break
+    transfers = transfer_lines(connection, calendar, selection, overhead)
+    while lines := list(islice(transfers, BATCH_ROWS)):
+        yield pl.from_dicts(lines, batch.schema)
+
+
+def of_team(lines: pl.DataFrame, team: str) -> pl.DataFrame:
+    """As a report names it. Whatever somebody bears has a namespace, a team or a cost centre."""
+    is_borne = pl.concat_str("namespace", "cost_centre") != ""
+    nameless = pl.when(is_borne).then(pl.lit(UNATTRIBUTED)).otherwise(pl.lit(PLATFORM))
+    return lines.filter(pl.when(pl.col("team") != "").then("team").otherwise(nameless) == team)
 
 
 def _entries(connection: sql.Connection, selection: Selection) -> sql.Select[Any]:

@@ -48,6 +48,7 @@ class Link(NamedTuple):
 
 
 Value = str | Number | Link | None
+Facts = Sequence[tuple[str, str]]  # above a table, each with its label
 
 
 class Workbook:
@@ -88,7 +89,7 @@ class Sheet:
         self._rows = 0
         self.name: str = self._page.title
 
-    def begin(self, title: str, facts: Sequence[tuple[str, str]]) -> None:
+    def begin(self, title: str, facts: Facts) -> None:
         self._title, self._facts = title, facts
         self._cells: dict[tuple[int, str, str], Cell] = {}
         page = self._page
@@ -113,6 +114,13 @@ class Sheet:
             self._page, self._rows = self._book.add_page(self._wanted, after=self._page), 0
             self.begin(self._title, self._facts)
         self._append([self._cell(index, value, look) for index, value in enumerate(values)])
+
+    def add_notes(self, title: str, lines: Sequence[str]) -> None:
+        if lines:
+            self.add([title], "label")
+            for line in lines:
+                self.add([line])
+            self.add([])
 
     def end(self) -> None:
         """Until then it keeps a file open."""

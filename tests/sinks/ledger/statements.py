@@ -1,11 +1,17 @@
 """Simulated events of the ledger topic, settled as the folds settle them."""
 
+from msgspec.structs import asdict
+
 from common.ids import derive_id
 from common.times import HOUR_MS, MINUTE_MS, format_time, parse_time
 from schemas.events.ledger import (
+    CHARGE,
     Adjustment,
+    Correction,
     Ending,
+    Entry,
     Hour,
+    LedgerCorrection,
     LedgerEnding,
     LedgerHour,
     LedgerNode,
@@ -75,6 +81,27 @@ def event(record, time=None):
     )
 
 
+def charge(
+    what, cost, start="2026-10-01T00:00:00Z", *, team="", cost_centre="", cluster="lab", currency="USD"
+):
+    """Money with no GPU time, for a team or else the platform."""
+    own_id, blank = derive_id(what, cost, start, team, cluster), statement(held=[]).entries[0]
+    entry = Entry(
+        **{name: "" if isinstance(value, str) else value for name, value in asdict(blank).items()}
+        | {"id": own_id, "state": CHARGE, "gpu_seconds": "0", "cost": cost.lstrip("-"), "currency": currency}
+        | {"workload": what, "team": team, "cost_centre": cost_centre}
+        | dict.fromkeys(("node_hour_price", "price_source", "price_name", "purchase"))
+    )
+    is_credit, end = cost.startswith("-"), format_time(parse_time(start) + HOUR_MS)
+    correction = Correction(
+        summary="", id=own_id, statement_id=own_id, cluster=cluster, node="",
+        period_start=start, period_end=end, reverses=[entry] * is_credit, books=[entry] * (not is_credit),
+        adjustment=Adjustment(own_id, "charge", start, "finance", what),
+        billing_month=None,
+    )
+    return LedgerCorrection(id=own_id, source=f"/fallow/{cluster}", subject="", time=start, data=correction)
+
+
 def hour(start=START, statements=1, cluster="lab"):
     return Hour("", cluster, start, format_time(parse_time(start) + HOUR_MS), statements)
 
@@ -134,5 +161,5 @@ def adjusted(ledger, restate, kind="reattribute", month="2026-09", **more):
     return adjust(ledger, Selection(month), adjustment, restate, **more)
 
 
-def move(team, to):
-    return by_order(Assignment(match=Whose(team=team), team=to))
+def move(team, to, cost_centre=""):
+    return by_order(Assignment(match=Whose(team=team), team=to), lambda *_: cost_centre)

@@ -35,6 +35,7 @@ from tests.sinks.ledger.two_months import (
     september,
     two_months,
 )
+from tests.sinks.ledger.workbooks import SUMMARIES, table, words
 from tests.support.command import fallow, write_config
 
 ALL = Selection()
@@ -55,21 +56,6 @@ def csv_rows(path):
 def with_teams(ledger, teams, price="1.006"):
     held = [(tenant(f"p{index}", team, workload=team), "idle", 1) for index, team in enumerate(teams)]
     return booked(ledger, statement(held=held, cards=len(teams), price=price))
-
-
-def table(sheet):
-    """The rows under the head, up to the last total, with exact numbers."""
-    rows = [
-        [Decimal(str(each)) if isinstance(each, int | float) else each for each in row]
-        for row in sheet.values
-    ]
-    head = next(index for index, row in enumerate(rows) if "GPU-hours" in row)
-    filled = [row for row in rows[head + 1 :] if row[rows[head].index("GPU-hours")] is not None]
-    return [dict(zip(rows[head], row, strict=True)) for row in filled]
-
-
-def words(sheet):
-    return "\n".join(each for row in sheet.values for each in row if isinstance(each, str))
 
 
 def test_csv_has_the_cells_of_a_replays_ledger_csv(ledger, exported):
@@ -204,7 +190,7 @@ def test_any_team_name_stays_text_and_gets_a_sheet_of_its_own(ledger, exported):
     book = openpyxl.load_workbook(path)
 
     names = book.sheetnames
-    assert len({name.casefold() for name in names}) == len(teams) + 1
+    assert len({name.casefold() for name in names}) == len(teams) + len(SUMMARIES)
     assert all(re.fullmatch(r"(?!')[^\[\]:*?/\\\x00-\x1f]+(?<!')", name) for name in names)
     assert max(len(name.encode("utf-16-le")) for name in names) == 2 * 31
     assert "history" not in names
@@ -233,7 +219,7 @@ def test_the_statement_adds_up_to_the_report_to_the_cent(ledger, exported, overh
     money = [title for title in total if title.startswith(("Cost", "Of which"))]
     for title in money:
         assert sum(row[title] or 0 for row in teams) == (total[title] or 0)
-    assert book.sheetnames[1:] == [row["Team"] for row in teams if row["GPU-hours"]]
+    assert book.sheetnames[len(SUMMARIES) :] == [row["Team"] for row in teams if row["GPU-hours"]]
     for row in (row for row in teams if row["GPU-hours"]):
         *items, own_total = table(book[row["Team"]])
         assert sum(item["GPU-hours"] for item in items) == pytest.approx(row["GPU-hours"])
@@ -251,7 +237,7 @@ def test_the_summary_says_how_far_the_figures_can_be_trusted(ledger, exported):
         for each, selection in ((two_months(ledger), SEPTEMBER), (ledger, OCTOBER))
     )
 
-    assert closed.sheetnames == ["Summary", "(platform)", "(unattributed)", "blue", "red", "green"]
+    assert closed.sheetnames == [*SUMMARIES, "(platform)", "(unattributed)", "blue", "red", "green"]
     for line in (
         "2026-09, from 2026-09-01 00:00 to 2026-10-01 00:00 (UTC)",
         "Closed by finance on 2026-10-02 08:00",
@@ -267,18 +253,6 @@ def test_the_summary_says_how_far_the_figures_can_be_trusted(ledger, exported):
     assert "0.75 GPU-hours are provisional" in words(still_open["Summary"])
 
 
-def test_a_closed_months_statement_keeps_its_overhead_rule(ledger, exported):
-    close_september(booked(ledger, *september()), "even")
-
-    def sheets(**options):
-        return openpyxl.load_workbook(
-            exported(ledger, "a.xlsx", SEPTEMBER, None, "platform", **options)
-        ).sheetnames
-
-    assert "(platform)" not in sheets()
-    assert "(platform)" in sheets(override=True)
-
-
 def test_currencies_are_never_added_together(ledger, exported):
     euros = Price("3", "EUR", "config")
     booked(
@@ -287,12 +261,11 @@ def test_currencies_are_never_added_together(ledger, exported):
 
     book = openpyxl.load_workbook(exported(ledger, "a.xlsx"))
 
-    def totals(sheet, column):
-        cells = [sheet.cell(first.row, column) for first in sheet["A"] if first.value == "Total"]
-        return {(cell.value, "".join(re.findall(r"\[\$(\w+)", cell.number_format)[:1])) for cell in cells}
+    def totals(sheet):
+        return {(row["Cost"], row["Currency"]) for row in table(sheet) if "Total" in row.values()}
 
-    assert totals(book["Summary"], 3) == {(3, "EUR"), (6, "USD"), ("unpriced", "")}
-    assert totals(book["red"], 6) == {(1, "EUR"), (2, "USD"), ("unpriced", "")}
+    assert totals(book["Summary"]) == {(3, "EUR"), (6, "USD"), ("unpriced", None)}
+    assert totals(book["red"]) == {(1, "EUR"), (2, "USD"), ("unpriced", None)}
 
 
 def test_a_team_with_more_lines_than_a_sheet_holds_goes_on_in_the_next(ledger, exported, monkeypatch):
@@ -304,9 +277,9 @@ def test_a_team_with_more_lines_than_a_sheet_holds_goes_on_in_the_next(ledger, e
 
     book = openpyxl.load_workbook(exported(ledger, "a.xlsx"))
 
-    assert book.sheetnames == ["Summary", "red", "red (2)", "red (3)", "(platform)"]
+    assert book.sheetnames == [*SUMMARIES, "red", "red (2)", "red (3)", "(platform)"]
     assert max(sheet.max_row for sheet in book) == 20
-    assert [row["Cost"] for sheet in book.worksheets[1:4] for row in table(sheet)] == [1] * 40 + [40]
+    assert [row["Cost"] for sheet in book.worksheets[-4:-1] for row in table(sheet)] == [1] * 40 + [40]
 
 
 def test_an_empty_period_gives_files_with_no_rows(ledger, exported):
@@ -401,9 +374,4 @@ def test_the_command(ledger, out):
     assert (entries.stdout, entries.stderr) == ("Wrote a, with 2 entries for 2026-09.\n", "")
     assert {row["cluster"] for row in csv_rows(out / "a")} == {"Yard"}
     assert sheets.returncode == 0, sheets.stderr
-    assert openpyxl.load_workbook(out / "a.xlsx").sheetnames == ["Summary", "red"]
-
-
-def test_the_command_refuses_to_spread_overhead_over_entries(out):
-    done = fallow("ledger", "export", "a.csv", "--overhead", "even", cwd=out)
-    assert (done.returncode, "--overhead is for an xlsx statement" in done.stderr) == (1, True)
+    assert openpyxl.load_workbook(out / "a.xlsx").sheetnames == [*SUMMARIES, "red"]

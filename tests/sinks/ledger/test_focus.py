@@ -10,7 +10,7 @@ import pytest
 from sinks.ledger.exports.export import export
 from sinks.ledger.exports.formats import FileFormat
 from sinks.ledger.selection import Selection
-from tests.sinks.ledger.statements import booked, statement
+from tests.sinks.ledger.statements import booked, charge, statement
 from tests.sinks.ledger.two_months import OCTOBER, SEPTEMBER, move, two_months
 from tests.support.focus_validator import rules_file, validate
 
@@ -20,8 +20,8 @@ NULL_INVOICE, SOME_INVOICE = "InvoiceId-C-004-C", "InvoiceId-C-005-C"
 on_sqlite = pytest.mark.parametrize("new_location", ["sqlite"], indirect=True)
 
 
-def focus(ledger, path, selection=None):
-    export(ledger, selection or Selection(), path, FileFormat.FOCUS)
+def focus(ledger, path, selection=None, overhead="platform"):
+    export(ledger, selection or Selection(), path, FileFormat.FOCUS, overhead)
     return pl.read_parquet(path) if path.suffix == ".parquet" else pl.read_csv(path, infer_schema=False)
 
 
@@ -37,9 +37,11 @@ def charges(ledger, tmp_path):
     indirect=["new_location"],
 )
 def test_the_validator_passes_every_rule_but_the_one_that_it_has_wrong(ledger, tmp_path, name):
-    rows = focus(two_months(ledger), tmp_path / name)
-    assert set(rows["x_CostBasis"]) == {"Rate", "Estimate", "Unpriced"}
-    assert set(rows["x_Kind"]) == {"usage", "late", "reattribute"}
+    booked(two_months(ledger), charge("support", "5", team="red"), charge("a credit", "-2"))
+    rows = focus(ledger, tmp_path / name, overhead="even")
+    assert set(rows["x_CostBasis"]) == {"Rate", "Estimate", "Unpriced", "Overhead"}
+    assert set(rows["x_Kind"]) == {"usage", "late", "reattribute", "overhead", "charge"}
+    assert set(rows["ChargeCategory"]) == {"Usage", "Adjustment", "Credit"}
 
     verdicts = validate(tmp_path / name)
 

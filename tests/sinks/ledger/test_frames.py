@@ -47,6 +47,17 @@ def test_the_example_in_the_docs(ledger, out, monkeypatch):
     assert names["idle"].to_dict() == {("lab", "USD"): Decimal("1.503999999")}
 
 
+def test_a_pandas_frames_amounts_take_arithmetic_and_stay_exact(ledger):
+    booked(ledger, statement(price="1"), statement(node="n2", price=None, team="blue"))
+
+    frame = read_ledger(ledger.location, frame="pandas")
+
+    assert list(frame.gpu_seconds / 3600) == [1, 2, 1, 2]
+    red = frame.groupby("team")[["cost", "gpu_seconds"]].sum().loc[["red"]]
+    assert list(red.cost / (red.gpu_seconds / 60 / 60) * 730) == [Decimal("243.33333309")]
+    assert (frame.cost.sum(), list((frame.cost * 2).isna())) == (1, [False, False, True, True])
+
+
 def test_a_frame_that_cannot_be_had_gets_a_message(ledger, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(FallowError, match="Run `pip install pyarrow`"):

@@ -19,6 +19,7 @@ from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
 from tests.sinks.ledger.histories import CLUSTERS, World, histories, ranges
 from tests.sinks.ledger.statements import lines_of, report_of, verdict_of
+from tests.sinks.ledger.workbooks import SUMMARIES
 
 NODE_HOUR_MICROSECONDS = 3 * 3600 * 10**6
 
@@ -76,7 +77,7 @@ def check_exports(ledger, folder, month, nanos):
     )
 
     lines = []
-    for sheet in openpyxl.load_workbook(written("a.xlsx")).worksheets[1:]:
+    for sheet in openpyxl.load_workbook(written("a.xlsx")).worksheets[len(SUMMARIES) :]:
         rows = list(sheet.values)
         head = next(index for index, row in enumerate(rows) if "Cost" in row)
         lines += [row[rows[head].index("Cost")] for row in rows[head + 1 :] if row[0] != "Total"]

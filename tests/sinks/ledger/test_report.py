@@ -118,7 +118,6 @@ def test_a_closed_month_keeps_its_overhead_rule(ledger):
     booked(ledger, statement(price="3"), *watched("2026-09-30T23:00", "2026-10-01T00:00"))
     closed(ledger, overhead="even")
     assert costs(ledger, "team", month="2026-09", overhead="platform") == {"red": "3.00"}
-    assert costs(ledger, "team", month="2026-09", overhead="platform", override=True)["red"] == "1.00"
 
 
 def test_charges_split_by_how_the_pod_had_ended_by_the_months_end(ledger):
