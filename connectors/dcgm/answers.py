@@ -100,6 +100,7 @@ def parse_answer(answer: Answer, fields: dict[str, Field], samples: Samples, lin
             reject(index, error, raw)
             continue
         if series is None:
+            samples.pass_over(name)
             continue
         for point in result.values if result.value is None else [result.value]:
             try:

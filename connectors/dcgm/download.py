@@ -5,6 +5,10 @@ half of what a sample costs. libcurl makes it in a quarter of aiohttp's time. It
 pass over many connections costs less than a wake-up of the event loop for each.
 
 No compression is asked for or undone. dcgm-exporter has none.
+
+A pod's address says nothing of TLS, so a pod that turns plain HTTP away is asked over TLS. With no CA
+given, its certificate is taken on trust, as by the kubelet's probes: that is no weaker than HTTP, and nothing
+secret is sent.
 """
 
 import asyncio
@@ -16,6 +20,7 @@ from collections.abc import AsyncIterator, Iterable
 
 import pycurl
 
+from common.errors import FallowError
 from connectors.dcgm import limits
 from connectors.dcgm.limits import MIB, Cause, ScrapeError
 
@@ -26,6 +31,8 @@ _CAUSES: dict[int, Cause] = {
     pycurl.E_FTP_WEIRD_SERVER_REPLY: "malformed",  # of any protocol, despite its name
     pycurl.E_UNSUPPORTED_PROTOCOL: "malformed",  # as it calls an answer with no status line
 }
+# How a server of TLS ends a plain request, unless it answers 400 as Go's and nginx do.
+_TURNED_AWAY = (*_CAUSES, pycurl.E_GOT_NOTHING, pycurl.E_RECV_ERROR)
 
 Downloaded = tuple[str, bytes | ScrapeError]  # a URL, and its body or why there is none
 
@@ -40,21 +47,32 @@ def _allow_open_files() -> int:
 
 
 class _Transfer:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, deadline: float, plain_error: ScrapeError | None = None) -> None:
         self.url = url
+        self.deadline = deadline
+        self.plain_error = plain_error  # of the request that this one repeats over TLS
         self.chunks: list[bytes] = []
         self.size_bytes = 0
         self.error: ScrapeError | None = None
 
 
 class Downloader:
-    def __init__(self) -> None:
+    def __init__(self, ca_file: str | None = None, *, are_pods: bool = False) -> None:
+        """With `are_pods`, each URL is `http://` and a pod's address, whichever way that pod serves."""
+        if ca_file:
+            try:
+                ssl.create_default_context(cafile=ca_file)
+            except OSError as error:
+                raise FallowError(f"cannot read dcgm.ca_file: {error}") from error
+        self._are_pods = are_pods
+        self._only_tls = are_pods and bool(ca_file)
+        self._secure: set[str] = set()  # the pods that have answered over TLS
         self._multi = pycurl.CurlMulti()
         self._under_way: dict[pycurl.Curl, _Transfer] = {}
         self._spare: list[pycurl.Curl] = []
         self._held_bytes = 0
         self._most_at_once = _allow_open_files() // 2  # the rest are for the process's other roles
-        self._ca_file = ssl.get_default_verify_paths().cafile
+        self._ca_file = ca_file or ssl.get_default_verify_paths().cafile
 
     def close(self) -> None:
         self._multi.close()
@@ -66,6 +84,7 @@ class Downloader:
     ) -> AsyncIterator[list[Downloaded]]:
         """Asks in the order given. Yields often, with those that have ended meanwhile, and each URL once."""
         waiting, deadline = deque(urls), time.monotonic() + all_seconds
+        self._secure.intersection_update(waiting)
         while waiting or self._under_way:
             left_seconds = deadline - time.monotonic()
             if waiting and left_seconds < each_seconds / 10:
@@ -73,23 +92,26 @@ class Downloader:
                 yield [(url, ScrapeError("overload", reason)) for url in waiting]
                 waiting.clear()
             for _ in range(min(len(waiting), _STARTS_PER_PASS, self._most_at_once - len(self._under_way))):
-                self._start(waiting.popleft(), min(each_seconds, left_seconds))
+                self._start(_Transfer(waiting.popleft(), time.monotonic() + min(each_seconds, left_seconds)))
             yield self._advance()
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _start(self, url: str, seconds: float) -> None:
+    def _start(self, transfer: _Transfer) -> None:
+        url = transfer.url
+        if self._only_tls or url in self._secure:
+            url = url.replace("http://", "https://", 1)
         handle = self._spare.pop() if self._spare else self._new_handle()
         handle.setopt(pycurl.URL, url.encode())
-        handle.setopt(pycurl.TIMEOUT_MS, max(1, int(1000 * seconds)))
-        self._under_way[handle] = _Transfer(url)
+        handle.setopt(pycurl.TIMEOUT_MS, max(1, int(1000 * (transfer.deadline - time.monotonic()))))
+        self._under_way[handle] = transfer
         self._multi.add_handle(handle)
 
     def _advance(self) -> list[Downloaded]:
         """Does what can be done without waiting. Returns those that have ended."""
         self._multi.perform()
         _, whole, broken = self._multi.info_read()
-        ended = [self._end(handle, None) for handle in whole]
-        return ended + [self._end(handle, _explained(code, words)) for handle, code, words in broken]
+        ended = [self._end(handle) for handle in whole] + [self._end(*each) for each in broken]
+        return [each for each in ended if each]
 
     def _new_handle(self) -> pycurl.Curl:
         # It follows no redirect. Exporters are found by name, so one could point anywhere.
@@ -106,6 +128,11 @@ class Downloader:
         handle.setopt(pycurl.PROXY, "")  # one from the environment could not reach a pod's address
         if self._ca_file:
             handle.setopt(pycurl.CAINFO, self._ca_file)
+        if self._are_pods:
+            handle.setopt(pycurl.SSL_VERIFYHOST, 0)  # no certificate names a pod's address
+            handle.setopt(pycurl.SSL_VERIFYPEER, self._only_tls)
+        if self._only_tls:
+            handle.unsetopt(pycurl.CAPATH)  # or any certificate of a public CA would do
         return handle
 
     def _receive(self, transfer: _Transfer, chunk: bytes) -> int:
@@ -126,15 +153,30 @@ class Downloader:
         self._held_bytes -= transfer.size_bytes
         transfer.chunks, transfer.size_bytes, transfer.error = [], 0, ScrapeError("size", reason)
 
-    def _end(self, handle: pycurl.Curl, error: ScrapeError | None) -> Downloaded:
+    def _end(self, handle: pycurl.Curl, code: int = 0, words: str = "") -> Downloaded | None:
+        """None if it is asked again, over TLS."""
         status = handle.getinfo(pycurl.RESPONSE_CODE)
         self._multi.remove_handle(handle)
         self._spare.append(handle)
         transfer = self._under_way.pop(handle)
         self._held_bytes -= transfer.size_bytes
+        url, error = transfer.url, transfer.error or (_explained(code, words) if code else None)
         if status not in (0, 200):
-            return transfer.url, ScrapeError("status", f"HTTP {status}")
-        return transfer.url, transfer.error or error or b"".join(transfer.chunks)
+            error = ScrapeError("status", f"HTTP {status}")
+        if error is None:
+            return url, b"".join(transfer.chunks)
+        if url in self._secure:
+            if not status:  # it may serve no TLS, or another pod may have its address by now
+                self._secure.remove(url)
+                if first := transfer.plain_error:
+                    error = ScrapeError(first.cause, f"{first}; and over TLS: {error}")
+        elif (
+            self._are_pods and not self._only_tls and (status == 400 or (not status and code in _TURNED_AWAY))
+        ):
+            self._secure.add(url)
+            self._start(_Transfer(url, transfer.deadline, error))
+            return None
+        return url, error
 
 
 def _explained(code: int, words: str) -> ScrapeError:

@@ -1,4 +1,4 @@
-"""Scrapes dcgm-exporters directly."""
+"""Scrapes exporters directly."""
 
 import logging
 from collections.abc import Callable
@@ -17,6 +17,8 @@ from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.limits import Cause, ScrapeError
 from connectors.dcgm.samples import Samples
+from connectors.dcgm.unread import UnreadLog
+from connectors.dcgm.vendors import VENDORS
 from connectors.dcgm.vendors.vendor import Field
 from connectors.kubernetes.directory import Directory
 from schemas.records.dead_letters import DeadLetter
@@ -26,6 +28,7 @@ from schemas.settings.config import DcgmSettings
 log = logging.getLogger(__name__)
 
 ROUND_SHARE = 0.8  # of the interval. The rest is for writing, so that the watermark is never late
+EXPORTERS = " or ".join(vendor.exporter for vendor in VENDORS)
 _DEAD_LETTERS_PER_SCRAPE = 10
 _SCRAPES_PER_WRITE = 1024
 _WRITE_EVERY_MS = SECOND_MS
@@ -67,6 +70,7 @@ class Scraper:
         self._hosts = {str(url): url.host or "" for url in map(URL, settings.urls)}
         self._exporters: dict[str, _Exporter] = {}  # by URL
         self._found_none = False
+        self._unread = UnreadLog()
 
     async def run(self) -> None:
         interval_ms = self._settings.interval.ms
@@ -79,7 +83,7 @@ class Scraper:
         self._writer.declare_gap(round_ms)
         await self._writer.write([], round_ms)
         readiness.confirm("dcgm")
-        with closing(Downloader()) as downloader:
+        with closing(downloader_for(self._settings)) as downloader:
             while True:
                 await sleep_until(round_ms)
                 # After a long pause, what is read now must not be dated back to before it.
@@ -122,7 +126,7 @@ class Scraper:
             nodes |= self._directory.exporters(self._settings.namespace)
         if not nodes and not self._found_none:
             log.warning(
-                "no running pod is named or labelled dcgm-exporter. Set dcgm.urls or dcgm.prometheus."
+                "no running pod is named or labelled %s. Set dcgm.urls or dcgm.prometheus.", EXPORTERS
             )
         self._found_none = not nodes
         return {url: node for url, node in nodes.items() if node is None or self._writer.owns(node)}
@@ -163,8 +167,9 @@ class Scraper:
 
         samples = Samples(exporter.name, reject)
         exporter.parser.parse(body, samples)
+        self._unread.tell(exporter.name, samples.counts.unread)
         if not samples.rows:
-            raise ScrapeError("malformed", "the answer holds no DCGM field that Fallow reads")
+            raise ScrapeError("malformed", "the answer holds no GPU field that Fallow reads")
         # A relay may stamp its lines. The writer would move any stamp into this round, however far off.
         stamps_ms = {stamp_ms for stamp_ms, _ in samples.rows if stamp_ms is not None}
         if any(abs(stamp_ms - time_ms) >= self._settings.interval.ms for stamp_ms in stamps_ms):
@@ -175,6 +180,10 @@ class Scraper:
         for scrape in scrapes:
             limits.check_size(scrape)
         return scrapes
+
+
+def downloader_for(settings: DcgmSettings) -> Downloader:
+    return Downloader(ca_file=settings.ca_file, are_pods=not settings.urls)
 
 
 def longest_seconds(settings: DcgmSettings) -> float:

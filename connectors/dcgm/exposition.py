@@ -58,9 +58,11 @@ def parse_exposition(
             if field is None and name not in FAULTS:
                 if "}" in rest and name.isidentifier():
                     unused.add(name)
+                    samples.pass_over(name)
                     continue
                 name = _look_closely(line, name, fields)
                 if (field := field_named(name)) is None and name not in FAULTS:
+                    samples.pass_over(name)
                     continue
             labels, brace, tail = rest.rpartition("}")
             if not brace:

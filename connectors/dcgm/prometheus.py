@@ -1,4 +1,4 @@
-"""Reads DCGM samples from Prometheus, Thanos or Mimir.
+"""Reads GPU samples from Prometheus, Thanos or Mimir.
 
 It asks for a range selector at one instant, which returns the stored samples at their own times.
 A range query would repeat a dead exporter's last value for five minutes.
@@ -10,18 +10,18 @@ from collections.abc import Callable
 from typing import get_args
 
 import aiohttp
-import msgspec
 
 from common import metrics, readiness
 from common.errors import FallowError
-from common.times import MINUTE_MS, SECOND_MS, floor_to, format_time
+from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, floor_to, format_time
 from connectors.bus.writer import Writer
 from connectors.clock import Backoff, now_ms, sleep_until
 from connectors.dcgm import limits
-from connectors.dcgm.answers import Envelope, UnreadAnswer, parse_answer
+from connectors.dcgm.answers import UnreadAnswer, parse_answer
 from connectors.dcgm.limits import Cause, ScrapeError
 from connectors.dcgm.prometheus_api import Bounds, PrometheusApi, RefusedError
 from connectors.dcgm.samples import Locate, Samples
+from connectors.dcgm.unread import UnreadLog
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.samples import Scrape
 from schemas.settings.config import DcgmSettings, PrometheusSettings
@@ -51,9 +51,9 @@ class PrometheusReader:
         self._writer = writer
         bounds = Bounds(limits.LONGEST_QUERY_SECONDS, limits.MAX_ANSWER_BYTES, limits.MAX_ANSWER_SERIES)
         self._api = PrometheusApi(dcgm, settings, tap, bounds)
-        self._untapped_api = PrometheusApi(dcgm, settings, None, bounds)  # a recording holds only samples
         self._source = self._api.source
         self._empty_ms = 0
+        self._unread, self._looked_ms = UnreadLog(), 0
         self._was_too_large = False
         self._crowded_until_ms: dict[str, int] = {}  # by `instance`
         self._troubles: set[tuple[str, Cause]] = set()  # of nodes, in the last page that had samples
@@ -94,6 +94,12 @@ class PrometheusReader:
                     page_ms = min(PAGE_MS, page_ms * 5 // 4)
                 backoff.reset()
                 readiness.confirm("dcgm")
+                await self._look_for_unread(session)
+
+    async def _look_for_unread(self, session: aiohttp.ClientSession) -> None:
+        if (time_ms := now_ms()) >= self._looked_ms + HOUR_MS:
+            self._looked_ms = time_ms
+            self._unread.tell(self._source, await self._api.unread(session, time_ms))
 
     def _report(self, error: Exception, waiting_ms: int) -> None:
         cause = _cause_of(error)
@@ -135,7 +141,7 @@ class PrometheusReader:
                 await asyncio.sleep(0)  # a page may take seconds, and other roles share the event loop
         empty_ms = 0 if samples.rows else self._empty_ms + end_ms - start_ms
         if self._empty_ms < _QUIET_MS <= empty_ms:
-            log.warning("%s has no DCGM samples from %s on", self._source, format_time(end_ms - empty_ms))
+            log.warning("%s has no GPU samples from %s on", self._source, format_time(end_ms - empty_ms))
         self._empty_ms = empty_ms
         scrapes = [scrape for scrape in samples.scrapes(self._locate) if self._writer.owns(scrape.node)]
         for letter in letters:
@@ -153,9 +159,8 @@ class PrometheusReader:
         self._was_too_large = False
         for selector in selectors:
             query = f"topk({_MOST_CROWDED}, count by (instance) ({selector}) > {limits.MAX_TARGET_SERIES})"
-            found = await self._untapped_api.ask_as(_Targets, session, query, time_ms)
-            for target in found.data.result[:_MOST_CROWDED]:
-                instance = target.metric.get("instance", "")
+            found = await self._api.groups(session, query, "instance", time_ms)
+            for instance in found[:_MOST_CROWDED]:
                 if instance not in self._crowded_until_ms:
                     reason = f"it has more than {limits.MAX_TARGET_SERIES:,} series"
                     log.warning("%s: instance %r is left out (series): %s", self._source, instance, reason)
@@ -182,18 +187,6 @@ class PrometheusReader:
         if scrapes:
             self._troubles = set(troubles)
         return usable
-
-
-class _Target(msgspec.Struct):
-    metric: dict[str, str]
-
-
-class _TargetList(msgspec.Struct):
-    result: list[_Target]
-
-
-class _Targets(Envelope, kw_only=True):
-    data: _TargetList
 
 
 def _cause_of(error: Exception) -> Cause:

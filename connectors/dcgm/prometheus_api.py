@@ -1,5 +1,6 @@
 """Asks one query of Prometheus, Thanos or Mimir, with the config's credentials."""
 
+import asyncio
 import json
 import logging
 import ssl
@@ -16,6 +17,8 @@ from common.times import format_time
 from connectors.dcgm.answers import Answer, Envelope
 from connectors.dcgm.fields import FAULTS, fields_by_name
 from connectors.dcgm.limits import MIB, ScrapeError
+from connectors.dcgm.unread import PATTERN, kind_of
+from connectors.proxy import proxy_for
 from connectors.tls import verify_like_kubectl
 from schemas.records.samples import Signal
 from schemas.settings.config import DcgmSettings, PrometheusSettings
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 E = TypeVar("E", bound=Envelope)
 
 _CONNECT_SECONDS = 15
+_UNREAD_SECONDS = 5
 _QUOTED = 300  # characters of what the server says
 
 
@@ -32,6 +36,18 @@ class RefusedError(ScrapeError):
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__("status", f"HTTP {status}: {body[:_QUOTED].decode(errors='replace').strip()}")
         self.status = status
+
+
+class _Counted(msgspec.Struct):
+    metric: dict[str, str]
+
+
+class _CountedList(msgspec.Struct):
+    result: list[_Counted]
+
+
+class _Groups(Envelope, kw_only=True):
+    data: _CountedList
 
 
 class Bounds(NamedTuple):
@@ -57,6 +73,8 @@ class PrometheusApi:
         self._url = URL(settings.url.rstrip("/") + "/api/v1/query")
         self._warnings: list[str] = []
         self.source = str(self._url.with_user(None))
+        self._proxy = proxy_for(self._url)
+        self.proxy = str(self._proxy.origin()) if self._proxy else None  # without its password
         self.fields = fields_by_name(dcgm.gpu_util_full_scale)
         known = [*self.fields, *FAULTS]
         if unknown := [name for name in settings.metrics if name not in known]:
@@ -73,18 +91,7 @@ class PrometheusApi:
     async def ask_as(
         self, kind: type[E], session: aiohttp.ClientSession, query: str, time_ms: int, **options: str
     ) -> E:
-        form = {"query": query, "time": format_time(time_ms), **options}
-        # A redirect would take the headers, which may be secret, wherever it points.
-        async with session.post(
-            self._url, data=form, headers=self._headers(), allow_redirects=False
-        ) as reply:
-            if reply.status != 200:
-                raise RefusedError(reply.status, await reply.content.read(_QUOTED))
-            body = await self._read(reply)
-        try:
-            answer = msgspec.json.decode(body, type=kind)
-        except RecursionError:
-            raise ScrapeError("malformed", "the answer is nested too deeply") from None
+        answer, body = await self._ask_once(kind, session, query, time_ms, **options)
         if answer.warnings and not options:
             # Thanos warns where it leaves a store out, and fails instead if given this. It is not sent
             # at first, because Google's service refuses a parameter that it does not know.
@@ -99,6 +106,47 @@ class PrometheusApi:
         if self._tap:
             self._tap(bytes(body))
         return answer
+
+    async def groups(self, session: aiohttp.ClientSession, query: str, label: str, time_ms: int) -> list[str]:
+        """That label's value in each series. The answer is not tapped: a recording holds only samples."""
+        answer, _ = await self._ask_once(_Groups, session, query, time_ms)
+        return [each.metric.get(label, "") for each in answer.data.result]
+
+    async def unread(self, session: aiohttp.ClientSession, time_ms: int) -> list[str]:
+        """The metrics that seem to be an accelerator's and are not read, as far as the store will say."""
+        if self._settings.metrics:
+            return []  # a name cannot be a pattern there
+        query = f"count by (__name__) ({self._selector(f'=~{json.dumps(PATTERN)}')})"
+        try:
+            async with asyncio.timeout(_UNREAD_SECONDS):
+                return list(filter(kind_of, await self.groups(session, query, "__name__", time_ms)))
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            log.info("%s does not say which other accelerators it has: %s", self.source, type(error).__name__)
+            return []
+
+    async def _ask_once(
+        self, kind: type[E], session: aiohttp.ClientSession, query: str, time_ms: int, **options: str
+    ) -> tuple[E, bytearray]:
+        form = {"query": query, "time": format_time(time_ms), **options}
+        async with await self._post(session, form) as reply:
+            if reply.status != 200:
+                raise RefusedError(reply.status, await reply.content.read(_QUOTED))
+            body = await self._read(reply)
+        try:
+            return msgspec.json.decode(body, type=kind), body
+        except RecursionError:
+            raise ScrapeError("malformed", "the answer is nested too deeply") from None
+
+    async def _post(self, session: aiohttp.ClientSession, form: dict[str, str]) -> aiohttp.ClientResponse:
+        try:
+            # A redirect would take the headers, which may be secret, wherever it points.
+            return await session.post(
+                self._url, data=form, headers=self._headers(), allow_redirects=False, proxy=self._proxy
+            )
+        except aiohttp.ClientHttpProxyError as error:  # whose words may hold the proxy's password
+            raise ScrapeError("connection", f"the proxy {self.proxy} answered HTTP {error.status}") from None
+        except aiohttp.ClientProxyConnectionError as error:
+            raise ScrapeError("connection", f"cannot reach the proxy {self.proxy}") from error
 
     async def _read(self, reply: aiohttp.ClientResponse) -> bytearray:
         body = bytearray()

@@ -1,12 +1,13 @@
 """Collects parsed values, and groups them into one scrape for each node and instant."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from itertools import product, repeat
 
 from common.words import counted
 from connectors.dcgm.fields import MIG_SM_HIGHEST
 from connectors.dcgm.series import Series
+from connectors.dcgm.unread import kind_of
 from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter, Reject
 from schemas.records.samples import CARD_SIGNALS, Reading, Scrape, Values
@@ -14,12 +15,15 @@ from schemas.records.samples import CARD_SIGNALS, Reading, Scrape, Values
 # Finds a series' node at an instant.
 Locate = Callable[[Series, int], str | None]
 
+_MOST_UNREAD = 1000
 
-@dataclass
+
+@dataclasses.dataclass
 class Counts:
     samples: int = 0  # one device's fields at one instant
     unplaced: int = 0  # samples with no known node
     dropped_values: int = 0  # out of range
+    unread: set[str] = dataclasses.field(default_factory=set)  # metrics that seem to be an accelerator's
 
 
 class Samples:
@@ -56,6 +60,10 @@ class Samples:
         """The series names the fault. It has no values, and is merged with the device's other rows."""
         self.rows.setdefault((time_ms, series), {})
         self._first_lines.setdefault(series, line)
+
+    def pass_over(self, name: str) -> None:
+        if kind_of(name) and len(self.counts.unread) < _MOST_UNREAD:
+            self.counts.unread.add(name)
 
     def add_rows(self, series: Iterable[Series], rows: Iterable[Values]) -> None:
         """Takes values with no instant that are already scaled and in range, one row for each new series."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
+from common.words import printable
 from connectors.dcgm.power import power_limit_watts
 from connectors.dcgm.vendors import VENDORS
 from connectors.dcgm.vendors.nvidia import card_uuid as card_uuid
@@ -51,13 +52,13 @@ class Series(Struct, frozen=True, cache_hash=True):
 
     def with_fault(self, fault: Fault, value: float, raw_labels: Mapping[str, str]) -> "Series":
         """For a value at which the fault holds."""
-        words = fault.describe(value, _plain(raw_labels))[:_MOST_FAULT_CHARS]
-        return structs.replace(self, faults=("".join(filter(str.isprintable, words)),))
+        words = printable(fault.describe(value, _plain(raw_labels)))
+        return structs.replace(self, faults=(words[:_MOST_FAULT_CHARS],))
 
 
 def is_exporter(pod: str, container: str = "", vendors: tuple[Vendor, ...] = VENDORS) -> bool:
     """Whether it may be one, by its name."""
-    return any(word in pod or word in container for vendor in vendors for word in vendor.pod_words)
+    return any(vendor.pod_word in pod or vendor.pod_word in container for vendor in vendors)
 
 
 def identify(raw_labels: Mapping[str, str]) -> Series | None:

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import NamedTuple
 
-from connectors.dcgm.series import Series, is_exporter
+from connectors.dcgm.series import Series
+from connectors.dcgm.vendors import VENDORS
+from connectors.dcgm.vendors.vendor import PodNames, Vendor
 from connectors.kubernetes.objects import NodeObject, Observation, PodObject
 
-EXPORTER_PORT = 9400
 _NAME_LABELS = ("app", "app.kubernetes.io/name")
 
 
@@ -95,10 +96,24 @@ class Directory:
 
 
 def _exporter_url(pod: PodObject) -> str | None:
-    names = [pod.metadata.name, *(pod.metadata.labels.get(label, "") for label in _NAME_LABELS)]
-    if pod.status.phase != "Running" or not pod.status.pod_ip or not any(map(is_exporter, names)):
+    if pod.status.phase != "Running" or not pod.status.pod_ip:
         return None
-    ports = [port for container in pod.spec.containers for port in container.ports]
-    port = next((port.container_port for port in ports if "metrics" in port.name), EXPORTER_PORT)
+    metadata = pod.metadata
+    names = [metadata.name, *(metadata.labels.get(label, "") for label in _NAME_LABELS)]
+    called = PodNames(metadata.namespace, names, [each.name for each in pod.spec.containers], metadata.labels)
+    if not (vendor := next((each for each in VENDORS if each.runs_in(called)), None)):
+        return None
     host = f"[{pod.status.pod_ip}]" if ":" in pod.status.pod_ip else pod.status.pod_ip
-    return f"http://{host}:{port}/metrics"
+    return f"http://{host}:{_port(pod, vendor)}/metrics"
+
+
+def _port(pod: PodObject, vendor: Vendor) -> int:
+    containers = pod.spec.containers
+    named = [
+        port
+        for each in containers
+        for port in each.ports
+        if "metrics" in port.name or "exporter" in port.name
+    ]
+    own = [port for each in containers if vendor.pod_word in each.name for port in each.ports]
+    return next((port.container_port for port in named + own), vendor.port)

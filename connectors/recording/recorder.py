@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from common.times import format_time
+from connectors.dcgm.unread import kind_of
+from connectors.dcgm.vendors import VENDORS
 from connectors.kubernetes.objects import VISIBLE_DEVICES, Observation
 from connectors.kubernetes.owners.objects import bare_serve_config
 from connectors.kubernetes.parsing import kept_annotations
@@ -32,6 +34,7 @@ _LEFT_OUT = frozenset(
     }
 )
 _KAI_REASONS = "schedulingConditions"
+_OF_EXPORTERS = tuple(prefix for vendor in VENDORS for prefix in vendor.metric_prefixes)
 _USER_KEYS = ("labels", "matchLabels", "nodeSelector", "selector")
 
 
@@ -73,7 +76,7 @@ class Recorder:
         stamped = []
         for line in lines:
             name, _, rest = line.rstrip().partition("{")
-            if rest and name.lower().startswith("dcgm_"):
+            if rest and (name.lower().startswith(_OF_EXPORTERS) or kind_of(name)):
                 has_time = len(rest.rpartition("}")[2].split()) > 1
                 stamped.append(f"{name}{{{target}{rest}" + ("" if has_time else f" {time_ms}"))
         if stamped:

@@ -84,6 +84,8 @@ class DcgmSettings(Section):
     """Exporters to scrape. By default, discovered."""
     namespace: str | None = None
     """Where to discover exporter pods. By default, all."""
+    ca_file: str | None = None
+    """The CA of exporters' certificates. With it, discovered pods are asked only over TLS."""
     prometheus: PrometheusSettings | None = None
     interval: Duration = Duration(30 * SECOND_MS)
     """Between scrapes, or queries."""

@@ -1,4 +1,4 @@
-"""A stand-in for dcgm-exporter: a real HTTP server on loopback."""
+"""A stand-in for an exporter: a real HTTP server on loopback."""
 
 import threading
 from contextlib import contextmanager, suppress
@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def run_exporter(metrics):
-    """Serves the lines that `metrics()` returns at each scrape. Yields the port."""
+def run_exporter(metrics, tls=None):
+    """Serves the lines that `metrics()` returns at each scrape. Yields the port. `tls` is an SSLContext."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -23,6 +23,8 @@ def run_exporter(metrics):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server.server_port

@@ -9,15 +9,19 @@ from connectors.dcgm.vendors.vendor import (
     MOST_MIB,
     MOST_MILLIJOULES,
     MOST_WATTS,
+    Advice,
     CardField,
     Device,
     Fault,
     Field,
     Labels,
+    PodNames,
     Vendor,
 )
 
 _PREFIXES = ("", "amd_")  # with no config, and with any of AMD's examples
+_POD_WORD = "metrics-exporter"
+_NIC_CONTAINER = "amd-device-metrics-exporter-container"  # its chart's, when it watches only network cards
 _FIELDS = {
     "gpu_gfx_activity": CardField("gpu", 100, 1),
     # These three have a series for each engine, of which the highest counts.
@@ -82,14 +86,35 @@ def _card(labels: Labels, mode: str, first_gpu_id: str) -> str:
     return "AMD-" + "-".join(words).lower().replace("/", "-")
 
 
+def _runs_in(pod: PodNames) -> bool:
+    """Much else is called a metrics exporter. AMD's operator marks its own with a label."""
+    if not any(_POD_WORD in name for name in pod.names) or _NIC_CONTAINER in pod.containers:
+        return False
+    words = " ".join((pod.namespace, *pod.names, *pod.containers))
+    return "daemonset-name" in pod.labels or bool(re.search(r"\bamd(gpu)?\b|device-metrics-exporter", words))
+
+
 AMD = Vendor(
     name="AMD",
+    domain="amd.com",
     exporter="device-metrics-exporter",
+    port=5000,
+    metric_prefixes=tuple(f"{prefix}gpu_" for prefix in _PREFIXES),
     fields={prefix + name: field for prefix in _PREFIXES for name, field in _FIELDS.items()},
     faults={f"{prefix}gpu_health": _HEALTH for prefix in _PREFIXES},
     device_of=_device_of,
     card_labels=("hostname", "serial_number", "gpu_id"),
     pod_uid_label="pod_uuid",
-    pod_words=("metrics-exporter",),
+    pod_word=_POD_WORD,
+    runs_in=_runs_in,
     limits_watts=_LIMITS_WATTS,
+    advice=Advice(
+        to_run="spec.metricsExporter.enable: true in the AMD GPU Operator's DeviceConfig",
+        to_tolerate="spec.metricsExporter.tolerations in the DeviceConfig, or to its chart's tolerations",
+        to_add_fields=(
+            "Fields named BUSY_INSTANTANEOUS need an MI300 or later, and the exporter's version 1.3.1. "
+            "If its config.json has a list of GPUConfig.Fields, add to that:"
+        ),
+        field_row=lambda name, _: f'"{name.upper()}",',
+    ),
 )

@@ -4,6 +4,7 @@ from connectors.dcgm.vendors.vendor import (
     MOST_MIB,
     MOST_MILLIJOULES,
     MOST_WATTS,
+    Advice,
     Device,
     Fault,
     Field,
@@ -12,6 +13,7 @@ from connectors.dcgm.vendors.vendor import (
 )
 from connectors.mig import profile_slices
 
+_EXPORTER = "dcgm-exporter"
 # Each row lists the classic name, the DCGM 4.6 name if it has one, and the 1.x name.
 _FIELDS = {
     # 0 to 100, even under the name that says "ratio"
@@ -115,12 +117,30 @@ def _spellings(names: str) -> list[str]:
 
 NVIDIA = Vendor(
     name="NVIDIA",
-    exporter="dcgm-exporter",
+    domain="nvidia.com",
+    exporter=_EXPORTER,
+    port=9400,
+    metric_prefixes=("dcgm_",),
     fields={name: field for names, field in _FIELDS.items() for name in _spellings(names)},
     faults={name: fault for names, fault in _FAULTS.items() for name in _spellings(names)},
     device_of=_device_of,
     card_labels=("UUID", "uuid"),
     pod_uid_label="pod_uid",
-    pod_words=("dcgm-exporter",),
+    pod_word=_EXPORTER,
+    runs_in=lambda pod: any(_EXPORTER in name for name in pod.names),
     limits_watts=_LIMITS_WATTS,
+    advice=Advice(
+        to_run="dcgmExporter.enabled=true in the GPU Operator's Helm values",
+        to_tolerate=(
+            "daemonsets.tolerations in the GPU Operator's Helm values, or to tolerations in dcgm-exporter's"
+        ),
+        to_add_fields=(
+            "Add to the exporter's list of counters: dcgmExporter.config.data in the GPU Operator's Helm "
+            "values, beside a name and create: true, or customMetrics in dcgm-exporter's. Either replaces "
+            "the default list:"
+        ),
+        field_row=lambda name, signal: (
+            f"{name}, {'counter' if signal == 'energy_mj' else 'gauge'}, Read by Fallow."
+        ),
+    ),
 )

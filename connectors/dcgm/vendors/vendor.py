@@ -39,13 +39,43 @@ class Device(NamedTuple):
     partitions: int = 0
 
 
+class PodNames(NamedTuple):
+    """What a pod is called."""
+
+    namespace: str
+    names: list[str]  # its own, and its `app` labels'
+    containers: list[str]
+    labels: Mapping[str, str]
+
+
+class Advice(NamedTuple):
+    """Where `doctor` sends a user to change the exporter's set-up."""
+
+    to_run: str
+    to_tolerate: str
+    to_add_fields: str
+    field_row: Callable[[str, Signal], str]  # what to add for a metric
+
+
 class Vendor(NamedTuple):
     name: str
+    domain: str  # of its resources in Kubernetes
     exporter: str
+    port: int
+    metric_prefixes: tuple[str, ...]  # of all that its exporter prints, in lower case
     fields: dict[str, Field]  # by metric name, the usual spelling of each signal first
     faults: dict[str, Fault]
     device_of: Callable[[Labels], Device | None]  # None if the labels are not this exporter's
     card_labels: tuple[str, ...]  # that tell its devices apart, as they are spelt
     pod_uid_label: str
-    pod_words: tuple[str, ...]  # one is in the name of the exporter's pod or container
+    pod_word: str  # is in the name of the exporter's pod or container
+    runs_in: Callable[[PodNames], bool]  # whether a pod is to be scraped
     limits_watts: dict[str, int]  # the first row whose words are all in a model's name counts
+    advice: Advice
+
+    def metric_of(self, signal: Signal, *, is_partition: bool = False) -> str | None:
+        """The usual name, which every version of the exporter takes. None if it has no such signal."""
+        fields = (
+            each for each in self.fields.items() if not (is_partition and isinstance(each[1], CardField))
+        )
+        return next((name for name, field in fields if field.signal == signal), None)

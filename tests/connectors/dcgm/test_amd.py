@@ -1,15 +1,23 @@
 """AMD's exporter, simulated. No AMD card was run."""
 
+import gzip
+from contextlib import closing
+
+import numpy as np
 import pytest
 
 from connectors.dcgm import layout
+from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
-from connectors.dcgm.samples import Samples
+from connectors.dcgm.samples import Counts, Samples
 from connectors.dcgm.series import identify
-from schemas.records.samples import Holder
+from connectors.recording import columns
+from connectors.recording.recorder import Recorder
+from schemas.records.samples import SIGNALS, Holder
 from streams.rules.work import filled, has_only_point_readings, marks_of
 from tests.connectors.dcgm.reading import parse, readings
 from tests.support.amd import MODES, device_labels, device_lines
+from tests.support.scene import START_MS
 
 CARD = "AMD-692251000000"
 
@@ -114,3 +122,31 @@ def test_eight_cards_in_64_partitions_are_within_the_limits_and_taken_apart_once
     parser.parse(body(0)[1], Samples("test", pytest.fail))
     lines, second = body(55)
     assert parser.scrape(second, "n1", 1).readings() == readings(lines)
+
+
+def test_a_recording_keeps_what_was_scraped(tmp_path):
+    lines = partitioned("dpx", {1: 30}, healthy=0)
+    with closing(Recorder(tmp_path)) as recorder:
+        recorder.scrape([*lines, 'go_info{version="1"} 1', 'xpum_engine_ratio{dev="0"} 1'], START_MS, "n1")
+    *recorded, other = gzip.decompress((tmp_path / "dcgm.prom.gz").read_bytes()).decode().splitlines()
+    assert (len(recorded), readings(recorded)) == (len(lines), readings(lines))
+    assert other.startswith("xpum_")
+
+
+def test_columns_give_what_scrapes_do(tmp_path):
+    samples = Samples("test", pytest.fail)
+    for step in range(3):
+        lines = partitioned("qpx", {2: step}, microjoules=1e12 + step * 1e9, healthy=step % 2)
+        parse_exposition([f"{line} {START_MS + step * 1000}" for line in lines], fields_by_name(), samples)
+    pieces = [
+        columns.Piece(series, np.array([time_ms]), np.array([[values.get(each, np.nan)] for each in SIGNALS]))
+        for (time_ms, series), values in samples.rows.items()
+    ]
+    columns.append(path := tmp_path / "columns.db", pieces)
+    shelf = columns.shelve(path, lambda *_: "n1", pytest.fail, Counts())["n1"]
+
+    def by_instant(scrapes):
+        return {(scrape.time_ms, each.device): each for scrape in scrapes for each in scrape.readings()}
+
+    expected = by_instant(samples.scrapes(lambda *_: "n1"))
+    assert by_instant(shelf.scrapes(START_MS, START_MS + 3000)) == expected and len(expected) == 12

@@ -40,8 +40,8 @@ BAD = {
     ),
     "not HTTP": ("malformed", "", [b"\x00\xff not HTTP\r\n\r\n"]),
     "an error": ("status", "HTTP 500", [b"HTTP/1.1 500 Oops\r\n\r\n", LINE]),
-    "empty": ("malformed", "no DCGM field", [OK]),
-    "a page": ("malformed", "no DCGM field", [OK, b"<p>\xff\n" * 50]),
+    "empty": ("malformed", "no GPU field", [OK]),
+    "a page": ("malformed", "no GPU field", [OK, b"<p>\xff\n" * 50]),
     "garbage": ("malformed", "more than 100 lines", [OK, LINE, b"<p>\xff\n" * 90_000]),
     "a bomb": ("malformed", "compressed", [OK_GZIP, bomb()[:100_000]]),
     "endless": ("size", "larger than 16 MiB", [OK, LINE, flood]),
@@ -98,7 +98,7 @@ async def test_a_trouble_is_logged_when_it_begins_and_ends(tmp_path, serve, capl
         await output.until(lambda: output.records)
     # Only a change of cause, as to a timeout on a busy machine, has it logged again.
     others = sum(failures.values()) - failures["exporter", "malformed"]
-    assert 1 <= caplog.text.count("no DCGM field") <= 1 + others
+    assert 1 <= caplog.text.count("no GPU field") <= 1 + others
     assert "working again" in caplog.text
     assert "secret" not in caplog.text
 

@@ -43,7 +43,7 @@ def test_amd():
 
 def test_a_message_is_one_short_line():
     (card,) = readings([f'DCGM_FI_DEV_XID_ERRORS{{UUID="a",err_msg="a\\nb\x1b{"c" * 5000}"}} 13'])
-    assert card.faults[0].startswith("Xid 13 (abc") and len(card.faults[0]) <= 160
+    assert card.faults[0].startswith(r"Xid 13 (a\nb\x1bc") and len(card.faults[0]) <= 160
 
 
 def test_a_scraper_sees_one_come_and_go_under_the_same_labels():

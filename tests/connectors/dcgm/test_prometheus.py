@@ -21,6 +21,7 @@ from schemas.settings.config import DcgmSettings, PrometheusSettings
 from schemas.topics import Topics
 from tests.connectors.dcgm.faults import OK, OK_GZIP, bomb, drip, flood, hang
 from tests.connectors.dcgm.reading import directory_of, running
+from tests.support import amd
 from tests.support.exporter import run_exporter
 from tests.support.objects import card_labels, dcgm_lines, node, pod
 from tests.support.prometheus import run_prometheus
@@ -50,7 +51,8 @@ class History:
                 lines += dcgm_lines(
                     card_labels(name, 0) | {"cluster": cluster}, fields, self.ms(step) // 1000
                 )
-        return "\n".join(lines)
+        ahead = range(self.ms(STEPS) // 1000, self.ms(STEPS) // 1000 + 600, 60)
+        return "\n".join(lines + [f'xpum_engine_ratio{{cluster="lab"}} 1 {seconds}' for seconds in ahead])
 
 
 @pytest.fixture(scope="module")
@@ -129,17 +131,38 @@ async def test_a_scrape_that_does_not_honour_labels(tmp_path, start_prometheus):
 async def test_backfill_loses_and_doubles_nothing(tmp_path, history):
     # A crash between two partitions, each of whose watermarks lies exactly on a sample.
     await left_off(tmp_path, history.ms(2), history.ms(12))
-    answers = iter([None, None])
-    async with (
-        proxy(history.url, lambda *_: next(answers, web.Response(status=503))) as url,
-        reading(tmp_path, url) as output,
-    ):
+    pages = iter([None, None])
+
+    def two_pages(_, form):
+        refusal = web.Response(status=503)
+        return refusal if form["query"].startswith("count") else next(pages, refusal)
+
+    async with proxy(history.url, two_pages) as url, reading(tmp_path, url) as output:
         await output.until(lambda: output.watermark_ms == history.ms(22))
     async with reading(tmp_path, history.url) as output:
         await read_all(output, history)
     for name in NODES:
         assert steps(output, name) == list(range((2, 12)[TOPICS.partition_of(name)], STEPS))
     assert all(scrape.time_ms % STEP_MS <= 1 for scrape in output.records)
+
+
+async def test_another_accelerators_series_are_logged(tmp_path, history, caplog):
+    async with reading(tmp_path, history.url) as output:
+        await output.until(lambda: "Intel GPUs are not understood" in caplog.text)
+
+
+async def test_amds_partitions_as_prometheus_scraped_them(tmp_path, start_prometheus):
+    parts = [amd.device_labels("n1", 0, holder, "dpx", n) for n, holder in enumerate([None, "ml/train"])]
+    lines = amd.device_lines(parts[0], 0, card_percent=40) + amd.device_lines(parts[1], 80, healthy=0)
+    target = {"pod": "a-metrics-exporter-x", "namespace": "gpu", "container": "metrics-exporter-container"}
+    with run_exporter(lambda: lines) as port:
+        server = start_prometheus(scrape_targets=[f"127.0.0.1:{port}"], target_labels=target)
+        async with reading(tmp_path, server.url) as output:
+            await output.until(lambda: output.records)
+    assert {r.instance: (r.values["gpu"], r.holders, r.faults) for r in output.records[0].readings()} == {
+        "0": (0, (), ()),
+        "1": (0.8, (Holder("ml", "train"),), ("failed health check",)),
+    }
 
 
 async def test_backfill_has_a_limit(tmp_path, history, caplog):
@@ -168,7 +191,7 @@ async def test_match_and_shards_narrow_what_is_read(tmp_path, history, caplog, o
         await output.until(lambda: max(output.watermarks_ms.values()) > history.ms(STEPS))
     assert {scrape.node for scrape in output.records} == nodes
     if not nodes:
-        assert caplog.text.count("has no DCGM samples") == 1
+        assert caplog.text.count("has no GPU samples") == 1
 
 
 async def test_a_store_that_takes_only_exact_names_and_known_parameters(tmp_path, history):

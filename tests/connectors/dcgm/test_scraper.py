@@ -50,6 +50,23 @@ async def test_discovery_follows_pods_and_trusts_their_node(tmp_path, serve):
     assert max(rounds["n1"]) < min(rounds["n2"])
 
 
+@pytest.mark.parametrize(
+    ("name", "labels", "container", "ports", "port"),
+    [
+        # As AMD's operator makes it, and as its chart does for GPUs and for network cards.
+        ("a-metrics-exporter-x", {"daemonset-name": "a"}, "metrics-exporter-container", [5010], 5010),
+        ("e-amdgpu-metrics-exporter-x", {}, "amdgpu-metrics-exporter-container", [5020], 5020),
+        ("e-amdgpu-metrics-exporter-x", {}, "main", [], 5000),
+        ("e-amd-device-metrics-exporter-x", {}, "amd-device-metrics-exporter-container", [5001], None),
+        ("redis-metrics-exporter-amd64", {}, "metrics-exporter", [9121], None),
+    ],
+)
+def test_which_pods_are_amds_exporter(name, labels, container, ports, port):
+    pod = exporter_pod(f"gpu/{name}", "n1", 1, labels=labels | {"app.kubernetes.io/name": "metrics-exporter"})
+    pod["spec"]["containers"][0] |= {"name": container, "ports": [{"containerPort": each} for each in ports]}
+    assert directory_of(pod).exporters(None) == ({url(port): "n1"} if port else {})
+
+
 def test_which_pods_are_exporters():
     plain, pending, six = (exporter_pod(f"gpu/dcgm-exporter-{n}", f"n{n}", 9000 + n) for n in (1, 2, 3))
     del plain["spec"]["containers"][0]["ports"]
