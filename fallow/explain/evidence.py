@@ -31,7 +31,7 @@ def evidence_of(node: NodeState | None, uid: str, now_ms: int, settings: Setting
     if holding.window.has_only_point_readings():
         yield (
             "These are point readings. Each covers a second at most, so they miss most short requests. "
-            "DCGM_FI_PROF_GR_ENGINE_ACTIVE would cover the time between them."
+            "On an NVIDIA card, DCGM_FI_PROF_GR_ENGINE_ACTIVE would cover the time between them."
         )
     if (machine := node.occupancy.machine) and holding.pod.sees_all_cards(machine.node):
         why = "It is privileged or names its own devices" if holding.pod.privileged else "It runs under MPS"

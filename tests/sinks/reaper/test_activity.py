@@ -16,13 +16,23 @@ from schemas.records.samples import Holder, Reading, Scrape
 from schemas.settings.config import Settings
 from sinks.reaper.activity import check_activity
 from sinks.reaper.refusal import Refusal
+from tests.connectors.dcgm import reading
 from tests.sinks.reaper.bench import decision
+from tests.support import amd
 
 WATERMARK_MS = parse_time("2026-09-17T14:00:00Z")
 
 
 def card(gpu=0.0, uuid="GPU-0", *, instance="", holders=(), limit_watts=0, **more):
     return Reading(uuid, {"gpu": gpu} | more, instance, holders=holders, limit_watts=limit_watts)
+
+
+def halves(own, other, microjoules):
+    """An AMD card in two partitions, as its exporter's lines are read."""
+    labels = [amd.device_labels("gpu-1", 0, None, "dpx", number) for number in range(2)]
+    return reading.readings(
+        amd.device_lines(labels[0], other, microjoules=microjoules) + amd.device_lines(labels[1], own)
+    )
 
 
 async def verdict(
@@ -67,7 +77,12 @@ SHARED, OWN = {"devices": ["nvidia.com/gpu"]}, (Holder("lab", "nb"),)
 MOVE, RARE = {"finding": "underused", "step": "share"}, {"gap": "10m", "now": 280}
 LIGHT, SERVER = {"consents": ("reclaim_light_use",)}, {"framework": "serving"}
 ROAMS = {"devices": ["GPU-0", "nvidia.com/gpu"]}
+HALF = {"devices": ["AMD-692251000000/1"]}
 CASES = {
+    "a partition at rest beside a busy one": (lambda s: halves(0, 90, 1e12 + s * 1e8), HALF, None),
+    "a partition's blip": (lambda s: halves(int(s == 10), 0, 1e12 + s * 1e8), HALF, "gpu_busy"),
+    "a partition of a frozen card": (lambda s: halves(0, 0, 1e12), HALF, "unmeasured"),
+    "a server on a partition": (lambda s: halves(0, 0, 1e12 + s * 1e8), HALF | SERVER, "point_readings"),
     "at rest": (lambda s: [card(graphics=0.000062, tensor=0.0, energy_mj=1000 + s)], {}, None),
     "one short request": (lambda s: [card(graphics=0.00009, tensor=0.000001 * (s == 10))], {}, "gpu_busy"),
     "a copy that shows only in memory": (lambda s: [card(graphics=0.0, dram=0.02)], {}, "gpu_busy"),
