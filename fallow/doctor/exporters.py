@@ -1,23 +1,24 @@
-"""Finds the exporters as the DCGM connector would, and scrapes each once."""
+"""Finds the exporters as the connector would, and scrapes each once."""
 
 from concurrent.futures import Future
 from contextlib import closing
 
 from yarl import URL
 
+from common.errors import FallowError
 from common.times import Duration
 from common.words import counted
 from connectors.clock import now_ms
-from connectors.dcgm.download import Downloader
-from connectors.dcgm.exporters import ROUND_SHARE, longest_seconds
+from connectors.dcgm.exporters import EXPORTERS, ROUND_SHARE, downloader_for, longest_seconds
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.layout import ExporterParser
 from connectors.dcgm.limits import ScrapeError
 from connectors.kubernetes.directory import Directory
-from fallow.doctor.checks import Check, by_extent, few, ok, shown, skipped
+from fallow.doctor.checks import Check, by_extent, few, ok, sentence, shown, skipped
 from fallow.doctor.cluster import Look, awaited
-from fallow.doctor.samples import Sampled, check_samples
+from fallow.doctor.samples import Sampled, check_samples, vendor_of
 from fallow.doctor.timeouts import Patience
+from fallow.offline.node_listing import GpuNode
 from schemas.settings.config import DcgmSettings, Settings
 
 NAME = "dcgm.exporters"
@@ -32,7 +33,7 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
         return [skipped(NAME, "Finding them needs the cluster's pods."), interval]
     targets = targets or {**directory.exporters(dcgm.namespace)}
     if not targets:
-        return [_none_found(dcgm, directory, has_gpus=bool(look and look.nodes)), interval]
+        return [_none_found(dcgm, directory, look.nodes if look else []), interval]
 
     sampled, fields = Sampled(look), fields_by_name(dcgm.gpu_util_full_scale)
     troubles: dict[str, str] = {}
@@ -43,7 +44,7 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
         ExporterParser(fields).parse(body, samples)
         stamps_ms = [stamp_ms for stamp_ms, _ in samples.rows]
         if not stamps_ms:
-            troubles[url] = "the answer holds no DCGM field that Fallow reads"
+            troubles[url] = "the answer holds no GPU field that Fallow reads"
         elif any(stamp_ms and abs(stamp_ms - time_ms) >= dcgm.interval.ms for stamp_ms in stamps_ms):
             troubles[url] = "its samples carry timestamps that are more than dcgm.interval from now"
         else:
@@ -51,7 +52,11 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
 
     each_seconds = min(longest_seconds(dcgm), patience.timeout_seconds)
     all_seconds = min(ROUND_SHARE * dcgm.interval.seconds, patience.timeout_seconds)
-    with closing(Downloader()) as downloader:
+    try:
+        downloader = downloader_for(dcgm)
+    except FallowError as error:
+        return [Check(NAME, "fault", sentence(error), "Correct that in the config."), interval]
+    with closing(downloader):
         async for ended in downloader.each(targets, each_seconds, all_seconds):
             for url, body in ended:
                 try:
@@ -64,16 +69,16 @@ async def check_exporters(settings: Settings, coming: Future[Look | None], patie
     return [_reached(dcgm, targets, troubles), interval, *check_samples(sampled, settings, time_ms)]
 
 
-def _none_found(dcgm: DcgmSettings, directory: Directory, *, has_gpus: bool) -> Check:
-    if not has_gpus:
+def _none_found(dcgm: DcgmSettings, directory: Directory, nodes: list[GpuNode]) -> Check:
+    if not nodes:
         return skipped(NAME, "There is no GPU node for one to run on.")
     where = f" in {dcgm.namespace}" if dcgm.namespace else ""
-    summary = f"No running pod{where} is named or labelled dcgm-exporter, so all held time is unmeasured."
+    summary = f"No running pod{where} is named or labelled {EXPORTERS}, so all held time is unmeasured."
     if directory.exporters(None):
         remedy = "They run in another namespace. Set dcgm.namespace to the one that this shows:"
-        return Check(NAME, "fault", summary, remedy, "kubectl get pods -A | grep dcgm-exporter")
+        return Check(NAME, "fault", summary, remedy, "kubectl get pods -A | grep exporter")
     remedy = (
-        "Run it, with dcgmExporter.enabled=true in the GPU Operator's Helm values. "
+        f"Run it, with {' and '.join(sorted({vendor_of(node).advice.to_run for node in nodes}))}. "
         "If it has another name, list it in dcgm.urls, or read from Prometheus:"
     )
     return Check(NAME, "fault", summary, remedy, _FROM_PROMETHEUS)

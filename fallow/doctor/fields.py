@@ -1,21 +1,16 @@
-"""The DCGM fields that devices lack, and what each lack costs."""
+"""The fields that devices lack, and what each lack costs."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from common.words import counted
-from connectors.dcgm.fields import fields_by_name
+from connectors.dcgm.vendors import VENDORS
+from connectors.dcgm.vendors.vendor import Vendor
 from fallow.doctor.checks import Check, Status, few, ok
-from schemas.records.samples import Signal, Values, sees_compute
+from schemas.records.samples import Reading, Signal, Values, sees_compute
 from schemas.settings.config import DcgmSettings, Settings
 from streams.rules.work import CONTRADICTIONS, Contradiction, Peaks, contradicted
 
-# The classic name of each signal, which every version of the exporter takes.
-_NAMES = {field.signal: name for name, field in reversed(fields_by_name().items())}
-_ADD = (
-    "Add to the exporter's list of counters: dcgmExporter.config.data in the GPU Operator's Helm values, "
-    "beside a name and create: true, or customMetrics in dcgm-exporter's. Either replaces the default list:"
-)
 _REMEDIES: dict[Contradiction, str] = {
     "power": "If that lasts, restart the exporter there. Its profiling stops while another profiler runs.",
     "memory": "If that lasts, the card's utilisation is stuck. Drain the node and reset the card.",
@@ -24,13 +19,19 @@ _REMEDIES: dict[Contradiction, str] = {
 
 class SampledDevice(NamedTuple):
     where: str  # its node, if that is known
-    is_instance: bool
-    values: Values
-    limit_watts: int
+    vendor: Vendor
+    reading: Reading
+
+    @property
+    def values(self) -> Values:
+        return self.reading.values
 
     @property
     def is_blind(self) -> bool:
-        return not sees_compute(self.values, is_instance=self.is_instance)
+        return not sees_compute(self.values, is_instance=self.reading.is_mig)
+
+    def metric_of(self, signal: Signal) -> str | None:
+        return self.vendor.metric_of(signal, is_partition=bool(self.reading.partitions))
 
 
 class _Lack(NamedTuple):
@@ -47,14 +48,14 @@ _LACKS = (
         "fault",
         ("gpu", "graphics"),
         "Nothing else shows compute activity, so their pods' time is unmeasured.",
-        lambda device: device.is_blind and not device.is_instance,
+        lambda device: device.is_blind and not device.reading.is_mig,
     ),
     _Lack(
         "mig",
         "fault",
         ("graphics",),
         "These are MIG instances, for which GPU_UTIL says nothing, so their pods' time is unmeasured.",
-        lambda device: device.is_blind and device.is_instance,
+        lambda device: device.is_blind and device.reading.is_mig,
     ),
     _Lack(
         "bursts",
@@ -77,7 +78,7 @@ _LACKS = (
         "warning",
         ("encoder", "decoder"),
         "A pod that only encodes or decodes video may read as idle.",
-        lambda device: not device.is_instance and "gpu" in device.values,  # not a card under MIG
+        lambda device: not device.reading.is_mig and "gpu" in device.values,  # not a card under MIG
     ),
     _Lack(
         "energy",
@@ -90,49 +91,65 @@ _LACKS = (
         "warning",
         ("tensor", "dram", "power_watts"),
         "A hung job there is never found stalled, and counts as busy.",
+        lambda device: bool(device.metric_of("tensor")),
     ),
 )
 
 
 def check_fields(by_key: dict[str, SampledDevice], settings: Settings) -> list[Check]:
-    devices = list(by_key.values())
-    checks = [check for lack in _LACKS if (check := _check(lack, devices, settings.dcgm))]
-    return checks + _scale(devices, settings.dcgm) + _contradictions(by_key, settings) or [
-        ok("dcgm.fields", f"No field that Fallow needs is missing on {counted(len(devices), 'device')}.")
+    checks = []
+    for vendor in VENDORS:
+        devices = [device for device in by_key.values() if device.vendor is vendor]
+        checks += [check for lack in _LACKS if (check := _check(lack, devices, settings.dcgm))]
+        checks += _point_readings(vendor, devices)
+    return checks + _scale(list(by_key.values()), settings.dcgm) + _contradictions(by_key, settings) or [
+        ok("dcgm.fields", f"No field that Fallow needs is missing on {counted(len(by_key), 'device')}.")
     ]
 
 
 def _check(lack: _Lack, devices: list[SampledDevice], settings: DcgmSettings) -> Check | None:
-    lacking = [
-        device
+    """Of one vendor's devices. A field that its exporter does not have is not asked for."""
+    missing = [
+        (device, name, signal)
+        for signal in lack.signals
         for device in devices
-        if lack.matters_for(device) and not device.values.keys() >= {*lack.signals}
+        if signal not in device.values and lack.matters_for(device) and (name := device.metric_of(signal))
     ]
-    if not lacking:
+    if not missing:
         return None
-    signals = [signal for signal in lack.signals if any(signal not in device.values for device in lacking)]
-    names, places = [_NAMES[signal] for signal in signals], sorted({device.where for device in lacking})
-    advice = [_ADD]
-    if any(name.startswith("DCGM_FI_PROF_") for name in names):
+    names = {name: signal for _, name, signal in missing}
+    lacking = {device.reading.device: device.where for device, _, _ in missing}
+    places, vendor = sorted(set(lacking.values())), devices[0].vendor
+    advice = [vendor.advice.to_add_fields]
+    if any("_PROF_" in name for name in names):
         advice.insert(0, "PROF fields need a data-centre GPU, and SYS_ADMIN for the exporter.")
     if settings.prometheus and settings.prometheus.metrics:
         advice.insert(0, "See that dcgm.prometheus.metrics lists them.")
     return Check(
-        f"dcgm.fields.{lack.name}",
+        f"dcgm.fields.{lack.name}" + (f".{vendor.name.lower()}" if vendor is not VENDORS[0] else ""),
         lack.status,
         f"No {' or '.join(names)} for {len(lacking):,} of {counted(len(devices), 'device')}, "
         f"on {few(places)}. {lack.cost}",
         " ".join(advice),
-        "\n".join(
-            f"{name}, {'counter' if signal == 'energy_mj' else 'gauge'}, Read by Fallow."
-            for signal, name in zip(signals, names, strict=True)
-        ),
+        "\n".join(vendor.advice.field_row(name, signal) for name, signal in names.items()),
         places,
     )
 
 
+def _point_readings(vendor: Vendor, devices: list[SampledDevice]) -> list[Check]:
+    if not devices or vendor.metric_of("graphics"):
+        return []
+    places = sorted({device.where for device in devices})
+    summary = (
+        f"{vendor.name}'s exporter gives only point readings, on {few(places)}. A pod that works in bursts "
+        "may read as idle there, and a hung job is never found stalled."
+    )
+    remedy = "No field would mend that. Servers there are reclaimed only by a rule with trust_point_readings."
+    return [Check("dcgm.fields.point-readings", "warning", summary, remedy, subjects=places)]
+
+
 def _contradictions(devices: dict[str, SampledDevice], settings: Settings) -> list[Check]:
-    peaks = {key: Peaks.of([each.values], each.limit_watts) for key, each in devices.items()}
+    peaks = {key: Peaks.of([each.values], each.reading.limit_watts) for key, each in devices.items()}
     found = contradicted(peaks, settings.threshold_percent / 100)
     checks = []
     for reason, remedy in _REMEDIES.items():

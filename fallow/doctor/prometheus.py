@@ -1,4 +1,4 @@
-"""Prometheus: whether it answers, its DCGM series and their timing, and those of kube-state-metrics."""
+"""Prometheus: whether it answers, its GPU series and their timing, and those of kube-state-metrics."""
 
 import asyncio
 import json
@@ -15,19 +15,22 @@ from common.times import SECOND_MS, Duration, ceil_to
 from common.words import counted
 from connectors.clock import now_ms
 from connectors.dcgm.answers import Answer, parse_answer
+from connectors.dcgm.exporters import EXPORTERS
 from connectors.dcgm.prometheus_api import PrometheusApi, RefusedError
+from connectors.dcgm.vendors import VENDORS
 from connectors.history.lacks import WITHOUT
 from connectors.history.recording import NEEDED
 from connectors.history.state import OF_A_TARGET
 from fallow.doctor.checks import Check, ok, reason, sentence, shown
 from fallow.doctor.cluster import Look, awaited
-from fallow.doctor.samples import Sampled, check_samples
+from fallow.doctor.samples import Sampled, check_samples, check_unread
 from fallow.doctor.timeouts import Patience
 from schemas.settings.config import PrometheusSettings, Settings
 
 NAME = "dcgm.prometheus"
 _LOOK_BACK = "1h"
 _PROBES = 5  # devices whose stored samples are read, for their times
+_OF_A_DEVICE = {"__name__", "job", *(label for vendor in VENDORS for label in vendor.card_labels)}
 _LAST_GAPS = 5
 _JITTER = 1.02
 _ERRORS = (aiohttp.ClientError, OSError, ValueError)
@@ -50,6 +53,9 @@ class Store:
 
     async def ask(self, query: str) -> Answer:
         return await self.api.ask(self._session, query, self.time_ms)
+
+    async def unread(self) -> list[str]:
+        return await self.api.unread(self._session, self.time_ms)
 
     async def series(self, query: str) -> list[InstantSeries]:
         return series_in(await self.ask(query))
@@ -80,7 +86,7 @@ async def check_prometheus(
             async with patience.for_an_answer():
                 await store.ask("vector(1)")
         except _ERRORS as error:
-            return [_unreachable(url, error)]
+            return [_unreachable(url, error, api.proxy)]
         awaited_look = asyncio.create_task(awaited(look, patience))
         dcgm, state = await asyncio.gather(
             patience.guarded(NAME, _dcgm(store, settings, prometheus, awaited_look)),
@@ -89,7 +95,7 @@ async def check_prometheus(
     return dcgm + state
 
 
-def _unreachable(url: str, error: Exception) -> Check:
+def _unreachable(url: str, error: Exception, proxy: str | None) -> Check:
     why = "the answer is not Prometheus's" if isinstance(error, msgspec.DecodeError) else reason(error)
     remedy, key = (
         "Give the URL that comes before /api/v1/query, and see that it can be reached from here.",
@@ -103,6 +109,8 @@ def _unreachable(url: str, error: Exception) -> Check:
             "Name its certificate authority in the config's dcgm.prometheus:",
             "ca_file: /path/to/ca.pem",
         )
+    if proxy:
+        remedy = f"To go around the proxy {proxy}, add the host to NO_PROXY. {remedy}"
     return Check(NAME, "fault", f"Cannot query {url}: {why}.", remedy, key)
 
 
@@ -110,15 +118,15 @@ async def _dcgm(
     store: Store, settings: Settings, prometheus: PrometheusSettings, look: Awaitable[Look | None]
 ) -> list[Check]:
     selectors, url = store.api.dcgm_selectors, shown(prometheus.url)
-    answers = [await store.ask(each) for each in selectors]
+    answers, unread = [await store.ask(each) for each in selectors], check_unread(await store.unread())
     if not any(map(series_in, answers)):  # they may be scraped too seldom, or no longer
         answers = [await store.ask(f"last_over_time({each}[{_LOOK_BACK}])") for each in selectors]
     if not (found := [series for answer in answers for series in series_in(answer)]):
-        remedy = "Have Prometheus scrape dcgm-exporter. In the GPU Operator's Helm values:"
+        remedy = f"Have Prometheus scrape {EXPORTERS}. In NVIDIA's GPU Operator's Helm values:"
         if prometheus.match or prometheus.metrics:
             remedy = f"Check dcgm.prometheus.match and metrics. {remedy}"
-        summary = f"{url} has no DCGM series from the last hour, so all held time is unmeasured."
-        return [Check(NAME, "fault", summary, remedy, _SCRAPE_EXPORTER)]
+        summary = f"{url} has no GPU series from the last hour, so all held time is unmeasured."
+        return [Check(NAME, "fault", summary, remedy, _SCRAPE_EXPORTER), *unread]
 
     timing = await _timing(store, found, settings, prometheus)
     sampled = Sampled(await look)
@@ -126,8 +134,8 @@ async def _dcgm(
     for answer in answers:
         parse_answer(answer, store.api.fields, samples)
     sampled.take(samples, store.time_ms)
-    reached = ok(NAME, f"{url} has {len(found):,} DCGM series that Fallow reads.")
-    return [reached, *timing, *check_samples(sampled, settings, store.time_ms)]
+    reached = ok(NAME, f"{url} has {len(found):,} GPU series that Fallow reads.")
+    return [reached, *timing, *unread, *check_samples(sampled, settings, store.time_ms)]
 
 
 async def _timing(
@@ -138,7 +146,7 @@ async def _timing(
     intervals_ms, newest_ms = [], 0
     for labels in list(jobs.values())[:_PROBES]:
         # Without the holder's labels, since each new pod starts a new series.
-        device = {key: text for key, text in labels.items() if key.lower() in ("__name__", "uuid", "job")}
+        device = {key: text for key, text in labels.items() if key in _OF_A_DEVICE}
         stored = await store.series(f"{selector(prometheus.match | device)}[{_LOOK_BACK}]")
         times_ms = sorted({round(seconds * 1000) for series in stored for seconds, _ in series.values})
         gaps_ms = [later - earlier for earlier, later in pairwise(times_ms)][-_LAST_GAPS:]

@@ -1,23 +1,31 @@
 """What one round of samples says, from either source: whose they are, and which node's."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from common.times import MINUTE_MS
 from common.words import counted
-from connectors.dcgm.samples import Samples
+from connectors.dcgm.exporters import EXPORTERS
+from connectors.dcgm.samples import Counts, Samples, one_for_each_device
 from connectors.dcgm.series import Series
+from connectors.dcgm.unread import unread_notes
+from connectors.dcgm.vendors import VENDORS
+from connectors.dcgm.vendors.nvidia import NVIDIA
+from connectors.dcgm.vendors.vendor import Vendor
 from fallow.doctor.checks import Check, by_extent, few, ok, skipped
 from fallow.doctor.cluster import Look
 from fallow.doctor.fields import SampledDevice, check_fields
 from fallow.offline.node_listing import GpuNode
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.lifecycle import Pod
-from schemas.records.samples import Holder, device_key
+from schemas.records.samples import Holder
 from schemas.settings.config import Settings
 
-_POD_LABELS = "dcgm.pod-labels"
+_POD_LABELS, _SHARERS = "dcgm.pod-labels", "dcgm.time-slicing"
+_ADD_ENV = "Add to dcgmExporter.env in the GPU Operator's Helm values, or to its container's env:"
 _LABELLED_AFTER_MS = 3 * MINUTE_MS  # of a pod's binding: the exporter collects, and is then scraped
+_VENDORS = {vendor.name: vendor for vendor in VENDORS}
 _NODE_NAME = "- name: NODE_NAME\n  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}"
 
 
@@ -27,35 +35,39 @@ class Sampled:
         self.devices: dict[str, SampledDevice] = {}
         self.holders: dict[str, set[Holder]] = defaultdict(set)  # by node, for each that has samples
         self.has_holders = False
+        self.counts = Counts()
         self.unplaced: list[DeadLetter] = []
         self.malformed: list[DeadLetter] = []
         self.told_of: set[str] = set()  # nodes whose silence another check explains
 
     def new_samples(self, source: str) -> Samples:
-        return Samples(source, self.malformed.append)
+        return Samples(source, self.malformed.append, self.counts)
 
     def take(self, samples: Samples, time_ms: int, node: str | None = None) -> None:
         def locate(series: Series, at_ms: int) -> str | None:
             return node or (self.look.directory.locate(series, at_ms) if self.look else None)
 
-        for (_, series), values in samples.rows.items():
+        cards = {series.uuid: series for _, series in samples.rows}
+        rows = [series.reading(dict(values)) for (_, series), values in samples.rows.items() if values]
+        for reading in one_for_each_device(rows):
+            series = cards[reading.uuid]
             where = locate(series, time_ms) or series.hostname or series.uuid
-            device = SampledDevice(where, bool(series.instance), {}, series.limit_watts)
-            self.devices.setdefault(device_key(series.uuid, series.instance), device).values.update(values)
-            self.has_holders |= series.holder is not None
+            self.devices[reading.device] = SampledDevice(where, _VENDORS[series.vendor], reading)
+            self.has_holders |= bool(reading.holders)
         samples.reject = self.unplaced.append
         for scrape in samples.scrapes(locate, time_ms):
             self.holders[scrape.node].update(each for labels in scrape.labels() for each in labels.holders)
 
 
 def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Check]:
-    checks = _malformed(sampled.malformed)
+    checks = _malformed(sampled.malformed) + check_unread(sampled.counts.unread)
     if not sampled.devices:
         return checks
     if sampled.look:
         checks += _placement(sampled, settings)
         checks += _coverage(sampled, sampled.look.nodes)
-        checks += _pod_labels(sampled, sampled.look.nodes, settings, time_ms)
+        holdings = _holdings(sampled, sampled.look.nodes, time_ms)
+        checks += _pod_labels(sampled, holdings, settings) + _sharers(sampled, holdings)
     elif sampled.has_holders:
         checks.append(skipped(_POD_LABELS, "Some samples name a pod. Comparing needs the cluster's pods."))
     else:
@@ -64,9 +76,21 @@ def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Ch
     return checks + check_fields(sampled.devices, settings)
 
 
+def check_unread(names: Collection[str]) -> list[Check]:
+    remedy = f"Fallow reads only {EXPORTERS}. If one of them shows the same cards, nothing is lost."
+    summary = " ".join(unread_notes(names))
+    return [Check("dcgm.unread", "warning", summary, remedy, subjects=sorted(names))] if names else []
+
+
+def vendor_of(node: GpuNode) -> Vendor:
+    """By its resources' names. Those of other domains are layers over NVIDIA's cards."""
+    domains = {resource.partition("/")[0] for resource in node.record.pools}
+    return next((each for each in VENDORS if any(name.endswith(each.domain) for name in domains)), NVIDIA)
+
+
 def _malformed(letters: list[DeadLetter]) -> list[Check]:
     summary = f"Fallow cannot read {counted(len(letters), 'sample')}. The first is at"
-    remedy = "Keep the UUID label in any relabelling, and scrape nothing but dcgm-exporter."
+    remedy = f"Keep the exporter's own labels in any relabelling, and scrape nothing but {EXPORTERS}."
     return [Check("dcgm.format", "warning", f"{summary} {first}.", remedy) for first in letters[:1]]
 
 
@@ -74,7 +98,7 @@ def _placement(sampled: Sampled, settings: Settings) -> list[Check]:
     if not sampled.unplaced:
         return [ok("dcgm.placement", "Every sample belongs to a node.")]
     cards = sorted({letter.excerpt for letter in sampled.unplaced})
-    remedy = "Give dcgm-exporter its node's name. In its container's env:"
+    remedy = "Give the exporter its node's name. In its container's env:"
     if settings.dcgm.prometheus:
         remedy = f"If the store holds other clusters too, set dcgm.prometheus.match. {remedy}"
     return [
@@ -101,10 +125,8 @@ def _coverage(sampled: Sampled, nodes: list[GpuNode]) -> list[Check]:
     names = [node.record.node for node in silent]
     remedy, paste = "See why no exporter runs or is scraped there:", f"kubectl describe node {names[0]}"
     if taints := sorted({taint.key for node in silent for taint in node.host.taints}):
-        remedy = (
-            "They have taints. Unless the exporter tolerates those already, add to daemonsets.tolerations in "
-            "the GPU Operator's Helm values, or to tolerations in dcgm-exporter's:"
-        )
+        where = "; and to ".join(sorted({vendor_of(node).advice.to_tolerate for node in silent}))
+        remedy = f"They have taints. Unless the exporter tolerates those already, add to {where}:"
         paste = "\n".join(f"- {{key: {key}, operator: Exists}}" for key in taints)
     summary = (
         f"There are no samples from {len(names):,} of {counted(len(in_use), 'GPU node')}, "
@@ -118,8 +140,9 @@ class _Holding(NamedTuple):
     node: GpuNode
 
 
-def _pod_labels(sampled: Sampled, nodes: list[GpuNode], settings: Settings, time_ms: int) -> list[Check]:
-    holdings = [
+def _holdings(sampled: Sampled, nodes: list[GpuNode], time_ms: int) -> list[_Holding]:
+    """Those that the samples should name by now."""
+    return [
         _Holding(pod, node)
         for node in nodes
         for pod in node.pods
@@ -127,6 +150,9 @@ def _pod_labels(sampled: Sampled, nodes: list[GpuNode], settings: Settings, time
         and pod.bound_ms + _LABELLED_AFTER_MS <= time_ms
         and _needs_label(pod, node)
     ]
+
+
+def _pod_labels(sampled: Sampled, holdings: list[_Holding], settings: Settings) -> list[Check]:
     if not holdings:
         return [skipped(_POD_LABELS, "No pod that needs them has held a GPU for 3 minutes.")]
     unnamed = [each for each in holdings if not _is_named(each, sampled.holders[each.pod.node])]
@@ -141,6 +167,27 @@ def _pod_labels(sampled: Sampled, nodes: list[GpuNode], settings: Settings, time
     return [Check(_POD_LABELS, status, summary, *_labelling(unnamed, settings), names)]
 
 
+def _sharers(sampled: Sampled, holdings: list[_Holding]) -> list[Check]:
+    sharers = [each for each in holdings if _is_time_sliced(each)]
+    unnamed = [each for each in sharers if not _is_among(each.pod, sampled.holders[each.pod.node])]
+    if not unnamed:
+        return [ok(_SHARERS, "The samples name every pod on a time-sliced card.")] if sharers else []
+    names, places = [f"{pod.namespace}/{pod.name}" for pod, _ in unnamed], {pod.node for pod, _ in unnamed}
+    summary = (
+        f"On {counted(len(places), 'time-sliced node')}, the exporter leaves {len(names):,} of "
+        f"{counted(len(sharers), 'pod')} unnamed: {few(names)}. Until it names such a pod, that pod is "
+        "measured only while its node's shared cards are all busy or all quiet."
+    )
+    remedy = f"Use dcgm-exporter 4.8.2 or later: with this, older ones leave out free cards. {_ADD_ENV}"
+    variables = {"KUBERNETES_VIRTUAL_GPUS": "true"} | _resource_names(unnamed)
+    return [Check(_SHARERS, "warning", summary, remedy, _env(variables), names)]
+
+
+def _is_time_sliced(holding: _Holding) -> bool:
+    pod, node = holding
+    return not pod.devices and all(node.record.pool(resource).replicas > 1 for resource in pod.requests)
+
+
 def _needs_label(pod: Pod, node: GpuNode) -> bool:
     """Under DRA, Kubernetes itself says which card."""
     return bool(pod.plain_requests()) or any(
@@ -149,28 +196,40 @@ def _needs_label(pod: Pod, node: GpuNode) -> bool:
 
 
 def _is_named(holding: _Holding, holders: set[Holder]) -> bool:
-    pod, node = holding
     # A shared device names only one of its pods.
-    if pod.devices or all(node.record.pool(resource).replicas > 1 for resource in pod.requests):
-        return bool(holders)
+    return (
+        bool(holders) if holding.pod.devices or _is_time_sliced(holding) else _is_among(holding.pod, holders)
+    )
+
+
+def _is_among(pod: Pod, holders: set[Holder]) -> bool:
     return any((holder.namespace, holder.pod) == (pod.namespace, pod.name) for holder in holders)
 
 
-def _labelling(unnamed: list[_Holding], settings: Settings) -> tuple[str, str]:
-    resources = {resource for pod, _ in unnamed for resource in pod.plain_requests()}
-    variables = {"DCGM_EXPORTER_KUBERNETES": "true"}
-    if renamed := sorted(resource for resource in resources if resource.endswith(".shared")):
-        variables["NVIDIA_RESOURCE_NAMES"] = ",".join(renamed)
+def _labelling(unnamed: list[_Holding], settings: Settings) -> tuple[str, str | None]:
+    advice = ["See that the exporter mounts the kubelet's /var/lib/kubelet/pod-resources."]
+    if settings.dcgm.prometheus:
+        advice.append("See that no relabelling drops pod, namespace, exported_pod or exported_namespace.")
+    if unnamed and not (unnamed := [each for each in unnamed if vendor_of(each.node) is NVIDIA]):
+        return " ".join(advice), None  # only dcgm-exporter has to be told to name pods
+    variables = {"DCGM_EXPORTER_KUBERNETES": "true"} | _resource_names(unnamed)
     if any(pod.devices for pod, _ in unnamed):
         variables["KUBERNETES_ENABLE_DRA"] = "true"
     if any("cloud.google.com/gke-accelerator" in node.host.labels for _, node in unnamed):
         variables["DCGM_EXPORTER_KUBERNETES_GPU_ID_TYPE"] = "device-name"
-    advice = ["See that dcgm-exporter mounts the kubelet's /var/lib/kubelet/pod-resources."]
-    if settings.dcgm.prometheus:
-        advice.append("See that no relabelling drops pod, namespace, exported_pod or exported_namespace.")
     if any(node.record.pool(resource).slices for pod, node in unnamed for resource in pod.requests):
         advice.append("For MIG instances, use dcgm-exporter 4.8.3 or later.")
-    advice.append("Add to dcgmExporter.env in the GPU Operator's Helm values, or to its container's env:")
-    return " ".join(advice), "\n".join(
-        f'- {{name: {key}, value: "{text}"}}' for key, text in variables.items()
+    return " ".join([*advice, _ADD_ENV]), _env(variables)
+
+
+def _resource_names(unnamed: list[_Holding]) -> dict[str, str]:
+    """dcgm-exporter names the pods of no other resource unless it is told to."""
+    resources = {resource for pod, _ in unnamed for resource in pod.plain_requests()}
+    others = sorted(
+        each for each in resources if each != "nvidia.com/gpu" and not each.startswith("nvidia.com/mig-")
     )
+    return {"NVIDIA_RESOURCE_NAMES": ",".join(others)} if others else {}
+
+
+def _env(variables: dict[str, str]) -> str:
+    return "\n".join(f'- {{name: {key}, value: "{text}"}}' for key, text in variables.items())

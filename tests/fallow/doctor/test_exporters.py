@@ -94,11 +94,16 @@ class TestOneCard:
 
     @pytest.mark.parametrize(
         ("lines", "words"),
-        [(["node_load1 0.5"], "no DCGM field"), (card_lines(holder=POD, timestamp=START_MS), "timestamps")],
+        [(["node_load1 0.5"], "no GPU field"), (card_lines(holder=POD, timestamp=START_MS), "timestamps")],
     )
     def test_an_answer_of_no_use(self, scrape, lines, words):
         assert (checks := scrape(lines)).unwell() == {"dcgm.exporters": "fault"}
         assert words in checks["dcgm.exporters"].summary
+
+    def test_another_accelerators_series_are_named(self, scrape):
+        checks = scrape([*card_lines(holder=POD), 'habanalabs_utilization{UUID="01P0"} 7'])
+        assert checks.unwell() == {"dcgm.unread": "warning"}
+        assert checks["dcgm.unread"].subjects == ["habanalabs_utilization"]
 
     def test_a_sample_with_no_device(self, scrape):
         lines = card_lines(holder=POD) + card_lines(labels={"UUID": None})
@@ -144,7 +149,12 @@ def test_a_shared_card_names_one_pod_and_only_if_its_resource_is_listed(scrape, 
     cluster.create(objects.node("n1", labels={f"{GPU}.replicas": "4"}, resources={shared: 4}))
     for name in (POD, "default/other"):
         cluster.create(old_pod(name, "n1", {shared: 1}))
-    assert scrape(card_lines(holder=POD)).unwell() == {}
+    checks = scrape(card_lines(holder=POD))
+    found = checks["dcgm.time-slicing"]
+    assert (checks.unwell(), found.subjects) == ({"dcgm.time-slicing": "warning"}, ["default/other"])
+    assert "leaves 1 of 2 pods unnamed" in found.summary
+    assert {"name": "KUBERNETES_VIRTUAL_GPUS", "value": "true"} in yaml.safe_load(found.paste)
+    assert scrape(card_lines(holder=POD) + card_lines(holder="default/other")).unwell() == {}
     variables = yaml.safe_load(scrape(card_lines())["dcgm.pod-labels"].paste)
     assert {"name": "NVIDIA_RESOURCE_NAMES", "value": shared} in variables
 

@@ -7,7 +7,7 @@ import yaml
 
 from connectors.clock import now_ms
 from tests.fallow.doctor.clinic import SECRET, card_lines, dead_address, echoing, old_pod
-from tests.support import objects
+from tests.support import amd, objects
 from tests.support.prometheus import run_prometheus
 
 POD = "default/train"
@@ -42,6 +42,9 @@ def url(tmp_path_factory):
     dcgm("blind", HELD, DEV_GPU_UTIL=None, PROF_GR_ENGINE_ACTIVE=None)
     dcgm("rare", HELD, every_seconds=300)
     dcgm("late", HELD, until_seconds=-600)
+    for seconds in range(now_seconds - 300, now_seconds + 540, 60):
+        lines += amd.device_lines(amd.device_labels("n1", 0, POD, cluster="amd"), 80, seconds)
+        lines += [f'{name}{{cluster="amd"}} 1 {seconds}' for name in ("xpum_engine_ratio", "job:gpu_util")]
     state("well", STATE, "label_zone")
     state("unlabelled", STATE[:-1], "node")
     with run_prometheus(tmp_path_factory.mktemp("prometheus"), "\n".join(lines)) as prometheus:
@@ -63,6 +66,14 @@ def test_all_is_well(ask):
     checks = ask("well")
     assert {check.status for check in checks.values()} == {"ok"}
     assert {"dcgm.prometheus", "dcgm.pod-labels", "dcgm.fields", "kube-state-metrics"} <= set(checks)
+    assert "every 1m" in checks["dcgm.interval"].summary
+
+
+def test_amds_exporter_beside_one_that_is_not_understood(ask):
+    checks = ask("amd")
+    unwell = {name for name in checks.unwell() if name.startswith("dcgm")}
+    assert unwell == {"dcgm.fields.point-readings", "dcgm.unread"}
+    assert (checks["dcgm.unread"].subjects, checks["dcgm.pod-labels"].status) == (["xpum_engine_ratio"], "ok")
     assert "every 1m" in checks["dcgm.interval"].summary
 
 
