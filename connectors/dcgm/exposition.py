@@ -12,11 +12,14 @@ from common.times import epoch_ms
 from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series, identify
+from connectors.dcgm.unread import MOST_NAME_CHARS, kind_of
 from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter
 
 MAX_LABEL_CHARS = 64 * 1024
 _CACHED_LABEL_SETS = 1 << 17
+_CACHED_NAMES = 10_000
+_OF_NO_INTEREST: set[str] = set()  # metrics that have been met
 
 _LABEL = re.compile(r'\s*("[^"]*"|\w+)\s*=\s*"((?:[^"\\]++|\\.)*+)"\s*(?:,|$)\s*')
 # Exporters before 4.8.3 do not escape values, so one may hold a bare quote or end in a backslash.
@@ -46,8 +49,7 @@ def parse_exposition(
     series_of: SeriesOf = cached_series,
 ) -> None:
     # This loop is most of what a sample costs, so its common path makes as few calls as it can.
-    add, field_named = samples.add, fields.get
-    unused: set[str] = set()
+    add, field_named, unused = samples.add, fields.get, _OF_NO_INTEREST
     for number, line in enumerate(lines, first_line):
         name, _, rest = line.partition("{")
         field = field_named(name)
@@ -57,8 +59,9 @@ def parse_exposition(
         try:
             if field is None and name not in FAULTS:
                 if "}" in rest and name.isidentifier():
-                    unused.add(name)
                     samples.pass_over(name)
+                    if len(unused) < _CACHED_NAMES and len(name) <= MOST_NAME_CHARS and not kind_of(name):
+                        unused.add(name)
                     continue
                 name = _look_closely(line, name, fields)
                 if (field := field_named(name)) is None and name not in FAULTS:

@@ -8,7 +8,7 @@ import io
 import re
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import count, repeat
 from math import nan
 from operator import le, truediv
 from weakref import WeakValueDictionary
@@ -190,7 +190,7 @@ def _learn(
                 if (series := series_of(labels)) is None:
                     return None
                 places.setdefault(series, {})[index] = field
-                if series.is_measured_by(field):
+                if series not in order and series.is_measured_by(field):
                     order[series] = None
             elif name in FAULTS:
                 watched.append(index)
@@ -201,8 +201,7 @@ def _learn(
     used = {index: field for found in places.values() for index, field in found.items()}
     if not (used and order):
         return None
-    owners = [(series, field) for series, found in places.items() for field in found.values()]
-    readings, rivals = _numbered(owners, order)
+    readings, rivals, counted = _numbered(places, order)
     signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
     shape = _Shape(
         starts=tuple(starts),
@@ -212,8 +211,7 @@ def _learn(
         full_scales=tuple(field.full_scale for field in used.values()),
         highests=tuple(field.highest for field in used.values()),
         signals=signals,
-        is_plain=all(len(set(each)) == len(each) for each in signals)
-        and all(series.is_measured_by(field) for series, field in owners),
+        is_plain=counted == len(used) and all(len(set(each)) == len(each) for each in signals),
         rivals=rivals,
         cells=tuple(int(each.values.get(signal, -1)) for each in readings for signal in SIGNALS),
     )
@@ -223,14 +221,24 @@ def _learn(
 
 
 def _numbered(
-    owners: list[tuple[Series, Field]], order: Iterable[Series]
-) -> tuple[list[Reading], tuple[tuple[int, int], ...]]:
-    """Each device's reading, with the number of a used line for each value, and those lines' rivals."""
-    counted = [(number, *owner) for number, owner in enumerate(owners) if owner[0].is_measured_by(owner[1])]
+    places: dict[Series, dict[int, Field]], order: Iterable[Series]
+) -> tuple[list[Reading], tuple[tuple[int, int], ...], int]:
+    """Readings with a used line's number for each value; those lines' rivals; and how many lines count."""
     rows: dict[Series, Values] = {series: {} for series in order}
-    for number, series, field in counted:
-        rows[series][field.signal] = number
+    numbers, lines = count(), []
+    for series, found in places.items():
+        own = [
+            (field.signal, n)
+            for field, n in zip(found.values(), numbers, strict=False)
+            if series.is_measured_by(field)
+        ]
+        if own:
+            rows[series].update(own)
+            lines.append((series, own))
     readings = one_for_each_device([series.reading(row) for series, row in rows.items()])
-    kept = {(each.uuid, each.instance): each.values for each in readings}
-    pairs = ((int(kept[each.uuid, each.instance][field.signal]), number) for number, each, field in counted)
-    return readings, tuple(pair for pair in pairs if pair[0] != pair[1])
+    devices = {(each.uuid, each.instance): each.values for each in readings}
+    rivals: list[tuple[int, int]] = []
+    for series, own in lines:
+        kept = devices[series.uuid, series.instance]
+        rivals += [(int(kept[signal]), number) for signal, number in own if kept[signal] != number]
+    return readings, tuple(rivals), sum(len(own) for _, own in lines)

@@ -28,13 +28,13 @@ PATTERN = f"(?i:{'|'.join(_KINDS.values())})"
 # Recording rules, Fallow's own metrics and Triton's say nothing of further hardware.
 _SECOND_HAND = re.compile(r"(fallow|nv)_|(?!kubernetes_io:).*:")
 _READ = frozenset((*fields_by_name(), *FAULTS))
-_MOST_NAME_CHARS = 200
+MOST_NAME_CHARS = 200
 _FEW = 3
 
 
 def kind_of(name: str) -> str | None:
     """What hardware the metric seems to be of, unless it is read or is no accelerator's."""
-    return _kind_of(name) if len(name) <= _MOST_NAME_CHARS else None
+    return _kind_of(name) if len(name) <= MOST_NAME_CHARS else None
 
 
 @lru_cache(maxsize=4096)
