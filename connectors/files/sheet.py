@@ -40,6 +40,10 @@ class Number(str):
     is_formula = False
 
 
+class Struck(str):
+    """The text of a cell that is struck through."""
+
+
 class Row(NamedTuple):
     origin: str
     line: int

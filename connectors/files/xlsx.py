@@ -15,7 +15,17 @@ from openpyxl import load_workbook
 from openpyxl.utils import range_boundaries
 
 from common.errors import FallowError
-from connectors.files.sheet import MOST_TITLE_LINES, NO_SAVED_VALUE, Number, Record, Sheet, SheetLayout
+from common.words import first_few
+from connectors.files.hidden import Hidden, hidden_in
+from connectors.files.sheet import (
+    MOST_TITLE_LINES,
+    NO_SAVED_VALUE,
+    Number,
+    Record,
+    Sheet,
+    SheetLayout,
+    Struck,
+)
 
 MAX_UNPACKED_BYTES = 32 * 2**20
 MAX_COLUMNS = 200
@@ -27,7 +37,12 @@ _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
 
 class Workbook(NamedTuple):
     sheets: list[Sheet]
-    passed_over: list[str]  # each other sheet that holds anything, and why
+    notes: list[str]  # on each other sheet that holds anything, and on what is hidden
+
+
+class _Tab(NamedTuple):
+    records: list[Record]  # the rows that hold anything
+    hidden: Hidden
 
 
 def read_workbook(name: str, data: bytes, layout: SheetLayout, most_rows: int) -> Workbook:
@@ -42,30 +57,46 @@ def read_workbook(name: str, data: bytes, layout: SheetLayout, most_rows: int) -
     except Exception as error:  # openpyxl passes on whatever its parsers raise
         raise FallowError(f"{name} is not a workbook that can be read ({error}). Save it as xlsx.") from None
     book = Workbook([], [])
-    for tab, records in tabs.items():
+    for tab, found in tabs.items():
         origin = f"{name}[{tab}]"
-        if records is None:
-            book.passed_over.append(f"{origin} is not read, as it is hidden.")
-        elif sheet := _sheet(origin, tab, records, layout):
+        if found is None:
+            book.notes.append(f"{origin} is not read, as it is hidden.")
+        elif sheet := _sheet(origin, tab, found, layout):
             book.sheets.append(sheet)
-        elif records:
-            book.passed_over.append(f"{origin} is not read, as it has no header with {layout.wanted}.")
+            book.notes.extend(_notes(sheet, found))
+        elif found.records:
+            book.notes.append(f"{origin} is not read, as it has no header with {layout.wanted}.")
     if not book.sheets:
         raise FallowError(f"{name} shows no sheet that has a header with {layout.wanted}.")
     return book
 
 
-def _sheet(origin: str, tab: str, records: list[Record], layout: SheetLayout) -> Sheet | None:
+def _sheet(origin: str, tab: str, found: _Tab, layout: SheetLayout) -> Sheet | None:
+    records = found.records
     scores = [layout.score(list(map(layout.name_of, cells))) for _, cells in records[:MOST_TITLE_LINES]]
     if not any(scores):
         return None
     index = scores.index(max(scores))
-    titles = (cell for _, cells in records[:index] for cell in cells)
-    return Sheet(origin, titles, records[index], records[index + 1 :], layout, tab=tab)
+    titles = (cell for _, cells in records[:index] for cell in cells if not isinstance(cell, Struck))
+    shown = [record for record in records[index + 1 :] if record[0] not in found.hidden.by_hand]
+    return Sheet(origin, titles, records[index], shown, layout, tab=tab)
 
 
-def _tabs(name: str, data: bytes, most_rows: int) -> Iterator[tuple[str, list[Record] | None]]:
-    """The rows that hold anything, or None for a hidden sheet."""
+def _notes(sheet: Sheet, found: _Tab) -> Iterator[str]:
+    lines, hidden = {line for line, _ in found.records if line > sheet.header_line}, found.hidden
+    columns = enumerate(zip(sheet.columns, sheet.headings, strict=True), 1)
+    headings = [heading for at, (name, heading) in columns if name and any(at in it for it in hidden.columns)]
+    for what, places in (
+        ("lines that are not read, as they are hidden", sorted(lines & hidden.by_hand)),
+        ("lines that are read, though a filter or a closed group hides them", sorted(lines & hidden.by_view)),
+        ("columns that are read, though hidden", headings),
+    ):
+        if places:
+            yield f"{sheet.origin}: {what}: {first_few(places)}."
+
+
+def _tabs(name: str, data: bytes, most_rows: int) -> Iterator[tuple[str, _Tab | None]]:
+    """None for a hidden sheet."""
     # A formula and its saved value cannot be had from one reading.
     with (
         closing(load_workbook(BytesIO(data), read_only=True, data_only=True, keep_links=False)) as values,
@@ -76,20 +107,22 @@ def _tabs(name: str, data: bytes, most_rows: int) -> Iterator[tuple[str, list[Re
             if tab.sheet_state != "visible":
                 yield tab.title, None
                 continue
-            rows = {}
-            for line, cells in _rows(tab, formulas[tab.title]):
+            with tab._get_source() as source:  # read-only sheets do not say what is merged or hidden
+                xml, rows = source.read(), {}
+            for line, cells in _rows(tab, formulas[tab.title], xml):
                 if (rows_left := rows_left - 1) < 0 or len(cells) > MAX_COLUMNS:
                     limits = f"{most_rows:,} rows and {MAX_COLUMNS} columns"
                     raise FallowError(f"{name}[{tab.title}]:{line}: a workbook may have {limits}")
                 rows[line] = cells
             width = max(map(len, rows.values()), default=0)
-            yield tab.title, [(line, cells + [""] * (width - len(cells))) for line, cells in rows.items()]
+            records: list[Record] = [
+                (line, cells + [""] * (width - len(cells))) for line, cells in rows.items()
+            ]
+            yield tab.title, _Tab(records, hidden_in(xml))
 
 
-def _rows(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(values: Any, formulas: Any, xml: bytes) -> Iterator[tuple[int, list[str]]]:
     """A cell that is merged downwards stands in each of its rows."""
-    with values._get_source() as source:  # read-only sheets do not say what is merged
-        xml = source.read()
     last_lines = {}
     for found in _MERGED.finditer(xml):
         column, first_line, _, last_line = range_boundaries(found[1].decode())
@@ -105,7 +138,7 @@ def _rows(values: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
             continue
         calculated = {cell.column for cell in sources if cell.data_type == "f"}
         texts = {
-            column: text
+            column: Struck(text) if cell.font and cell.font.strike else text
             for column, cell in enumerate(cells, 1)
             if (cell.value is not None or column in calculated)
             and (text := _text(cell, column in calculated))

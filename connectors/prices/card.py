@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from common.errors import FallowError
 from common.words import first_few
-from connectors.files.sheet import Row, Sheet, read_csv
+from connectors.files.sheet import Row, Sheet, Struck, read_csv
 from connectors.files.text_file import read_lines
-from connectors.prices.columns import LABEL, LAYOUT
+from connectors.prices.columns import LABEL, LAYOUT, PRICE
 from connectors.prices.labels import Facts, loose_facts
 from connectors.prices.rates import Rate, plain, rate_of
 from connectors.prices.rows import RowReader
@@ -34,12 +34,15 @@ def read_card(name: str, settings: Settings) -> RateCard:
         rows = list(islice(sheet.rows(), MAX_ROWS + 1))
         if len(rows) > MAX_ROWS:
             raise rows[-1].error(f"a rate card may have {MAX_ROWS:,} rows")
+        standing = list(map(_without_struck, rows))
+        struck = [row.line for row, left in zip(rows, standing, strict=True) if left is not row]
+        rows = [row for row in standing if row is not None]
         reader, unpriced = RowReader(sheet, rows, settings.currency), []
         for row in rows:
             rates = _rates(reader, row, name, settings)
             ranked += [(_rank(rate, sheet), rate) for rate in rates]
             unpriced += [] if rates else [row.line]
-        notes += _notes(sheet, unpriced)
+        notes += _notes(sheet, sorted({*unpriced} - {*struck}), struck)
     if not ranked:
         raise FallowError(f"{name} has no row with a price")
     _check_unique([rate for _, rate in ranked])
@@ -78,6 +81,15 @@ def _too_large(path: Path) -> FallowError:
     return FallowError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the most for a rate card")
 
 
+def _without_struck(row: Row) -> Row | None:
+    """A price that is struck through goes alone. With anything that says what it is for, the row goes."""
+    struck = [column for column, text in row.cells.items() if column and isinstance(text, Struck)]
+    is_all_struck = all(isinstance(text, Struck) for text in row.record if text)
+    if is_all_struck or not all(column.startswith(PRICE) for column in struck):
+        return None
+    return row._replace(cells=row.cells | dict.fromkeys(struck, "")) if struck else row
+
+
 def _rates(reader: RowReader, row: Row, name: str, settings: Settings) -> list[Rate]:
     try:
         rates = [rate_of(rule, "card", name, settings) for rule in reader.rules(row)]
@@ -105,7 +117,9 @@ def _check_unique(rates: list[Rate]) -> None:
             )
 
 
-def _notes(sheet: Sheet, unpriced: list[int]) -> Iterator[str]:
+def _notes(sheet: Sheet, unpriced: list[int], struck: list[int]) -> Iterator[str]:
+    if struck:
+        yield f"{sheet.origin}: lines in which what is struck through is not read: {first_few(struck)}."
     if unpriced:
         yield f"{sheet.origin}: lines that give no price: {first_few(unpriced)}."
     if _DATED_TITLE.search(sheet.title) and "from" not in sheet.columns:

@@ -41,6 +41,9 @@ _GKE_SPOT_LABELS = ("cloud.google.com/gke-spot", "cloud.google.com/gke-preemptib
 _GKE_PROVISIONING_LABEL = "cloud.google.com/gke-provisioning"
 _PURCHASES: dict[str, Purchase] = {"spot": "spot", "reserved": "committed", "capacity-block": "committed"}
 _TRAIT_OF = {key: trait for trait, keys in TRAITS.items() for key in keys}
+# A MIG profile is one word, or the 40gb of 3g.40gb would pass for the card's memory.
+_MODEL_WORD = re.compile(r"\d+g\.\d+gb|[^\W_]+")
+_BEFORE_UNIT = re.compile(r"(?<=\d)[ _-](?=gb\b)")
 
 Facts = frozenset[tuple[str, str]]
 
@@ -68,9 +71,8 @@ def loose_facts(labels: Mapping[str, str]) -> Facts:
     for key, value in labels.items():
         key, value = key.lower(), value.lower()
         if key == "gpu model":
-            facts |= {(key, word) for word in re.findall(r"[^\W_]+", value) if word != "nvidia"} or {
-                (key, value)
-            }
+            words = _MODEL_WORD.findall(_BEFORE_UNIT.sub("", value))
+            facts |= {(key, word) for word in words if word != "nvidia"} or {(key, value)}
         else:
             facts.add((key, value))
     return frozenset(facts)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from connectors.files.sheet import NO_SAVED_VALUE, NOT_UTF_8, TOTALS, Number, Row, Sheet
 from connectors.prices.aws import aws_instances
 from connectors.prices.columns import LABEL, PRICE, is_label, is_remark, is_specification
+from connectors.prices.currencies import SHARED_SIGNS, unknown_currency
 from connectors.prices.notation import Dates, Numbers, split_figure
-from connectors.prices.words import SHARED_SIGNS, PriceTerms, terms_of
+from connectors.prices.words import PriceTerms, terms_of
 from schemas.records.prices import PriceRule, Purchase, check_amount
 
 _NOTHING = ("", "-", "--", "\u2013", "\u2014", "n/a", "na", "n.a.", "null", "nan")
@@ -63,6 +64,8 @@ class RowReader:
             raise sheet.error(
                 f"a title or footnote says {scale!r}. Give prices in whole units of the currency"
             )
+        if unknown := unknown_currency(captions):
+            raise sheet.error(f"a title or footnote says {unknown!r}. Give the currency's code in its place")
         self._numbers = Numbers((row.text(each) for row in rows for each in self._prices), sheet.delimiter)
         self._dates = Dates(row.text(each) for row in rows for each in ("from", "until"))
         self._filled_above: set[str] = set()

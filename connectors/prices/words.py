@@ -1,10 +1,11 @@
-"""What people write for currencies, units and ways to buy."""
+"""What people write about a price: its currency, unit and way to buy."""
 
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from connectors.prices.currencies import CURRENCIES, with_codes
 from schemas.records.prices import Purchase
 
 
@@ -15,21 +16,6 @@ def meanings(phrases: dict[str, str]) -> dict[str, str]:
     }
 
 
-_CODES = """USD EUR GBP JPY CNY CHF CAD AUD NZD SGD HKD TWD KRW INR SEK NOK DKK ISK PLN CZK HUF RON ILS AED
-SAR BRL MXN CLP ZAR THB MYR IDR VND UAH"""
-_SIGNS = {
-    **{code.lower(): code for code in _CODES.split()},
-    **meanings({"EUR": "€, euro, euros", "GBP": "£", "USD": "us$", "CAD": "c$, ca$", "AUD": "a$, au$"}),
-    **meanings({"BRL": "r$", "SGD": "s$", "HKD": "hk$", "NZD": "nz$", "INR": "₹", "KRW": "₩", "ILS": "₪"}),
-    **meanings({"PLN": "zł", "CZK": "kč", "CNY": "rmb, 元", "JPY": "円"}),
-    **meanings({"$": "$, dollar, dollars", "¥": "¥, ￥", "kr": "kr"}),
-}
-# Signs that several currencies share.
-SHARED_SIGNS = {
-    "$": ("USD", "CAD", "AUD", "NZD", "SGD", "HKD", "TWD", "MXN", "CLP"),
-    "¥": ("JPY", "CNY"),
-    "kr": ("SEK", "NOK", "DKK", "ISK"),
-}
 _PER = meanings(
     {
         "node": "node, nodes, instance, machine, server, host, vm, knoten",
@@ -76,14 +62,14 @@ def words_of(text: str) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def terms_of(text: str) -> PriceTerms:
-    phrase, purchases = " ".join(words_of(text)), set()
+    phrase, purchases = " ".join(words_of(with_codes(text))), set()
     for purchase, pattern in _PURCHASES.items():
         phrase, count = re.subn(rf"\b({pattern})\b", "", phrase)
         purchases |= {purchase} if count else set()
     words = (_TERM.sub("", phrase) if "committed" in purchases else phrase).split()
-    known = _SIGNS, _PER, _PERIODS, _PRICE_WORDS, _FILLERS
+    known = CURRENCIES, _PER, _PERIODS, _PRICE_WORDS, _FILLERS
     return PriceTerms(
-        currencies=_meant(words, _SIGNS),
+        currencies=_meant(words, CURRENCIES),
         per=_meant(words, _PER),
         periods=_meant(words, _PERIODS),
         purchases=frozenset(purchases),

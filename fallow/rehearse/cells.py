@@ -20,6 +20,8 @@ _CLOCK = re.compile(
 )  # as Slurm and spreadsheets do
 _MEMORY = re.compile(r"([0-9.]+)\s*([kmgt])(i?)(b?)", re.IGNORECASE)
 _LEAST_MEMORY_BYTES = 10**6  # less is surely a number that has lost its unit
+_DATE_SERIALS = 40_000, 55_000  # a spreadsheet's numbers for 2009 and 2050
+_MOST_DAYS = 31  # that a job may plausibly last
 
 
 def number(text: str, most: int = MAX_AMOUNT) -> Fraction:
@@ -50,6 +52,35 @@ def span_ms(text: str) -> int:
         if (length_ms := Duration.parse(text.lower()).ms) <= LATEST_MS:
             return length_ms
     raise ValueError("a number of seconds, or a length of time such as 1h30m or 1:30:00")
+
+
+class DayCounts:
+    """Notices a column of times that a spreadsheet has saved without their format, as counts of days."""
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self._first: Row | None = None
+        self._numbers: list[Fraction] | None = []  # until a cell holds anything else
+
+    def add(self, row: Row) -> None:
+        if self._numbers is not None and (text := row.text(self._column).replace(",", ".")):
+            self._first = self._first or row
+            if _NUMBER.fullmatch(text) and (value := Fraction(text)) < _DATE_SERIALS[1]:
+                self._numbers.append(value)
+            else:
+                self._numbers = None
+
+    def check(self) -> None:
+        if not (self._numbers and self._first):
+            return
+        are_dates = min(self._numbers) >= _DATE_SERIALS[0] and self._column != "duration"
+        are_lengths = max(self._numbers) < _MOST_DAYS and any(each.denominator > 1 for each in self._numbers)
+        if are_dates or are_lengths:
+            raise self._first.error(
+                f"{self._column}: {self._first.text(self._column)!r} could be seconds, or a spreadsheet's "
+                "count of days, and so could the rest of the column. Format it as dates or times and "
+                "save it again, or write s after the seconds"
+            )
 
 
 def resources(row: Row) -> Resources:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from common.errors import FallowError
 from common.times import parse_time
 from connectors.files.sheet import Row, column_name, read_csv, with_column
-from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, number, resources, span_ms, whole
+from fallow.rehearse.cells import MAX_POD_GPUS, RESOURCE_COLUMNS, DayCounts, number, resources, span_ms, whole
 from schemas.records.objects import NodeInfo
 from schemas.records.scheduling import GPU, HOSTNAME, MAX_AMOUNT, Needs, PodSet, Requirement
 from streams.placement.demand import gang_of
@@ -62,11 +62,17 @@ def read_jobs(path: Path, hosts: Sequence[NodeInfo], levels: Sequence[str]) -> J
     sheet = read_csv(path, with_column("gpus", _ALIASES))
     reader = _Reader({label for host in hosts for label in host.labels})
     entries = []
+    # The openb trace is known to be in seconds.
+    day_counts = [DayCounts(column) for column in ("arrival", "duration") if "gpu_milli" not in sheet.columns]
     for count, row in enumerate(sheet.rows(), 1):
         if count > MAX_JOBS:
             raise row.error(f"a rehearsal may have {MAX_JOBS:,} jobs")
         if entry := reader.read(row):
             entries.append(entry)
+        for each in day_counts:
+            each.add(row)
+    for each in day_counts:
+        each.check()
     if not entries:
         raise FallowError(f"{path} lists no job to run")
 

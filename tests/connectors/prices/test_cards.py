@@ -11,6 +11,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import pytest
 from openpyxl import Workbook
+from openpyxl.styles import Font
 
 from common.errors import FallowError
 from common.times import LATEST_MS, format_time, parse_time
@@ -325,3 +326,77 @@ def test_a_broken_card_stops_only_what_needs_prices(tmp_path):
         failed = fallow(*command, "-c", config)
         assert failed.returncode == 1
         assert "cannot read the rate card missing.csv" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("product", "node_hour"),
+    [
+        ("NVIDIA-A100-SXM4-80GB-MIG-3g.40gb", "8"),
+        ("NVIDIA-A100-80GB-PCIe-MIG-1c.3g.40gb-SHARED", "8"),
+        ("NVIDIA-A100-SXM4-40GB-MIG-3g.20gb", "4"),
+        ("NVIDIA-H100-80GB-HBM3-MIG-3g.40gb", "20"),
+        ("NVIDIA-H100-80GB-HBM3-MIG-1g.10gb", "12"),
+    ],
+)
+def test_a_mig_profiles_memory_is_not_the_cards(product, node_hour):
+    rows = "A100 40GB,1\nA100 80 GB,2\nH100,3\nH100 40GB,4\nH100 MIG 3g.40gb,5\n"
+    settings = load(f"GPU model,Price per GPU hour\n{rows}")
+    assert cost(settings, {"nvidia.com/gpu.product": product}) == node_hour
+
+
+@pytest.mark.parametrize(
+    ("content", "currency"),
+    [
+        (f"All prices in Canadian dollars\n{HEAD}\ng5.xlarge,$1.50\n", "CAD"),
+        (f"{HEAD}\ng5.xlarge,1.50\nPrix en dollars canadiens\n", "CAD"),
+        (f"{HEAD} (New Zealand dollars)\ng5.xlarge,1.50\n", "NZD"),
+        (f"{HEAD},Currency\ng5.xlarge,1.50,Swiss francs\n", "CHF"),
+        (f"Prices in pounds sterling\n{HEAD}\ng5.xlarge,1.50\n", "GBP"),
+        (f"Rates in Japanese yen\n{HEAD}\ng5.xlarge,1.50\n", "JPY"),
+        (f"Rates in TRY\n{HEAD}\ng5.xlarge,1.50\n", "TRY"),
+        (f"In U.S. dollars\n{HEAD}\ng5.xlarge,1.50\n", "USD"),
+        (f"Try our Canadian region, at a real discount\n{HEAD}\ng5.xlarge,1.50\n", "EUR"),
+    ],
+)
+def test_a_currency_may_be_named_in_words(content, currency):
+    (rate,) = rates(content, currency="EUR", exchange_rates={currency: Decimal(1)})
+    assert (rate.amount, rate.currency) == (Decimal("1.5"), currency)
+
+
+@pytest.mark.parametrize("words", ["Jamaican dollars", "pesos", "kroner", "Egyptian pounds"])
+def test_a_currency_that_the_words_leave_open_is_refused(words):
+    with pytest.raises(FallowError, match="code"):
+        rates(f"All prices in {words}\n{HEAD}\ng5.xlarge,1.50\n")
+
+
+def test_what_is_hidden_or_struck_through_is_passed_over_with_a_note():
+    def dress(tab):
+        tab.row_dimensions[3].hidden = True
+        tab.row_dimensions[7].hidden, tab.row_dimensions[7].outlineLevel = True, 1
+        for place in "A4", "C5", "D6":
+            tab[place].font = Font(strike=True)
+
+    rows = [[f"t{line}", line, 1, "old"] for line in range(2, 8)]
+    book = price_book(load(xlsx(dress, Rates=[[*HEAD.split(","), "Spot price per hour", "Notes"], *rows])))
+
+    kinds = [(rate.match["instance type"], rate.kind) for rate in book.rows]
+    assert [name for name, kind in kinds if kind == "on-demand"] == ["t2", "t5", "t6", "t7"]
+    assert [name for name, kind in kinds if kind == "spot"] == ["t2", "t6", "t7"]
+    assert book.notes == [
+        "card[Rates]: lines that are not read, as they are hidden: 3.",
+        "card[Rates]: lines that are read, though a filter or a closed group hides them: 7.",
+        "card[Rates]: lines in which what is struck through is not read: 4, 5.",
+    ]
+
+
+def test_a_filter_that_was_left_on_loses_no_price():
+    def dress(tab):
+        tab.auto_filter.ref = "A1:B3"
+        tab.auto_filter.add_filter_column(0, ["a"])
+        tab.row_dimensions[3].hidden = tab.row_dimensions[4].hidden = True
+        tab.column_dimensions["B"].hidden = True
+
+    book = price_book(load(xlsx(dress, Rates=[HEAD.split(","), ["a", 1], ["b", 2], ["c", 3]])))
+
+    assert [rate.amount for rate in book.rows] == [1, 2]
+    assert "card[Rates]: columns that are read, though hidden: Price per hour." in book.notes

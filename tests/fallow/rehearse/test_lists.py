@@ -221,3 +221,25 @@ def test_the_openb_trace_loads_as_it_is(test_data):
     figures = compare(Layout(hosts), lists["default"].jobs, [("pack", "backfill")], [])
     assert (figures.nodes, figures.gpus, figures.runs[0].overall.started) == (1213, 6212, 7255)
     assert round(figures.runs[0].held_gpu_hours, 3) == 59_612.211
+
+
+@pytest.mark.parametrize(
+    ("jobs", "message"),
+    [
+        (
+            "arrival,duration,gpus\n46282.583333,8h,1\n46283,8h,1\n",
+            "jobs.csv:2: arrival: '46282.583333' could",
+        ),
+        ("arrival;duration;gpus\n46282,58;8h;1\n;8h;1\n", "jobs.csv:2: arrival: '46282,58' could"),
+        ("arrival,duration,gpus\n0,1,1\n1h,0.3333333,1\n", "jobs.csv:2: duration: '1' could"),
+    ],
+)
+def test_a_spreadsheets_count_of_days_is_not_taken_for_seconds(read, jobs, message):
+    with pytest.raises(FallowError, match=f"{message} be seconds, or a spreadsheet's count of days"):
+        read(jobs)
+
+
+@pytest.mark.parametrize("other", ["0", "46290s"])
+def test_seconds_that_only_look_like_a_date_are_read(read, other):
+    _, jobs, _ = read(f"arrival,duration,gpus\n46282,8h,1\n{other},8h,1\n")
+    assert jobs[0].arrival_ms == 46_282_000

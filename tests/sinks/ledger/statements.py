@@ -94,8 +94,15 @@ def charge(
     )
     is_credit, end = cost.startswith("-"), format_time(parse_time(start) + HOUR_MS)
     correction = Correction(
-        summary="", id=own_id, statement_id=own_id, cluster=cluster, node="",
-        period_start=start, period_end=end, reverses=[entry] * is_credit, books=[entry] * (not is_credit),
+        summary="",
+        id=own_id,
+        statement_id=own_id,
+        cluster=cluster,
+        node="",
+        period_start=start,
+        period_end=end,
+        reverses=[entry] * is_credit,
+        books=[entry] * (not is_credit),
         adjustment=Adjustment(own_id, "charge", start, "finance", what),
         billing_month=None,
     )
