@@ -1,247 +1,221 @@
-"""Sums a bill. Memory grows with the hours of the instances that are asked for, and not with the files."""
+"""Reads a bill's files into parts. Memory grows with the hours of GPU instances, and not with the files."""
 
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal, localcontext
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-from msgspec import Struct
-
 from common.amounts import MONEY_DIGITS
+from common.billing import Month
 from common.errors import FallowError
-from common.times import HOUR_MS, LATEST_MS, ceil_to, floor_to, format_time
+from common.ids import derive_id
+from common.times import DAY_MS, HOUR_MS, ceil_to, floor_to, format_time
 from connectors.bills.files import find_files, open_table
+from connectors.bills.fingerprint import Fingerprint, Fingerprinter
 from connectors.bills.lines import BillLine, LineKind
-from connectors.bills.rows import BillRow
-from schemas.records.prices import Purchase
+from connectors.bills.rows import BillFormat, BillRow
+from connectors.bills.sums import BilledInstance, Charge, Committed, Loose, Sums
+from schemas.events.invoices import Invoice
 
-MOST_HASHES = 2**20
-
-
+# A billing period starts at midnight in the cloud's own zone, which is at most this far from UTC.
+MOST_OFFSET_MS = 14 * HOUR_MS
 _EXACT_DIGITS = 100
 # Rounding and restarts let a cloud bill somewhat more time than a period has. Lines given twice double it.
 _MOST_TIME_BILLED = 1.5
-
-Meters = tuple[tuple[str, int], ...]
-
-
-class Repeats:
-    """Notices a file whose lines are in other files too: a copy, or another version of the same export.
-
-    The parts of one export may share a few lines that look alike, so it takes most of a file's lines. Lines
-    are compared by what was used and not by what it cost, since a later version applies discounts afresh.
-    """
-
-    def __init__(self) -> None:
-        self._hashes: defaultdict[Path, array[int]] = defaultdict(lambda: array("q"))
-        self._count = 0
-        # A large bill is sampled by hash, so that a line is kept in every file or in none.
-        self._one_in = 1
-
-    def add(self, path: Path, line: BillLine) -> None:
-        amount = line.quantity if line.resource and line.quantity else line.cost
-        digest = hash((line.resource.lower(), line.start_ms, line.meter, line.share, amount))
-        if not line.cost or digest % self._one_in:
-            return
-        self._hashes[path].append(digest)
-        self._count += 1
-        if self._count > MOST_HASHES:
-            self._one_in *= 2
-            for file, hashes in self._hashes.items():
-                self._hashes[file] = array("q", {each for each in hashes if each % self._one_in == 0})
-            self._count = sum(map(len, self._hashes.values()))
-
-    def check(self) -> None:
-        if len(self._hashes) < 2:
-            return
-        files = {path: np.unique(hashes) for path, hashes in self._hashes.items()}
-        distinct, counts = np.unique(np.concatenate(list(files.values())), return_counts=True)
-        for path, hashes in files.items():
-            if 2 * np.count_nonzero(counts[distinct.searchsorted(hashes)] > 1) > len(hashes):
-                shared = {each: np.isin(hashes, files[each]).sum() for each in files if each != path}
-                raise FallowError(
-                    f"{path} and {max(shared, key=shared.__getitem__)} have the same lines, which would "
-                    "count twice. If they are versions of one export, give only the newest."
-                )
-
-
-class Charge(Struct, gc=False):
-    """What an instance's running time cost within some whole clock hours."""
-
-    start_ms: int
-    end_ms: int
-    cost_nanos: int = 0
-    purchase: Purchase = "on-demand"
-    meters: Meters = ()
-
-    @property
-    def used_ms(self) -> int | None:
-        """How long it ran, if the bill says. A licence counts the same hours again, on its own meter."""
-        return max((used_ms for _, used_ms in self.meters), default=None)
-
-    @property
-    def metered_ms(self) -> int:
-        """No less than it ran, even if it changed meters in mid-period."""
-        return sum(used_ms for _, used_ms in self.meters)
-
-    def add(self, cost_nanos: int, purchase: Purchase, meters: Meters) -> None:
-        self.cost_nanos += cost_nanos
-        self.purchase = max(self.purchase, purchase, key=("on-demand", "spot", "committed").index)
-        self.meters = _add_meters(self.meters, meters)
-
-
-@dataclass(slots=True)
-class BilledInstance:
-    project: str
-    gpu_type: str = ""
-    cost_nanos: int = 0
-    # Only if it was asked for. In order of time, and none overlaps another.
-    charges: list[Charge] = field(default_factory=list)
-    # Periods whose lines cost nothing, or less. They may overlap the charges.
-    free: list[Charge] = field(default_factory=list)
+_MOST_PERIOD_MS = 5 * 366 * DAY_MS  # the longest commitments
 
 
 @dataclass
-class Bill:
-    """Each line is rounded to 10^-9. The instances, `rest_nanos` and `rounding_nanos` add up to the total."""
+class Part:
+    """One file's lines of one invoice."""
 
-    files: list[Path]
-    currency: str = ""
-    lines: int = 0
-    start_ms: int = LATEST_MS  # of the instances' running time
-    end_ms: int = 0
-    instances: dict[str, BilledInstance] = field(default_factory=dict)
-    rest_nanos: Counter[LineKind] = field(default_factory=Counter)
-    total_nanos: int = 0
-
-    @property
-    def rounding_nanos(self) -> int:
-        return self.total_nanos - self.rest_nanos.total() - sum(i.cost_nanos for i in self.instances.values())
+    invoice: Invoice
+    path: Path
+    format: str
+    by_day: bool | None
+    digest: str
+    lines: int
+    billed_nanos: int
+    sums: Sums
+    fingerprint: Fingerprint
 
 
-def read_bill(paths: Sequence[Path], wanted: Container[str]) -> Bill:
-    """Keeps the charges of the `wanted` instances, and only the totals of all else."""
-    bill, total = Bill(find_files(paths)), Decimal(0)
-    periods: defaultdict[str, dict[tuple[int, int], Charge]] = defaultdict(dict)
-    with localcontext(prec=_EXACT_DIGITS):
-        for row, line in _lines(bill.files):
-            bill.currency = bill.currency or line.currency
-            if line.currency != bill.currency:
-                raise row.error(
-                    f"this line is in {line.currency}, and earlier ones are in {bill.currency}. "
-                    "Reconcile one currency at a time."
-                )
-            bill.lines += 1
-            total += line.cost
-            cost_nanos = _nanos(line.cost)
-            if line.kind is not LineKind.RUNNING:
-                bill.rest_nanos[line.kind] += cost_nanos
-                continue
-            period = _add_to_instance(bill, row, line, cost_nanos)
-            if line.instance in wanted:
-                _add_to_charge(periods[line.instance], period, line, cost_nanos)
-                _check_project(bill.instances[line.instance], row, line)
-        bill.total_nanos = _nanos(total)
-    if not bill.instances:
-        raise FallowError(
-            f"none of the bill's {bill.lines:,} lines is for the running time of an instance on AWS, Azure "
-            "or Google. Azure's scale sets need the column x_SkuDetails, and Google needs ResourceName."
-        )
-    while periods:
-        name, charges = periods.popitem()
-        _settle(name, bill.instances[name], [charges[period] for period in sorted(charges)])
-    return bill
-
-
-def _lines(files: list[Path]) -> Iterator[tuple[BillRow, BillLine]]:
+def read_parts(paths: Sequence[Path], known: Container[str], usual_cloud: str = "") -> list[Part]:
+    """`known` instances have GPUs, whatever their lines show. A file that shows no cloud has the usual."""
+    files = find_files(paths)
     # A file that is no bill is refused before minutes are spent on the others. A pipe can be read only once.
     for path in filter(Path.is_file, files[1:]):
         open_table(path)
-    repeats, any_line, any_resource = Repeats(), False, False
-    for path in files:
-        bill_format, rows = open_table(path)
-        for row in rows:
-            if line := bill_format.line(row):
-                any_line, any_resource = True, any_resource or bool(line.resource)
-                repeats.add(path, line)
-                yield row, line
-    if not any_line:
+    parts, kinds, any_resource = [], set[LineKind](), False
+    with localcontext(prec=_EXACT_DIGITS):
+        for path in files:
+            bill_format, rows = open_table(path)
+            summers = defaultdict[tuple[str, str, str, str], _Summer](lambda: _Summer(known))
+            for row, line in _lines(bill_format, rows, usual_cloud):
+                kinds.add(line.kind)
+                any_resource = any_resource or bool(line.resource)
+                summers[_billing_month(line), line.cloud, line.account, line.currency].add(row, line)
+            parts += [summers[key].finish(Invoice(*key), path, bill_format) for key in sorted(summers)]
+    if not parts:
         raise FallowError(f"{files[-1]} has a header, but no lines")
-    if not any_resource:
+    if LineKind.OTHER in kinds and not any_resource:
         raise FallowError(
             f"{files[-1]} has no line with a {bill_format.resource_column}. {bill_format.to_get_resources}"
         )
-    repeats.check()
-
-
-def _add_to_instance(bill: Bill, row: BillRow, line: BillLine, cost_nanos: int) -> tuple[int, int]:
-    if line.end_ms <= line.start_ms:
-        raise row.error(
-            "the line's period does not end after it starts. Has a spreadsheet cut the times off?"
+    if LineKind.RUNNING not in kinds and kinds & {LineKind.UNNAMED_VM, LineKind.UNNAMED_GPU}:
+        raise FallowError(
+            "none of the bill's lines names its machine. "
+            "Azure's scale sets need the column x_SkuDetails, and Google needs ResourceName."
         )
-    period = start_ms, end_ms = _whole_hours(line.start_ms, line.end_ms)
-    bill.start_ms, bill.end_ms = min(bill.start_ms, start_ms), max(bill.end_ms, end_ms)
-    instance = bill.instances.get(line.instance) or bill.instances.setdefault(
-        line.instance, BilledInstance(line.project)
-    )
-    instance.cost_nanos += cost_nanos
-    instance.gpu_type = max(instance.gpu_type, line.gpu_type)
-    return period
+    return parts
 
 
-def _add_to_charge(
-    charges: dict[tuple[int, int], Charge], period: tuple[int, int], line: BillLine, cost_nanos: int
-) -> None:
-    charge = charges.get(period) or charges.setdefault(period, Charge(*period))
-    if cost_nanos:
-        charge.add(cost_nanos, line.purchase, ((line.meter, line.used_ms),) if line.used_ms else ())
+def _lines(
+    bill_format: BillFormat, rows: Iterator[BillRow], usual_cloud: str
+) -> Iterator[tuple[BillRow, BillLine]]:
+    """A line that shows no cloud, such as a credit, is of the file's first."""
+    cloud, waiting = "", list[tuple[BillRow, BillLine]]()
+    for row in rows:
+        if line := bill_format.line(row):
+            waiting.append((row, line))
+            if cloud := cloud or line.cloud:
+                yield from _of_cloud(waiting, cloud)
+                waiting = []
+    yield from _of_cloud(waiting, usual_cloud)
 
 
-def _check_project(instance: BilledInstance, row: BillRow, line: BillLine) -> None:
-    if line.project != instance.project:
-        raise row.error(
-            f"the projects {instance.project} and {line.project} both have an instance {line.instance}. "
-            "Export only the lines of the cluster's project."
-        )
+def _of_cloud(lines: list[tuple[BillRow, BillLine]], cloud: str) -> list[tuple[BillRow, BillLine]]:
+    for _, line in lines:
+        line.cloud = line.cloud or cloud
+    return lines
 
 
-def _settle(name: str, instance: BilledInstance, periods: list[Charge]) -> None:
-    """Joins periods that overlap, such as a month's covered and uncovered usage."""
-    joined: list[Charge] = []
-    for charge in periods:
-        if not charge.cost_nanos:
-            instance.free.append(charge)
-        elif joined and charge.start_ms < (last := joined[-1]).end_ms:
-            last.end_ms = max(last.end_ms, charge.end_ms)
-            last.add(charge.cost_nanos, charge.purchase, charge.meters)
+def _billing_month(line: BillLine) -> Month:
+    return _utc_month(line.billing_start_ms + MOST_OFFSET_MS if line.billing_start_ms else line.start_ms)
+
+
+class _Summer:
+    def __init__(self, known: Container[str]) -> None:
+        self._known = known
+        self._sums, self._prints = Sums(), Fingerprinter()
+        self._lines, self._cost, self._billed, self._rounded_nanos = 0, Decimal(0), Decimal(0), 0
+        self._by_day: bool | None = None
+        self._charges: defaultdict[tuple[str, LineKind], dict[object, Charge]] = defaultdict(dict)
+        self._fees: dict[object, Committed] = {}
+        self._covered: dict[object, Committed] = {}
+        self._loose, self._rest = Counter[tuple[str, int]](), Counter[str]()
+
+    def add(self, row: BillRow, line: BillLine) -> None:
+        nanos = _nanos(line.cost)
+        if line.end_ms - line.start_ms > _MOST_PERIOD_MS and line.kind is not LineKind.FEE:
+            raise row.error("the line's period is longer than five years")
+        self._lines += 1
+        self._cost += line.cost
+        self._billed += line.billed
+        self._rounded_nanos += nanos
+        self._sums.billing_start_ms = max(self._sums.billing_start_ms, line.billing_start_ms)
+        is_of_gpus = line.kind is LineKind.COMMITMENT
+        if line.kind in (LineKind.RUNNING, LineKind.AMENDMENT):
+            is_of_gpus = bool(line.gpu_type) or line.instance in self._known
+            self._add_to_instance(row, line, nanos, is_of_gpus=is_of_gpus)
+        elif line.kind is LineKind.COMMITMENT:
+            _add_committed(self._fees, line, line.reservation, line.quantity, nanos)
+        elif line.kind in (LineKind.UNUSED, LineKind.CREDIT):
+            # Its middle, which is in the same month in every time zone.
+            self._loose[line.kind.name, floor_to((line.start_ms + line.end_ms) // 2, HOUR_MS)] += nanos
         else:
-            joined.append(charge)
-    for charge in joined:
+            self._rest[line.kind.name] += nanos
+        self._prints.add(line, nanos, _nanos(line.billed), is_of_gpus=is_of_gpus)
+
+    def _add_to_instance(self, row: BillRow, line: BillLine, nanos: int, *, is_of_gpus: bool) -> None:
+        sums, is_running = self._sums, line.kind is LineKind.RUNNING
+        if is_running and line.end_ms <= line.start_ms:
+            raise row.error(
+                "the line's period does not end after it starts. Has a spreadsheet cut the times off?"
+            )
+        period = _whole_hours(line.start_ms, line.end_ms)
+        instance = sums.instances.get(line.instance) or sums.instances.setdefault(
+            line.instance, BilledInstance(line.project)
+        )
+        if line.project != instance.project and line.instance in self._known:
+            raise row.error(
+                f"the projects {instance.project} and {line.project} both have an instance {line.instance}. "
+                "Export only the lines of the cluster's project."
+            )
+        instance.gpu_type = max(instance.gpu_type, line.gpu_type)
+        charge = Charge(*period, nanos)
+        if is_running:
+            sums.running_end_ms = max(sums.running_end_ms, period[1])
+            self._by_day = self._by_day is not False and period[1] - period[0] >= DAY_MS - HOUR_MS
+            charge.is_priced = bool(line.cost) or line.has_credits
+            charge.purchase = line.purchase if charge.is_priced else charge.purchase
+            charge.meters = ((line.meter, line.used_ms),) if line.used_ms > 0 and nanos else ()
+            if line.covered:
+                share = line.covered / (line.covered + max(line.cost, Decimal(0)))
+                whose = line.instance if is_of_gpus else ""
+                _add_committed(self._covered, line, whose, (line.quantity or 0) * share, _nanos(line.covered))
+            elif line.pool and is_of_gpus:
+                instance.pool = line.pool
+                instance.reservation = max(instance.reservation, line.reservation)
+        charges, key = self._charges[line.instance, line.kind], period if is_of_gpus else None
+        charges.setdefault(key, Charge(*period)).add(charge)
+
+    def finish(self, invoice: Invoice, path: Path, bill_format: BillFormat) -> Part:
+        sums = self._sums
+        while self._charges:
+            (name, kind), by_period = self._charges.popitem()
+            charges = sorted(by_period.values(), key=lambda each: (each.start_ms, each.end_ms))
+            if kind is LineKind.AMENDMENT:
+                sums.instances[name].amendments = charges
+            else:
+                sums.instances[name].charges = charges
+                _check_time(name, [each for key, each in by_period.items() if key], path)
+        sums.instances = dict(sorted(sums.instances.items()))
+        sums.fees, sums.covered = (
+            [each[key] for key in sorted(each, key=repr)] for each in (self._fees, self._covered)
+        )
+        sums.loose = [Loose(*key, nanos) for key, nanos in sorted(self._loose.items()) if nanos]
+        sums.rest_nanos = {kind: nanos for kind, nanos in sorted(self._rest.items()) if nanos}
+        sums.total_nanos = _nanos(self._cost)
+        sums.rounding_nanos = sums.total_nanos - self._rounded_nanos
+        digest = derive_id(invoice, str(self._prints.digest))
+        billed_nanos, prints = _nanos(self._billed), self._prints.finish()
+        return Part(
+            invoice, path, bill_format.name, self._by_day, digest, self._lines, billed_nanos, sums, prints
+        )
+
+
+def _add_committed(
+    sums: dict[object, Committed], line: BillLine, whose: str, quantity: Decimal | None, nanos: int
+) -> None:
+    assert line.pool
+    key = line.pool, *_whole_hours(line.start_ms, line.end_ms), whose, line.unit.lower()
+    own = sums.get(key) or sums.setdefault(key, Committed(*key))
+    own.quantity += round(quantity or Decimal(0), MONEY_DIGITS)
+    own.nanos += nanos
+
+
+def _check_time(name: str, charges: list[Charge], path: Path) -> None:
+    for charge in charges:
         if (used_ms := charge.used_ms or 0) > _MOST_TIME_BILLED * (charge.end_ms - charge.start_ms):
             raise FallowError(
-                f"the bill has {name} running for {used_ms / HOUR_MS:g} hours between "
+                f"{path} has {name} running for {used_ms / HOUR_MS:g} hours between "
                 f"{format_time(charge.start_ms)} and {format_time(charge.end_ms)}, so some lines are there "
                 "twice. Give one export, and only its newest version."
             )
-        (instance.charges if charge.cost_nanos > 0 else instance.free).append(charge)
 
 
 def _nanos(amount: Decimal) -> int:
     return round(amount.scaleb(MONEY_DIGITS))
 
 
-# These two are cached so that a million charges share their equal parts.
 @lru_cache(4096)
+def _utc_month(time_ms: int) -> Month:
+    return format_time(time_ms)[:7]
+
+
+@lru_cache(4096)  # so that a million charges share their equal parts
 def _whole_hours(start_ms: int, end_ms: int) -> tuple[int, int]:
-    return floor_to(start_ms, HOUR_MS), ceil_to(end_ms, HOUR_MS)
-
-
-@lru_cache(4096)
-def _add_meters(first: Meters, second: Meters) -> Meters:
-    sums = Counter(dict(first))
-    sums.update(dict(second))
-    return tuple(sorted(sums.items()))
+    return floor_to(start_ms, HOUR_MS), ceil_to(max(end_ms, start_ms + 1), HOUR_MS)

@@ -6,14 +6,15 @@ The legacy report has the same columns in another spelling, so it reads as CUR 2
 import re
 from decimal import Decimal
 
-from connectors.bills.instances import aws_instance, gpu_type
+from connectors.bills.commitments import block_pool, is_block_fee, reservation_id
+from connectors.bills.instances import AWS, aws_instance, gpu_type, may_be_of_gpus
 from connectors.bills.lines import BillLine, LineKind, is_by_time, running_ms
 from connectors.bills.rows import BillFormat, BillRow
 from schemas.records.prices import Purchase
 
 _TYPE = "line_item_line_item_type"
 _START, _END = "line_item_usage_start_date", "line_item_usage_end_date"
-_RESOURCE = "line_item_resource_id"
+_RESOURCE, _RESERVATION = "line_item_resource_id", "capacity_reservation_capacity_reservation_arn"
 
 # Each amount has a twin that is filled only while the account has a discount.
 _UNBLENDED = "line_item_net_unblended_cost", "line_item_unblended_cost"
@@ -40,7 +41,7 @@ _KINDS = {
     "rifee": LineKind.UNUSED,
     "fee": LineKind.FEE,
     "savingsplanupfrontfee": LineKind.FEE,
-    "savingsplannegation": LineKind.CREDIT,
+    "savingsplannegation": LineKind.FEE,
     "credit": LineKind.CREDIT,
     "refund": LineKind.CREDIT,
     "tax": LineKind.TAX,
@@ -60,27 +61,45 @@ def _line(row: BillRow) -> BillLine | None:
     unit = row.text("pricing_unit") or ("Hrs" if _INSTANCE_USAGE.search(usage_type) else "")
     purchase: Purchase = "spot" if "spotusage" in usage_type.lower() else "on-demand"
     return BillLine(
-        kind=_kind(line_type, usage_type, instance, unit),
+        kind=_kind(row, line_type, usage_type, instance, unit),
         cost=_amortised_cost(row, line_type),
         currency=row.currency("line_item_currency_code"),
+        billed=row.amount(*_UNBLENDED),
+        cloud=AWS,
+        account=row.text("bill_payer_account_id"),
+        billing_start_ms=row.instant_ms("bill_billing_period_start_date"),
         start_ms=start_ms,
         end_ms=end_ms,
         resource=resource,
         instance=instance,
         meter=usage_type,
         quantity=quantity,
+        unit=unit,
         used_ms=running_ms(quantity, unit),
         purchase=purchase if line_type == "usage" else "committed",
         gpu_type=gpu_type(row.text("product_instance_type"), usage_type),
+        # A later version may cover the same use by a commitment.
+        share=row.text("line_item_operation") + ("" if line_type in _USAGE else line_type),
+        pool=block_pool(usage_type),
+        reservation=reservation_id(resource, row.text(_RESERVATION)),
     )
 
 
-def _kind(line_type: str, usage_type: str, instance: str, unit: str) -> LineKind:
-    if line_type not in _USAGE:
-        return LineKind.CREDIT if line_type.endswith("discount") else _KINDS.get(line_type, LineKind.UNKNOWN)
-    if instance:
+def _kind(row: BillRow, line_type: str, usage_type: str, instance: str, unit: str) -> LineKind:
+    if line_type in _USAGE:
+        kind = LineKind.UNUSED if _UNUSED_CAPACITY.search(usage_type) else LineKind.OTHER
+    else:
+        kind = LineKind.CREDIT if line_type.endswith("discount") else _KINDS.get(line_type, LineKind.UNKNOWN)
+    if is_block_fee(usage_type) and block_pool(usage_type) and kind is not LineKind.TAX:
+        return LineKind.COMMITMENT
+    if instance and line_type in _USAGE:
         return LineKind.RUNNING if is_by_time(unit) else LineKind.TRAFFIC
-    return LineKind.UNUSED if _UNUSED_CAPACITY.search(usage_type) else LineKind.OTHER
+    if instance and kind is LineKind.CREDIT:
+        is_traffic = "bytes" in usage_type.lower() or (unit and not is_by_time(unit))
+        return LineKind.TRAFFIC if is_traffic else LineKind.AMENDMENT
+    if kind in (LineKind.UNUSED, LineKind.CREDIT):
+        return kind if may_be_of_gpus(row.text("line_item_product_code"), usage_type) else LineKind.OTHER
+    return kind
 
 
 def _amortised_cost(row: BillRow, line_type: str) -> Decimal:
@@ -110,6 +129,8 @@ CUR = BillFormat(
     required=(_TYPE, _START, _END, _UNBLENDED[1], "line_item_currency_code", _RESOURCE),
     optional=(
         *("line_item_usage_type", "line_item_usage_amount", "pricing_unit", "product_instance_type"),
+        *("bill_payer_account_id", "bill_billing_period_start_date", "line_item_product_code"),
+        *("line_item_operation", _RESERVATION),
         *("reservation_reservation_a_r_n", "split_line_item_parent_resource_id"),
         *(_UNBLENDED[0], *_RESERVED, *_UNUSED_RECURRING, *_UNUSED_UPFRONT),
         *(*_PLAN, *_PLAN_RECURRING, *_PLAN_UPFRONT, _PLAN_TOTAL, _PLAN_USED),

@@ -3,7 +3,23 @@
 The rows into which 1.3 splits a charge take its place and keep its ResourceId, so they are simply summed.
 """
 
-from connectors.bills.instances import aws_instance, azure_instance, google_instance, gpu_type
+from connectors.bills.commitments import (
+    Credits,
+    block_pool,
+    google_credits,
+    google_fee,
+    is_block_fee,
+    require_credits,
+    reservation_id,
+)
+from connectors.bills.instances import (
+    aws_instance,
+    azure_instance,
+    cloud_of_line,
+    google_instance,
+    gpu_type,
+    may_be_of_gpus,
+)
 from connectors.bills.lines import BillLine, LineKind, is_by_time, running_ms
 from connectors.bills.rows import BillFormat, BillRow
 from schemas.records.prices import Purchase
@@ -31,10 +47,19 @@ def _line(row: BillRow) -> BillLine:
     else:
         instance = aws_instance(resource) or azure_instance(resource, details)
         project, used_ms = "", running_ms(quantity, unit)
-    return BillLine(
-        kind=_kind(row, instance, unit),
-        cost=row.amount("EffectiveCost"),
+    usage_type, region = row.text("x_UsageType"), row.text("RegionId")
+    fee = block_pool(usage_type) if is_block_fee(usage_type) else google_fee(description, resource, region)
+    kind = _kind(row, instance, unit, is_fee=bool(fee))
+    credits = google_credits(row, description, region) if google else Credits()
+    cost, provider = row.amount("EffectiveCost"), row.text("ProviderName") or row.text("HostProviderName")
+    line = BillLine(
+        kind=kind,
+        cost=cost,
+        billed=row.amount("BilledCost", "EffectiveCost"),
         currency=row.currency("BillingCurrency"),
+        cloud=cloud_of_line(resource, provider),
+        account=row.text("BillingAccountId"),
+        billing_start_ms=row.instant_ms("BillingPeriodStart"),
         start_ms=start_ms,
         end_ms=end_ms,
         resource=resource,
@@ -42,29 +67,41 @@ def _line(row: BillRow) -> BillLine:
         project=project,
         meter=row.text("SkuId") or description,
         quantity=quantity,
+        unit=unit,
         used_ms=used_ms,
         purchase=_PURCHASES.get(row.text("PricingCategory").lower(), "on-demand"),
-        gpu_type=gpu_type(details, description) if instance else "",
+        gpu_type=gpu_type(details, description, usage_type) if instance else "",
         share=row.text("AllocatedResourceId") + row.text("Tags") + details,
+        pool=fee or credits.pool or block_pool(usage_type),
+        reservation=reservation_id(resource, row.text("CapacityReservationId")),
+        covered=credits.covered,
+        has_credits=credits.is_any,
     )
+    if google and line.gpu_type and line.purchase == "committed" and not cost:
+        require_credits(row)
+    return line
 
 
-def _kind(row: BillRow, instance: str | None, unit: str) -> LineKind:
-    if (category := row.required("ChargeCategory").lower()) != "usage":
-        return _KINDS.get(category, LineKind.UNKNOWN)
-    # It changes a line of an earlier invoice, and must not be taken for that hour's whole cost.
-    if row.text("ChargeClass").lower() == "correction":
-        return LineKind.CREDIT
-    if "unused" in (
-        row.text("CommitmentDiscountStatus").lower(),
-        row.text("CapacityReservationStatus").lower(),
-    ):
-        return LineKind.UNUSED
-    if instance is None:
-        return LineKind.OTHER
+def _kind(row: BillRow, instance: str | None, unit: str, *, is_fee: bool) -> LineKind:
+    category = row.required("ChargeCategory").lower()
+    kind = LineKind.OTHER if category == "usage" else _KINDS.get(category, LineKind.UNKNOWN)
+    if is_fee and kind is not LineKind.TAX:
+        return LineKind.COMMITMENT
+    statuses = row.text("CommitmentDiscountStatus").lower(), row.text("CapacityReservationStatus").lower()
+    if kind is LineKind.OTHER and "unused" in statuses:
+        kind, instance = LineKind.UNUSED, None
+    described = row.text("x_SkuDetails"), row.text("ChargeDescription"), row.text("x_UsageType")
+    if instance is None and kind in (LineKind.UNUSED, LineKind.CREDIT):
+        return kind if may_be_of_gpus(row.text("ServiceName"), *described) else LineKind.OTHER
+    if instance is None or kind not in (LineKind.OTHER, LineKind.CREDIT):
+        return kind
     if unit and not is_by_time(unit):
         return LineKind.TRAFFIC
-    return LineKind.RUNNING if instance else LineKind.UNNAMED_VM
+    if not instance:
+        return LineKind.UNNAMED_GPU if gpu_type(*described) else LineKind.UNNAMED_VM
+    # A correction changes a line of an earlier invoice, and must not be taken for that hour's whole cost.
+    is_amendment = kind is LineKind.CREDIT or row.text("ChargeClass").lower() == "correction"
+    return LineKind.AMENDMENT if is_amendment else LineKind.RUNNING
 
 
 FOCUS = BillFormat(
@@ -77,6 +114,8 @@ FOCUS = BillFormat(
         *("ChargeClass", "ChargeDescription", "CommitmentDiscountStatus", "CapacityReservationStatus"),
         *("ConsumedQuantity", "ConsumedUnit", "PricingQuantity", "PricingUnit", "PricingCategory"),
         *("ResourceName", "SkuId", "AllocatedResourceId", "Tags", "x_SkuDetails"),
+        *("BilledCost", "BillingAccountId", "BillingPeriodStart", "ProviderName", "HostProviderName"),
+        *("ServiceName", "RegionId", "CapacityReservationId", "x_UsageType", "x_Credits"),
     ),
     resource_column="ResourceId",
     to_get_resources="Export by resource. On Google Cloud, base it on the detailed usage cost export.",

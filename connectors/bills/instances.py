@@ -18,8 +18,31 @@ _AZURE_VM_NUMBER = re.compile(r'"vmname"\s*:\s*"[^"]*_(\d+)"', re.IGNORECASE)
 _GPU_TYPE = re.compile(
     r"\b(?:p|g|gr)\d[a-z0-9-]*\.(?:\d*x?large|metal)\b"  # AWS
     r"|\bStandard_N[CDGV]\d\w*|\bN[CDGV]\w*(?: \w+){0,3} Series\b"  # Azure
-    r"|\b(?i:nvidia(?: \w+){1,3} gpu)\b"  # Google
+    r"|\b(?i:nvidia(?: \w+){1,3} \(?(?:1 )?gpu)\b|\b[AG]\d\w*(?= Instance (?:Core|Ram)\b)"  # Google
 )
+_ANY_TYPE = re.compile(
+    r"\b[a-z]+\d[a-z0-9-]*\.(?:\d*x?large|metal|medium|small|micro|nano)\b|\bStandard_[A-Z]"
+)
+_OTHER_USE = re.compile(r"EC2SP:(?!(?:p|g|gr)\d)|\bEBS:|-Bytes\b")
+_COMPUTE = re.compile(r"^$|ec2|compute|virtual machine|savings ?plan|invoice", re.IGNORECASE)
+
+AWS, AZURE, GOOGLE = "AWS", "Azure", "Google Cloud"
+_NODE_SCHEMES = {"aws": AWS, "azure": AZURE, "gce": GOOGLE}
+_CLOUDS = {
+    AWS: re.compile(r"arn:aws|(i|cr)-[0-9a-z]+$|aws\b|amazon"),
+    AZURE: re.compile(r"/subscriptions/|/providers/microsoft|microsoft|azure"),
+    GOOGLE: re.compile(r"//[^/]+\.googleapis\.com/|projects/|google|gcp"),
+}
+
+
+def cloud_of_node(provider_id: str) -> str:
+    return _NODE_SCHEMES.get(provider_id.strip().lower().partition(":")[0], "")
+
+
+@lru_cache(4096)
+def cloud_of_line(resource_id: str, provider: str) -> str:
+    texts = resource_id.lower(), provider.lower()
+    return next((cloud for text in texts for cloud, start in _CLOUDS.items() if start.match(text)), provider)
 
 
 def instance_of_node(provider_id: str) -> str:
@@ -60,3 +83,10 @@ def azure_instance(resource_id: str, sku_details: str) -> str | None:
 def gpu_type(*descriptions: str) -> str:
     found = _GPU_TYPE.search("\n".join(descriptions))
     return found[0] if found else ""
+
+
+def may_be_of_gpus(service: str, *descriptions: str) -> bool:
+    """For a credit or an unused commitment: whether nothing shows that it is of something else."""
+    text = "\n".join(descriptions)
+    is_other = _OTHER_USE.search(text) or (_ANY_TYPE.search(text) and not gpu_type(text))
+    return bool(_COMPUTE.search(service)) and not is_other

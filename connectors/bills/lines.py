@@ -3,6 +3,7 @@
 import re
 from decimal import Decimal
 from enum import StrEnum
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -14,23 +15,39 @@ _HOURS = re.compile(r"(1 )?(hours?|hrs?)", re.IGNORECASE)
 
 
 class LineKind(StrEnum):
-    """What a line is for. Only the first can be booked."""
+    """What a line is for. Ledgers store these by name."""
 
     RUNNING = "the running time of an instance"
+    AMENDMENT = "a discount, credit or correction on an instance"
+    COMMITMENT = "a commitment's fee, which the bill does not spread over usage"
+    UNUSED = "unused commitments"
+    CREDIT = "credits"
     TRAFFIC = "data transfer and other metered use on instances"
     UNNAMED_VM = "scale sets and instances whose lines name no machine"
-    UNUSED = "unused commitments and reservations"
-    FEE = "fees and purchases that the bill does not spread over usage"
-    CREDIT = "credits, discounts and corrections"
+    UNNAMED_GPU = "GPU instances whose lines name no machine"
+    FEE = "other fees and purchases"
     TAX = "tax"
     OTHER = "other services"
     UNKNOWN = "lines of a type that Fallow does not know"
 
 
+class Pool(NamedTuple):
+    """What a commitment can cover."""
+
+    kind: Literal["block", "resources", "spend"]
+    region: str = ""
+    family: str = ""  # an instance type, a machine series or a GPU model
+    resource: str = ""  # gpu, cpu, ram or ssd, if they are committed apart
+
+
 class BillLine(Struct, kw_only=True, gc=False):
     kind: LineKind
     cost: Decimal  # amortised
+    billed: Decimal  # as on the invoice
     currency: str
+    cloud: str  # empty if the line does not show it
+    account: str
+    billing_start_ms: int  # 0 if the bill does not say
     start_ms: int
     end_ms: int
     resource: str
@@ -38,10 +55,15 @@ class BillLine(Struct, kw_only=True, gc=False):
     project: str = ""  # where the instance's name alone does not tell
     meter: str
     quantity: Decimal | None
+    unit: str
     used_ms: int  # how long the instance ran, or 0 if the line does not say
     purchase: Purchase
     gpu_type: str  # empty unless the line shows that the instance has GPUs
     share: str = ""  # tells apart the lines into which the cloud split one charge
+    pool: Pool | None = None  # of a fee, or of running time that one may cover
+    reservation: str = ""
+    covered: Decimal = Decimal(0)  # what a commitment has taken off `cost`
+    has_credits: bool = False  # which are netted into `cost`
 
 
 def is_by_time(unit: str) -> bool:

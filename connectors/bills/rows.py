@@ -8,11 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from common.errors import FallowError
-from common.times import parse_time
+from common.times import EARLIEST_MS, parse_time
 from connectors.bills.lines import BillLine
 
 MAX_AMOUNT = Decimal("1e24")  # Google counts memory in byte-seconds
 
+_LATEST_MS = parse_time("2100-01-01")
 _NULLS = frozenset(("", "NULL", "null", "Null", "\\N"))
 _NUMBER = re.compile(r"[+-]?(?:\d+|(?=[.,]\d))(?:([.,])\d*)?(?:[eE][+-]?\d{1,3})?", re.ASCII)
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -98,6 +99,10 @@ class BillRow:
         start_ms = self._time_ms(start_column)
         return start_ms, self._time_ms(end_column) if self.text(end_column) else start_ms
 
+    def instant_ms(self, column: str) -> int:
+        """0 for an empty cell."""
+        return self._time_ms(column) if self.text(column) else 0
+
     def error(self, reason: str) -> FallowError:
         return FallowError(f"{self.path}:{self.position}: {reason}")
 
@@ -130,4 +135,7 @@ def _number(text: str) -> tuple[Decimal, str | None] | None:
 
 @lru_cache(4096)
 def _time_ms(text: str) -> int:
-    return parse_time(text.removesuffix(" UTC"))  # as BigQuery writes it
+    time_ms = parse_time(text.removesuffix(" UTC"))  # as BigQuery writes it
+    if not EARLIEST_MS <= time_ms < _LATEST_MS:
+        raise ValueError(f"{text!r} is not in the years from 2002 to 2099")
+    return time_ms

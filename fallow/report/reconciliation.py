@@ -7,15 +7,15 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.text import Text
 
-from common.amounts import MONEY_DIGITS, to_units
+from common.words import counted, first_few, printable
 from fallow.options import Format, echo_json
 from fallow.report.adjustment import change_document, change_lines
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
+from fallow.report.tie_outs import print_tie_outs
 from schemas.events.ledger import Adjustment
 from sinks.ledger.adjust import Change
-from sinks.ledger.reconcile.result import BillAccount, Compared, Reconciliation, Unbilled, WhyUnbooked
-from sinks.ledger.report import in_cents
+from sinks.ledger.reconcile.result import Compared, Reconciliation, Unbilled
 
 _MOST_ROWS = 10
 
@@ -27,16 +27,18 @@ def show_reconciliation(
         echo_json(change_document(change, adjustment, dry_run=dry_run) | asdict(found))
         return
     console, bill = Console(), found.bill
-    files = f"{len(bill.files):,} files" if len(bill.files) > 1 else "1 file"
-    lines = "1 line" if bill.lines == 1 else f"{bill.lines:,} lines"
-    heading = f"A bill of {lines} in {files}, from {bill.period_start} to {bill.period_end}"
-    console.print(Text(heading, "dim"), soft_wrap=True)
+    if bill:
+        files = counted(len(bill.files), "file")
+        lines = counted(bill.lines, "line")
+        heading = f"A bill of {lines} in {files}, from {bill.period_start} to {bill.period_end}"
+        console.print(Text(heading, "dim"), soft_wrap=True)
     tables = [table for table in _tables(found) if table.rows]
     for table in tables:
         print_table(table, console)
+    print_tie_outs(found.tie_outs)
     console.print()
     for line in [*_notes(found, tables), *change_lines(change, adjustment, dry_run=dry_run)]:
-        console.print(Text(line), soft_wrap=True)
+        console.print(Text(printable(line)), soft_wrap=True)
 
 
 def _tables(found: Reconciliation) -> Iterator[Table]:
@@ -47,10 +49,10 @@ def _tables(found: Reconciliation) -> Iterator[Table]:
     ]
     yield Table("Largest differences", ["Node", "Currency", *amounts], rows, 2).shortened(_MOST_ROWS)
     yield _unbilled(found.booked_not_billed)
-    rows = [[each.instance, each.gpu_type, each.why, _cents(each.cost)] for each in found.bill.gpu_instances]
-    columns = ["Instance", "Type", "Why", found.bill.currency]
-    yield Table("GPU instances billed, but not booked", columns, rows, 3).shortened(_MOST_ROWS)
-    yield _whole_bill(found.bill)
+    if bill := found.bill:
+        rows = [[each.instance, each.gpu_type, each.why, _cents(each.cost)] for each in bill.gpu_instances]
+        columns = ["Instance", "Type", "Why", bill.currency]
+        yield Table("GPU instances billed, but not booked", columns, rows, 3).shortened(_MOST_ROWS)
 
 
 def _compared(each: Compared) -> list[str]:
@@ -70,19 +72,9 @@ def _unbilled(unbilled: list[Unbilled]) -> Table:
     return Table("Booked, but not on the bill", ["Why", "Nodes", "Currency", "GPU-hours", "Cost"], rows, 3)
 
 
-def _whole_bill(bill: BillAccount) -> Table:
-    nanos = {("matched",): to_units(bill.matched, MONEY_DIGITS)}
-    for why in WhyUnbooked:
-        if costs := [to_units(each.cost, MONEY_DIGITS) for each in bill.gpu_instances if each.why is why]:
-            nanos[f"GPU instances: {why}",] = sum(costs)
-    nanos |= {(each.what,): to_units(each.cost, MONEY_DIGITS) for each in bill.rest}
-    cents = in_cents(dict(nanos.items()))
-    rows = [[key[0], f"{cents[key]:z,.2f}"] for key in nanos if cents[key] or key == ("matched",)]
-    rows.append(["total", f"{sum(cents.values()):z,.2f}"])
-    return Table("The whole bill, amortised", ["Part", bill.currency], rows, 1)
-
-
 def _notes(found: Reconciliation, tables: list[Table]) -> Iterator[str]:
+    if found.replaced:
+        yield f"As a reissue, it takes the place of {first_few(found.replaced)}."
     if not found.totals:
         yield f"No booked hour ({found.selection}) matches an instance on the bill."
     if unpriced := sum((Decimal(total.unpriced_gpu_seconds) for total in found.totals), Decimal(0)):

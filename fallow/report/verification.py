@@ -8,6 +8,7 @@ import typer
 from common.billing import add_months
 from common.times import format_time
 from common.words import counted, printable
+from fallow.report.tie_outs import print_tie_outs
 from schemas.events.ledger import Close
 from sinks.ledger.overhead import RULES
 from sinks.ledger.verify import Verdict
@@ -28,6 +29,7 @@ def print_verdict(verdict: Verdict) -> None:
         typer.echo(
             f"{verdict.unproved:,} node-hours are from before the ledger kept what is needed to prove them."
         )
+    print_tie_outs(verdict.tie_outs)
     print_doubts(verdict, err=False)
     typer.echo()
     for cluster, time_ms in verdict.passed_ms.items():
@@ -49,6 +51,8 @@ def print_doubts(verdict: Verdict, *, err: bool) -> None:
         ("Unpriced", verdict.unpriced),
     ):
         _print_list(title, items, err=err)
+    if verdict.tie_outs or verdict.unexplained:
+        _print_list("Unexplained", verdict.unexplained, err=err)
 
 
 def verdict_document(verdict: Verdict) -> dict[str, Any]:
@@ -65,6 +69,7 @@ def print_close(close: Close, *, dry_run: bool) -> None:
             printable(f"  {total.cluster}: {Decimal(total.gpu_seconds) / 3600:,.2f} GPU-hours, {cost}")
         )
     typer.echo(RULES[close.overhead])
+    print_tie_outs(close.tie_outs)
     if not dry_run:
         typer.echo(f"Late usage and adjustments for it now land in {add_months(close.month, 1)}.")
 

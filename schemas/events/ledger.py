@@ -38,6 +38,7 @@ class Doubt(StrEnum):
     GAPS = "gaps"
     ESTIMATES = "estimates"
     UNPRICED = "unpriced"
+    UNEXPLAINED = "unexplained"
 
 
 class Entry(Struct, kw_only=True, gc=False):

@@ -5,13 +5,13 @@ is finished by running it again.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sql
 from msgspec.structs import astuple, replace
 
-from common.billing import Month
+from common.billing import Calendar, Month
 from common.errors import FallowError
 from common.ids import derive_id
 from common.times import Timestamp, format_time
@@ -32,12 +32,19 @@ class Change:
 
     looked_at: int = 0
     corrected: int = 0
+    charges: int = 0
+    is_stored: bool = False  # a bill, or a tie-out
     microseconds: int = 0
+    removed_microseconds: int = 0  # of nodes that had left
     reversed_nanos: Counter[str] = field(default_factory=Counter)  # by currency
     booked_nanos: Counter[str] = field(default_factory=Counter)
     landed: Counter[tuple[Month, Month]] = field(
         default_factory=Counter
-    )  # node-hours, by usage and billing month
+    )  # corrections, by usage and billing month
+
+    @property
+    def is_any(self) -> bool:
+        return bool(self.corrected or self.charges or self.is_stored)
 
 
 Restate = Callable[[Stated], list[Entry] | None]
@@ -51,38 +58,58 @@ def adjust(
     *,
     dry_run: bool = False,
     change: Change | None = None,
+    check: Callable[[sql.Connection], None] = lambda _: None,
 ) -> Change:
     """`restate` gives all the entries that an hour should have, or None. A month means the hours in it.
 
-    What is booked is added to `change`, if there is one.
+    What is booked is added to `change`, if there is one. `check` opens each transaction, and may raise.
     """
     change, after = change or Change(), (0, 0)
     while True:
         with ledger.reading() if dry_run else ledger.writing() as connection:
+            check(connection)
             page, after = next_page(connection, ledger.calendar, selection, after)
             if not page:
                 return change
-            months, events = Months(connection), []
-            for hour in page:
-                change.looked_at += 1
-                wanted = restate(hour)
-                month = months.open_from(hour.billing_month)
-                if wanted is not None and (correction := _correction(hour, wanted, adjustment, month)):
-                    _count(change, correction, hour.usage_month, month)
-                    events.append(_event(correction))
-            if events and not dry_run and (refusals := book_and_post(connection, ledger.calendar, events)):
-                index, why = refusals.popitem()
-                raise FallowError(
-                    f"cannot correct {events[index].subject} at {events[index].data.period_start}: {why}"
-                )
+            change.looked_at += len(page)
+            wanted = [(hour, restate(hour)) for hour in page]
+            correct(connection, ledger.calendar, wanted, adjustment, change, dry_run=dry_run)
+
+
+def correct(
+    connection: sql.Connection,
+    calendar: Calendar,
+    wanted: Sequence[tuple[Stated, list[Entry] | None]],
+    adjustment: Adjustment,
+    change: Change,
+    *,
+    dry_run: bool,
+) -> None:
+    """Gives hours, or charges, the entries that they should have."""
+    months, events = Months(connection), []
+    for hour, entries in wanted:
+        month = months.open_from(hour.billing_month)
+        if entries is not None and (correction := _correction(hour, entries, adjustment, month)):
+            _count(change, correction, hour.usage_month, month)
+            events.append(_event(correction))
+    if events and not dry_run and (refusals := book_and_post(connection, calendar, events)):
+        index, why = refusals.popitem()
+        raise FallowError(
+            f"cannot correct {events[index].subject} at {events[index].data.period_start}: {why}"
+        )
+
+
+def short_id(adjustment_id: str) -> str:
+    return adjustment_id[:8]
 
 
 class Made(Adjustment, frozen=True, kw_only=True):
-    """An adjustment, with the hours that it corrected."""
+    """An adjustment, with the hours that it corrected. One that only stored a bill has no period."""
 
     node_hours: int
-    period_start: Timestamp
-    period_end: Timestamp
+    charges: int
+    period_start: Timestamp | None
+    period_end: Timestamp | None
 
 
 def adjustments_made(connection: sql.Connection) -> list[Made]:
@@ -90,7 +117,8 @@ def adjustments_made(connection: sql.Connection) -> list[Made]:
     reach = (
         sql.select(
             own,
-            sql.func.count().label("node_hours"),
+            sql.func.count(sql.func.nullif(postings.c.node, "")).label("node_hours"),
+            sql.func.count().label("postings"),
             sql.func.min(postings.c.start_ms).label("start_ms"),
             sql.func.max(postings.c.end_ms).label("end_ms"),
         )
@@ -98,7 +126,7 @@ def adjustments_made(connection: sql.Connection) -> list[Made]:
         .group_by(own)
         .subquery()
     )
-    query = sql.select(adjustments, reach).join(reach, reach.c.adjustment_id == adjustments.c.id)
+    query = sql.select(adjustments, reach).outerjoin(reach, reach.c.adjustment_id == adjustments.c.id)
     return [
         Made(
             row.id,
@@ -106,9 +134,12 @@ def adjustments_made(connection: sql.Connection) -> list[Made]:
             format_time(row.made_ms),
             row.made_by,
             row.reason,
-            node_hours=row.node_hours,
-            period_start=format_time(row.start_ms),
-            period_end=format_time(row.end_ms),
+            row.undoes,
+            row.follows_bills,
+            node_hours=row.node_hours or 0,
+            charges=(row.postings or 0) - (row.node_hours or 0),
+            period_start=row.start_ms and format_time(row.start_ms),
+            period_end=row.end_ms and format_time(row.end_ms),
         )
         for row in connection.execute(query.order_by(adjustments.c.made_ms))
     ]
@@ -120,10 +151,12 @@ def _correction(hour: Stated, wanted: list[Entry], adjustment: Adjustment, month
     books = [entry for key, entry in new.items() if key not in old]
     if not (reverses or books):
         return None
+    # No entry of an event is negative, so a credit is booked as a reversal.
+    reverses, books = _debits(reverses) + _credits(books), _debits(books) + _credits(reverses)
     own_id = derive_id(hour.id, hour.corrections, reverses, books)
-    period_start = format_time(hour.start_ms)
+    period_start, what = format_time(hour.start_ms), f"{hour.node}'s hour" if hour.node else "A charge"
     return Correction(
-        summary=f"{hour.node}'s hour from {period_start} was corrected by {adjustment.kind}.",
+        summary=f"{what} from {period_start} was corrected by {adjustment.kind}.",
         id=own_id,
         adjustment=adjustment,
         statement_id=hour.id,
@@ -139,20 +172,30 @@ def _correction(hour: Stated, wanted: list[Entry], adjustment: Adjustment, month
     )
 
 
+def _debits(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not (entry.cost or "").startswith("-")]
+
+
+def _credits(entries: list[Entry]) -> list[Entry]:
+    return [replace(entry, cost=entry.cost[1:]) for entry in entries if entry.cost and entry.cost[0] == "-"]
+
+
 def _event(correction: Correction) -> LedgerCorrection:
     return LedgerCorrection(
         id=correction.id,
         source=event_source(correction.cluster),
-        subject=correction.node,
+        subject=correction.node or correction.cluster,
         time=correction.adjustment.made,
         data=correction,
     )
 
 
 def _count(change: Change, correction: Correction, usage_month: Month, billing_month: Month) -> None:
-    booked = Sums.of_entries(correction.books)
-    change.corrected += 1
+    booked, reversed_ = Sums.of_entries(correction.books), Sums.of_entries(correction.reverses)
+    change.corrected += bool(correction.node)
+    change.charges += not correction.node
+    change.removed_microseconds += reversed_.microseconds - booked.microseconds
     change.microseconds += booked.microseconds
-    change.reversed_nanos.update(Sums.of_entries(correction.reverses).nanos)
+    change.reversed_nanos.update(reversed_.nanos)
     change.booked_nanos.update(booked.nanos)
     change.landed[usage_month, billing_month] += 1

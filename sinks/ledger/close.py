@@ -64,6 +64,7 @@ def close_month(ledger: Ledger, request: Request, *, dry_run: bool = False) -> C
             accepted=list(_accepted(verdict)),
             retired=retired,
             totals=month_totals(connection, calendar, month),
+            tie_outs=verdict.tie_outs,
         )
         if dry_run:
             return close

@@ -1,8 +1,6 @@
 """Reads which bills are in force, and how each invoice ties out."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from decimal import Decimal
 
 import msgspec
 import sqlalchemy as sql
@@ -81,7 +79,3 @@ def tie_outs(connection: sql.Connection, month: Month) -> list[TieOut]:
 
 def months_of(tie_out: TieOut) -> set[Month]:
     return {tie_out.month, *(each.usage_month for each in tie_out.booked)}
-
-
-def total(items: Iterable[TieOutItem]) -> Decimal:
-    return sum((Decimal(item.cost) for item in items), Decimal(0))

@@ -1,10 +1,10 @@
-"""Reads final statements as their corrections have left them."""
+"""Reads final statements, and charges, as their corrections have left them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sql
@@ -13,8 +13,8 @@ from common.billing import Calendar, Month
 from schemas.events.ledger import Capacity, Entry
 from sinks.ledger.amounts import microseconds_of, money_text, nanos_of, seconds_text
 from sinks.ledger.postings import described_by
-from sinks.ledger.selection import LINES, Selection
-from sinks.ledger.tables import entries, machines, postings, prices, tenants
+from sinks.ledger.selection import LINES, Selection, known_clusters
+from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
 
 _HOURS_AT_ONCE = 500  # to a transaction, so that the ledger role never waits long
 _DESCRIPTION = [
@@ -25,6 +25,16 @@ _DESCRIPTION = [
 _FIELDS = [str(column.name) for column in _DESCRIPTION]
 _description_of = attrgetter(*_FIELDS)
 
+_Line = tuple[tuple[Any, ...], int, int | None]  # a description, microseconds and nanos
+
+
+class Step(NamedTuple):
+    """A statement, which has no adjustment, or one of its corrections."""
+
+    adjustment_id: str | None
+    follows_bills: bool
+    lines: list[_Line]
+
 
 @dataclass
 class Stated:
@@ -32,14 +42,25 @@ class Stated:
 
     id: str
     cluster: str
-    node: str
+    node: str  # empty for a charge, whose cost may be negative
     start_ms: int
     end_ms: int
     usage_month: Month
     billing_month: Month
     capacity: list[Capacity]  # as it was first stated; empty if that was before the ledger kept it
     entries: list[Entry]
-    corrections: int
+    steps: list[Step]
+
+    @property
+    def corrections(self) -> int:
+        return sum(step.adjustment_id is not None for step in self.steps)
+
+    def history(self) -> Iterator[tuple[Step, list[Entry], list[Entry]]]:
+        """Each step, with the entries before and after it."""
+        net, after = _Net(), list[Entry]()
+        for step in self.steps:
+            before, after = after, net.add(step.lines).entries()
+            yield step, before, after
 
 
 def stated_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> Iterator[Stated]:
@@ -56,27 +77,30 @@ class _Net:
     def __init__(self) -> None:
         self._sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0])
 
-    def add(self, description: tuple[Any, ...], microseconds: int, nanos: int | None) -> None:
-        sums = self._sums[description]
-        sums[0] += microseconds
-        sums[1] += nanos or 0
+    def add(self, lines: Sequence[_Line]) -> "_Net":
+        for description, microseconds, nanos in lines:
+            sums = self._sums[description]
+            sums[0] += microseconds
+            sums[1] += nanos or 0
+        return self
 
     def entries(self) -> list[Entry]:
         """In an order that does not depend on the database."""
         found = []
-        for description, (microseconds, nanos) in sorted(self._sums.items(), key=lambda item: repr(item[0])):
+        left = (item for item in self._sums.items() if any(item[1]))
+        for description, (microseconds, nanos) in sorted(left, key=lambda item: repr(item[0])):
             fields = dict(zip(_FIELDS, description, strict=True))
             cost = money_text(nanos) if fields["currency"] else None
-            if microseconds or nanos:
-                found.append(Entry(id="", gpu_seconds=seconds_text(microseconds), cost=cost, **fields))
+            found.append(Entry(id="", gpu_seconds=seconds_text(microseconds), cost=cost, **fields))
         return found
 
 
 def netted(lines: Sequence[Entry]) -> list[Entry]:
-    net = _Net()
-    for entry in lines:
-        net.add(_description_of(entry), microseconds_of(entry), nanos_of(entry))
-    return net.entries()
+    return (
+        _Net()
+        .add([(_description_of(each), microseconds_of(each), nanos_of(each)) for each in lines])
+        .entries()
+    )
 
 
 def next_page(
@@ -95,31 +119,59 @@ def next_page(
     ).all()
     if not heads:
         return [], after
-    nets: dict[str, _Net] = defaultdict(_Net)
-    posted: dict[str, set[int]] = defaultdict(set)
-    amounts = entries.c.gpu_microseconds, entries.c.cost_nanos
-    lines = (
-        sql.select(postings.c.statement_id, postings.c.key, *amounts, *_DESCRIPTION)
-        .select_from(LINES)
-        .where(postings.c.start_ms.between(heads[0].start_ms, heads[-1].start_ms))
-        .where(postings.c.statement_id.in_([head.id for head in heads]))
+    steps = _steps(
+        connection,
+        postings.c.start_ms.between(heads[0].start_ms, heads[-1].start_ms),
+        postings.c.statement_id.in_([head.id for head in heads]),
     )
-    for statement_id, key, microseconds, nanos, *description in connection.execute(lines):
-        nets[statement_id].add(tuple(description), microseconds, nanos)
-        posted[statement_id].add(key)
-    page = [
-        Stated(
-            id=head.id,
-            cluster=head.cluster,
-            node=head.node,
-            start_ms=head.start_ms,
-            end_ms=head.end_ms,
-            usage_month=head.usage_month,
-            billing_month=head.billing_month,
-            capacity=msgspec.json.decode(head.capacity or "[]", type=list[Capacity]),
-            entries=nets[head.id].entries(),
-            corrections=len(posted[head.id]) - 1,
-        )
-        for head in heads
-    ]
+    page = [_stated(head, head.billing_month, steps[head.id]) for head in heads]
     return page, (heads[-1].start_ms, heads[-1].key)
+
+
+def stated_charges(connection: sql.Connection, id_start: str = "") -> dict[str, Stated]:
+    """By id. Those that have been taken back are there too, with no entries."""
+    chosen = (
+        postings.c.cluster.in_(known_clusters(connection)),
+        postings.c.node == "",
+        postings.c.statement_id.startswith(id_start, autoescape=True),
+    )
+    heads = {head.statement_id: head for head in connection.execute(postings.select().where(*chosen))}
+    steps = _steps(connection, *chosen)
+    return {key: _stated(head, head.usage_month, steps[key]) for key, head in sorted(heads.items())}
+
+
+def _steps(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> dict[str, list[Step]]:
+    """By statement, in the order of their booking, which a rebuild keeps."""
+    query = (
+        sql.select(*postings.c["statement_id", "key", "adjustment_id"], adjustments.c.follows_bills)
+        .add_columns(entries.c.gpu_microseconds, entries.c.cost_nanos, *_DESCRIPTION)
+        .select_from(LINES.outerjoin(adjustments, adjustments.c.id == postings.c.adjustment_id))
+        .where(*conditions)
+    )
+    found: dict[tuple[int, str], Step] = {}
+    for owner, key, adjustment_id, follows_bills, microseconds, nanos, *described in connection.execute(
+        query
+    ):
+        step = found.get((key, owner)) or found.setdefault(
+            (key, owner), Step(adjustment_id, bool(follows_bills), [])
+        )
+        step.lines.append((tuple(described), microseconds, nanos))
+    steps = defaultdict(list)
+    for key, owner in sorted(found):
+        steps[owner].append(found[key, owner])
+    return steps
+
+
+def _stated(head: Any, billing_month: Month, steps: list[Step]) -> Stated:
+    return Stated(
+        id=head.statement_id,
+        cluster=head.cluster,
+        node=head.node,
+        start_ms=head.start_ms,
+        end_ms=head.end_ms,
+        usage_month=head.usage_month,
+        billing_month=billing_month,
+        capacity=msgspec.json.decode(head.capacity or "[]", type=list[Capacity]),
+        entries=_Net().add([line for step in steps for line in step.lines]).entries(),
+        steps=steps,
+    )

@@ -11,8 +11,10 @@ import sqlalchemy as sql
 
 from common.billing import Calendar, Month
 from common.times import format_time
+from schemas.events.invoices import TieOut
 from schemas.events.ledger import Capacity, ClosedTotal
 from sinks.ledger.amounts import Sums, instant_ms, money_text, seconds_text
+from sinks.ledger.booking import keeps_known_time
 from sinks.ledger.cells import Cell, read_cells, sum_entries
 from sinks.ledger.dimensions import OF_ROLLUPS, Dimension
 from sinks.ledger.gaps import Span, cluster_gaps, declared_gaps, in_words
@@ -20,6 +22,7 @@ from sinks.ledger.months import closed_months
 from sinks.ledger.outbox import waiting
 from sinks.ledger.selection import Selection, known_clusters
 from sinks.ledger.tables import entries, postings, prices
+from sinks.ledger.tie_outs import checked_tie_outs
 from sinks.ledger.uncertainty import estimates_by_pool, unpriced_by_pool
 
 _MOST_FAULTS = 1000
@@ -29,7 +32,7 @@ _CAPACITY = msgspec.json.Decoder(list[Capacity])
 
 @dataclass
 class Verdict:
-    """A fault means that the ledger is damaged. Gaps, estimates and unpriced time can be accepted."""
+    """A fault means that the ledger is damaged. The other four lists can be accepted."""
 
     statements: int = 0
     corrections: int = 0
@@ -38,6 +41,8 @@ class Verdict:
     gaps: list[str] = field(default_factory=list)
     estimates: list[str] = field(default_factory=list)
     unpriced: list[str] = field(default_factory=list)
+    unexplained: list[str] = field(default_factory=list)
+    tie_outs: list[TieOut] = field(default_factory=list)
     passed_ms: dict[str, int] = field(default_factory=dict)  # by cluster
     unpublished: dict[str, int] = field(default_factory=dict)  # messages, by cluster
 
@@ -76,6 +81,7 @@ def verify(connection: sql.Connection, calendar: Calendar, selection: Selection)
         for cluster in sorted({total.cluster for total in set(now) ^ set(then) if is_chosen(total.cluster)}):
             verdict.fault(f"{cluster}'s total for {month} is not the one that the month was closed with")
     verdict.estimates, verdict.unpriced = list(estimates_by_pool(cells)), list(unpriced_by_pool(cells))
+    verdict.tie_outs, verdict.unexplained = checked_tie_outs(connection, calendar, selection)
     return verdict
 
 
@@ -97,10 +103,13 @@ def _check_postings(
     """Returns, by cluster, the times in which a machine was not booked between two in which it was."""
     holes = defaultdict(list)
     latest: dict[tuple[str, str], tuple[str, int]] = {}  # by cluster and node: its UID, and booked until
-    for head, sums in _sums(connection, selection):
+    for head, sums, estimated in _sums(connection, selection):
         if head.kind != "usage":
             verdict.corrections += 1
-            if sums.microseconds or (head.kind in _AT_THE_SAME_COST and any(sums.nanos.values())):
+            is_repriced = not sums.microseconds and any(sums.nanos.values())
+            if not keeps_known_time(sums.microseconds, estimated) or (
+                is_repriced and head.kind in _AT_THE_SAME_COST
+            ):
                 verdict.fault(f"{_place(head)}: a correction by {head.kind} does not book what it reverses")
             continue
         verdict.statements += 1
@@ -127,15 +136,16 @@ def _check_postings(
     return holes
 
 
-def _sums(connection: sql.Connection, selection: Selection) -> Iterator[tuple[Any, Sums]]:
-    """Oldest first. A posting whose entries are gone is there too."""
+def _sums(connection: sql.Connection, selection: Selection) -> Iterator[tuple[Any, Sums, int]]:
+    """Oldest first, with the estimated microseconds. A posting whose entries are gone is there too."""
     head = postings.c[
         "key", "kind", "cluster", "node", "start_ms", "usage_month", "billing_month", "capacity"
     ]
     source = postings.outerjoin(entries, entries.c.posting == postings.c.key).outerjoin(
         prices, prices.c.key == entries.c.price
     )
-    amounts = sql.func.sum(entries.c.gpu_microseconds), sql.func.sum(entries.c.cost_nanos)
+    time = entries.c.gpu_microseconds
+    amounts = map(sql.func.sum, (sql.case((entries.c.estimated, time)), time, entries.c.cost_nanos))
     query = (
         sql.select(*head, prices.c.currency, *amounts)
         .select_from(source)
@@ -148,7 +158,11 @@ def _sums(connection: sql.Connection, selection: Selection) -> Iterator[tuple[An
     ):
         rows = list(group)
         nanos = {row.currency: int(row[-1]) for row in rows if row[-1] is not None}
-        yield rows[0], Sums(sum(int(row[-2] or 0) for row in rows), nanos)
+        yield (
+            rows[0],
+            Sums(sum(int(row[-2] or 0) for row in rows), nanos),
+            sum(int(row[-3] or 0) for row in rows),
+        )
 
 
 def _overdrawn(connection: sql.Connection, selection: Selection) -> Iterable[Any]:

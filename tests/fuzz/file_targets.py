@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from openpyxl import Workbook
 from rich.progress import Progress
 
-from connectors.bills.bill import read_bill
+from connectors.bills.bill import read_parts
 from connectors.fabric.importing import read_files
 from connectors.prices import price_of
 from fallow.config import load_settings
@@ -122,10 +122,15 @@ def bills(mutator, folder):
     else:
         csv.writer(text := StringIO()).writerows([rows[0], *(row.values() for row in rows)])
         files = {"bill.csv": mutator.data(text.getvalue(), 2)}
-    bill = read_bill(write(folder, files), {simulated.INSTANCE})
-    assert abs(bill.rounding_nanos) <= bill.lines, "money is lost"
-    if instance := bill.instances.get(simulated.INSTANCE):
-        assert sum(each.cost_nanos for each in instance.charges + instance.free) == instance.cost_nanos
+    for part in read_parts(write(folder, files), {simulated.INSTANCE}):
+        sums = part.sums
+        charges = (
+            each for instance in sums.instances.values() for each in instance.charges + instance.amendments
+        )
+        kept = sum(each.cost_nanos for each in charges) + sum(
+            each.nanos for each in (*sums.fees, *sums.loose)
+        )
+        assert abs(sums.total_nanos - kept - sum(sums.rest_nanos.values())) <= part.lines, "money is lost"
     return True
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from common.errors import FallowError
-from connectors.bills.bill import read_bill
+from connectors.bills.bill import read_parts
 from connectors.kubernetes.parsing import parse_object
 from fallow.config import load_settings
 from schemas.records.samples import pack_values
@@ -116,7 +116,7 @@ def test_parquet_that_is_not_utf_8_is_refused(tmp_path, text):
     pyarrow.parquet.write_table(table, data := BytesIO(), compression="none")
     paths = write(tmp_path, {"bill.parquet": data.getvalue().replace(text, b"\xc2" + text[1:])})
     with pytest.raises(FallowError, match=r"cannot read .* as Parquet"):
-        read_bill(paths, ())
+        read_parts(paths, ())
 
 
 @pytest.mark.parametrize("value", ["!!bool x", "!!timestamp x", '!!int ""'])

@@ -2,7 +2,8 @@
 
 import typer
 
-from fallow.commands.ledger.adjust import reattribute, reconcile, reprice
+from fallow.commands.ledger.adjust import reattribute, reprice
+from fallow.commands.ledger.bills import charge, reconcile, undo
 from fallow.commands.ledger.close import close, verify
 from fallow.commands.ledger.load import import_recording, rebuild
 from fallow.commands.ledger.read import export, history, report, savings
@@ -16,6 +17,8 @@ app.command()(close)
 app.command()(reprice)
 app.command()(reattribute)
 app.command()(reconcile)
+app.command()(charge)
+app.command()(undo)
 app.command()(history)
 app.command("import")(import_recording)
 app.command()(rebuild)

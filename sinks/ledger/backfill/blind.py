@@ -1,16 +1,14 @@
 """Restates an hour in which the live run was blind, from a history that saw it."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
 from schemas.events.ledger import Entry, Statement
-from schemas.records.prices import Price
 from schemas.settings.ledger import Payer
-from sinks.ledger.amounts import microseconds_of, nanos_of
+from sinks.ledger.amounts import microseconds_of
 from sinks.ledger.postings import described_by
-from sinks.ledger.rates import Rate, at_rates
+from sinks.ledger.rates import at_rates, rates_of
 from sinks.ledger.stated import Stated
 from sinks.ledger.tables import machines
 
@@ -23,16 +21,16 @@ _NOTICEABLE_MICROSECONDS = 120 * 10**6
 class Restater:
     """The node's time and cost stay. Only who held its cards, and how hard they worked, may change."""
 
-    def __init__(self, history: Iterable[Statement], left_alone: Counter[str]) -> None:
-        self._history = {statement.node: statement.entries for statement in history}
-        self._left_alone = left_alone
+    def __init__(self, history: Iterable[Statement]) -> None:
+        self._history = {statement.node: statement for statement in history}
+        self.other_lives: list[Statement] = []
 
     def __call__(self, hour: Stated) -> list[Entry] | None:
-        seen = self._history.get(hour.node)
+        seen = self._history[hour.node].entries if hour.node in self._history else []
         if not seen or not _knows_more(seen, hour.entries):
             return None
         if _time(seen) != _time(hour.entries) or len({entry.node_uid for entry in hour.entries}) > 1:
-            self._left_alone[OTHER_LIFE] += 1
+            self.other_lives.append(self._history[hour.node])
             return None
         machine = {name: getattr(hour.entries[0], name) for name in described_by(machines)}
         # The live run had the pods' own labels, and somebody may have corrected them since.
@@ -40,7 +38,7 @@ class Restater:
             entry.pod_uid: {name: getattr(entry, name) for name in Payer._fields} for entry in hour.entries
         }
         holders = [replace(entry, **machine, **payers.get(entry.pod_uid, {})) for entry in seen]
-        return at_rates(holders, _rates(hour.entries))
+        return at_rates(holders, rates_of(hour.entries))
 
 
 def _knows_more(seen: list[Entry], booked: list[Entry]) -> bool:
@@ -54,19 +52,3 @@ def _knows_more(seen: list[Entry], booked: list[Entry]) -> bool:
 
 def _time(entries: list[Entry], states: Collection[str] = ()) -> int:
     return sum(microseconds_of(entry) for entry in entries if not states or entry.state in states)
-
-
-def _rates(entries: list[Entry]) -> list[Rate]:
-    microseconds, nanos = Counter[Price | None](), Counter[Price | None]()
-    for entry in entries:
-        microseconds[_price(entry)] += microseconds_of(entry)
-        nanos[_price(entry)] += nanos_of(entry) or 0
-    uid = entries[0].node_uid
-    return [Rate(uid, price, time, nanos[price] if price else None) for price, time in microseconds.items()]
-
-
-def _price(entry: Entry) -> Price | None:
-    if not (entry.node_hour_price and entry.currency and entry.price_source):
-        return None
-    terms = entry.purchase or "on-demand", entry.list_price, entry.price_name or ""
-    return Price(entry.node_hour_price, entry.currency, entry.price_source, *terms)

@@ -12,6 +12,7 @@ from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, floor_to, format_time, parse_time
 from schemas.events.ledger import (
     Adjustment,
+    Entry,
     LedgerEnding,
     LedgerEvent,
     LedgerHour,
@@ -19,12 +20,16 @@ from schemas.events.ledger import (
     LedgerStatement,
     Statement,
 )
-from sinks.ledger.adjust import Change, adjust
-from sinks.ledger.backfill.blind import Restater
+from sinks.ledger.adjust import Change, Restate, adjust
+from sinks.ledger.backfill.blind import OTHER_LIFE, Restater
 from sinks.ledger.gaps import Span, between, in_words, watched_spans
+from sinks.ledger.lost import ended as ended_at
+from sinks.ledger.lost import lost_nodes
 from sinks.ledger.months import Months
 from sinks.ledger.outbox import book_and_post
+from sinks.ledger.rates import by_machine
 from sinks.ledger.selection import Selection
+from sinks.ledger.stated import Stated
 from sinks.ledger.store import Ledger
 from sinks.ledger.tables import endings, hours, positions, postings
 
@@ -32,6 +37,10 @@ from sinks.ledger.tables import endings, hours, positions, postings
 class Part(NamedTuple):
     span: Span
     is_watched: bool
+
+
+def _end_ms(statement: Statement) -> int:
+    return parse_time(statement.capacity[-1].end if statement.capacity else statement.period_end)
 
 
 def latest_end_ms(connection: sql.Connection, cluster: str, topic: str, now_ms: int) -> int:
@@ -75,7 +84,9 @@ class Booker:
             self._book(events)
 
     async def _mend(self, span: Span, batches: AsyncIterable[Sequence[LedgerEvent]]) -> None:
-        known, is_recognised = self._nodes_near(span), False
+        known = self._nodes_near(span)
+        seen_until_ms: dict[str, int] = {}  # of those
+        other_lives: list[Statement] = []
         hour: list[Statement] = []
         ended: list[LedgerEvent] = []
         missed: list[LedgerEvent] = []  # of nodes that came and went unseen
@@ -85,19 +96,23 @@ class Booker:
                     case LedgerStatement() | LedgerNode() if event.data.node not in known:
                         missed.append(event)
                     case LedgerStatement():
-                        is_recognised = True
+                        seen_until_ms[event.data.node] = _end_ms(event.data)
                         hour.append(event.data)
                     case LedgerEnding():
                         ended.append(event)
                     case LedgerHour() if hour:
-                        self._restate(parse_time(event.data.period_start), hour)
+                        other_lives += self._restate(hour)
                         self._book(ended)
                         hour, ended = [], []
-        if missed and known and not is_recognised:
+        if missed and known and not seen_until_ms:
             raise FallowError(
                 f"the history has none of the nodes that the ledger has for {self._cluster} "
                 f"{in_words(span)}. Is it of another cluster?"
             )
+        if seen_until_ms:
+            self._end_lost_nodes(span, seen_until_ms)
+        for statement in other_lives:  # the two may agree now
+            self.booked.left_alone.update(OTHER_LIFE for _ in self._restate([statement], is_again=True))
         self._book([*missed, *ended])  # at once, since a second run would take these nodes as known
 
     def _nodes_near(self, span: Span) -> set[str]:
@@ -106,11 +121,39 @@ class Booker:
         with self._ledger.reading() as connection:
             return set(connection.scalars(sql.select(postings.c.node).distinct().where(*near.where())))
 
-    def _restate(self, start_ms: int, history: list[Statement]) -> None:
-        hour_ms, booked = floor_to(start_ms, HOUR_MS), self.booked
-        hour = Selection(None, hour_ms, hour_ms + HOUR_MS, (self._cluster,))
-        restate = Restater(history, booked.left_alone)
-        adjust(self._ledger, hour, self._adjustment, restate, dry_run=self._dry_run, change=booked.change)
+    def _restate(self, history: list[Statement], *, is_again: bool = False) -> list[Statement]:
+        """Returns those that differ from the ledger on when their node came or went."""
+        hour_ms, restate = floor_to(parse_time(history[0].period_start), HOUR_MS), Restater(history)
+        self._adjust((hour_ms, hour_ms + HOUR_MS), restate, is_again=is_again)
+        return restate.other_lives
+
+    def _end_lost_nodes(self, span: Span, seen_until_ms: dict[str, int]) -> None:
+        """One that the history never shows had left when it starts."""
+        with self._ledger.reading() as connection:
+            lost = lost_nodes(connection, self._ledger.calendar, span)
+        ends_ms = {
+            each.node_uid: end_ms
+            for each in lost
+            if each.cluster == self._cluster
+            and each.start_ms <= (end_ms := seen_until_ms.get(each.node, span[0])) < min(span[1], each.end_ms)
+        }
+
+        def restate(hour: Stated) -> list[Entry]:
+            wanted = []
+            for uid, own in by_machine(hour.entries).items():
+                is_billed = any(entry.price_source == "bill" for entry in own)  # so it still ran
+                wanted += ended_at(hour, own, ends_ms[uid]) if uid in ends_ms and not is_billed else own
+            return wanted
+
+        if ends_ms:
+            first_ms, last_ms = floor_to(min(ends_ms.values()), HOUR_MS), max(each.end_ms for each in lost)
+            self._adjust((first_ms, last_ms), restate, is_again=True)
+
+    def _adjust(self, span: Span, restate: Restate, *, is_again: bool) -> None:
+        change, hours = self.booked.change, Selection(None, *span, (self._cluster,))
+        looked_at = change.looked_at
+        adjust(self._ledger, hours, self._adjustment, restate, dry_run=self._dry_run, change=change)
+        change.looked_at = max(looked_at, change.corrected) if is_again else change.looked_at
 
     def _book(self, events: Sequence[LedgerEvent]) -> None:
         ledger, booked = self._ledger, self.booked

@@ -1,22 +1,29 @@
-"""The ledger's side of the join: when each instance was booked."""
+"""The ledger's side of the join: when each instance was booked, before any stored bill changed it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
 
 import sqlalchemy as sql
+from msgspec import Struct
 
 from common.billing import Calendar
-from common.times import HOUR_MS, LATEST_MS, floor_to
-from connectors.bills.instances import instance_of_node
+from common.times import HOUR_MS, floor_to
+from connectors.bills.instances import cloud_of_node, instance_of_node
+from schemas.events.invoices import Invoice
 from schemas.events.ledger import Entry
+from schemas.records.prices import Purchase
 from sinks.ledger import tables
-from sinks.ledger.amounts import instant_ms
-from sinks.ledger.reconcile.shares import Stretch
-from sinks.ledger.selection import Selection
+from sinks.ledger.amounts import instant_ms, microseconds_of, nanos_of
+from sinks.ledger.gaps import Span
+from sinks.ledger.lost import capacity_of
+from sinks.ledger.rates import by_machine, replayed
+from sinks.ledger.reconcile.result import WhyUnbilled
+from sinks.ledger.selection import Selection, known_clusters
 from sinks.ledger.stated import Stated, stated_hours
+
+_LATEST_NODES = 1000  # which tell the clouds that a cluster is on
 
 
 class Machine(NamedTuple):
@@ -24,12 +31,45 @@ class Machine(NamedTuple):
     node: str
     node_uid: str
     instance: str  # empty if the Node had no provider ID
+    cloud: str
+    instance_type: str
+    capacity_type: str
+
+
+class Stretch(Struct, gc=False):
+    """One machine's part of one statement."""
+
+    machine: Machine
+    start_ms: int
+    end_ms: int
+    booked_ms: int
+    seen_ms: int  # of that, what is no estimate
+    currency: str  # empty if unpriced
+    unbilled_nanos: int  # at its own price
+    # Set from the bills.
+    ended_ms: int | None = None
+    billed_nanos: dict[Invoice, int] | None = None  # each in its own currency
+    purchase: Purchase = "on-demand"
+    why_unbilled: WhyUnbilled = WhyUnbilled.NO_LINE
+
+    def bill(self, invoice: Invoice, nanos: int) -> None:
+        self.billed_nanos = self.billed_nanos or {}
+        self.billed_nanos[invoice] = self.billed_nanos.get(invoice, 0) + nanos
+
+
+class Cluster(NamedTuple):
+    first_ms: int  # since when it is booked
+    currency: str  # its latest; empty if it has had no price
+    clouds: set[str]
 
 
 @dataclass
 class Booked:
-    # By the start of their statement.
-    stretches: defaultdict[Machine, dict[int, Stretch]] = field(default_factory=lambda: defaultdict(dict))
+    clusters: dict[str, Cluster]
+    stretches: dict[tuple[str, str], Stretch] = field(default_factory=dict)  # by statement and node UID
+    by_instance: defaultdict[str, list[Stretch]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # in order
     watched_ms: Counter[tuple[str, int]] = field(default_factory=Counter)  # by cluster and hour
 
     def unwatched_ms(self, cluster: str, start_ms: int, end_ms: int) -> int:
@@ -37,45 +77,95 @@ class Booked:
         return sum(max(0, HOUR_MS - self.watched_ms[cluster, hour_ms]) for hour_ms in hours_ms)
 
 
-def known_instances(connection: sql.Connection) -> set[str]:
+def known_instances(connection: sql.Connection) -> dict[str, str]:
+    """With their clouds."""
     provider_ids = connection.scalars(sql.select(tables.machines.c.provider_id).distinct())
-    return set(map(instance_of_node, provider_ids))
+    return {instance_of_node(each): cloud_of_node(each) for each in provider_ids if each}
 
 
-def machines_of(hour: Stated) -> Iterator[tuple[Machine, list[Entry]]]:
-    """There are two where a node's name passed to another machine within the hour."""
-    by_uid = defaultdict(list)
-    for entry in hour.entries:
-        by_uid[entry.node_uid].append(entry)
-    for uid, entries in by_uid.items():
-        # A Node may get its provider ID some moments after it registers.
-        instance = instance_of_node(max(entry.provider_id for entry in entries))
-        yield Machine(hour.cluster, hour.node, uid, instance), entries
+def unbilled_entries(hour: Stated) -> list[Entry]:
+    """As they would be if no bill had been stored, with all other corrections."""
+    if not any(step.follows_bills for step in hour.steps):
+        return hour.entries
+    found: list[Entry] = []
+    for step, before, after in hour.history():
+        if not step.follows_bills and (changed := replayed(found, before, after)) is not None:
+            found = changed
+    return found
 
 
-def read_booked(
-    connection: sql.Connection, calendar: Calendar, start_ms: int, end_ms: int, selection: Selection
-) -> Booked:
-    """Reads all clusters' hours of the period, so that an hour's share does not depend on the selection."""
-    booked, hours = Booked(), tables.hours
-    first_ms, last_ms = selection.hours_ms(calendar)
-    for hour in stated_hours(connection, calendar, Selection(None, start_ms, end_ms)):
-        in_time = (first_ms or 0) <= hour.start_ms < (LATEST_MS if last_ms is None else last_ms)
-        selected = in_time and hour.cluster in (selection.clusters or [hour.cluster])
-        for machine, entries in machines_of(hour):
-            spans = _spans_ms(hour, machine.node_uid)
-            booked.stretches[machine][hour.start_ms] = Stretch(
-                start_ms=min(start for start, _ in spans),
-                end_ms=max(end for _, end in spans),
-                booked_ms=sum(end - start for start, end in spans),
-                currency=intern(max(entry.currency or "" for entry in entries)),
-                selected=selected,
+def machine_of(hour: Stated, entries: list[Entry]) -> Machine:
+    # A Node may get its provider ID and its labels some moments after it registers.
+    provider_id, instance_type, capacity_type = (
+        max(getattr(entry, name) for entry in entries)
+        for name in ("provider_id", "instance_type", "capacity_type")
+    )
+    identity = hour.cluster, hour.node, entries[0].node_uid, instance_of_node(provider_id)
+    return Machine(*identity, cloud_of_node(provider_id), instance_type.lower(), capacity_type)
+
+
+def read_booked(connection: sql.Connection, calendar: Calendar, span: Span) -> Booked:
+    """Reads all clusters' hours, so that an hour's share does not depend on a selection."""
+    booked, hours, machines = Booked(_clusters(connection)), tables.hours, dict[Machine, Machine]()
+    for hour in stated_hours(connection, calendar, Selection(None, *span)):
+        for uid, entries in by_machine(unbilled_entries(hour)).items():
+            machine = machine_of(hour, entries)
+            stretch = booked.stretches[hour.id, uid] = _stretch(
+                hour, machines.setdefault(machine, machine), entries
             )
-    for row in connection.execute(hours.select().where(hours.c.start_ms.between(start_ms, end_ms))):
+            booked.by_instance[machine.instance].append(stretch)
+    for stretches in booked.by_instance.values():
+        stretches.sort(key=lambda each: (each.start_ms, each.machine))
+    for row in connection.execute(hours.select().where(hours.c.start_ms.between(*span))):
         booked.watched_ms[row.cluster, floor_to(row.start_ms, HOUR_MS)] += row.end_ms - row.start_ms
     return booked
 
 
-def _spans_ms(hour: Stated, node_uid: str) -> list[tuple[int, int]]:
-    spans = [(instant_ms(c.start), instant_ms(c.end)) for c in hour.capacity if c.node_uid == node_uid]
-    return [(start, end) for start, end in spans if start < end] or [(hour.start_ms, hour.end_ms)]
+def _stretch(hour: Stated, machine: Machine, entries: list[Entry]) -> Stretch:
+    own = (each for each in capacity_of(hour, entries) if each.node_uid == machine.node_uid)
+    spans = [(instant_ms(each.start), instant_ms(each.end)) for each in own]
+    spans = [(start, end) for start, end in spans if start < end] or [(hour.start_ms, hour.end_ms)]
+    booked_ms, time = sum(end - start for start, end in spans), sum(map(microseconds_of, entries))
+    # An unpriced hour keeps the currency that a bill has given it.
+    priced = (each for each in (*entries, *hour.entries) if each.node_uid == machine.node_uid)
+    return Stretch(
+        machine,
+        start_ms=min(start for start, _ in spans),
+        end_ms=max(end for _, end in spans),
+        booked_ms=booked_ms,
+        seen_ms=booked_ms
+        * sum(microseconds_of(each) for each in entries if not each.estimated)
+        // max(1, time),
+        currency=intern(max(entry.currency or "" for entry in priced)),
+        unbilled_nanos=sum(nanos_of(entry) or 0 for entry in entries),
+    )
+
+
+def _clusters(connection: sql.Connection) -> dict[str, Cluster]:
+    postings, rollups, hours, entries = tables.postings, tables.rollups, tables.hours, tables.entries
+    found = {}
+    for name in known_clusters(connection):
+        nodes = connection.execute(
+            sql.select(sql.func.min(postings.c.start_ms), sql.func.max(postings.c.key))
+            .where(postings.c.cluster == name, postings.c.node != "")
+            .group_by(postings.c.node)
+        ).all()
+        watched_ms = connection.scalar(
+            sql.select(sql.func.min(hours.c.start_ms)).where(hours.c.cluster == name)
+        )
+        provider_ids = (
+            sql.select(tables.machines.c.provider_id)
+            .join_from(entries, tables.machines, entries.c.machine == tables.machines.c.key)
+            .where(entries.c.posting.in_(sorted(key for _, key in nodes)[-_LATEST_NODES:]))
+        )
+        currency = (
+            sql.select(rollups.c.currency)
+            .where(rollups.c.cluster == name, rollups.c.currency != "", rollups.c.kind != "charge")
+            .order_by(rollups.c.kind != "usage", rollups.c.usage_day.desc(), rollups.c.currency)
+        )
+        found[name] = Cluster(
+            min(filter(None, [watched_ms, *(start_ms for start_ms, _ in nodes)]), default=0),
+            connection.scalar(currency.limit(1)) or "",
+            set(map(cloud_of_node, connection.scalars(provider_ids))),
+        )
+    return found

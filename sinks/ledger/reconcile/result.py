@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from common.amounts import Amount, SignedAmount
 from common.times import Timestamp
+from schemas.events.invoices import TieOut
 
 
 class WhyUnbilled(StrEnum):
@@ -13,6 +14,7 @@ class WhyUnbilled(StrEnum):
     NO_LINE = "no line"
     OUTSIDE = "outside the bill's period"
     FREE = "billed at nothing"
+    WAITS = "waits for another bill"
     NEW = "booked during this run"
 
 
@@ -61,7 +63,7 @@ class Rest(Struct):
 
 
 class BillAccount(Struct, kw_only=True):
-    """In the bill's currency. `matched`, `gpu_instances` and `rest` add up to `total`."""
+    """The given files' whole invoices, amortised. `matched`, `gpu_instances` and `rest` make `total`."""
 
     files: list[str]
     lines: int
@@ -69,7 +71,7 @@ class BillAccount(Struct, kw_only=True):
     period_end: Timestamp
     currency: str
     total: SignedAmount
-    matched: Amount
+    matched: SignedAmount
     gpu_instances: list[Unbooked]
     rest: list[Rest]
 
@@ -79,4 +81,6 @@ class Reconciliation(Struct, kw_only=True):
     totals: list[Compared]
     matched: list[Compared]
     booked_not_billed: list[Unbilled]
-    bill: BillAccount
+    bill: BillAccount | None  # null unless the invoices have one currency
+    replaced: list[str]  # the files whose place a reissue has taken
+    tie_outs: list[TieOut]

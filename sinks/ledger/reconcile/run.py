@@ -1,42 +1,48 @@
-"""Reads the bill, shares it out over the booked time, and only then corrects the hours that differ."""
+"""Stores which bills are in force, makes the books follow them, and stores how each invoice ties out.
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from datetime import date
-from fractions import Fraction
-from functools import partial
-from operator import attrgetter
+Nothing is written until all is worked out. The three steps are transactions of their own, so that the ledger
+role never waits long. A run that is cut short shows as unexplained, and the next one finishes it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from common.amounts import to_amount
+import sqlalchemy as sql
+from msgspec.structs import replace
+
 from common.errors import FallowError
-from common.times import HOUR_MS
-from connectors.bills.bill import Bill, read_bill
-from connectors.prices.labels import purchase_of
-from schemas.events.ledger import Adjustment, Entry
-from schemas.records.prices import Price
+from common.ids import derive_id
+from common.times import parse_time
+from connectors.bills.bill import read_parts
+from schemas.events.cloudevents import event_source
+from schemas.events.invoices import BillPart, Invoice, TieOut
+from schemas.events.ledger import Adjustment, LedgerEvent, LedgerReconciled, Reconciled
 from schemas.settings.config import Settings
-from sinks.ledger.adjust import Change, adjust
-from sinks.ledger.amounts import NANOS
-from sinks.ledger.exchange import exchange_rate
-from sinks.ledger.rates import Rate, at_rates
-from sinks.ledger.reconcile.booked import Booked, Machine, known_instances, machines_of, read_booked
-from sinks.ledger.reconcile.result import Reconciliation, WhyUnbilled
-from sinks.ledger.reconcile.shares import Stretch, share_out
-from sinks.ledger.reconcile.tally import Tally, account_for
-from sinks.ledger.selection import Selection
-from sinks.ledger.stated import Stated
+from sinks.ledger.adjust import Change, adjust, correct, short_id
+from sinks.ledger.invoices import Invoices
+from sinks.ledger.outbox import book_and_post
+from sinks.ledger.reconcile.booked import known_instances
+from sinks.ledger.reconcile.conversion import Conversion
+from sinks.ledger.reconcile.parts import Contents, Filing, Meant, distinct_parts, file_parts, hull, rivals_of
+from sinks.ledger.reconcile.plan import make_plan
+from sinks.ledger.reconcile.restater import Restater
+from sinks.ledger.reconcile.result import Reconciliation
+from sinks.ledger.reconcile.tally import Tally
+from sinks.ledger.selection import Selection, known_clusters
 from sinks.ledger.store import Ledger
+from sinks.ledger.tables import reconciliations
 
-_PRICE_DIGITS = 6  # so that hours whose costs differ by a remainder have one price
+_AT_ONCE = 20  # parts or tie-outs to a message, which must stay well under Kafka's limit
+_NO_HOURS = Selection(None, 0, 0)
 
 
-class _Exchange(NamedTuple):
-    currency: str
-    rate: Fraction
-    price_name: str
+@dataclass
+class _Task:
+    given: Sequence[BillPart] = ()
+    filing: Filing = field(default_factory=Filing)
+    rates: Mapping[Invoice, TieOut] = field(default_factory=dict)  # in the place of the latest tie-outs'
 
 
 def reconcile(
@@ -46,103 +52,197 @@ def reconcile(
     settings: Settings,
     adjustment: Adjustment,
     *,
+    meant: Meant = None,
+    new_rates: bool = False,
     dry_run: bool = False,
 ) -> tuple[Change, Reconciliation]:
-    """A selection that names no period means the bill's."""
+    """With no paths, it goes by the stored bills that reach the selection."""
     with ledger.reading() as connection:
         known = known_instances(connection)
-    bill = read_bill(paths, known)
-    if selection.hours_ms(ledger.calendar) == (None, None):
-        selection = replace(selection, start_ms=bill.start_ms, end_ms=bill.end_ms)
-    with ledger.reading() as connection:
-        booked = read_booked(connection, ledger.calendar, bill.start_ms, bill.end_ms, selection)
-    shared_nanos = _share_bill(bill, booked)
-    currencies = {
-        stretch.currency
-        for stretches in booked.stretches.values()
-        for stretch in stretches.values()
-        if stretch.selected and stretch.billed_nanos is not None
-    }
-    restater = _Restater(
-        bill, booked, {each: _exchange(bill.currency, each, settings) for each in currencies}
-    )
-    change = adjust(ledger, selection, adjustment, restater.restate, dry_run=dry_run)
-    return change, Reconciliation(
-        selection=str(selection),
-        totals=restater.tally.totals(),
-        matched=restater.tally.matched(),
-        booked_not_billed=restater.tally.unbilled(),
-        bill=account_for(bill, known, shared_nanos),
-    )
+    clouds = set(known.values()) - {""}
+    parts = read_parts(paths, known, clouds.pop() if len(clouds) == 1 else "") if paths else []
+
+    def task(invoices: Invoices, contents: Contents) -> _Task:
+        if paths:
+            given = distinct_parts([contents.take(part) for part in parts], paths, contents)
+        elif not (given := _stored(invoices, selection, ledger)) and not invoices.unfinished:
+            raise FallowError(f"the ledger has no bill for {selection}. Give the bill's files.")
+        rates = {part.invoice: invoices.blank(part.invoice, []) for part in given if new_rates}
+        return _Task(given, file_parts(given, invoices, contents, meant), rates)
+
+    return _follow(ledger, task, selection, settings, adjustment, dry_run=dry_run)
 
 
-def _share_bill(bill: Bill, booked: Booked) -> Counter[tuple[str, bool]]:
-    """Returns what was shared out, by instance and by whether the time is selected."""
-    machines: defaultdict[str, list[Machine]] = defaultdict(list)
-    for machine in sorted(booked.stretches):
-        if machine.instance in bill.instances:
-            machines[machine.instance].append(machine)
-    shared_nanos: Counter[tuple[str, bool]] = Counter()
-    for name, own in machines.items():
-        stretches = [stretch for machine in own for stretch in booked.stretches[machine].values()]
-        stretches.sort(key=attrgetter("start_ms"))
-        share_out(bill.instances[name], stretches, partial(booked.unwatched_ms, own[0].cluster))
-        for stretch in stretches:
-            shared_nanos[name, stretch.selected] += stretch.billed_nanos or 0
-    return shared_nanos
+def withdraw(
+    ledger: Ledger, steps: Sequence[Reconciled], settings: Settings, adjustment: Adjustment, *, dry_run: bool
+) -> Change:
+    """Puts back the parts that were in force before these steps of one adjustment."""
 
-
-def _exchange(billed_in: str, booked_in: str, settings: Settings) -> _Exchange:
-    """Hours keep their currency. Unpriced ones take the config's if there is a rate, else the bill's."""
-    worth = {settings.currency: 1, **settings.exchange_rates}
-    currency = booked_in or (settings.currency if billed_in in worth else billed_in)
-    if currency == billed_in:
-        return _Exchange(currency, Fraction(1), "bill")
-    if lacking := [each for each in (billed_in, currency) if each not in worth]:
-        raise FallowError(
-            f"the bill is in {billed_in}, but the hours that it replaces are in {currency}. "
-            f"Set `exchange_rates: {{{lacking[0]}: RATE}}` "
-            f"with what 1 {lacking[0]} is worth in {settings.currency}."
+    def task(invoices: Invoices, contents: Contents) -> _Task:
+        filing = Filing(
+            added=[part for step in steps for part in step.removed],
+            removed=[part for step in steps for part in step.added],
         )
-    rate = exchange_rate(settings, billed_in, currency, date.max)
-    return _Exchange(currency, rate, f"bill ({billed_in} at {float(rate):.9g})")
+        going, coming = ({part.digest for part in each} for each in (filing.removed, filing.added))
+        later = [each for each in invoices.records if each.revision > steps[0].revision and each not in steps]
+        is_done = (going | coming) & invoices.parts.keys() == coming
+        if is_done and any(each.adjustment.undoes == adjustment.undoes for each in later):
+            return _Task(rates=_rates_before(steps, invoices) if invoices.unfinished else {})
+        for record in reversed(later):
+            standing = [part for part in record.added if part.digest in invoices.parts.keys() - going]
+            has_replaced = any(part.digest in going - invoices.parts.keys() for part in record.removed)
+            if has_replaced or any(rivals_of([part], standing, contents) for part in filing.added):
+                raise FallowError(
+                    f"{short_id(record.adjustment.id)} has reissued that bill since. Undo that first."
+                )
+        return _Task(filing=filing, rates=_rates_before(steps, invoices))
+
+    return _follow(ledger, task, Selection(), settings, adjustment, dry_run=dry_run)[0]
 
 
-@dataclass
-class _Restater:
-    bill: Bill
-    booked: Booked
-    exchanges: dict[str, _Exchange]  # by the currency of the hour
-    tally: Tally = field(default_factory=Tally)
+def tie_again(
+    ledger: Ledger, steps: Sequence[Reconciled], settings: Settings, adjustment: Adjustment
+) -> None:
+    """After the corrections of these steps, which stored no part, have been taken back."""
 
-    def restate(self, hour: Stated) -> list[Entry] | None:
-        rates = []
-        for machine, entries in machines_of(hour):
-            stretch = self.booked.stretches.get(machine, {}).get(hour.start_ms)
-            if stretch is None or stretch.billed_nanos is None:
-                self.tally.add_unbilled(machine, entries, self._why_unbilled(hour, machine, stretch))
-                continue
-            exchange = self.exchanges[stretch.currency]
-            nanos = round(stretch.billed_nanos * exchange.rate)
-            self.tally.add_matched(machine, entries, exchange.currency, nanos)
-            rates.append(Rate(machine.node_uid, _price(stretch, nanos, exchange, entries[0]), 1, nanos))
-        return at_rates(hour.entries, rates) if rates else None
+    def task(invoices: Invoices, _contents: Contents) -> _Task:
+        tied = {each.invoice for step in steps for each in step.tie_outs}
+        given = [part for part in invoices.parts.values() if part.invoice in tied or not tied]
+        return _Task(given, rates=_rates_before(steps, invoices) if steps else {})
 
-    def _why_unbilled(self, hour: Stated, machine: Machine, stretch: Stretch | None) -> WhyUnbilled:
-        if not machine.instance:
-            return WhyUnbilled.NO_PROVIDER_ID
-        if not self.bill.start_ms <= hour.start_ms < self.bill.end_ms:
-            return WhyUnbilled.OUTSIDE
-        if stretch is None:
-            return WhyUnbilled.NEW
-        return WhyUnbilled.FREE if stretch.free else WhyUnbilled.NO_LINE
+    _follow(ledger, task, _NO_HOURS, settings, adjustment, dry_run=False)
 
 
-def _price(stretch: Stretch, nanos: int, exchange: _Exchange, entry: Entry) -> Price:
-    node_hour = round(Fraction(nanos * HOUR_MS * 10**_PRICE_DIGITS, stretch.booked_ms * NANOS))
-    purchase = stretch.purchase
-    if purchase == "on-demand":  # not every bill marks spot machines and reserved capacity
-        purchase = purchase_of({"karpenter.sh/capacity-type": entry.capacity_type})
-    return Price(
-        to_amount(node_hour, _PRICE_DIGITS), exchange.currency, "bill", purchase, name=exchange.price_name
+def _rates_before(steps: Sequence[Reconciled], invoices: Invoices) -> dict[Invoice, TieOut]:
+    own = {part.invoice for step in steps for part in step.removed}
+    own.update(each.invoice for step in steps for each in step.tie_outs)
+    earlier = (each for each in invoices.records if each.revision < steps[0].revision)
+    return {each.invoice: each for record in earlier for each in record.tie_outs if each.invoice in own}
+
+
+def _stored(invoices: Invoices, selection: Selection, ledger: Ledger) -> list[BillPart]:
+    first_ms, last_ms = selection.hours_ms(ledger.calendar)
+    return [
+        part
+        for part in invoices.parts.values()
+        if (first_ms or 0) < parse_time(part.period_end)
+        and (not last_ms or parse_time(part.period_start) < last_ms)
+    ]
+
+
+def _follow(
+    ledger: Ledger,
+    task_of: Callable[[Invoices, Contents], _Task],
+    selection: Selection,
+    settings: Settings,
+    adjustment: Adjustment,
+    *,
+    dry_run: bool,
+) -> tuple[Change, Reconciliation]:
+    calendar, adjustment = ledger.calendar, replace(adjustment, follows_bills=True)
+    with ledger.reading() as connection:
+        invoices, contents, clusters = Invoices(connection), Contents(connection), known_clusters(connection)
+        task = task_of(invoices, contents)
+        cluster = (
+            settings.cluster if settings.cluster in clusters else min(clusters, default=settings.cluster)
+        )
+        log = _Log(ledger, invoices, cluster, adjustment, dry_run)
+        pieces = [
+            event for part in task.filing.added for event in contents.events(part, cluster, adjustment.made)
+        ]
+        filed: list[LedgerEvent] = [*pieces, *log.file(task.filing)]
+        conversion = Conversion(settings, calendar, {**invoices.tied, **task.rates})
+        changed = [*task.given, *invoices.unfinished]
+        now_ms = parse_time(adjustment.made)
+        plan = make_plan(connection, calendar, changed, invoices.parts.values(), contents, conversion, now_ms)
+        blanks = [invoices.blank(*each) for each in invoices.by_invoice().items() if each[0] in plan.invoices]
+    tally = Tally(plan, task.given, calendar, selection)
+    restater = Restater(plan, conversion, calendar, selection, tally)
+    restater.check_rates()
+
+    if filed and not dry_run:
+        with ledger.writing() as connection:
+            log.write(connection, filed)
+    named = selection.hours_ms(calendar)
+    hours = Selection(None, *hull([plan.span, (named[0] or plan.span[0], named[1] or plan.span[1])]))
+    change = adjust(ledger, hours, adjustment, restater, dry_run=dry_run, check=log.check)
+    change.looked_at = max(len(tally.compared_hours), change.corrected)
+    with ledger.reading() if dry_run else ledger.writing() as connection:
+        log.check(connection)
+        correct(connection, calendar, list(restater.charges(connection)), adjustment, change, dry_run=dry_run)
+        tie_outs = [replace(tally.tie_out(each), rates=conversion.rates[each.invoice]) for each in blanks]
+        if (
+            events := list(log.finish(tie_outs, has_booked=bool(change.corrected or change.charges)))
+        ) and not dry_run:
+            log.write(connection, events)
+    change.is_stored = bool(filed or events)
+    given, added = {part.invoice for part in task.given}, {part.digest for part in task.filing.added}
+    return change, Reconciliation(
+        selection=str(
+            selection if named != (None, None) else Selection(None, *tally.period, selection.clusters)
+        ),
+        totals=tally.totals(),
+        matched=tally.matched(),
+        booked_not_billed=tally.unbilled(),
+        bill=tally.bill(),
+        replaced=sorted({part.file for part in task.filing.removed if part.digest not in added}),
+        tie_outs=[each for each in tie_outs if each.invoice in given],
     )
+
+
+class _Log:
+    """Numbers the steps of one run, and notices another run."""
+
+    def __init__(
+        self, ledger: Ledger, invoices: Invoices, cluster: str, adjustment: Adjustment, dry_run: bool
+    ) -> None:
+        self._calendar, self._invoices, self._cluster = ledger.calendar, invoices, cluster
+        self._adjustment, self._dry_run = adjustment, dry_run
+        self._stored = invoices.revision
+
+    def file(self, filing: Filing) -> Iterator[LedgerReconciled]:
+        yield from self._steps("Parts of bills are no longer in force.", "removed", filing.removed)
+        yield from self._steps("Parts of bills have been stored.", "added", filing.added)
+
+    def finish(self, tie_outs: list[TieOut], *, has_booked: bool) -> Iterator[LedgerReconciled]:
+        tied = self._invoices.tied
+        new = [
+            each
+            for each in tie_outs
+            if each.invoice not in tied or replace(tied[each.invoice], month=each.month) != each
+        ]
+        yield from self._steps("Invoices have been tied out.", "tie_outs", new)
+        if new or has_booked or self._invoices.unfinished:
+            yield self._step("The books follow the stored bills.", is_finished=True)
+
+    def check(self, connection: sql.Connection) -> None:
+        latest = connection.scalar(sql.select(sql.func.max(reconciliations.c.revision))) or 0
+        if latest != self._stored and not self._dry_run:
+            raise FallowError("another reconciliation has run meanwhile. Run this one again.")
+
+    def write(self, connection: sql.Connection, events: Sequence[LedgerEvent]) -> None:
+        self.check(connection)
+        if refusals := book_and_post(connection, self._calendar, events):
+            raise FallowError(f"cannot store the bill: {refusals.popitem()[1]}")
+        self._stored = self._invoices.revision
+
+    def _steps(self, summary: str, name: str, items: Sequence[object]) -> Iterator[LedgerReconciled]:
+        for start in range(0, len(items), _AT_ONCE):
+            yield self._step(summary, **{name: items[start : start + _AT_ONCE]})
+
+    def _step(self, summary: str, **fields: Any) -> LedgerReconciled:
+        revision, adjustment = self._invoices.revision + 1, self._adjustment
+        own_id = derive_id(adjustment.id, revision)
+        record = Reconciled(
+            summary=summary,
+            id=own_id,
+            cluster=self._cluster,
+            revision=revision,
+            adjustment=adjustment,
+            **fields,
+        )
+        self._invoices.apply(record)
+        source = event_source(self._cluster)
+        return LedgerReconciled(
+            id=own_id, source=source, subject=adjustment.id, time=adjustment.made, data=record
+        )

@@ -1,6 +1,8 @@
 """Simulated bills. Their columns are spelled and filled as the clouds document them; no amount is real."""
 
 import csv
+import json
+from decimal import Decimal
 
 from common.times import HOUR_MS, format_time, parse_time
 
@@ -29,7 +31,7 @@ def cur(cost, hour=0, hours=1, instance=INSTANCE, kind="Usage", used=None, **col
 
 def focus(cost, hour=0, hours=1, resource=INSTANCE, used=None, **columns):
     return {
-        "BilledCost": "0",
+        "BilledCost": "",
         "BillingCurrency": "USD",
         "ChargeCategory": "Usage",
         "ChargeDescription": "Simulated On Demand Linux g5.xlarge Instance Hour",
@@ -59,3 +61,38 @@ def write(path, rows, **dialect):
         writer.writeheader()
         writer.writerows(rows)
     return path
+
+
+def a2(hour, seconds=3600, **more):
+    """Google bills a machine's card, cores and memory apart: 3.67 for a whole hour."""
+    parts = [
+        ("2.93", "Nvidia Tesla A100 GPU", 1, "seconds"),
+        ("0.38", "A2 Instance Core", 12, "seconds"),
+        ("0.36", "A2 Instance Ram", 85 * 2**30, "byte-seconds"),
+    ]
+    return [
+        google(Decimal(cost) * seconds / 3600, hour, RegionId="us-central1", x_Credits="[]", **more)
+        | {"ChargeDescription": f"{what} running in Americas"}
+        | {"ConsumedQuantity": size * seconds, "ConsumedUnit": unit}
+        for cost, what, size, unit in parts
+    ]
+
+
+def covered(line, kind="COMMITTED_USAGE_DISCOUNT"):
+    credits = [{"Name": "Simulated", "Amount": -float(line["EffectiveCost"]), "Type": kind}]
+    return line | {"PricingCategory": "Committed", "EffectiveCost": "0", "x_Credits": json.dumps(credits)}
+
+
+def commitment(cost, hour, what="v1: Nvidia Tesla A100 GPU running in Americas", seconds=3600, **more):
+    resource = "//compute.googleapis.com/projects/123456/regions/us-central1/project_commitments/9"
+    usual = {
+        "ChargeDescription": f"Commitment {what} for 1 Year",
+        "ConsumedUnit": "seconds",
+        "RegionId": "us-central1",
+    }
+    return focus(cost, hour, resource=resource, used=seconds, **usual | more)
+
+
+def block_fee(cost, hour, hours, **more):
+    usage = {"line_item_usage_type": "USE2-CapacityBlockFee:g5.xlarge"}
+    return cur(cost, hour, hours, instance="cr-0bb", kind="Fee", **usage | more)

@@ -9,17 +9,18 @@ import pyarrow.parquet
 import pytest
 
 from common.errors import FallowError
-from connectors.bills import bill as bills
 from connectors.bills import files
-from connectors.bills.bill import read_bill
-from tests.connectors.bills.simulated import INSTANCE, cur, focus, google, write
+from connectors.bills.bill import read_parts
+from tests.connectors.bills.simulated import INSTANCE, a2, covered, focus, write
 
 ROWS = [focus("1.006"), focus("0.503", 1, used="0.5"), focus("1.5E-7", resource="a-bucket")]
 
 
 def read(*paths):
-    bill = read_bill(paths, {INSTANCE})
-    return bill.total_nanos, bill.instances[INSTANCE].charges
+    parts = [part.sums for part in read_parts(paths, {INSTANCE})]
+    return sum(each.total_nanos for each in parts), [
+        c for each in parts for c in each.instances[INSTANCE].charges
+    ]
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_a_parquet_column_may_have_any_fitting_type(clean, monkeypatch, column, 
 
 def test_a_parquet_decimal_may_be_too_wide_only_if_it_is_not_read(clean):
     path, wide = clean.with_name("bill.parquet"), pyarrow.decimal256(76, 38)
-    assert read(with_type(path, "BilledCost", wide)) == read(clean)
+    assert read(with_type(path, "ListCost", wide)) == read(clean)
     with pytest.raises(FallowError, match="EffectiveCost has over 38 digits"):
         read(with_type(path, "EffectiveCost", wide))
 
@@ -134,7 +135,8 @@ def test_a_parquet_fault_names_its_row(tmp_path, monkeypatch):
 
 def with_type(path, column, kind):
     texts = {
-        key: pyarrow.array(str((row | {"Tags": "{}"})[key]) for row in ROWS) for key in [*ROWS[0], "Tags"]
+        key: pyarrow.array(str((row | {"Tags": "{}", "ListCost": 0})[key]) for row in ROWS)
+        for key in [*ROWS[0], "Tags", "ListCost"]
     }
     path.parent.mkdir(exist_ok=True)
     pyarrow.parquet.write_table(pyarrow.table(texts | {column: texts[column].cast(kind)}), path)
@@ -161,20 +163,36 @@ def test_missing_and_cut_files(clean, tmp_path):
             read(tmp_path / name)
 
 
-@pytest.mark.parametrize("most_hashes", [bills.MOST_HASHES, 200])
-def test_two_versions_of_an_export_are_refused(tmp_path, monkeypatch, most_hashes):
-    monkeypatch.setattr(bills, "MOST_HASHES", most_hashes)
-    write(tmp_path / "old" / "1.csv", [cur("0.3", hour, used="0.3") for hour in range(400)])
-    for part in (0, 1):
-        write(
-            tmp_path / "new" / f"{part}.csv", [cur("0.2", hour, used="0.3") for hour in range(part, 700, 2)]
-        )
-    assert read(tmp_path / "new")[0] == 140 * 10**9
-    with pytest.raises(FallowError, match=r"old/1\.csv.* have the same lines"):
-        read(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "header", "advice"),
+    [
+        (
+            "a.csv",
+            "Date,MeterCategory,MeterId,ResourceId,CostInBillingCurrency,BillingCurrency",
+            "Azure's own.*FOCUS",
+        ),
+        ("a.csv", "UsageDateTime,MeterCategory,InstanceId,PreTaxCost,Currency", "Azure's own.*FOCUS"),
+        ("a.csv", "billing_account_id,sku.description,usage_start_time,cost,currency", "Google's own.*FOCUS"),
+        ("a.csv", "Service description,SKU description,Usage start date,Cost ($)", "Google's own.*FOCUS"),
+        ("a.parquet", "billing_account_id,sku,usage_start_time,usage_end_time,cost", "Google's own.*FOCUS"),
+        ("a.json", '{"billing_account_id": "1"}', "Google's own.*FOCUS"),
+    ],
+)
+def test_a_clouds_own_export_is_told_which_to_make(tmp_path, name, header, advice):
+    (path := tmp_path / name).write_text(header + "\n")
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.table({each: ["1"] for each in header.split(",")}), path)
+    with pytest.raises(FallowError, match=advice):
+        read(path)
 
 
-def test_parts_may_have_lines_that_differ_only_in_their_tags(tmp_path):
-    for team in "ab":
-        write(tmp_path / f"{team}.csv", [google("1", hour, Tags=team) for hour in range(3)])
-    assert read_bill([tmp_path], set()).total_nanos == 6 * 10**9
+def test_googles_credits_are_read_from_nested_parquet(tmp_path):
+    credits = [
+        {"Name": "it's one", "Amount": Decimal("-2.93"), "Id": None, "Type": "COMMITTED_USAGE_DISCOUNT"}
+    ]
+    table = pyarrow.Table.from_pylist([covered(a2(0)[0]) | {"x_Credits": credits}])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    (part,) = read_parts([tmp_path], ())
+    assert [(each.pool.family, each.quantity, each.nanos) for each in part.sums.covered] == [
+        ("a100", 3600, 2_930_000_000)
+    ]

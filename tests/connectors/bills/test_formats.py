@@ -1,14 +1,16 @@
 """What the lines of simulated bills mean."""
 
+from collections import Counter
+
 import pytest
 
 from common.amounts import to_amount
 from common.errors import FallowError
 from common.times import HOUR_MS
-from connectors.bills.bill import read_bill
+from connectors.bills.bill import read_parts
 from connectors.bills.instances import instance_of_node
 from connectors.bills.lines import LineKind
-from tests.connectors.bills.simulated import INSTANCE, START_MS, cur, focus, google, write
+from tests.connectors.bills.simulated import INSTANCE, START_MS, a2, covered, cur, focus, google, write
 
 SCALE_SET = (
     "/subscriptions/0a1b/resourcegroups/mc_lab_eastus/providers/microsoft.compute/"
@@ -25,8 +27,8 @@ GOOGLE_NODE = "gce://lab-project/us-central1-a/gke-lab-gpu-1a2b"
 def read(tmp_path):
     def read(*rows, node=f"aws:///us-east-2a/{INSTANCE}"):
         name = instance_of_node(node)
-        bill = read_bill([write(tmp_path / "bill.csv", rows)], {name})
-        return bill, bill.instances.get(name)
+        (part,) = read_parts([write(tmp_path / "bill.csv", rows)], {name})
+        return part.sums, part.sums.instances.get(name)
 
     return read
 
@@ -36,7 +38,12 @@ def costs(instance):
 
 
 def rest(bill):
-    return {kind: to_amount(nanos, 9) for kind, nanos in bill.rest_nanos.items() if nanos}
+    sums = Counter(bill.rest_nanos)
+    for each in bill.loose:
+        sums[each.kind] += each.nanos
+    sums["COMMITMENT"] = sum(each.nanos for each in bill.fees)
+    sums["AMENDMENT"] = sum(each.cost_nanos for own in bill.instances.values() for each in own.amendments)
+    return {LineKind[kind]: to_amount(nanos, 9) for kind, nanos in sums.items() if nanos}
 
 
 def test_commitments_are_amortised(read):
@@ -83,14 +90,14 @@ def test_commitments_are_amortised(read):
     assert costs(instance) == ["1.006", "0.7", "0.6", "0.31"]
     assert [each.purchase for each in instance.charges] == ["on-demand", "committed", "committed", "spot"]
     assert rest(bill) == {
-        LineKind.FEE: "900",
+        LineKind.COMMITMENT: "900",
         LineKind.UNUSED: "36.3",
         LineKind.TAX: "7",
-        LineKind.CREDIT: "-0.5",
+        LineKind.AMENDMENT: "-0.5",
         LineKind.OTHER: "0.25",
         LineKind.UNKNOWN: "1",
     }
-    assert (bill.total_nanos, bill.end_ms - bill.start_ms) == (946_666_000_000, 4 * HOUR_MS)
+    assert (bill.total_nanos, bill.running_end_ms - START_MS) == (946_666_000_000, 4 * HOUR_MS)
 
 
 def test_a_discount_counts_once(read):
@@ -154,15 +161,30 @@ def test_the_legacy_report_reads_the_same(read):
     assert (costs(instance), instance.charges[0].used_ms) == (["0.6"], None)
 
 
-def test_periods_that_overlap_are_joined(read):
-    _, instance = read(
-        cur("10", 0, 20, used=10), cur("14", 5.5, 18.5, used=14), cur("0", 0, 720), cur("1", 24)
-    )
-    assert [(each.start_ms - START_MS, each.used_ms) for each in instance.charges] == [
-        (0, 24 * HOUR_MS),
-        (24 * HOUR_MS, HOUR_MS),
+def test_a_file_is_cut_into_invoices(tmp_path):
+    october = {"BillingPeriodStart": "2026-09-30T15:00:00Z"}
+    rows = [focus("-1", resource="", ChargeCategory="Credit"), focus("2"), focus("3", 1, **october)]
+    rows += [google("4", BillingCurrency="EUR", BillingAccountId="0A-1B", BilledCost="5")]
+    parts = read_parts([write(tmp_path / "bill.csv", rows)], ())
+    assert [(str(each.invoice), each.invoice.currency, each.billed_nanos // 10**9) for each in parts] == [
+        ("AWS 2026-09", "USD", 1),
+        ("Google Cloud 0A-1B 2026-09", "EUR", 5),
+        ("AWS 2026-10", "USD", 3),
     ]
-    assert (costs(instance), len(instance.free)) == (["24", "1"], 1)
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind"),
+    [
+        ({"line_item_product_code": "AmazonEC2"}, LineKind.CREDIT),
+        ({"line_item_product_code": "AmazonS3"}, LineKind.OTHER),
+        ({"line_item_usage_type": "BoxUsage:m7g.large"}, LineKind.OTHER),
+        ({"line_item_usage_type": "BoxUsage:p5.48xlarge"}, LineKind.CREDIT),
+        ({"line_item_usage_type": "EBS:VolumeUsage.gp3"}, LineKind.OTHER),
+    ],
+)
+def test_a_credit_for_something_else_is_not_the_platforms(read, columns, kind):
+    assert rest(read(cur("1"), cur("-2", instance="", kind="Credit", **columns))[0]) == {kind: "-2"}
 
 
 def test_amounts_are_exact_and_their_rounding_is_kept(read):
@@ -189,7 +211,7 @@ def test_focus(read):
     ]
     assert rest(bill) == {
         LineKind.TRAFFIC: "0.3",
-        LineKind.CREDIT: "0.1",
+        LineKind.AMENDMENT: "0.1",
         LineKind.UNUSED: "2",
         LineKind.TAX: "7",
     }
@@ -202,7 +224,7 @@ def test_azure_names_a_scale_sets_machine_in_the_details(read):
 
     bill, instance = read(day("88", 12), day("77", 1), focus("5", resource=SCALE_SET), node=AZURE_NODE)
     assert (costs(instance), instance.gpu_type) == (["88"], "Standard_NC24ads_A100_v4")
-    assert (len(bill.instances), rest(bill)) == (2, {LineKind.UNNAMED_VM: "5"})
+    assert (len(bill.instances), rest(bill)) == (2, {LineKind.UNNAMED_GPU: "5"})
 
 
 def test_google_bills_an_instance_in_parts(read):
@@ -219,7 +241,7 @@ def test_google_bills_an_instance_in_parts(read):
     assert (costs(instance), instance.charges[0].used_ms) == (["0.71"], None)
     assert (instance.gpu_type, rest(bill)) == (
         "Nvidia L4 GPU",
-        {LineKind.TRAFFIC: "0.2", LineKind.UNNAMED_VM: "0.4"},
+        {LineKind.TRAFFIC: "0.2", LineKind.UNNAMED_GPU: "0.4"},
     )
 
 
@@ -253,7 +275,9 @@ def without(row, column):
             "needs the column savings_plan_savings_plan_effective_cost",
         ),
         ([focus("")], ":2: EffectiveCost is empty"),
-        ([focus("1"), focus("1", 1, BillingCurrency="EUR")], ":3: this line is in EUR"),
+        ([google("1", x_Credits="-1")], ":2: x_Credits: '-1' is not a list of credits"),
+        ([without(covered(a2(0)[0]), "x_Credits")], "so the column x_Credits is needed"),
+        ([focus("1", ChargePeriodEnd="2036-01-01")], "longer than five years"),
         ([focus("1", BillingCurrency="$")], "is not a currency code"),
         ([focus("1"), focus("1")], "running for 2 hours between 2026-09-17T00:00:00Z and"),
         ([{"Date": "2026-09-17", "Cost": "1"}], "no header with the columns of FOCUS"),

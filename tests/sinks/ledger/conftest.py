@@ -1,5 +1,6 @@
 """Every test of the ledger runs on SQLite and on PostgreSQL."""
 
+import shutil
 from contextlib import ExitStack, closing
 from itertools import count
 
@@ -9,6 +10,7 @@ from sinks.ledger.exports.export import export
 from sinks.ledger.exports.formats import FileFormat
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
+from tests.sinks.ledger.reconciling import Desk
 
 ALL = Selection()
 
@@ -51,3 +53,21 @@ def exported(out):
         return out / name
 
     return write
+
+
+@pytest.fixture
+def desk(ledger, tmp_path):
+    return Desk(ledger, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def empty_ledger_file(tmp_path_factory):
+    Ledger(path := tmp_path_factory.mktemp("empty") / "ledger.db").close()
+    return path
+
+
+@pytest.fixture
+def sqlite_desk(empty_ledger_file, tmp_path):
+    """For sums that no database has a part in."""
+    with closing(Ledger(shutil.copy(empty_ledger_file, tmp_path))) as ledger:
+        yield Desk(ledger, tmp_path)

@@ -13,6 +13,7 @@ from fallow.offline.backfill import backfill
 from fallow.offline.pipeline import Source
 from schemas.events.ledger import Adjustment
 from sinks.ledger.tables import positions
+from tests.sinks.ledger.reconciling import estimated
 from tests.sinks.ledger.statements import (
     booked,
     closed,
@@ -27,7 +28,7 @@ from tests.sinks.ledger.statements import (
 from tests.support.command import fallow
 from tests.support.scene import Scene, at, ms
 
-ADJUSTMENT = Adjustment("a", "backfill", "2026-10-03T09:00:00Z", "finance", "an outage")
+ADJUSTMENT = Adjustment("abcdef12", "backfill", "2026-10-03T09:00:00Z", "finance", "an outage")
 
 
 def filled(ledger, scene, start=0, end=60, **options):
@@ -105,6 +106,26 @@ def test_a_history_that_knows_no_more_or_other_times_changes_nothing(ledger, sce
     )
     assert words in filled(ledger, scene)
     assert lines_of(ledger, "kind") == [("usage",)] * len(before)
+
+
+@pytest.mark.parametrize(("start", "cost"), [(0, "18.00"), (120, "24.00")])
+def test_a_history_ends_a_node_that_left_unseen(desk, scene, start, cost):
+    ledger = desk.ledger
+    scene.node("n1", 1, end=90)
+    scene.node("n2", 1)
+    ghost, other = (
+        [
+            statement(start=at(minute), node=node, cards=1, price=price, held=[])
+            for minute in range(0, 240, 60)
+        ]
+        for node, price in (("n1", "12"), ("n2", "1"))
+    )
+    booked(ledger, ghost[0], *estimated(ghost[1:]), *other, *watched(at(0), at(240)))
+    assert "estimated GPU-hours go" in filled(ledger, scene, start, 180)
+    assert costs(ledger, "node") == {"n1": cost, "n2": "4.00"}
+    assert "Nothing to correct" in filled(ledger, scene, start, 180)
+    desk.undo(ADJUSTMENT)
+    assert costs(ledger, "node") == {"n1": "48.00", "n2": "4.00"}
 
 
 def test_another_clusters_history_is_refused(ledger, scene):

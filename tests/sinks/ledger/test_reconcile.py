@@ -14,50 +14,33 @@ from typer.testing import CliRunner
 
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, parse_time
-from connectors.bills.bill import BilledInstance, Charge
-from fallow.commands.ledger.adjust import reconcile as reconcile_command
+from connectors.bills.sums import Charge
+from fallow.commands.ledger.bills import reconcile as reconcile_command
+from schemas.events.invoices import Invoice
 from schemas.events.ledger import Adjustment
 from schemas.records.prices import Price
 from schemas.settings.config import Settings
 from sinks.ledger.close import DOUBTS, Request, close_month
-from sinks.ledger.reconcile import run
-from sinks.ledger.reconcile.shares import Stretch, share_out
+from sinks.ledger.reconcile.accounts import Accounts
+from sinks.ledger.reconcile.booked import Booked, Cluster, Machine, Stretch
+from sinks.ledger.reconcile.shares import Billed, Sharer
 from sinks.ledger.selection import Selection
 from sinks.ledger.stated import stated_hours
 from sinks.ledger.tables import entries
-from sinks.ledger.verify import verify
 from tests.connectors.bills.simulated import START_MS, at, cur, focus, google, write
+from tests.sinks.ledger.reconciling import GOOGLE_NODE, hours, line
 from tests.sinks.ledger.statements import booked, statement, watched
 
 ADJUSTMENT = Adjustment("adjustment", "reconcile", "2026-10-05T00:00:00Z", "finance", "")
-GOOGLE_NODE = "gce://lab-project/us-central1-a/gke-lab-gpu-1a2b"
 
 
 @pytest.fixture
-def reconcile(ledger, tmp_path):
-    """Every run must account for the whole bill, and leave a ledger that adds up."""
-
+def reconcile(desk):
     def reconcile(*rows, selection=None, dry_run=False, **settings):
-        bill = write(tmp_path / "bill.csv", rows)
-        change, found = run.reconcile(
-            ledger, [bill], selection or Selection(), Settings(**settings), ADJUSTMENT, dry_run=dry_run
-        )
-        account = found.bill
-        parts = [account.matched, *(each.cost for each in account.gpu_instances + account.rest)]
-        assert sum(map(Decimal, parts)) == Decimal(account.total)
-        with ledger.reading() as connection:
-            assert verify(connection, ledger.calendar, Selection()).faults == []
-        return change, found
+        desk.settings = Settings(**settings)
+        return desk.give(rows, selection=selection, dry_run=dry_run)
 
     return reconcile
-
-
-def hours(*numbers, **more):
-    return [statement(start=at(number), **more) for number in numbers]
-
-
-def line(cost, hour=0, hours=1, node="n1", **more):
-    return cur(cost, hour, hours, instance=f"i-{node}", **more)
 
 
 def stated(ledger):
@@ -95,12 +78,17 @@ def test_the_bill_replaces_a_list_price_by_appending(ledger, reconcile):
     ]
 
 
-def test_a_dry_run_and_a_second_run_book_nothing(ledger, reconcile):
+def test_a_dry_run_and_a_second_run_book_nothing(ledger, desk, reconcile):
     booked(ledger, *hours(0, 1, 2))
     before, bill = rows_of(ledger), line("1", hours=3)
-    would = reconcile(bill, dry_run=True)
-    assert rows_of(ledger) == before
-    assert reconcile(bill) == would
+    would, foreseen = reconcile(bill, dry_run=True)
+    assert (rows_of(ledger), desk.tie_outs()) == (before, [])
+    did, found = reconcile(bill)
+    assert (did, found.matched, found.tie_outs[0].booked) == (
+        would,
+        foreseen.matched,
+        foreseen.tie_outs[0].booked,
+    )
     assert costs(ledger) == ["0.333333334", "0.333333333", "0.333333333"]
     after = rows_of(ledger)
     change, found = reconcile(bill)
@@ -211,7 +199,7 @@ def test_a_name_that_passes_to_another_instance(ledger, reconcile):
 def test_another_currency_needs_a_rate_before_anything_is_booked(ledger, reconcile):
     booked(ledger, *hours(0), *hours(1, price=Price("1", "EUR", "config")), *hours(2, price=None))
     before, bill = rows_of(ledger), [line("2", hour) for hour in range(3)]
-    with pytest.raises(FallowError, match=r"bill is in USD, but .* in EUR. Set `exchange_rates: \{USD: RATE"):
+    with pytest.raises(FallowError, match=r"bill is in USD and .* in EUR, but .* Set `exchange_rates: \{USD"):
         reconcile(*bill, currency="EUR")
     assert rows_of(ledger) == before
     settings = {"currency": "EUR", "exchange_rates": {"USD": Decimal("0.9")}}
@@ -248,7 +236,7 @@ def test_the_command(ledger, tmp_path):
         "USD 3.00 1.01 2.50 +1.49",
         "no line other USD 3.00 1.01",
         "i-notebook g5.xlarge not in the ledger 3.00",
-        "total 9.50",
+        "Outside Fallow's scope other services 4.00",
         "Would correct 1 of 2 node-hours, for 3.00 GPU-hours.",
     ]:
         assert expected in lines
@@ -258,23 +246,45 @@ def test_the_command(ledger, tmp_path):
 
 
 @hypothesis.given(
-    minutes=st.lists(st.integers(0, 60), min_size=12, max_size=12),
+    minutes=st.lists(st.integers(0, 60), min_size=12, max_size=12).filter(any),
     lines=st.lists(st.tuples(st.integers(1, 10**12), st.integers(1, 4 * 60)), min_size=3, max_size=3),
+    watched_hours=st.integers(0, 12),
 )
 @hypothesis.settings(derandomize=True)
-def test_no_more_is_shared_out_than_was_billed_and_all_of_it_where_the_times_agree(minutes, lines):
+def test_all_that_was_billed_has_a_place_and_it_is_the_hours_where_the_times_agree(
+    minutes, lines, watched_hours
+):
+    machine, invoice = (
+        Machine("lab", "n1", "uid", "i-n1", "AWS", "", ""),
+        Invoice("2026-09", "AWS", "", "USD"),
+    )
     stretches = [
-        Stretch(index * HOUR_MS, index * HOUR_MS + length * MINUTE_MS, length * MINUTE_MS, "USD", True)
+        Stretch(
+            machine, index * HOUR_MS, index * HOUR_MS + length * MINUTE_MS, length * MINUTE_MS, 0, "USD", 0
+        )
         for index, length in enumerate(minutes)
         if length
     ]
     charges = [
-        Charge(4 * index * HOUR_MS, 4 * (index + 1) * HOUR_MS, nanos, meters=(("box", used * MINUTE_MS),))
-        for index, (nanos, used) in enumerate(lines)
+        Charge(
+            4 * at * HOUR_MS,
+            4 * (at + 1) * HOUR_MS,
+            nanos,
+            meters=(("box", used * MINUTE_MS),),
+            is_priced=True,
+        )
+        for at, (nanos, used) in enumerate(lines)
     ]
-    share_out(BilledInstance("", charges=charges), stretches, lambda *_: 0)
+    watched_ms = Counter({("lab", hour * HOUR_MS): HOUR_MS for hour in range(watched_hours)})
+    ledger, accounts = (
+        Booked({"lab": Cluster(0, "USD", set())}, {}, {"i-n1": stretches}, watched_ms),
+        Accounts(),
+    )
+    Sharer("i-n1", ledger, accounts).share([Billed(invoice, each) for each in charges], [])
     booked_minutes = [sum(minutes[start : start + 4]) for start in (0, 4, 8)]
     whole = [
         nanos for (nanos, used), own in zip(lines, booked_minutes, strict=True) if own and used <= own + 20
     ]
-    assert sum(whole) <= sum(each.billed_nanos or 0 for each in stretches) <= sum(nanos for nanos, _ in lines)
+    shared = sum(each.billed_nanos[invoice] for each in stretches if each.billed_nanos)
+    others = accounts.platform.total() + sum(each.total() for each in accounts.unexplained.values())
+    assert sum(whole) <= shared == sum(nanos for nanos, _ in lines) - others
