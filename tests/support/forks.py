@@ -12,12 +12,15 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fallow import cli
+
 # Not polars, which starts threads, nor those that Fallow prepares before it imports them.
 _PRELOADED = """
-    fallow.cli aiohttp aiokafka.admin alembic.command jinja2 numpy openpyxl prometheus_client psycopg pygal
+    aiohttp aiokafka.admin alembic.command jinja2 numpy openpyxl prometheus_client psycopg pygal
     rich.progress sqlalchemy.dialects.postgresql sqlalchemy.dialects.sqlite
 """
 
@@ -52,6 +55,8 @@ def _serve():
     gc.disable()
     for name in _PRELOADED.split():
         importlib.import_module(name)
+    with redirect_stdout(None):  # Typer loads much when it first parses
+        cli.app(["--version"], standalone_mode=False)
     gc.freeze()  # or a child's collections would copy every page
     gc.enable()
     for line in sys.stdin:
@@ -70,7 +75,7 @@ def _become(command, cwd, env, timeout_seconds, outputs):
     os.environ.update(env)
     signal.alarm(timeout_seconds)
     sys.argv = command
-    sys.modules["fallow.cli"].main()
+    cli.main()
 
 
 if __name__ == "__main__":
