@@ -24,11 +24,13 @@ _IS_SETTLED = """(withCharts) => !document.getElementById("main").ariaBusy
 
 @asynccontextmanager
 async def run_chromium():
-    require("chromium")
+    # The shell is the same engine without the windows' own pages, and takes half the CPU.
+    program = shutil.which("chromium-headless-shell") or "chromium"
+    require(program)
     expect.set_options(timeout=_PATIENCE_MS)
     async with (
         async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_FLAGS) as browser,
+        await playwright.chromium.launch(executable_path=shutil.which(program), args=_FLAGS) as browser,
     ):
         yield browser
 
