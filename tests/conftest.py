@@ -1,5 +1,6 @@
 """Real servers on loopback. Each is fetched and started only when a test asks for it."""
 
+import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,9 @@ from tests.support.kubernetes import run_control_plane
 from tests.support.postgresql import run_postgresql
 from tests.support.prometheus import run_prometheus
 from tests.support.scene import Scene
+
+# At Python's 700, a seventh of a test's CPU goes on searching for cycles.
+gc.set_threshold(20_000)
 
 # A deadline, or the check that inputs are made fast enough, would fail a test because the machine is busy.
 hypothesis.settings.register_profile(
@@ -68,6 +72,10 @@ def test_data():
     if not folder:
         pytest.skip("FALLOW_TEST_DATA does not name a folder of test data")
     return Path(folder)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests stay to the end, so there is no use in searching them
 
 
 def pytest_collection_modifyitems(items):
