@@ -4,6 +4,10 @@ PYTHON ?= python3
 # One more than a small machine has cores, since many tests wait for a server or the clock.
 JOBS ?= 3
 BIN := .venv/bin
+PIP := $(BIN)/pip
+
+# With it, each of the hundreds of processes that the tests start would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo stack installs image test lint bench bench-live soak faults fuzz schemas pins
 
@@ -80,9 +84,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(PIP) install --quiet --constraint constraints.txt --editable .
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.installed
