@@ -11,21 +11,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.request import Request
 
-import cramjam
-import numpy as np
-
-from benchmarks.fleet_history import CARDS, SCRAPE_MS, Series, SimulatedNode
+from benchmarks.fleet_history import CARDS, SimulatedNode
 from common.times import HOUR_MS, format_time, parse_time
 from tests.support import fetch
 from tests.support.processes import Server, free_ports, open_url
-from tests.support.prometheus import protobuf_field
+from tests.support.remote_write import SCRAPE_MS, write_series
 
 START_MS = parse_time("2026-03-02T00:00")
 _SCRAPES_AT_ONCE = 3 * HOUR_MS // SCRAPE_MS  # Prometheus takes samples up to half a block out of order
-# The protobuf message prometheus.Sample as a field of a TimeSeries. Times of this century take six bytes.
-_SAMPLE = np.dtype([("head", "S3"), ("value", "<f8"), ("tag", "u1"), ("time", "u1", 6)])
 
 
 @contextmanager
@@ -50,26 +44,10 @@ def prometheus(folder: Path) -> Iterator[str]:
 def load(url: str, gpus: int, hours: int) -> None:
     scrapes = hours * HOUR_MS // SCRAPE_MS
     nodes = [SimulatedNode(number, START_MS, scrapes) for number in range(gpus // CARDS)]
-    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
     for start in range(0, scrapes, _SCRAPES_AT_ONCE):
         print(f"loading: {start / scrapes:.0%}", end="\r", file=sys.stderr)
         for node in nodes:
-            body = b"".join(map(_encode, node.series(start, min(start + _SCRAPES_AT_ONCE, scrapes))))
-            open_url(
-                Request(f"{url}/api/v1/write", bytes(cramjam.snappy.compress_raw(body)), headers)
-            ).close()
-
-
-def _encode(series: Series) -> bytes:
-    samples = np.empty(len(series.values), _SAMPLE)
-    samples["head"], samples["value"], samples["tag"] = b"\x12\x10\x09", series.values, 0x10
-    times_ms = series.first_ms + SCRAPE_MS * np.arange(len(samples))
-    samples["time"] = times_ms[:, None] >> 7 * np.arange(6) & 0x7F | [0x80, 0x80, 0x80, 0x80, 0x80, 0]
-    labels = b"".join(
-        protobuf_field(1, protobuf_field(1, name.encode()) + protobuf_field(2, text.encode()))
-        for name, text in sorted(series.labels.items())
-    )
-    return protobuf_field(1, labels + samples.tobytes())
+            write_series(url, node.series(start, min(start + _SCRAPES_AT_ONCE, scrapes)))
 
 
 def measure(url: str, hours: int, out: Path) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tests.support.prometheus import STALE
+from tests.support.remote_write import SCRAPE_MS, Series
 
-SCRAPE_MS = 30_000
 CARDS = 8
 _SHARES = [(8,), (4, 4), (4, 2, 1, 1), (2, 2, 1, 1, 1, 1), (1,) * 8]
 _KINDS = {"train": 0.45, "serve": 0.2, "notebook": 0.22, "forgotten": 0.1, "hung": 0.03}
@@ -21,12 +21,6 @@ _TEAMS = "vision", "speech", "search", "ads", "research", "platform"
 _STATE_TARGET = {"job": "kube-state-metrics", "instance": "10.0.0.9:8080"}
 
 Floats = NDArray[np.float64]
-
-
-class Series(NamedTuple):
-    labels: dict[str, str]
-    first_ms: int
-    values: Floats  # one for each scrape
 
 
 class _Pod(NamedTuple):
