@@ -26,12 +26,14 @@ def known_instance_type(name: str) -> InstanceType | None:
 
 
 def types_like(cloud: str, model: str, cards: int, vcpus: int) -> list[InstanceType]:
-    """Those that a machine may be, the most usual first. `model` is the exporter's."""
+    """Those that a machine may be, the most usual first. The exporter gives `model`, and may miss a card."""
     words = model_words(model)
     return [
         each
         for each in _table().values()
-        if (each.cloud, each.cards, each.vcpus) == (cloud, cards, vcpus) and model_words(each.model) <= words
+        if (each.cloud, each.vcpus) == (cloud, vcpus)
+        and each.cards >= cards
+        and model_words(each.model) <= words
     ]
 
 

@@ -10,7 +10,7 @@ import msgspec
 from yarl import URL
 
 from common.errors import FallowError
-from common.times import MINUTE_MS, ceil_to, format_time
+from common.times import DAY_MS, MINUTE_MS, ceil_to, format_time
 from connectors.clock import Backoff
 from connectors.dcgm.answers import Envelope
 from connectors.dcgm.prometheus_api import PrometheusApi
@@ -40,6 +40,10 @@ class Points(msgspec.Struct):
 
     metric: dict[str, str]
     values: msgspec.Raw = msgspec.Raw(b"[]")
+    value: tuple[float, str] = (0, "NaN")  # instead, of an instant
+
+    def number(self) -> float:
+        return float(self.value[1])
 
     def decoded(self) -> list[tuple[float, str]]:
         """Seconds since 1970, and the value."""
@@ -71,11 +75,18 @@ class Client:
     async def each(self, queries: list[str], time_ms: int) -> list[list[Points]]:
         return await together(self._ask(query, time_ms) for query in queries)
 
+    async def unread(self, period: Period) -> set[str]:
+        """Metrics that seem to be an accelerator's and are not read, at a few instants of the period."""
+        times_ms = range(period.end_ms, period.start_ms, -max(DAY_MS, (period.end_ms - period.start_ms) // 7))
+        return {name for time_ms in times_ms for name in await self.api.unread(self._session, time_ms)}
+
     async def by_minute(self, query: str, start_ms: int, end_ms: int) -> list[DecodedSeries]:
         """As evaluated at each whole minute after `start_ms` and up to `end_ms`."""
-        # Versions differ on whether a range includes its start, so it begins between two minutes.
-        found = await self._ask(f"({query})[{(end_ms - start_ms) // 1000 - 1}s:1m]", end_ms)
-        return [DecodedSeries(series.metric, series.decoded()) for series in found]
+        decoded = (
+            DecodedSeries(series.metric, [point for point in series.decoded() if point[0] * 1000 > start_ms])
+            for series in await self._ask(each_minute(query, end_ms - start_ms), end_ms)
+        )
+        return [series for series in decoded if series.values]
 
     async def pages(
         self, read: Callable[[int, int], Awaitable[P]], period: Period, page_ms: int, longest_ms: int
@@ -115,6 +126,11 @@ class Client:
         self._has_answered = True
         self.warnings |= dict.fromkeys(answer.warnings)
         return answer.data.result or []
+
+
+def each_minute(query: str, length_ms: int) -> str:
+    """Some servers also answer for the range's start. VictoriaMetrics counts its steps from there."""
+    return f"({query})[{length_ms // MINUTE_MS}m:1m]"
 
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 
 from connectors.kubernetes.owners.chain import JOB_SET, LEADER_WORKER_SET
 from connectors.kubernetes.owners.minimums import KNATIVE_REVISION, MIN_SCALE
@@ -10,7 +11,7 @@ from connectors.kubernetes.owners.objects import INFERENCE_SERVICE
 from connectors.kubernetes.owners.obstacles import SAFE_TO_EVICT
 from connectors.prices.labels import TRAITS
 from schemas.records.ownership import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
-from schemas.records.scheduling import GPU, HOSTNAME
+from schemas.records.scheduling import GPU, HOSTNAME, is_gpu
 
 # The labels and annotations that the Kubernetes connector reads, whatever the config says.
 _READ = (
@@ -43,6 +44,10 @@ _READ = (
     "helm.toolkit.fluxcd.io/driftDetection",
 )
 _NVIDIA = "nvidia_com_"
+_DOMAIN = re.compile(r"(.+?_(?:com|io|sh|ai|org|net|dev))_(.+)")
+# What an underscore most likely stood for, after each domain. Elsewhere it is a hyphen.
+_SEPARATORS = {"nvidia.com": ".", "amd.com": "_"}
+_OF_A_GROUP = "runai_gpu_group_"  # KAI gives a pod one label for each of its cards
 
 
 class Keys:
@@ -50,13 +55,22 @@ class Keys:
         self._by_sanitised: dict[str, list[str]] = defaultdict(list)
         for key in sorted({*_READ, *more}):
             self._by_sanitised[sanitised(key)].append(key)
+        self.resource = cache(self._resource)
 
     def restore(self, labels: dict[str, str], prefix: str) -> dict[str, str]:
         """Those of a series' labels that start so. A key that is not known stays as it came."""
         found = {name.removeprefix(prefix): text for name, text in labels.items() if name.startswith(prefix)}
         return {key: text for name, text in found.items() for key in self._originals(name)}
 
+    def is_gpu(self, resource: str) -> bool:
+        return is_gpu(self.resource(resource))
+
+    def _resource(self, name: str) -> str:
+        return self._by_sanitised.get(sanitised(name), [resource_name(name)])[0]
+
     def _originals(self, name: str) -> list[str]:
+        if name.startswith(_OF_A_GROUP):
+            return ["runai-gpu-group/" + name.removeprefix(_OF_A_GROUP).replace("_", "-")]
         is_of_mig = name.startswith(f"{_NVIDIA}mig_")  # such as nvidia.com/mig-1g.10gb.replicas
         return self._by_sanitised.get(name) or [resource_name(name) if is_of_mig else name]
 
@@ -66,6 +80,7 @@ def sanitised(key: str) -> str:
 
 
 def resource_name(name: str) -> str:
-    if not name.startswith(_NVIDIA):
+    if not (parts := _DOMAIN.fullmatch(name)):
         return name
-    return "nvidia.com/" + name.removeprefix(_NVIDIA).replace("mig_", "mig-", 1).replace("_", ".")
+    domain = parts[1].replace("_", ".")
+    return f"{domain}/{re.sub('^mig_', 'mig-', parts[2]).replace('_', _SEPARATORS.get(domain, '-'))}"

@@ -3,19 +3,22 @@
 from collections.abc import Collection
 from itertools import pairwise
 
-from common.times import MINUTE_MS, Duration, format_time
+from common.times import MINUTE_MS, Duration, format_time, merged
+from common.words import first_few
+from connectors.dcgm.vendors.nvidia import NVIDIA
 from connectors.history.keys import sanitised
-from connectors.history.objects import closed
+from connectors.history.kinds import GATED, INFO, POD, TOLERATIONS
+from connectors.history.objects import Context
 from connectors.history.samples import SampleReader
 from connectors.history.state import KubeState
 from connectors.recording.period import Period
 
 _GAP_MS = 5 * MINUTE_MS
 _NEVER = (
-    "This history has no emptyDir volumes, priorities, affinities, taints, pods without GPUs, CPU requests, "
-    "KEDA's and Kueue's objects or DRA claims. So stranded GPUs and nodes that could go are judged by GPUs "
-    "alone, a policy may reclaim what it would spare in a live cluster, and pods that get GPUs through DRA "
-    "are left out. A recording from `fallow record` has all of these."
+    "This history has no emptyDir volumes, affinities, pods of nodes without GPUs, KEDA's and Kueue's "
+    "objects or DRA claims. So more GPUs may seem stranded and more nodes removable than were, a policy may "
+    "reclaim what it would spare in a live cluster, and pods that get GPUs through DRA are left out. A "
+    "recording from `fallow record` has all of these."
 )
 WITHOUT = {
     "kube_pod_owner": "every pod counts as a bare pod",
@@ -24,10 +27,16 @@ WITHOUT = {
     "kube_horizontalpodautoscaler_info": "no pod is on standby at an autoscaler's minimum",
 }
 _WITHOUT_KEYS = {
-    ("Node", "label"): "only a price rule with no match applies, and a time-sliced replica counts as a card",
+    ("Node", "label"): "a price matches only on the instance type, region, name or GPU model",
     ("Pod", "label"): "notebooks are not recognised, and no rule matches on a pod's own labels",
     ("Pod", "annotation"): "a pod's snooze, exemption and do-not-disrupt are not known",
     ("Deployment", "annotation"): "a Deployment's snooze, exemption and Argo CD mark are not known",
+}
+_OF_WAITING = {
+    GATED.name: "No pod was reported as gated. Before kube-state-metrics 2.19, one looks unschedulable.",
+    TOLERATIONS.name: "No kube_pod_tolerations was found, so a waiting pod is taken to tolerate every taint.",
+    "nodeselectors": "No kube_pod_nodeselectors was found, so a waiting pod is taken to accept any model of "
+    "GPU. kube-state-metrics gives it if it is in its --metric-opt-in-list.",
 }
 _WITHOUT_SIGNALS = (
     (
@@ -44,26 +53,47 @@ _WITHOUT_SIGNALS = (
 
 
 def samples_lack(samples: SampleReader, period: Period) -> list[str]:
-    notes = []
-    if not samples.has_holders:
+    notes, vendors = [], {series.vendor for series, _ in samples.sampled}
+    if not any(series.holder for series, _ in samples.sampled):
         notes.append(
-            "No DCGM series names a pod, so the time that pods held is unmeasured. Run dcgm-exporter with "
-            "DCGM_EXPORTER_KUBERNETES=true, and keep its pod and namespace labels."
+            "No GPU series names a pod, so the time that pods held is unmeasured. Keep the exporter's pod "
+            "and namespace labels"
+            + ", and run it with DCGM_EXPORTER_KUBERNETES=true" * (NVIDIA.name in vendors)
+            + "."
         )
-    notes += [note for signals, note in _WITHOUT_SIGNALS if not samples.signals.issuperset(signals)]
-    if samples.signals.isdisjoint({"graphics", "sm"}):
-        notes.append(
-            "GPU utilisation alone is a point reading, and misses most short requests, so a server that "
-            "seems idle may not be. Add DCGM_FI_PROF_GR_ENGINE_ACTIVE to dcgm-exporter's counters."
-        )
+    if NVIDIA.name in vendors:
+        notes += [note for signals, note in _WITHOUT_SIGNALS if not samples.signals.issuperset(signals)]
+        if samples.signals.isdisjoint({"graphics", "sm"}):
+            notes.append(
+                "GPU utilisation alone is a point reading, and misses most short requests, so a server that "
+                "seems idle may not be. Add DCGM_FI_PROF_GR_ENGINE_ACTIVE to dcgm-exporter's counters."
+            )
+    notes += [
+        f"{vendor}'s exporter gives only point readings. They miss most short requests, so a server that "
+        "seems idle may not be, and hung jobs are not found."
+        for vendor in sorted(vendors - {NVIDIA.name})
+    ]
     if samples.last_ms < period.end_ms - _GAP_MS:
         notes.append(
-            f"There are no DCGM samples after {format_time(samples.last_ms)}. Check that it is scraped."
+            f"There are no GPU samples after {format_time(samples.last_ms)}. Check that it is scraped."
         )
     if samples.nameless:
-        notes.append(f"Series with no UUID label were left out, of {', '.join(sorted(samples.nameless))}.")
+        notes.append(f"Series that name no card were left out, of {', '.join(sorted(samples.nameless))}.")
     if samples.dropped_values:
         notes.append(f"Values dropped as out of range: {samples.dropped_values:,}.")
+    return notes
+
+
+def pods_lack(state: KubeState, context: Context) -> list[str]:
+    notes, facts = [], [fact for pod in state.gpu_pods for fact in state.lives[pod].facts]
+    classes = {fact.labels.get("priority_class") for fact in facts if fact.slot[0] == INFO.name}
+    if unknown := sorted(filter(None, classes - context.priorities.keys())):
+        notes.append(
+            f"The values of these PriorityClasses are not known, and count as 0: {first_few(unknown)}. "
+            "A kubeconfig that may list priorityclasses gives them."
+        )
+    if any(fact.slot[0] == "status_unschedulable" for fact in facts):
+        notes += [note for name, note in _OF_WAITING.items() if POD.metric_name(name) not in state.found]
     return notes
 
 
@@ -96,7 +126,7 @@ def state_lacks(
 
 def silences(state: KubeState, period: Period) -> list[Period]:
     """A cluster always has nodes, so while it has none, kube-state-metrics was not being scraped."""
-    spans = closed(span for each, life in state.lives.items() if each.kind == "Node" for span in life.spans)
+    spans = merged(span for each, life in state.lives.items() if each.kind == "Node" for span in life.spans)
     return [
         Period(start_ms, end_ms)
         for (_, start_ms), (end_ms, _) in pairwise([(0, period.start_ms), *spans, (period.end_ms, 0)])

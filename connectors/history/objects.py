@@ -1,18 +1,28 @@
 """Rebuilds an object's watch events from what kube-state-metrics said of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from common.times import LATEST_MS, format_time, merged
-from connectors.history.keys import Keys, resource_name
+from common.times import LATEST_MS, format_time
+from connectors.history.implied import IMPLIED
+from connectors.history.keys import Keys
+from connectors.history.kinds import GATED, INIT_REQUESTS, REQUESTS, TAINT, TOLERATIONS, StateMetric
 from connectors.history.state import Fact, Identity, ObjectLife
+from connectors.kubernetes.parsing import kept_annotations
 
 Document = dict[str, Any]
 
-_SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+
+
+class Context(NamedTuple):
+    """What it takes to read an object's facts, besides those."""
+
+    keys: Keys
+    priorities: Mapping[str, int] = SYSTEM_PRIORITIES  # kube-state-metrics has only a class's name
+    has_tolerations: bool = True
 
 
 class _Known(dict[tuple[str, ...], Fact]):
@@ -31,29 +41,26 @@ class _Known(dict[tuple[str, ...], Fact]):
         return [fact for slot, fact in sorted(self.items()) if slot[0] == metric]
 
 
-def watch_events(identity: Identity, life: ObjectLife, keys: Keys) -> Iterator[Document]:
+def watch_events(identity: Identity, life: ObjectLife, context: Context) -> Iterator[Document]:
     """An object that is missing for a while, and comes back as the same one, was there all along."""
-    known, last, sent_ms, spans = _Known(), None, 0, closed(life.spans)
+    known, last, sent_ms, spans = _Known(), None, 0, life.spans
     missing_since_ms = {back_ms: gone_ms for (_, gone_ms), (back_ms, _) in pairwise(spans)}
+    # A node left, on average, halfway to the next scrape. A pod's cards may be another's by then.
+    lag_ms = life.interval_ms // 2 if identity.kind == "Node" else 0
     # Of two series at one time, that with more labels wins: a pod's gains its node when it is bound.
     facts = sorted(life.facts, key=lambda fact: (fact.time_ms, len(fact.labels)))
     for time_ms, news in groupby(facts, key=lambda fact: fact.time_ms):
         known.update((fact.slot, fact) for fact in news)
-        document = _document(identity, known, keys, facts[0].time_ms)
+        document = _document(identity, known, context, facts[0].time_ms)
         if last and time_ms in missing_since_ms and _created(document) != _created(last):
-            yield event_of("DELETED", max(missing_since_ms[time_ms], sent_ms) + 1, last)
+            yield event_of("DELETED", max(missing_since_ms[time_ms] + lag_ms, sent_ms) + 1, last)
             last = None
         # A pod with no condition is neither bound nor known to wait.
         if document != last and (identity.kind != "Pod" or document["status"]["conditions"]):
             yield event_of("MODIFIED" if last else "ADDED", time_ms, document)
             last, sent_ms = document, time_ms
     if last and spans and spans[-1][1] < LATEST_MS:
-        yield event_of("DELETED", max(spans[-1][1], sent_ms) + 1, last)
-
-
-def closed(spans: Iterable[tuple[int, int | None]]) -> list[tuple[int, int]]:
-    """Without overlaps. A span that has not ended does so at LATEST_MS."""
-    return merged((start_ms, end_ms or LATEST_MS) for start_ms, end_ms in spans)
+        yield event_of("DELETED", max(spans[-1][1] + lag_ms, sent_ms) + 1, last)
 
 
 def event_of(change: str, time_ms: int, document: Document) -> Document:
@@ -64,8 +71,8 @@ def _created(document: Document) -> object:
     return document["metadata"]["creationTimestamp"]
 
 
-def _document(identity: Identity, known: _Known, keys: Keys, first_ms: int) -> Document:
-    owner = known.labels("owner")
+def _document(identity: Identity, known: _Known, context: Context, first_ms: int) -> Document:
+    keys, owner = context.keys, known.labels("owner")
     has_owner = owner.get("owner_kind", "<none>") != "<none>" and "owner_name" in owner
     metadata = {
         "name": identity.name,
@@ -74,16 +81,20 @@ def _document(identity: Identity, known: _Known, keys: Keys, first_ms: int) -> D
         "creationTimestamp": known.moment("created") or format_time(first_ms),
         "deletionTimestamp": known.moment("deletion_timestamp"),
         "labels": keys.restore(known.labels("labels"), "label_"),
-        "annotations": keys.restore(known.labels("annotations"), "annotation_"),
+        "annotations": kept_annotations(keys.restore(known.labels("annotations"), "annotation_")),
         "ownerReferences": [_reference(owner)] if has_owner else [],
     }
-    bodies: dict[str, Callable[[_Known], Document]] = {
-        "Pod": partial(_pod, keys=keys),
+    bodies: dict[str, Callable[[_Known, Context], Document]] = {
+        "Pod": _pod,
         "Node": _node,
         "HorizontalPodAutoscaler": _autoscaler,
         "CronJob": _cron_job,
     }
-    return {"kind": identity.kind, "metadata": metadata, **bodies.get(identity.kind, _workload)(known)}
+    return {
+        "kind": identity.kind,
+        "metadata": metadata,
+        **bodies.get(identity.kind, _workload)(known, context),
+    }
 
 
 def _reference(owner: dict[str, str]) -> Document:
@@ -91,26 +102,27 @@ def _reference(owner: dict[str, str]) -> Document:
     return {"kind": owner["owner_kind"], "name": owner["owner_name"], "controller": is_controller}
 
 
-def _pod(known: _Known, keys: Keys) -> Document:
-    info, requests = known.labels("info"), defaultdict(list)
-    for fact in known.each("container_resource_requests"):
-        requests[fact.slot[1]].append(fact)
+def _pod(known: _Known, context: Context) -> Document:
+    info, keys = known.labels("info"), context.keys
+    sidecars = {fact.slot[1] for fact in known.each("init_container_info")}
+    # Their order is not kept. Sidecars usually come last, and so run beside no other init container.
+    inits = sorted(_containers(known, INIT_REQUESTS, keys), key=lambda each: each["name"] in sidecars)
+    tolerations = _entries(known, TOLERATIONS) if context.has_tolerations else [{"operator": "Exists"}]
     spec = {
         "nodeName": info.get("node"),
         "nodeSelector": keys.restore(known.labels("nodeselectors"), "nodeselector_"),
-        "priority": _SYSTEM_PRIORITIES.get(info.get("priority_class", "")),
-        "containers": [
-            {"name": name, "resources": {"requests": _amounts(facts)}} for name, facts in requests.items()
-        ],
+        "priority": context.priorities.get(info.get("priority_class", "")),
+        "schedulerName": known.labels("scheduler").get("name"),
+        "tolerations": tolerations,
+        "containers": _containers(known, REQUESTS, keys),
+        "initContainers": [each | {"restartPolicy": "Always" * (each["name"] in sidecars)} for each in inits],
     }
     ending = next((fact.slot[1] for fact in known.each("status_phase") if fact.value), None)
     finished_at = known.moment("completion_time") if ending else None
     if spec["nodeName"]:
         scheduled: Document = {"status": "True", "lastTransitionTime": known.moment("status_scheduled_time")}
     else:
-        scheduled = (
-            {"status": "False", "reason": "Unschedulable"} if known.number("status_unschedulable") else {}
-        )
+        scheduled = _waiting(known) if known.number("status_unschedulable") else {}
     status = {
         "phase": ending or ("Running" if spec["nodeName"] else "Pending"),
         "conditions": [{"type": "PodScheduled", **scheduled}] if scheduled else [],
@@ -120,9 +132,30 @@ def _pod(known: _Known, keys: Keys) -> Document:
     return {"spec": spec, "status": status}
 
 
-def _node(known: _Known) -> Document:
-    info, allocatable = known.labels("info"), _amounts(known.each("status_allocatable"))
-    capacity = _amounts(known.each("status_capacity"))
+def _waiting(known: _Known) -> Document:
+    """kube-state-metrics calls a pod unschedulable also while a gate keeps it from the scheduler."""
+    gate = known.get((GATED.name,))
+    reason = "SchedulingGated" if gate and gate.value else "Unschedulable"
+    return {"status": "False", "reason": reason, "lastTransitionTime": gate and format_time(gate.time_ms)}
+
+
+def _containers(known: _Known, metric: StateMetric, keys: Keys) -> list[Document]:
+    requests = defaultdict(list)
+    for fact in known.each(metric.name):
+        requests[fact.slot[1]].append(fact)
+    return [{"name": name, "resources": {"requests": _amounts(own, keys)}} for name, own in requests.items()]
+
+
+def _entries(known: _Known, metric: StateMetric) -> list[Document]:
+    """Of a list whose fields are the labels that tell its series apart."""
+    return [
+        dict(zip(metric.by, fact.slot[1:], strict=True)) for fact in known.each(metric.name) if fact.value
+    ]
+
+
+def _node(known: _Known, context: Context) -> Document:
+    info, allocatable = known.labels("info"), _amounts(known.each("status_allocatable"), context.keys)
+    capacity = _amounts(known.each("status_capacity"), context.keys)
     status = {
         "capacity": capacity or allocatable,
         "allocatable": allocatable or capacity,
@@ -130,10 +163,14 @@ def _node(known: _Known) -> Document:
         "addresses": [{"address": info["internal_ip"]}] if "internal_ip" in info else [],
     }
     spec = {"providerID": info.get("provider_id"), "unschedulable": bool(known.number("spec_unschedulable"))}
-    return {"spec": spec, "status": status}
+    return {
+        "spec": spec | {"taints": _entries(known, TAINT)},
+        "status": status,
+        IMPLIED: known.labels(IMPLIED),
+    }
 
 
-def _autoscaler(known: _Known) -> Document:
+def _autoscaler(known: _Known, _: Context) -> Document:
     info = known.labels("info")
     target = {key: info.get(f"scaletargetref_{key}", "") for key in ("kind", "name")}
     return {
@@ -142,13 +179,13 @@ def _autoscaler(known: _Known) -> Document:
     }
 
 
-def _cron_job(known: _Known) -> Document:
+def _cron_job(known: _Known, _: Context) -> Document:
     return {"spec": {"concurrencyPolicy": known.labels("info").get("concurrency_policy")}}
 
 
-def _workload(known: _Known) -> Document:
+def _workload(known: _Known, _: Context) -> Document:
     return {"spec": {"replicas": known.number("spec_replicas") or known.number("replicas")}}
 
 
-def _amounts(facts: list[Fact]) -> dict[str, str]:
-    return {resource_name(fact.slot[-1]): f"{fact.value:.3f}".removesuffix(".000") for fact in facts}
+def _amounts(facts: list[Fact], keys: Keys) -> dict[str, str]:
+    return {keys.resource(fact.slot[-1]): f"{fact.value:.3f}".removesuffix(".000") for fact in facts}

@@ -4,7 +4,9 @@ Only what seldom changes is taken, and where the history says otherwise, the his
 """
 
 import asyncio
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,15 +14,30 @@ from yarl import URL
 
 from common.errors import FallowError
 from connectors.history.objects import Document, event_of
-from connectors.kubernetes.objects import Object
+from connectors.kubernetes.objects import Metadata, Object
 from connectors.kubernetes.owners.objects import AUTOSCALERS, FIELDS_KEY
 from schemas.settings.config import Settings
 
 ANSWER_SECONDS = 10  # for the credentials and the nodes, which say if it is the right cluster
 _LIST_SECONDS = 60
 _OF_THE_CARDS = "nvidia.com/"  # labels that change when the cards are split or shared anew
+_PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
+# GKE's instance groups and AKS's scale sets make their nodes from one template.
+_GROUP = re.compile(
+    r"(gce://.*/gke-.*-[0-9a-f]{8})-[a-z0-9]{4}|(azure://.*/virtualMachineScaleSets/[^/]+)/.*"
+)
+_OF_ONE_NODE = re.compile(r"hostname|topology|zone|^nvidia\.com/")
 
 _Key = tuple[str, str, str]  # kind, namespace and name
+
+
+class _PriorityClass(msgspec.Struct):
+    metadata: Metadata
+    value: int = 0
+
+
+class _PriorityClasses(msgspec.Struct):
+    items: list[_PriorityClass]
 
 
 class Present:
@@ -28,6 +45,7 @@ class Present:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.priorities: dict[str, int] = {}  # by the name of a PriorityClass
         self._host = ""
         self._objects: dict[_Key, Document] = {}
 
@@ -67,6 +85,9 @@ class Present:
                     else:
                         self._keep(each for each in found if _bears_on(each, namespaces))
                         unread.remove(resource.plural)
+                with suppress(ApiError):  # the audit names the classes that it needed
+                    listed = msgspec.convert(await api.get(_PRIORITY_CLASSES), _PriorityClasses)
+                    self.priorities = {each.metadata.name: each.value for each in listed.items}
         except errors as error:
             reason = str(error) or "it did not answer in time"
         if reason:
@@ -78,9 +99,13 @@ class Present:
         """The history's watch events, filled in, and then one for each owner that it does not know."""
         seen: dict[str, dict[tuple[object, ...], bool]] = {"Node": {}, "Pod": {}}
         unknown = {key: each for key, each in self._objects.items() if key[0] not in seen}
+        of_groups = self._group_labels()
         for event in events:
             past = event["object"]
             now, key = self._find(past), _key_of(past)
+            if key[0] == "Node" and not now and (labels := of_groups.get(_group_of(past))):
+                metadata = past["metadata"] | {"labels": labels | past["metadata"]["labels"]}
+                event = event | {"object": past | {"metadata": metadata}}
             unknown.pop(key, None)
             seen.get(past["kind"], {})[*key, past["metadata"]["creationTimestamp"]] = now is not None
             yield event | {"object": _completed(past, now)} if now else event
@@ -92,6 +117,16 @@ class Present:
                 f"{self._host} still has {nodes} nodes and {pods} pods. Their labels, annotations and owners "
                 "were filled in as they are now."
             )
+
+    def _group_labels(self) -> dict[str, dict[str, str]]:
+        """What all the nodes of each group have in common, and so those that have left it had too."""
+        groups: dict[str, dict[str, str]] = {}
+        for (kind, *_), node in self._objects.items():
+            if kind == "Node" and (group := _group_of(node)):
+                labels = node["metadata"]["labels"]
+                shared = labels.items() & groups.get(group, labels).items()
+                groups[group] = {key: text for key, text in sorted(shared) if not _OF_ONE_NODE.search(key)}
+        return groups
 
     def _keep(self, objects: Iterable[Object]) -> None:
         self._objects |= {_key_of(each): each for each in map(msgspec.to_builtins, objects)}
@@ -110,6 +145,11 @@ class Present:
 
 def _key_of(document: Document) -> _Key:
     return document["kind"], document["metadata"]["namespace"], document["metadata"]["name"]
+
+
+def _group_of(node: Document) -> str:
+    found = _GROUP.fullmatch(node["spec"].get("providerID") or "")
+    return (found[1] or found[2]) if found else ""
 
 
 def _bears_on(obj: Object, namespaces: set[str]) -> bool:

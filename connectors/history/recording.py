@@ -1,6 +1,6 @@
 """Writes a period of Prometheus's history into a folder, as a recording to fold."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,13 +8,19 @@ import msgspec
 
 from common.errors import FallowError
 from common.times import MINUTE_MS, ceil_to, floor_to, format_time
+from connectors.clouds.list_prices import LIST_CURRENCY
+from connectors.dcgm.unread import unread_notes
+from connectors.history.changes import Changes
 from connectors.history.client import Client, connect, together
+from connectors.history.implied import Implied
 from connectors.history.keys import Keys
-from connectors.history.lacks import samples_lack, silences, state_lacks
-from connectors.history.objects import Document, watch_events
+from connectors.history.kinds import ALLOCATABLE, CAPACITY, NODE, POD, QUERIED_METRICS, TOLERATIONS
+from connectors.history.lacks import pods_lack, samples_lack, silences, state_lacks
+from connectors.history.machines import Machines
+from connectors.history.objects import SYSTEM_PRIORITIES, Context, Document, watch_events
 from connectors.history.present import Present
 from connectors.history.samples import SampleReader
-from connectors.history.state import QUERIED_METRICS, KubeState
+from connectors.history.state import Identity, KubeState, ObjectLife
 from connectors.prices import price_book
 from connectors.recording.period import Period
 from schemas.records.samples import FROZEN_AFTER_MS
@@ -24,6 +30,12 @@ from schemas.settings.config import PrometheusSettings, Settings
 Begin = Callable[[str, float], Callable[[float], None]]
 
 NEEDED = ("kube_node_info", "kube_pod_info", "kube_pod_container_resource_requests")
+
+
+class Sources(NamedTuple):
+    prometheus: PrometheusSettings
+    cluster: bool = False  # whether to ask it, by the kubeconfig, about the objects that it still has
+    opencost: bool = False  # whether its prices come before the bundled list's
 
 
 class History(NamedTuple):
@@ -37,77 +49,98 @@ class History(NamedTuple):
 async def write_history(
     folder: Path,
     settings: Settings,
-    prometheus: PrometheusSettings,
+    sources: Sources,
     period: Period,
     *,
     labels: Collection[str] = (),
-    ask_cluster: bool = False,
     begin: Begin = lambda *_: lambda _: None,
 ) -> History:
-    """`labels` are keys to look for besides the settings' own. `ask_cluster` uses the kubeconfig too."""
-    matched = {
-        *labels,
-        *(key for policy in settings.policies for key in policy.match.labels),
-        *price_book(settings).label_keys(),
-    }
+    """`labels` are keys to look for besides the settings' own."""
+    book = price_book(settings)
+    if sources.opencost and not book.uses_list:
+        raise FallowError(f"OpenCost's prices are in {LIST_CURRENCY}. Add that to exchange_rates.")
+    matched = {*labels, *(key for each in settings.policies for key in each.match.labels), *book.label_keys()}
     wanted = [*matched, *settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
     wanted += settings.levels()
     minutes = Period(floor_to(period.start_ms, MINUTE_MS), ceil_to(period.end_ms, MINUTE_MS))
-    columns, present = folder / "samples.db", Present()
-    async with connect(settings.dcgm, prometheus) as client:
-        state, samples = KubeState(client, prometheus.match, minutes), SampleReader(client, settings)
+    columns, present, keys = folder / "samples.db", Present(), Keys(wanted)
+    async with connect(settings.dcgm, sources.prometheus) as client:
+        changes, samples = Changes(client, sources.prometheus.match, minutes), SampleReader(client, settings)
+        state = KubeState(changes, keys)
         await state.read(begin("Querying pods and nodes", QUERIED_METRICS))
-        _check(state, client, period)
+        _check_state(state, client, period)
+        machines = Machines(state)
+        await machines.read(changes)
+        implied = Implied(machines, opencost=sources.opencost)
         lead_in_ms = ceil_to(settings.max_sample_gap.ms, MINUTE_MS) + FROZEN_AFTER_MS
-        sampled = Period(state.period.start_ms - lead_in_ms, minutes.end_ms)
-        work = [
-            samples.write(columns, sampled, begin("Querying GPU samples", sampled.end_ms - sampled.start_ms))
-        ]
-        if ask_cluster:
-            nodes = [event["object"] for event in _events(state, Keys(wanted), "Node")]
+        sampled = Period(changes.period.start_ms - lead_in_ms, minutes.end_ms)
+        advance = begin("Querying GPU samples", sampled.end_ms - sampled.start_ms)
+        work = [samples.write(columns, sampled, advance)]
+        if sources.cluster:
+            nodes = [event["object"] for event in _events(state.each(NODE), Context(keys))]
             work.append(present.read(settings, nodes, state.namespaces))
         await together(work)
-    if samples.first_ms is None or samples.first_ms >= period.end_ms or samples.last_ms < period.start_ms:
-        raise FallowError(
-            f"{client.name} has no DCGM samples from {period}. They say how hard each GPU worked. Check that "
-            "dcgm-exporter is scraped, that DCGM_FI_DEV_GPU_UTIL has a UUID label, and dcgm.prometheus.match."
-        )
+        first_ms = _first_sample_ms(samples, client, period)
+        machines.find_cards(samples.sampled)
+        unread = unread_notes(await client.unread(changes.period))
+    implied.add_facts()
+    context = Context(
+        Keys([*wanted, *present.label_keys()]),
+        SYSTEM_PRIORITIES | present.priorities,
+        has_tolerations=POD.metric_name(TOLERATIONS.name) in state.found,
+    )
     with (folder / "cluster.jsonl").open("wb") as file:
-        events = present.complete(_events(state, Keys([*wanted, *present.label_keys()])))
+        events = map(implied.fill, present.complete(_events(state.lives.items(), context)))
         file.writelines(msgspec.json.encode(event) + b"\n" for event in events)
 
     notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
-    sampled_ms, watched_ms = floor_to(samples.first_ms, MINUTE_MS), state.period.start_ms
+    sampled_ms, watched_ms = floor_to(first_ms, MINUTE_MS), changes.period.start_ms
     if (start_ms := max(sampled_ms, watched_ms)) > period.start_ms:
-        lacking = "kube_node_info" if watched_ms > sampled_ms else "DCGM samples"
+        lacking = "kube_node_info" if watched_ms > sampled_ms else "GPU samples"
         notes.append(
             f"Prometheus has no {lacking} before {format_time(start_ms)}, so the period starts there. For a "
             "longer one, raise its --storage.tsdb.retention.time, or give the URL of a long-term store."
         )
         period = period._replace(start_ms=start_ms)
-    notes += samples_lack(samples, period) + present.notes
-    notes += state_lacks(state, period, matched - present.label_keys(), is_completed=bool(present))
+    notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes()]
+    notes += pods_lack(state, context)
+    unseen = matched - present.label_keys() - implied.label_keys
+    notes += state_lacks(state, period, unseen, is_completed=bool(present))
     return History(client.name, period, columns, notes, silences(state, period))
 
 
-def _events(state: KubeState, keys: Keys, kind: str | None = None) -> Iterator[Document]:
-    for identity, life in state.lives.items():
-        if kind in (None, identity.kind):
-            yield from watch_events(identity, life, keys)
+def _events(lives: Iterable[tuple[Identity, ObjectLife]], context: Context) -> Iterator[Document]:
+    for identity, life in lives:
+        yield from watch_events(identity, life, context)
 
 
-def _check(state: KubeState, client: Client, period: Period) -> None:
+def _check_state(state: KubeState, client: Client, period: Period) -> None:
     missing = [name for name in NEEDED if name not in state.found]
-    if state.found.isdisjoint(["kube_node_status_allocatable", "kube_node_status_capacity"]):
-        missing.append("kube_node_status_allocatable")
-    if missing == [NEEDED[-1]]:
-        raise FallowError(
-            f"{client.name} has no {NEEDED[-1]} for nvidia.com GPUs from {period}. Either no pod asked for "
-            "one, or kube-state-metrics is older than 2.0 or does not give that metric."
-        )
-    if missing:
+    if state.found.isdisjoint(NODE.metric_name(each.name) for each in (ALLOCATABLE, CAPACITY)):
+        missing.append(NODE.metric_name(ALLOCATABLE.name))
+    if missing and missing != [NEEDED[-1]]:
         raise FallowError(
             f"{client.name} has no {', '.join(missing)} from {period}. They say who held which GPU, and come "
             "from kube-state-metrics 2. Check that it is scraped, and dcgm.prometheus.match. Without it, "
             "`fallow record` can collect a history from now on."
         )
+    if not state.gpu_nodes:
+        raise FallowError(
+            f"{client.name} has no node with GPUs from {period}. "
+            "Check kube_node_status_allocatable, and dcgm.prometheus.match."
+        )
+    if not state.gpu_pods:
+        raise FallowError(
+            f"{client.name} has no {NEEDED[-1]} for GPUs from {period}. Either no pod asked for "
+            "one, or kube-state-metrics is older than 2.0 or does not give that metric."
+        )
+
+
+def _first_sample_ms(samples: SampleReader, client: Client, period: Period) -> int:
+    if samples.first_ms is None or samples.first_ms >= period.end_ms or samples.last_ms < period.start_ms:
+        raise FallowError(
+            f"{client.name} has no DCGM samples from {period}, nor AMD's. They say how hard each GPU worked. "
+            "Check that dcgm-exporter is scraped, or AMD's exporter, that DCGM_FI_DEV_GPU_UTIL has a UUID "
+            "label, and dcgm.prometheus.match."
+        )
+    return samples.first_ms

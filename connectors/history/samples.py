@@ -1,4 +1,4 @@
-"""Reads a period's DCGM series, as few points of them as leave every finding as it is.
+"""Reads a period's exporter series, as few points of them as leave every finding as it is.
 
 Signals come in three kinds:
 
@@ -10,9 +10,11 @@ Signals come in three kinds:
 """
 
 import asyncio
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
@@ -22,10 +24,10 @@ import numpy as np
 import polars as pl
 
 from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to
-from connectors.dcgm.fields import MIG_SM_HIGHEST
+from connectors.dcgm.fields import FAULTS, MIG_SM_HIGHEST
 from connectors.dcgm.prometheus import PAGE_MS
 from connectors.dcgm.series import Series, identify
-from connectors.history.client import Client, Points
+from connectors.history.client import Client, Points, each_minute
 from connectors.recording.columns import Piece, append
 from connectors.recording.period import Period
 from schemas.records.columns import Floats, Ints
@@ -46,9 +48,10 @@ class _Page:
     interval_ms: int  # between scrapes
     stored: list[Points]
     peaks: list[Points]
+    faults: list[Points]
 
     def __len__(self) -> int:
-        return sum(len(series.values) for series in (*self.stored, *self.peaks))
+        return sum(len(series.values) for series in (*self.stored, *self.peaks, *self.faults))
 
 
 class _Table(NamedTuple):
@@ -67,7 +70,7 @@ class SampleReader:
         self.first_ms: int | None = None
         self.last_ms = 0
         self.signals: set[Signal] = set()
-        self.has_holders = False
+        self.sampled: set[tuple[Series, int]] = set()  # each series, with some of its samples' times
         self.dropped_values = 0
         self.nameless: set[str] = set()  # metrics with series that name no device
         self._client = client
@@ -102,7 +105,7 @@ class SampleReader:
         groups += [[name] for name, found in zip(videos, used, strict=True) if found]
         stored = await self._stored(groups, length_ms, end_ms)
         if not stored:
-            return _Page(Period(start_ms, end_ms), self._interval_ms, [], [])
+            return _Page(Period(start_ms, end_ms), self._interval_ms, [], [], [])
 
         by_peak = _PEAKS
         if self._lacks_counter(stored):
@@ -113,12 +116,27 @@ class SampleReader:
         # short of the one that opens the next minute.
         window = f"[{MINUTE_MS + interval_ms - 2}ms] offset 1ms"
         beyond_ms, names = ceil_to(interval_ms, MINUTE_MS), api.names_of(by_peak)
-        minutes = f"[{length_ms + beyond_ms - SECOND_MS}ms:1m]"
-        queries = [f"(max_over_time({api.selector(name)}{window})){minutes}" for name in names]
+        queries = [
+            each_minute(f"max_over_time({api.selector(name)}{window})", length_ms + beyond_ms)
+            for name in names
+        ]
         peaks = []
         for name, found in zip(names, await client.each(queries, end_ms + beyond_ms), strict=True):
             peaks += [Points(series.metric | {"__name__": name}, series.values) for series in found]
-        return _Page(Period(start_ms, end_ms), interval_ms, stored, peaks)
+        return _Page(
+            Period(start_ms, end_ms), interval_ms, stored, peaks, await self._faults(length_ms, end_ms)
+        )
+
+    async def _faults(self, length_ms: int, end_ms: int) -> list[Points]:
+        """Most cards never have one, so a metric is read only if its highest or lowest value is a fault."""
+        api, faulty = self._client.api, []
+        for name in api.listed(FAULTS):
+            stored = f"{api.selector(name)}[{length_ms + SECOND_MS}ms]"
+            queries = [f"{each}({each}_over_time({stored}))" for each in ("max", "min")]
+            found = await self._client.each(queries, end_ms)
+            if any(FAULTS[name].holds(series.number()) for each in found for series in each):
+                faulty.append([name])
+        return await self._stored(faulty, length_ms, end_ms)
 
     async def _stored(self, groups: list[list[str]], length_ms: int, end_ms: int) -> list[Points]:
         selectors = (each for names in groups for each in self._client.api.selectors(names))
@@ -126,12 +144,19 @@ class SampleReader:
         return [series for found in await self._client.each(ranges, end_ms) for series in found]
 
     def _lacks_counter(self, stored: list[Points]) -> bool:
-        counted: dict[str | None, bool] = {}  # by card
-        for series in stored:
-            card = series.metric.get("UUID") or series.metric.get("uuid")
-            is_counter = self._fields[series.metric["__name__"]].signal == "energy_mj"
-            counted[card] = counted.get(card, False) or is_counter
+        counted: dict[str, bool] = {}  # by card
+        for points in stored:
+            signal = self._fields[points.metric["__name__"]].signal
+            if series := self._identify(points.metric):
+                counted[series.uuid] = counted.get(series.uuid, False) or signal == "energy_mj"
         return not all(counted.values())
+
+    def _identify(self, metric: dict[str, str]) -> Series | None:
+        try:
+            return _identified(tuple(label for label in metric.items() if label[0] != "__name__"))
+        except ValueError:
+            self.nameless.add(metric["__name__"])
+            return None
 
     def _save(self, path: Path, page: _Page) -> None:
         (start_ms, end_ms), indexes = page.period, dict[Series, int]()
@@ -152,26 +177,32 @@ class SampleReader:
             for series, (low, high) in zip(indexes, pairwise(cuts.tolist()), strict=True)
             if low < high
         ]
-        append(path, pieces)
+        append(path, [*pieces, *self._fault_pieces(page)])
+        self.sampled |= {(piece.series, int(piece.times_ms[end])) for piece in pieces for end in (0, -1)}
         self.first_ms, self.last_ms = self.first_ms or int(times_ms.min()), int(times_ms.max())
         self.signals |= {signal for signal, row in zip(SIGNALS, values, strict=True) if (row >= 0).any()}
-        self.has_holders |= any(piece.series.holder for piece in pieces)
+
+    def _fault_pieces(self, page: _Page) -> Iterator[Piece]:
+        """Readings with no values, which are merged with the others of their instants."""
+        for points in page.faults:
+            fault, series = FAULTS[points.metric["__name__"]], self._identify(points.metric)
+            by_value: dict[str, list[int]] = defaultdict(list)
+            for seconds, text in points.decoded():
+                if page.period.start_ms <= (time_ms := round(seconds * 1000)) < page.period.end_ms:
+                    by_value[text].append(time_ms)
+            for text, times_ms in by_value.items():
+                if series and fault.holds(float(text)):
+                    faulty = series.with_fault(fault, float(text), points.metric)
+                    yield Piece(faulty, np.array(times_ms), np.full((len(SIGNALS), len(times_ms)), np.nan))
 
     def _table(self, found: list[Points], start_ms: int, indexes: dict[Series, int]) -> _Table:
         """Without the values that are out of range. Adds to `indexes` the series that are new."""
         texts, facts = [], []
-        identities: dict[tuple[tuple[str, str], ...], Series | None] = {}
         for points in found:
-            name = points.metric.pop("__name__")
-            try:
-                if (labels := tuple(points.metric.items())) not in identities:
-                    identities[labels] = identify(points.metric)
-            except ValueError:
-                self.nameless.add(name)
-                continue
+            series, field = self._identify(points.metric), self._fields[points.metric["__name__"]]
             text = bytes(points.values)
-            if (series := identities[labels]) and (count := text.count(b"[") - 1) > 0:
-                signal, full_scale, highest = self._fields[name]
+            if series and series.is_measured_by(field) and (count := text.count(b"[") - 1) > 0:
+                signal, full_scale, highest = field
                 highest = MIG_SM_HIGHEST if signal == "sm" and series.instance else highest
                 index = indexes.setdefault(series, len(indexes))
                 facts.append((count, index, SIGNALS.index(signal), full_scale, highest))
@@ -181,11 +212,17 @@ class SampleReader:
         seconds, raw = _numbers(texts).reshape(-1, 2).T
         values = raw / scales.repeat(counts)
         valid = (values >= 0) & (values <= highests.repeat(counts))
-        self.dropped_values += len(valid) - int(valid.sum())
+        # VictoriaMetrics gives a NaN where a series has ended.
+        self.dropped_values += int((~valid & ~np.isnan(values)).sum())
         offsets_ms = np.rint(seconds * 1000).astype(np.int64) - start_ms
         return _Table(
             *(each[valid] for each in (owners.repeat(counts), signals.repeat(counts), offsets_ms, values))
         )
+
+
+@lru_cache(maxsize=50_000)
+def _identified(labels: tuple[tuple[str, str], ...]) -> Series | None:
+    return identify(dict(labels))
 
 
 def _numbers(texts: list[bytes]) -> Floats:
@@ -211,7 +248,7 @@ def _spread(peaks: _Table, page: _Page, series: int, owners: Ints, offsets_ms: I
     beyond = ceil_to(page.interval_ms, MINUTE_MS) // MINUTE_MS
     minutes = (page.period.end_ms - page.period.start_ms) // MINUTE_MS + beyond
     for signal in map(SIGNALS.index, _PEAKS):
-        own, grid = peaks.signals == signal, np.full(series * minutes, np.nan)
+        own, grid = (peaks.signals == signal) & (peaks.offsets_ms > 0), np.full(series * minutes, np.nan)
         cells = peaks.series[own] * minutes + peaks.offsets_ms[own] // MINUTE_MS - 1  # dated at its end
         np.fmax.at(grid, cells, peaks.values[own])
         for later in range(beyond + 1):

@@ -1,93 +1,30 @@
-"""Reads what kube-state-metrics said of the GPU pods, their owners and the nodes.
+"""Gathers what kube-state-metrics said of the nodes, the pods that bear on GPUs, and those pods' owners."""
 
-Its series hardly ever change, so Prometheus is asked only for the minutes in which one did.
-"""
-
-import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
-from common.times import HOUR_MS, MINUTE_MS
+from common.times import LATEST_MS, MINUTE_MS, merged
 from connectors.dcgm.series import is_exporter
-from connectors.history.client import Client, DecodedSeries, together
-from connectors.recording.period import Period
-
-_PAGE_MS = 6 * HOUR_MS
-_LINGERS_MS = (
-    7 * MINUTE_MS
-)  # more than a minute and the five for which a series stands unless it is marked stale
-# Where these narrow the DCGM series, they name the exporter and not the cluster.
-OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "endpoint")
-_GPUS = 'resource=~"nvidia_com_(gpu|mig_).*"'
-_NODE_RESOURCES = 'resource=~"nvidia_com_(gpu|mig_).*|cpu|memory|pods"'
-
-
-class StateMetric(NamedTuple):
-    """`name` follows the kind's prefix. An object has one series for each value of the labels in `by`."""
-
-    name: str
-    matcher: str = ""
-    by: tuple[str, ...] = ()
-
-
-class Kind(NamedTuple):
-    name: str
-    name_label: str
-    metrics: tuple[StateMetric, ...]
-    ends: bool = False  # whether it matters when one is deleted. Its `info` series then says.
-
-    def metric_name(self, name: str) -> str:
-        return f"kube_{self.name.lower()}_{name}"
-
-
-_METADATA = StateMetric("labels"), StateMetric("annotations")
-_OWNER = StateMetric("owner", 'owner_is_controller!="false"')
-POD = Kind(
-    "Pod",
-    "pod",
-    (
-        StateMetric(
-            "container_resource_requests", _GPUS, ("container", "resource")
-        ),  # says which pods matter
-        *map(StateMetric, ("info", "created", "start_time", "completion_time", "deletion_timestamp")),
-        *map(StateMetric, ("status_unschedulable", "status_scheduled_time", "nodeselectors")),
-        StateMetric("status_phase", 'phase=~"Succeeded|Failed"', ("phase",)),
-        _OWNER,
-        *_METADATA,
-    ),
-    ends=True,
-)
-NODE = Kind(
-    "Node",
-    "node",
-    (
-        *map(StateMetric, ("info", "created", "labels", "spec_unschedulable")),
-        StateMetric("status_capacity", _NODE_RESOURCES, ("resource",)),
-        StateMetric("status_allocatable", _NODE_RESOURCES, ("resource",)),
-        StateMetric("status_condition", 'condition="Ready",status="true"'),
-    ),
-    ends=True,
-)
-KINDS = (
+from connectors.history.changes import Changes, End, Point, SeriesId
+from connectors.history.client import together
+from connectors.history.keys import Keys
+from connectors.history.kinds import (
+    ALLOCATABLE,
+    CAPACITY,
+    INFO,
+    INIT_REQUESTS,
     NODE,
+    OF_ANY_POD,
+    OWNERS,
     POD,
-    Kind("Namespace", "namespace", _METADATA),
-    Kind("ReplicaSet", "replicaset", (_OWNER,)),
-    Kind("Deployment", "deployment", (StateMetric("spec_replicas"), _OWNER, *_METADATA)),
-    Kind("StatefulSet", "statefulset", (StateMetric("replicas"), *_METADATA)),
-    Kind("Job", "job_name", (_OWNER, *_METADATA)),
-    Kind("CronJob", "cronjob", (StateMetric("info"),)),
-    Kind(
-        "HorizontalPodAutoscaler",
-        "horizontalpodautoscaler",
-        tuple(map(StateMetric, ("info", "spec_min_replicas", "status_current_replicas"))),
-        ends=True,
-    ),
+    REQUESTS,
+    Kind,
+    StateMetric,
 )
-QUERIED_METRICS = sum(len(kind.metrics) for kind in KINDS)
+
+_FRACTION_ANNOTATIONS = ("annotation_gpu_fraction", "annotation_gpu_memory")  # of KAI and Run:ai
 
 
 class Identity(NamedTuple):
@@ -109,150 +46,138 @@ class Fact(NamedTuple):
 @dataclass
 class ObjectLife:
     facts: list[Fact] = field(default_factory=list)
-    # When an `info` series began, and when it was last stored if it has ended. A restarted or second
-    # kube-state-metrics has series of its own.
-    spans: list[tuple[int, int | None]] = field(default_factory=list)
+    # From when an `info` series began until it was last stored, or LATEST_MS. Oldest first, with no overlaps.
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    interval_ms: int = 0  # between scrapes, when it went
 
+    def of(self, *metrics: StateMetric) -> Iterator[Fact]:
+        names = [metric.name for metric in metrics]
+        return (fact for fact in self.facts if fact.slot[0] in names)
 
-_SeriesId = frozenset[tuple[str, str]]
-
-
-class _End(NamedTuple):
-    series: _SeriesId
-    missed_ms: int  # the first whole minute without it
-    last_ms: int  # its last sample
+    def first_seen_ms(self, time_ms: int) -> int | None:
+        """That instant if the object was being reported then, or else when it next was."""
+        return next((max(time_ms, start_ms) for start_ms, end_ms in self.spans if time_ms <= end_ms), None)
 
 
 class KubeState:
-    def __init__(self, client: Client, match: dict[str, str], period: Period) -> None:
+    def __init__(self, changes: Changes, keys: Keys) -> None:
         self.lives: dict[Identity, ObjectLife] = defaultdict(ObjectLife)
         self.found: set[str] = set()  # the metrics that had any series, also of objects that do not matter
-        self._client = client
-        self.period = period
-        self._matchers = [
-            f"{key}={json.dumps(value, ensure_ascii=False)}"
-            for key, value in match.items()
-            if key not in OF_A_TARGET
-        ]
-        self.namespaces: set[str] = set()  # that have had GPU pods
+        self.namespaces: set[str] = set()  # of the pods that matter
+        self.gpu_nodes: set[str] = set()
+        self.gpu_pods: set[Identity] = set()  # that asked for GPUs, or for a fraction of one
+        self._changes = changes
+        self._keys = keys
+
+    def each(self, kind: Kind) -> Iterator[tuple[Identity, ObjectLife]]:
+        return ((identity, life) for identity, life in self.lives.items() if identity.kind == kind.name)
 
     async def read(self, advance: Callable[[float], None]) -> None:
         """`advance` is told of each metric that has been read. The period then starts with the first node."""
 
-        async def read(kind: Kind, metric: StateMetric) -> None:
-            await self._read(kind, metric)
-            advance(1)
+        async def read(kind: Kind, metrics: Iterable[StateMetric]) -> None:
+            async def one(metric: StateMetric) -> None:
+                await self._read(kind, metric)
+                advance(1)
 
-        for kind in KINDS:
-            first, *others = kind.metrics
-            await read(kind, first)
-            if kind is NODE and self.lives:
-                first_ms = (
-                    min(fact.time_ms for life in self.lives.values() for fact in life.facts) - MINUTE_MS
-                )
-                self.period = self.period._replace(start_ms=max(first_ms, self.period.start_ms))
-            await together(read(kind, metric) for metric in others)
+            await together(map(one, metrics))
+
+        await read(NODE, NODE.metrics[:1])
+        if times_ms := [fact.time_ms for life in self.lives.values() for fact in life.facts]:
+            period = self._changes.period
+            self._changes.period = period._replace(start_ms=max(min(times_ms) - MINUTE_MS, period.start_ms))
+        await read(NODE, NODE.metrics[1:])
+        self.gpu_nodes = {node.name for node, life in self.each(NODE) if self._has_gpus(life)}
+        for metric in OF_ANY_POD:
+            await read(POD, [metric])
+        self._choose_pods()
+        await read(POD, POD.metrics[len(OF_ANY_POD) :])
+        for kind in OWNERS:
+            await read(kind, kind.metrics)
+
+    def _has_gpus(self, life: ObjectLife) -> bool:
+        amounts = life.of(CAPACITY, ALLOCATABLE, REQUESTS, INIT_REQUESTS)
+        return any(fact.value and self._keys.is_gpu(fact.slot[-1]) for fact in amounts)
+
+    def _choose_pods(self) -> None:
+        """Pods without GPUs take a GPU node's CPUs. An exporter's may be all that names a sample's node."""
+        for pod, life in list(self.each(POD)):
+            shares = any(key in fact.labels for fact in life.facts for key in _FRACTION_ANNOTATIONS)
+            if shares or self._has_gpus(life):
+                self.gpu_pods.add(pod)
+            is_beside = any(fact.labels.get("node") in self.gpu_nodes for fact in life.of(INFO))
+            if is_beside or pod in self.gpu_pods:
+                self.namespaces.add(pod.namespace)
+            elif not is_exporter(pod.name):
+                del self.lives[pod]
 
     async def _read(self, kind: Kind, metric: StateMetric) -> None:
-        name, start_ms = kind.metric_name(metric.name), self.period.start_ms
-        now = self._selector(name, metric.matcher)
-        at_start = partial(self._client.by_minute, now)
-        begun = await self._points(kind, metric, at_start, Period(start_ms - MINUTE_MS, start_ms))
-        begun += await self._points(kind, metric, partial(self._news, now), self.period)
-        for life, fact in begun:
-            life.facts.append(fact)
-        if kind.ends and metric.name == "info":
-            missed = partial(self._client.by_minute, f"{now} offset 1m unless {now}")
-            gone = [fact for _, fact in await self._points(kind, metric, missed, self.period)]
-            ends: dict[_SeriesId, list[_End]] = defaultdict(list)
-            async for page in self._client.pages(
-                partial(self._ends, kind, gone), self.period, HOUR_MS, HOUR_MS
-            ):
-                for end in page:
-                    ends[end.series].append(end)
-            for life, fact in begun:
-                later = (end for end in ends[_id_of(fact.labels)] if end.missed_ms > fact.time_ms)
-                last_ms = next((max(fact.time_ms, end.last_ms) for end in later), None)
-                life.spans.append((fact.time_ms, last_ms))
+        name, begun = kind.metric_name(metric.name), []
+        async for point in self._changes.begun(name, metric.matcher):
+            self.found.add(name)
+            if self._matters(kind, metric, point.labels):
+                begun.append(point)
+        is_life = kind.ends and metric is INFO
+        missed = []
+        if begun and (is_life or metric.fleeting):
+            kept = {point.series for point in begun}
+            missed = [
+                each async for each in self._changes.missed(name, metric.matcher) if each.series in kept
+            ]
+        if is_life:
+            self._add_spans(kind, begun, await self._changes.ends(name, kind.name_label, missed))
+        elif metric.fleeting:
+            self._add_ends(kind, metric, begun, missed)
+        for time_ms, labels, value in begun:
+            self.lives[_identity(kind, labels)].facts.append(
+                Fact(time_ms, _slot(metric, labels), labels, value)
+            )
 
-    def _selector(self, name: str, matcher: str) -> str:
-        return f"{name}{{{','.join(filter(None, [matcher, *self._matchers]))}}}"
-
-    async def _news(self, now: str, start_ms: int, end_ms: int) -> list[DecodedSeries]:
-        """Where a series began or changed. Most never change, and comparing their values is the dear part."""
-        length_ms = end_ms - start_ms + _LINGERS_MS
-        (changed,) = await self._client.each([f"max(changes({now}[{length_ms}ms])) > 0"], end_ms)
-        old = f"{now} == {now} offset 1m" if changed else f"{now} offset 1m"
-        return await self._client.by_minute(f"{now} unless {old}", start_ms, end_ms)
-
-    async def _ends(self, kind: Kind, gone: list[Fact], start_ms: int, end_ms: int) -> list[_End]:
-        """Of the series that were missed in this time.
-
-        PromQL's `timestamp` would say when each was last stored, but costs more than all other queries.
-        """
-        facts = [fact for fact in gone if start_ms < fact.time_ms <= end_ms]
-        names = json.dumps("|".join({fact.labels[kind.name_label].replace(".", r"\.") for fact in facts}))
-        moved = f"exported_{kind.name_label}"
-        keys = {moved if moved in fact.labels else kind.name_label for fact in facts}
-        selectors = [self._selector(kind.metric_name("info"), f"{key}=~{names}") for key in keys]
-        queries = [f"{each}[{end_ms - start_ms + _LINGERS_MS}ms]" for each in selectors]
-        stored = {
-            _id_of(_own_labels(series.metric)): [round(seconds * 1000) for seconds, _ in series.decoded()]
-            for found in await self._client.each(queries, end_ms)
-            for series in found
-        }
-        ends = []
-        for missed_ms, _, labels, _ in facts:
-            earlier_ms = (time_ms for time_ms in stored.get(_id_of(labels), ()) if time_ms < missed_ms)
-            ends.append(_End(_id_of(labels), missed_ms, max(earlier_ms, default=missed_ms - _LINGERS_MS)))
-        return ends
-
-    async def _points(
-        self,
-        kind: Kind,
-        metric: StateMetric,
-        read: Callable[[int, int], Awaitable[list[DecodedSeries]]],
-        period: Period,
-    ) -> list[tuple[ObjectLife, Fact]]:
-        points = []
-        async for page in self._client.pages(read, period, _PAGE_MS, _PAGE_MS):
-            for series in page:
-                self.found.add(kind.metric_name(metric.name))
-                labels = _own_labels(series.metric)
-                if life := self._life(kind, metric, labels):
-                    slot = (metric.name, *(labels.get(key, "") for key in metric.by))
-                    points += [
-                        (life, Fact(round(seconds * 1000), slot, labels, float(value)))
-                        for seconds, value in series.values
-                    ]
-        return points
-
-    def _life(self, kind: Kind, metric: StateMetric, labels: dict[str, str]) -> ObjectLife | None:
-        """None for an object that has nothing to do with GPUs."""
-        namespace, name = labels.get("namespace", ""), labels.get(kind.name_label, "")
-        identity = Identity(
-            kind.name,
-            "" if kind.name in ("Node", "Namespace") else namespace,
-            name,
-            labels.get("uid", "") if kind is POD else "",
-        )
+    def _matters(self, kind: Kind, metric: StateMetric, labels: dict[str, str]) -> bool:
+        identity = _identity(kind, labels)
+        if not identity.name or kind is NODE:
+            return bool(identity.name)
         if kind is not POD:
-            matters = kind is NODE or namespace in self.namespaces
-        elif matters := metric.matcher == _GPUS:
-            self.namespaces.add(namespace)
-        else:  # an exporter's pod may be all that says which node a sample is from
-            matters = identity in self.lives or is_exporter(name)
-        return self.lives[identity] if name and matters else None
+            return labels.get("namespace") in self.namespaces
+        if metric is INFO:
+            return (
+                labels.get("node", "") in self.gpu_nodes
+                or not labels.get("node")
+                or is_exporter(identity.name)
+            )
+        return identity in self.lives
+
+    def _add_spans(self, kind: Kind, begun: list[Point], ends: list[End]) -> None:
+        """A restarted or second kube-state-metrics has series of its own."""
+        by_series: dict[SeriesId, list[tuple[int, int]]] = defaultdict(list)
+        for missed, last_ms, interval_ms in ends:
+            by_series[missed.series].append((missed.time_ms, last_ms))
+            self.lives[_identity(kind, missed.labels)].interval_ms = interval_ms
+        for point in begun:
+            later = (last_ms for missed_ms, last_ms in by_series[point.series] if missed_ms > point.time_ms)
+            life = self.lives[_identity(kind, point.labels)]
+            life.spans = merged([*life.spans, (point.time_ms, max(point.time_ms, next(later, LATEST_MS)))])
+
+    def _add_ends(self, kind: Kind, metric: StateMetric, begun: list[Point], missed: list[Point]) -> None:
+        """A slot is emptied once it has no series left, but not while its whole object is missing."""
+        standing: dict[tuple[Identity, tuple[str, ...]], set[SeriesId]] = defaultdict(set)
+        news = [*((point, False) for point in begun), *((point, True) for point in missed)]
+        for point, is_end in sorted(news, key=lambda each: (each[0].time_ms, each[1])):
+            identity, slot = _identity(kind, point.labels), _slot(metric, point.labels)
+            series, life = standing[identity, slot], self.lives[identity]
+            (series.discard if is_end else series.add)(point.series)
+            if not series and (time_ms := life.first_seen_ms(point.time_ms)):
+                life.facts.append(
+                    Fact(time_ms, slot, {}, 0)
+                )  # with no labels, so a series of that minute wins
 
 
-def _id_of(labels: dict[str, str]) -> _SeriesId:
-    return frozenset(labels.items())
+def _identity(kind: Kind, labels: dict[str, str]) -> Identity:
+    namespace = "" if kind.name in ("Node", "Namespace") else labels.get("namespace", "")
+    return Identity(
+        kind.name, namespace, labels.get(kind.name_label, ""), labels.get("uid", "") * (kind is POD)
+    )
 
 
-def _own_labels(metric: dict[str, str]) -> dict[str, str]:
-    """Unless told to honour labels, Prometheus puts its target's in their place and moves them aside."""
-    labels = {key: text for key, text in metric.items() if key != "__name__"}
-    moved = {
-        key.removeprefix("exported_"): text for key, text in labels.items() if key.startswith("exported_")
-    }
-    return labels | moved
+def _slot(metric: StateMetric, labels: dict[str, str]) -> tuple[str, ...]:
+    return metric.name, *(labels.get(key, "") for key in metric.by)

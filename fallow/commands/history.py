@@ -1,6 +1,7 @@
-"""Commands on what Prometheus remembers: `audit` and `backtest`."""
+"""Commands on what Prometheus remembers: `audit`, `backtest` and `prices --opencost`."""
 
 import gc
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec import to_builtins
 from msgspec.structs import replace
 from rich.console import Console
 
@@ -18,7 +20,7 @@ from connectors.recording.period import Period, choose_period
 from fallow.commands.ledger.options import new_adjustment, opened, publish_now
 from fallow.options import Config, End, Format, Output, Start, duration_option, echo_json, settings_of
 from fallow.process import run_until_signalled
-from schemas.settings.config import PrometheusSettings
+from schemas.settings.config import PrometheusSettings, Settings
 from schemas.settings.sections import check_url
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,12 @@ Since = Annotated[
         parser=duration_option, metavar="DURATION", help="How far back in Prometheus. By default, 7d."
     ),
 ]
+NoKubeconfig = Annotated[
+    bool, typer.Option("--no-kubeconfig", help="Do not ask the cluster for labels and owners.")
+]
+OpenCost = Annotated[
+    bool, typer.Option("--opencost", help="Take OpenCost's prices from Prometheus before list prices.")
+]
 
 
 if TYPE_CHECKING:
@@ -45,6 +53,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a week's records stay to the end, and 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+    from connectors.history.recording import Sources
     from fallow.backtest.candidates import Candidate
     from fallow.backtest.figures import Backtest
 
@@ -72,6 +81,12 @@ def prometheus_of(url: str | None, configured: PrometheusSettings | None) -> Pro
     return replace(configured, url=url, headers={}, token_file=None)
 
 
+def sources_of(url: str | None, settings: Settings, *, no_kubeconfig: bool, opencost: bool) -> "Sources":
+    from connectors.history.recording import Sources
+
+    return Sources(prometheus_of(url, settings.dcgm.prometheus), not no_kubeconfig, opencost)
+
+
 def period_of(start_ms: int | None, end_ms: int | None, since: Duration | None, settled_ms: int) -> Period:
     """It ends no later than the samples have had time to be stored."""
     latest_ms = floor_to(settled_ms, MINUTE_MS)
@@ -89,9 +104,8 @@ def audit(
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Where to write the report, ledger and events.")
     ] = Path("fallow-audit"),
-    no_kubeconfig: Annotated[
-        bool, typer.Option("--no-kubeconfig", help="Do not ask the cluster for labels and owners.")
-    ] = False,
+    no_kubeconfig: NoKubeconfig = False,
+    opencost: OpenCost = False,
     backfill: Annotated[
         bool, typer.Option("--backfill", help="Also book what the config's ledger lacks of the period.")
     ] = False,
@@ -110,15 +124,14 @@ def audit(
     if dry_run and not backfill:
         raise typer.BadParameter("it needs --backfill", param_hint="--dry-run")
     settings = settings_of(config)
-    prometheus = prometheus_of(url, settings.dcgm.prometheus)
-    period = period_of(start_ms, end_ms, since, now_ms() - prometheus.delay.ms)
+    sources = sources_of(url, settings, no_kubeconfig=no_kubeconfig, opencost=opencost)
+    period = period_of(start_ms, end_ms, since, now_ms() - sources.prometheus.delay.ms)
     out.mkdir(parents=True, exist_ok=True)  # so that a failure comes before the work
 
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     async def run(ledger: "Ledger | None") -> tuple[Summary, list[str]]:
-        reading = history_of(prometheus, period, settings, progress, ask_cluster=not no_kubeconfig)
-        async with reading as (history, source):
+        async with history_of(sources, period, settings, progress) as (history, source):
             summary = await auditing.audit(history, source, out, settings, progress)
             if ledger is None:
                 return summary, []
@@ -160,6 +173,8 @@ def backtest(
         list[Path] | None,
         typer.Option("--policies", metavar="FILE", help="A list of rules, or a config. May be repeated."),
     ] = None,
+    no_kubeconfig: NoKubeconfig = False,
+    opencost: OpenCost = False,
     config: Config = None,
     output: Output = Format.TEXT,
 ) -> None:
@@ -170,8 +185,10 @@ def backtest(
     from fallow.offline.pipeline import Source
     from fallow.progress import shown_progress
 
-    if folder and (url or since):
-        raise typer.BadParameter("a recording takes --from and --to, but not --prometheus or --since")
+    if folder and (url or since or opencost):
+        raise typer.BadParameter(
+            "a recording takes --from and --to, but not --prometheus or --since, nor --opencost"
+        )
     check_since(since, start_ms)
     settings, files = settings_of(config), files or []
     if not (folder or url or settings.dcgm.prometheus):
@@ -182,9 +199,9 @@ def backtest(
             source = Source(folder, start_ms, end_ms, [*files, *filter(None, [config])])
             answer = run_until_signalled(over_recording(source, compared, progress))
         else:
-            prometheus = prometheus_of(url, settings.dcgm.prometheus)
-            period = period_of(start_ms, end_ms, since, now_ms() - prometheus.delay.ms)
-            answer = run_until_signalled(_over_prometheus(prometheus, period, compared, progress))
+            sources = sources_of(url, settings, no_kubeconfig=no_kubeconfig, opencost=opencost)
+            period = period_of(start_ms, end_ms, since, now_ms() - sources.prometheus.delay.ms)
+            answer = run_until_signalled(_over_prometheus(sources, period, compared, progress))
     if answer is None:
         raise FallowError("interrupted.")
     if output is Format.JSON:
@@ -193,14 +210,38 @@ def backtest(
         print_backtest(answer, Console())
 
 
+def echo_opencost_rules(url: str | None, settings: Settings, output: Format) -> None:
+    from connectors.history.changes import Changes
+    from connectors.history.client import connect
+    from connectors.history.opencost import COST, price_rules
+
+    prometheus = prometheus_of(url, settings.dcgm.prometheus)
+    period = period_of(None, None, None, now_ms() - prometheus.delay.ms)
+
+    async def read() -> list[dict[str, object]]:
+        async with connect(settings.dcgm, prometheus) as client:
+            if rules := await price_rules(Changes(client, prometheus.match, period)):
+                return [{key: each for key, each in to_builtins(rule).items() if each} for rule in rules]
+            raise FallowError(
+                f"{client.name} has no {COST} of a GPU node with an instance type from {period}."
+            )
+
+    if (rules := run_until_signalled(read())) is None:
+        raise FallowError("interrupted.")
+    if output is Format.JSON:
+        echo_json({"prices": rules})
+    else:
+        typer.echo("\n".join(["prices:", *(f"  - {json.dumps(rule)}" for rule in rules)]))
+
+
 async def _over_prometheus(
-    prometheus: PrometheusSettings, period: Period, compared: "Sequence[Candidate]", progress: "Progress"
+    sources: "Sources", period: Period, compared: "Sequence[Candidate]", progress: "Progress"
 ) -> "Backtest":
     from fallow.backtest.run import over_recording
     from fallow.offline.audit import history_of
 
     labels = [key for each in compared for policy in each.settings.policies for key in policy.match.labels]
-    reading = history_of(prometheus, period, compared[0].settings, progress, labels=labels)
+    reading = history_of(sources, period, compared[0].settings, progress, labels=labels)
     async with reading as (history, source):
         answer = await over_recording(source, compared, progress)
     return replace(answer, source=history.source, history_lacks=history.lacks)

@@ -1,19 +1,27 @@
 """`fallow prices` and `fallow topics`: what the config comes to."""
 
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from common.times import LATEST_MS, format_time
 from common.words import printable
+from fallow.commands.history import Url, echo_opencost_rules
 from fallow.options import Config, Format, Kafka, Output, echo_json, settings_of
 
 if TYPE_CHECKING:
     from connectors.prices.rates import Rate
 
 
-def prices(config: Config = None, output: Output = Format.TEXT) -> None:
+def prices(
+    config: Config = None,
+    output: Output = Format.TEXT,
+    opencost: Annotated[
+        bool, typer.Option("--opencost", help="Instead, write rules from OpenCost's prices in Prometheus.")
+    ] = False,
+    url: Url = None,
+) -> None:
     """List the price rules and the rate cards' rows, in the order in which they are tried."""
     from rich.console import Console
 
@@ -23,6 +31,11 @@ def prices(config: Config = None, output: Output = Format.TEXT) -> None:
     from fallow.report.terminal import print_table
 
     settings = settings_of(config)
+    if opencost:
+        echo_opencost_rules(url, settings, output)
+        return
+    if url:
+        raise typer.BadParameter("it needs --opencost", param_hint="--prometheus")
     book = price_book(settings)
     rates = [*book.rules, *book.rows]
     if output is Format.JSON:

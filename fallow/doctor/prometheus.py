@@ -18,9 +18,10 @@ from connectors.dcgm.answers import Answer, parse_answer
 from connectors.dcgm.exporters import EXPORTERS
 from connectors.dcgm.prometheus_api import PrometheusApi, RefusedError
 from connectors.dcgm.vendors import VENDORS
+from connectors.history.changes import OF_A_TARGET
 from connectors.history.lacks import WITHOUT
+from connectors.history.opencost import COST
 from connectors.history.recording import NEEDED
-from connectors.history.state import OF_A_TARGET
 from fallow.doctor.checks import Check, ok, reason, sentence, shown
 from fallow.doctor.cluster import Look, awaited
 from fallow.doctor.samples import Sampled, check_samples, check_unread
@@ -38,6 +39,7 @@ _SCRAPE_EXPORTER = "dcgmExporter:\n  serviceMonitor: {enabled: true, interval: 1
 
 
 STATE_METRICS = "kube-state-metrics"
+OPENCOST = "prices.opencost"
 
 
 class InstantSeries(msgspec.Struct):
@@ -88,11 +90,13 @@ async def check_prometheus(
         except _ERRORS as error:
             return [_unreachable(url, error, api.proxy)]
         awaited_look = asyncio.create_task(awaited(look, patience))
-        dcgm, state = await asyncio.gather(
+        match = {key: text for key, text in prometheus.match.items() if key not in OF_A_TARGET}
+        dcgm, state, offer = await asyncio.gather(
             patience.guarded(NAME, _dcgm(store, settings, prometheus, awaited_look)),
-            patience.guarded(STATE_METRICS, check_state_metrics(store, prometheus.match)),
+            patience.guarded(STATE_METRICS, check_state_metrics(store, match)),
+            patience.guarded(OPENCOST, _offer_opencost(store, match)),
         )
-    return dcgm + state
+    return dcgm + state + offer
 
 
 def _unreachable(url: str, error: Exception, proxy: str | None) -> Check:
@@ -188,9 +192,13 @@ def _lag(age_ms: int, interval_ms: int, prometheus: PrometheusSettings) -> list[
     ]
 
 
+async def _offer_opencost(store: Store, match: dict[str, str]) -> list[Check]:
+    summary = "Prometheus has OpenCost's prices. `fallow prices --opencost` writes them as price rules."
+    return [ok(OPENCOST, summary)] if await store.series(f"topk(1, {COST}{selector(match)})") else []
+
+
 async def check_state_metrics(store: Store, match: dict[str, str]) -> list[Check]:
     """Only history needs it, so nothing here is a fault."""
-    match = {key: text for key, text in match.items() if key not in OF_A_TARGET}
     needed = [*NEEDED, "kube_node_status_allocatable"]
     # These others are absent where a cluster has no such object.
     useful = [name for name in WITHOUT if name.startswith("kube_pod_")]
@@ -211,7 +219,7 @@ async def check_state_metrics(store: Store, match: dict[str, str]) -> list[Check
             Check(
                 f"{STATE_METRICS}.labels",
                 "warning",
-                "It gives no node labels, so in history prices, teams and sharing are not known from labels.",
+                "It gives no node labels, so history has no teams, spot nodes or prices by your own labels.",
                 "In the Helm values of kube-state-metrics:",
                 'metricLabelsAllowlist: ["nodes=[*]", "namespaces=[*]", "pods=[*]"]',
             )

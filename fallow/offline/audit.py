@@ -8,25 +8,23 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from common.errors import FallowError
 from common.words import printable
-from connectors.history.recording import History, write_history
+from connectors.history.recording import History, Sources, write_history
 from connectors.recording.period import Period
 from fallow.offline.pipeline import Source, folded_here, unused_prices
 from fallow.offline.replay import write_outputs
 from fallow.report.summary import Summary
-from schemas.settings.config import PrometheusSettings, Settings
+from schemas.settings.config import Settings
 
 
 @asynccontextmanager
 async def history_of(
-    prometheus: PrometheusSettings,
+    sources: Sources,
     period: Period,
     settings: Settings,
     progress: Progress,
     *,
     labels: Collection[str] = (),
-    ask_cluster: bool = False,
 ) -> AsyncIterator[tuple[History, Source]]:
     """Until the context ends, the source can be folded any number of times, over any part of its period."""
 
@@ -35,9 +33,7 @@ async def history_of(
 
     with tempfile.TemporaryDirectory(prefix="fallow-history-") as name:
         folder = Path(name)
-        history = await write_history(
-            folder, settings, prometheus, period, labels=labels, ask_cluster=ask_cluster, begin=begin
-        )
+        history = await write_history(folder, settings, sources, period, labels=labels, begin=begin)
         yield history, Source(folder, *history.period, columns=history.columns)
 
 
@@ -47,11 +43,6 @@ async def audit(
     """Nothing in `out` is replaced unless the whole audit succeeds."""
     async with folded_here(source, settings, progress, abridged=True) as done:
         recording, counts = done.recording, done.recording.counts
-        if not recording.gpu_nodes:
-            raise FallowError(
-                f"{history.source} has no node with nvidia.com GPUs from {history.period}. "
-                "Check kube_node_status_allocatable, and dcgm.prometheus.match."
-            )
         notes = [f"Read from {history.source}. GPU samples: {counts.samples:,}.", *unused_prices(recording)]
         if counts.unplaced:
             notes.append(

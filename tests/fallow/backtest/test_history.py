@@ -17,7 +17,7 @@ from connectors.clock import Backoff, now_ms
 from connectors.dcgm.samples import Counts
 from connectors.history import client
 from connectors.history.keys import Keys, resource_name, sanitised
-from connectors.history.recording import write_history
+from connectors.history.recording import Sources, write_history
 from connectors.recording.columns import shelve
 from connectors.recording.period import Period
 from fallow.commands.history import period_of, prometheus_of
@@ -142,7 +142,15 @@ def arguments(folder, url, cluster, end=MINUTES):
         prices=[{"match": {"example.com/rateCard": "a"}, "gpu_hour": 60}],
         policies=[{"reclaim_after": "20m", "evict_bare_pods": True}],
     )
-    return "--config", config, "--prometheus", url, "--to", format_time(1000 * seconds(end))
+    return (
+        "--config",
+        config,
+        "--prometheus",
+        url,
+        "--no-kubeconfig",
+        "--to",
+        format_time(1000 * seconds(end)),
+    )
 
 
 def test_decisions_from_history(tmp_path, url):
@@ -218,7 +226,9 @@ async def written(folder, url, intervene=lambda *_: None, **options):
     folder.mkdir(exist_ok=True)
     async with aiohttp.ClientSession() as session, TestServer(app) as server:
         settings = PrometheusSettings(url=str(server.make_url("/")), match={"cluster": "full"}, **options)
-        history = await write_history(folder, Settings(), settings, Period(START_MS, 1000 * seconds(MINUTES)))
+        history = await write_history(
+            folder, Settings(), Sources(settings), Period(START_MS, 1000 * seconds(MINUTES))
+        )
     events = [json.loads(line) for line in (folder / "cluster.jsonl").read_text().splitlines()]
     with closing(sqlite3.connect(history.columns)) as db:
         (stored,) = db.execute("SELECT sum(samples) FROM pieces").fetchone()
@@ -238,8 +248,8 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
 
     def strict(request, query):
         assert request.headers["X-Scope-OrgID"] == "lab"
-        length, unit = re.findall(r"\[(\d+)(m?s)", query)[-1]
-        too_long = int(length) / (1000 if unit == "ms" else 1) > (600 if "DCGM" in query else 3000)
+        length, unit = re.findall(r"\[(\d+)(ms?)", query)[-1]
+        too_long = int(length) * (0.001 if unit == "ms" else 60) > (600 if "DCGM" in query else 3000)
         return web.Response(status=422) if too_long else next(outages, None)
 
     events, points = await written(tmp_path / "paged", url, strict, headers={"X-Scope-OrgID": "lab"})
@@ -250,7 +260,7 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
         own = (event for event in events if event["object"]["metadata"]["name"] == name)
         return sorted((minute_of(event["time"]), event["type"]) for event in own)
 
-    assert life("reused") == [(1, "ADDED"), (9.25, "DELETED"), (21, "ADDED")]
+    assert life("reused") == [(1, "ADDED"), (9.75, "DELETED"), (21, "ADDED")]
     assert life("n1") == life("gap") == [(1, "ADDED")]
     assert life("no-gpu") == []
 

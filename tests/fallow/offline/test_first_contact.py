@@ -63,7 +63,7 @@ def test_a_short_retention_and_a_low_limit_on_samples(scene, url):
     result = audit_of(scene, url, "whole", start=-7 * 24 * 60)
     assert result.minutes(team="vision") == {"idle": 2 * MINUTES}
     assert result.cost() == pytest.approx(2)
-    assert f"no DCGM samples before {at(0)}, so the period starts there" in result.printed
+    assert f"no GPU samples before {at(0)}, so the period starts there" in result.printed
     assert "--storage.tsdb.retention.time" in (result.folder / "report.html").read_text()
     assert b'code="422",handler="/api/v1/query"' in open_url(f"{url}/metrics").read()
 

@@ -8,6 +8,7 @@ import pytest
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
+from connectors.history.recording import Sources
 from connectors.recording.period import Period
 from fallow.config import load_settings
 from fallow.offline import node_columns
@@ -159,7 +160,9 @@ def test_a_history_can_be_folded_again_for_a_part_of_its_period(hard):
             return [each.value async for messages in read_topic(done.bus, topic) for each in messages]
 
     async def compare():
-        reading = history_of(PrometheusSettings(url=url), Period(ms(0), ms(MINUTES)), settings, progress)
+        reading = history_of(
+            Sources(PrometheusSettings(url=url)), Period(ms(0), ms(MINUTES)), settings, progress
+        )
         async with reading as (_, source):
             for part in {"start_ms": ms(32), "end_ms": ms(60)}, {"start_ms": ms(5), "end_ms": ms(30.5)}:
                 recorded = await idle_events(Source(scene.recording, **part))
