@@ -51,7 +51,10 @@ def write_config(folder, **settings):
 def eventually(look, what, patience_seconds=120):
     """Returns the first true result of `look()`. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + patience_seconds
-    while not (found := look()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.2)
-    return found
+    while True:
+        start = time.monotonic()
+        if found := look():
+            return found
+        assert start < deadline, f"gave up waiting for {what}"
+        # A costly look, such as a command, would otherwise take a core from what it waits for.
+        time.sleep(min(max(0.2, 3 * (time.monotonic() - start)), 2))
