@@ -13,6 +13,7 @@ from tests.support.kubernetes import run_control_plane
 from tests.support.postgresql import run_postgresql
 from tests.support.prometheus import run_prometheus
 from tests.support.scene import Scene
+from tests.support.schedule import FromBothEnds, put_waiting_files_first
 
 # At Python's 700, a seventh of a test's CPU goes on searching for cycles.
 gc.set_threshold(20_000)
@@ -79,5 +80,8 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """The live tests mostly wait for the clock, so they start first and others run beside them."""
-    items.sort(key=lambda item: not item.nodeid.startswith("tests/test_live.py"))
+    put_waiting_files_first(items)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return FromBothEnds(config, log) if config.option.dist == "loadfile" else None
