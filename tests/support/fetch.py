@@ -87,20 +87,12 @@ def prometheus():
 
 
 def promtool():
-    """From Debian's package, unpacked and not installed: conda-forge's build of Prometheus lacks it."""
+    """conda-forge's build of Prometheus lacks it. Debian's later releases have it in a package of its own."""
+    return _debian_programs("promtool", "?or(?exact-name(promtool),?exact-name(prometheus))") / "promtool"
 
-    def fetch(folder):
-        require("apt-get")
-        with TemporaryDirectory() as scratch:
-            # With package lists of its own, apt needs no root and changes nothing on the machine.
-            apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
-            run_to_end(*apt, "update")
-            # Later releases have it in a package of its own.
-            run_to_end(*apt, "download", "?or(?exact-name(promtool),?exact-name(prometheus))", cwd=scratch)
-            for package in Path(scratch).glob("*.deb"):
-                run_to_end("dpkg", "-x", package, folder)
 
-    return fetch_once("promtool", fetch) / "usr" / "bin" / "promtool"
+def victoria_metrics():
+    return _debian_programs("victoria-metrics", "victoria-metrics") / "victoria-metrics"
 
 
 def docker_compose():
@@ -120,6 +112,22 @@ def _conda_programs(package, version):
         )
 
     return fetch_once(f"{package}-{version}", fetch) / "bin"
+
+
+def _debian_programs(name, pattern):
+    """Unpacked, and not installed."""
+
+    def fetch(folder):
+        require("apt-get")
+        with TemporaryDirectory() as scratch:
+            # With package lists of its own, apt needs no root and changes nothing on the machine.
+            apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
+            run_to_end(*apt, "update")
+            run_to_end(*apt, "download", pattern, cwd=scratch)
+            for package in Path(scratch).glob("*.deb"):
+                run_to_end("dpkg", "-x", package, folder)
+
+    return fetch_once(name, fetch) / "usr" / "bin"
 
 
 def fetch_once(name, fetch):
