@@ -129,7 +129,7 @@ channels:
       ConsolidationStarted:
         name: fallow.consolidation.started
         contentType: application/cloudevents+json
-        summary: Karpenter has set out to remove the node.
+        summary: An autoscaler has set out to remove the node.
         payload:
           schemaFormat: application/schema+json;version=draft-07
           schema:

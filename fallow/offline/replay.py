@@ -153,7 +153,8 @@ async def _collect(
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
         async for value in _each_once(bus, topics.ledger):
-            ledger.take(decode(value))
+            ledger.take(message := decode(value))
+            summary.consolidations.launches.add(message)
         ledger.finish()
     async for value in _each_once(bus, topics.dead_letters):
         letters.add(msgspec.json.decode(value, type=DeadLetter))

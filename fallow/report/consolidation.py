@@ -1,10 +1,13 @@
 """Nodes that went, nodes that could go or cannot, and advice on consolidateAfter."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from fractions import Fraction
 
+from common.amounts import to_money
+from fallow.report.churn import Launches
 from fallow.report.table import Table
 from fallow.report.words import format_minute
 from schemas.events.consolidation import (
@@ -26,10 +29,11 @@ from schemas.events.consolidation import (
 
 @dataclass
 class Consolidations:
+    launches: Launches = field(default_factory=Launches)
     _outlooks: dict[str, ConsolidationCandidate | ConsolidationBlocked] = field(default_factory=dict)
     _under_way: set[str] = field(default_factory=set)  # attempts
-    _completed: dict[str, Disruption] = field(default_factory=dict)  # by attempt, as are the failed
-    _failed: dict[str, Disruption] = field(default_factory=dict)
+    _completed: dict[str, ConsolidationCompleted] = field(default_factory=dict)  # by attempt
+    _failed: dict[str, str] = field(default_factory=dict)  # the reason, by attempt
     _advice: dict[str, Advice] = field(default_factory=dict)  # by NodePool
 
     def add(self, event: ConsolidationEvent) -> None:
@@ -42,10 +46,10 @@ class Consolidations:
                 self._under_way.add(event.data.attempt)
             case ConsolidationCompleted():
                 self._under_way.discard(event.data.attempt)
-                self._completed[event.data.attempt] = event.data
+                self._completed[event.data.attempt] = event
             case ConsolidationFailed():
                 self._under_way.discard(event.data.attempt)
-                self._failed[event.data.attempt] = event.data
+                self._failed[event.data.attempt] = event.data.reason
             case ConsolidationAdvice():
                 self._advice[event.subject] = event.data
 
@@ -65,28 +69,31 @@ class Consolidations:
             for _, advice in sorted(self._advice.items())
             if advice.reason != "too_little_evidence"
         ]
-        if unknown := sum(each.saving_per_hour is None for each in self._completed.values()):
+        if unknown := sum(each.data.saving_per_hour is None for each in self._completed.values()):
             notes.append(f"Removed nodes that are in no saving, for want of a price: {unknown:,}.")
         if self._under_way:
-            notes.append(f"Nodes that Karpenter was still removing at the end: {len(self._under_way):,}.")
+            notes.append(f"Nodes that were still being removed at the end: {len(self._under_way):,}.")
         return notes
 
     def _removals(self) -> Table:
         completed: dict[str, list[Disruption]] = defaultdict(list)
-        failed: dict[str, list[Disruption]] = defaultdict(list)
-        for by_reason, attempts in ((completed, self._completed), (failed, self._failed)):
-            for each in attempts.values():
-                by_reason[each.reason].append(each)
-        rows = [
-            [reason, f"{len(completed[reason]):,}", f"{len(failed[reason]):,}", _saving(completed[reason])]
-            for reason in sorted(completed.keys() | failed.keys())
-        ]
-        columns = ["Reason", "Removed", "Failed", "Saving an hour"]
-        return Table("GPU nodes that Karpenter removed", columns, rows, 1)
+        for event in self._completed.values():
+            completed[event.data.reason].append(event.data)
+        failed, lasting = (
+            Counter(self._failed.values()),
+            self.launches.lasting_shares(self._completed.values()),
+        )
+        rows = []
+        for reason in sorted(completed.keys() | failed.keys()):
+            shares = [lasting[each.attempt] for each in completed[reason]]
+            counts = len(shares), failed[reason], sum(share < 1 for share in shares)
+            rows.append([reason, *(f"{count:,}" for count in counts), _saving(completed[reason], shares)])
+        columns = ["Reason", "Removed", "Failed", "Came back", "Saving an hour"]
+        return Table("GPU nodes that an autoscaler removed, and what that saves at the end", columns, rows, 1)
 
     def _candidates(self) -> Table:
         rows = [[each.node, each.reason, _expected(each), _saving([each])] for each in self.candidates()]
-        columns = ["Node", "Reason", "Karpenter acts (UTC)", "Saving an hour"]
+        columns = ["Node", "Reason", "Autoscaler acts (UTC)", "Saving an hour"]
         return Table("Nodes that could go, at the end", columns, rows, 3)
 
     def _blocked(self) -> Table:
@@ -117,12 +124,13 @@ class Consolidations:
         return sorted(outlooks, key=lambda each: (-Decimal(each.saving_per_hour or 0), each.node))
 
 
-def _saving(nodes: Sequence[Consolidation]) -> str:
+def _saving(nodes: Sequence[Consolidation], shares: Sequence[Fraction] = (Fraction(1),)) -> str:
+    """Each node's counts by its share."""
     priced = [each for each in nodes if each.saving_per_hour is not None]
     if not priced:
         return "unpriced" if nodes else "-"
-    total = sum((Decimal(each.saving_per_hour or 0) for each in priced), Decimal(0))
-    return _money(total, any(each.list_price for each in priced))
+    parts = (Fraction(each.saving_per_hour or 0) * share for each, share in zip(nodes, shares, strict=True))
+    return _money(Decimal(to_money(sum(parts, Fraction(0)))), any(each.list_price for each in priced))
 
 
 def _money(amount: Decimal, list_price: bool) -> str:

@@ -1,4 +1,4 @@
-"""Nodes that could go: those that Karpenter could remove, and any others that hardly worked."""
+"""Nodes that could go: an autoscaler's candidates, and any others that hardly worked."""
 
 from decimal import Decimal
 from math import ceil
@@ -13,9 +13,9 @@ from sinks.ledger.totals import Breakdown, Totals
 MOST_NEEDED_PERCENT = 5
 _MAY_BE_NEEDED: tuple[State, ...] = ("busy", "standby", "unmeasured", "stranded")
 _CANDIDATES = {
-    "empty": "Empty at the end, so Karpenter can remove it",
-    "idle": "Only idle pods keep Karpenter from removing it",
-    "underutilized": "Its pods would fit on other nodes",
+    "empty": "Empty at the end",
+    "idle": "Only idle pods keep it",
+    "underutilized": "Its pods could run elsewhere",
 }
 _MOSTLY: dict[State, str] = {
     "free": "Mostly free",
@@ -31,7 +31,7 @@ class SpareNode(NamedTuple):
 
 
 def spare_nodes(summary: Summary) -> list[SpareNode]:
-    """The dearest first. One that Karpenter is known to be kept from removing is not among them."""
+    """The dearest first. One that an autoscaler is kept from removing is not among them."""
     totals, (start_ms, end_ms) = summary.totals, summary.period
     long_enough_ms = min(DAY_MS, (end_ms - start_ms) // 2)  # a new node has had no chance to work
     reasons = {
@@ -39,9 +39,11 @@ def spare_nodes(summary: Summary) -> list[SpareNode]:
         for node, (since_ms, until_ms) in totals.node_spans_ms.items()
         if until_ms >= end_ms and until_ms - since_ms >= long_enough_ms and _hardly_worked(totals.nodes[node])
     }
-    reasons |= {each.node: _CANDIDATES[each.reason] for each in summary.consolidations.candidates()}
-    for blocked in summary.consolidations.blocked():
-        reasons.pop(blocked.node, None)
+    # Nobody gives up a node of a fixed pool for what its last minute was like.
+    candidates, blocked = summary.consolidations.candidates(), summary.consolidations.blocked()
+    reasons |= {each.node: _CANDIDATES[each.reason] for each in candidates if each.autoscaler}
+    for node in (each.node for each in blocked if each.autoscaler):
+        reasons.pop(node, None)
     names = sorted(reasons, key=lambda node: (-summary.spend.weight(totals.nodes[node].total), node))
     parts = [(node, totals.nodes[node].total) for node in names]
     whole = Line.sum("", [Line.of(*part) for part in parts])

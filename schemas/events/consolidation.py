@@ -9,6 +9,8 @@ from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
 from schemas.records.karpenter import Decision
 
+KARPENTER = "Karpenter"
+
 BlockerKind = Literal["Pod", "PodDisruptionBudget", "NodePool", "Node", "NodeClaim"]
 # In the order in which blockers are listed: what would hold even an empty node comes first.
 Why = Literal[
@@ -21,6 +23,10 @@ Why = Literal[
     "budget_used",
     "no_disruptions_allowed",
     "overlapping",
+    "on_completion",
+    "no_controller",
+    "local_storage",
+    "system_pod",
     "cpu_only",
     "standby",
     "idle",
@@ -65,9 +71,10 @@ class Outlook(AboutNode):
 
     policy: str | None  # null, like the next two, if the NodePool was not seen
     consolidate_after: str | None
-    expected_at: Timestamp | None  # the earliest that Karpenter acts if nothing changes
+    expected_at: Timestamp | None  # the earliest that the autoscaler acts if nothing changes
     destinations: list[str]  # the nodes that have room for an underutilized node's pods
     karpenter_says: str | None  # its latest DisruptionBlocked or Unconsolidatable Event
+    autoscaler: str | None = None  # null for a node that none is known to look after
 
 
 class Successor(Struct):
@@ -85,6 +92,7 @@ class Disruption(AboutNode):
     decision: Decision | None
     replacements: list[Successor]  # of the whole command
     error: str | None
+    autoscaler: str | None = None
 
 
 class Advice(Consolidation):
@@ -121,7 +129,7 @@ class ConsolidationCleared(CloudEvent, tag="fallow.consolidation.cleared"):
 
 
 class ConsolidationStarted(CloudEvent, tag="fallow.consolidation.started"):
-    """Karpenter has set out to remove the node."""
+    """An autoscaler has set out to remove the node."""
 
     data: Disruption
 

@@ -1,22 +1,14 @@
 """When a NodePool's disruption budgets let Karpenter take a node."""
 
-import re
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from croniter import croniter
-
-from common.times import LATEST_MS, MINUTE_MS, SECOND_MS, floor_to, format_time
+from common.times import LATEST_MS, MINUTE_MS, floor_to, format_time
 from schemas.events.consolidation import Blocker, Why
 from schemas.records.objects import NodeBudget, NodeInfo, NodePool
 from schemas.records.scheduling import UNREADY_TAINTS
+from streams.folds.consolidation.schedules import next_hit_ms, parse_schedule
 
-# What Karpenter accepts. croniter knows more, such as a random field.
-_VALUE = r"(\d+|[a-z]{3})"
-_TERM = rf"([*?]|{_VALUE}(-{_VALUE})?)(/\d+)?"
-_FIELD = rf"{_TERM}(,{_TERM})*"
-_SCHEDULE = re.compile(rf"@(annually|yearly|monthly|weekly|daily|midnight|hourly)|{_FIELD}(\s+{_FIELD}){{4}}")
 _MOST_WINDOWS = 200  # that are followed, one after another, to find when they end
 
 
@@ -39,7 +31,7 @@ class Budgets:
         )
         self._shut: list[_Shut] = []
         for budget in pool.budgets:
-            if budget.schedule and _next_hit_ms(budget.schedule, now_ms) is None:
+            if budget.schedule and parse_schedule(budget.schedule) is None:
                 self._shut.append(_Shut(NodeBudget("0"), "invalid_budget"))
             elif (allowed := _allowed(budget, max(len(initialized), 1))) <= unready:
                 self._shut.append(_Shut(budget, "budget_used" if allowed else "zero_budget"))
@@ -52,7 +44,7 @@ class Budgets:
         edges_ms = [LATEST_MS]
         for budget, _ in self._shut:
             if budget.schedule:
-                edges_ms.append(_next_hit_ms(budget.schedule, self._now_ms) or LATEST_MS)
+                edges_ms.append(next_hit_ms(budget.schedule, self._now_ms) or LATEST_MS)
                 edges_ms.append(_active_until_ms(budget, self._now_ms) or LATEST_MS)
         return min(edges_ms)
 
@@ -104,17 +96,7 @@ def _active_until_ms(budget: NodeBudget, at_ms: int) -> int | None:
     """The end of the first window that holds that time. A later one may overlap it."""
     if not budget.schedule:
         return LATEST_MS
-    hit_ms = _next_hit_ms(budget.schedule, max(at_ms - budget.duration_ms, MINUTE_MS))
-    return hit_ms + budget.duration_ms if hit_ms is not None and hit_ms <= at_ms else None
-
-
-@lru_cache(maxsize=4096)
-def _next_hit_ms(schedule: str, after_ms: int) -> int | None:
-    """In UTC. None if the schedule is not valid."""
-    schedule = schedule.strip().lower()
-    if not _SCHEDULE.fullmatch(schedule):
-        return None
-    try:
-        return round(croniter(schedule.replace("?", "*"), after_ms // SECOND_MS).get_next(float)) * SECOND_MS
-    except (ValueError, OverflowError):
-        return None
+    hit_ms = next_hit_ms(budget.schedule, max(at_ms - budget.duration_ms, MINUTE_MS))
+    if hit_ms is None:  # Karpenter takes that for a hit long ago, and the window for open
+        return LATEST_MS
+    return hit_ms + budget.duration_ms if hit_ms <= at_ms else None

@@ -1,4 +1,4 @@
-"""Gathers Karpenter's log, NodeClaims, taints and Events into attempts, so that each is known once.
+"""Gathers taints, Events, NodeClaims and Karpenter's log into attempts, so that each is known once.
 
 There may be no log. It and the objects lag each other, so evidence goes to the attempt that was under way at
 its own time.
@@ -11,15 +11,18 @@ from typing import Literal
 from msgspec import Struct
 
 from common.times import DAY_MS, MINUTE_MS, SECOND_MS, Duration
+from schemas.events.consolidation import KARPENTER
 from schemas.records.karpenter import REASONS, Decision, KarpenterLine
 from schemas.records.objects import NodeClaim, NodeInfo, Notice
-from schemas.records.scheduling import DISRUPTED_TAINTS
-from streams.cluster.state import Transition
+from schemas.records.scheduling import DRAIN_TAINTS, UNREADY_TAINTS
+from streams.cluster.pod_index import PodIndex
+from streams.cluster.state import Cluster, Transition
 from streams.folds.consolidation.machines import Attempt, Machine
 from streams.folds.consolidation.node_identity import SKEW_MS, NodeIdentities
 
 INTERRUPTED = "interrupted"  # by a message of a kind that is not known
 EXPIRED = "expired"
+UNREADY = "unready"  # a group is also cleared of nodes that have died, such as preempted ones
 
 _INTERRUPTIONS = {"SpotInterrupted": "spot_interrupted", "TerminatingOnInterruption": INTERRUPTED}
 _DISRUPTING = re.compile(r"disrupting \w+: (\w+)(?:/(delete|replace))?")
@@ -37,7 +40,7 @@ _VAGUE = ("", "consolidation", UNKNOWN)
 class ObjectEvidence(Struct, kw_only=True, omit_defaults=True):
     """It names its node or its claim."""
 
-    kind: Literal["disrupting", "unmarked", "forced", "leaving"]
+    kind: Literal["disrupting", "unmarked", "failed", "forced", "leaving"]
     at_ms: int
     node: str = ""
     uid: str = ""
@@ -45,6 +48,8 @@ class ObjectEvidence(Struct, kw_only=True, omit_defaults=True):
     mark: str = ""  # what is on the object for as long as the attempt lasts
     reason: str = ""
     decision: Decision | None = None
+    autoscaler: str = KARPENTER
+    error: str = ""
 
 
 def evidence_of_change(transition: Transition) -> Iterator[ObjectEvidence]:
@@ -56,7 +61,13 @@ def evidence_of_change(transition: Transition) -> Iterator[ObjectEvidence]:
 
 
 def evidence_of_notice(notice: Notice) -> ObjectEvidence | None:
-    if notice.reason in _INTERRUPTIONS:
+    if (removal := notice.removal) and removal.has_failed:
+        evidence = ObjectEvidence(kind="failed", at_ms=notice.happened_ms, error=notice.message)
+    elif removal:
+        evidence = ObjectEvidence(
+            kind="disrupting", at_ms=notice.happened_ms, reason=removal.reason, autoscaler=removal.autoscaler
+        )
+    elif notice.reason in _INTERRUPTIONS:
         evidence = ObjectEvidence(
             kind="forced", at_ms=notice.happened_ms, reason=_INTERRUPTIONS[notice.reason]
         )
@@ -76,6 +87,18 @@ def subject_of(notice: Notice) -> tuple[str, str]:
     return notice.name if notice.kind == "Node" else "", notice.name if notice.kind == "NodeClaim" else ""
 
 
+def likely_reason(machine: Machine, attempt: Attempt, cluster: Cluster) -> str:
+    """Karpenter looks for empty nodes, then for drifted ones, and then for underutilized ones."""
+    if attempt.autoscaler != KARPENTER:
+        pods = cluster.view(PodIndex).on_node.get(machine.name, {}).values()
+        had_pods = machine.pod_went_ms > attempt.started_ms or not all(pod.is_daemon for pod in pods)
+        return "underutilized" if had_pods else "empty"
+    if 0 < machine.empty_ms <= attempt.started_ms:
+        return "empty"
+    claim = cluster.node_claims.get(machine.claim)
+    return UNKNOWN if claim is None else "drifted" if "Drifted" in claim.conditions else "underutilized"
+
+
 def _of_host(before: NodeInfo | None, host: NodeInfo) -> Iterator[ObjectEvidence]:
     at_ms, was_tainted = host.time_ms, before is not None and _is_tainted(before)
     if host.deleting:  # any deletion taints the node, so the taint then says nothing
@@ -83,7 +106,11 @@ def _of_host(before: NodeInfo | None, host: NodeInfo) -> Iterator[ObjectEvidence
             yield ObjectEvidence(kind="leaving", at_ms=at_ms, node=host.name, uid=host.uid)
     elif _is_tainted(host) != was_tainted:
         kind: Literal["unmarked", "disrupting"] = "unmarked" if was_tainted else "disrupting"
-        yield ObjectEvidence(kind=kind, at_ms=at_ms, node=host.name, uid=host.uid, mark="taint")
+        evidence = ObjectEvidence(kind=kind, at_ms=at_ms, node=host.name, uid=host.uid, mark="taint")
+        if host.group and host.group.autoscaler:
+            evidence.autoscaler = host.group.autoscaler
+            evidence.reason = UNREADY if any(taint.key in UNREADY_TAINTS for taint in host.taints) else ""
+        yield evidence
 
 
 def _of_claim(before: NodeClaim | None, claim: NodeClaim) -> Iterator[ObjectEvidence]:
@@ -104,7 +131,7 @@ def _of_claim(before: NodeClaim | None, claim: NodeClaim) -> Iterator[ObjectEvid
 
 
 def _is_tainted(host: NodeInfo) -> bool:
-    return any(taint.key in DISRUPTED_TAINTS for taint in host.taints)
+    return any(taint.key in DRAIN_TAINTS for taint in host.taints)
 
 
 class Disruptions:
@@ -119,6 +146,7 @@ class Disruptions:
             for machine in identities.machines()
             if machine.attempts
             and (attempt := machine.open_attempt)
+            and attempt.autoscaler == KARPENTER
             and not attempt.decided_ms
             and attempt.noticed_ms >= end_ms - MINUTE_MS
         }
@@ -141,7 +169,11 @@ class Disruptions:
             case "leaving":
                 machine.leaving_ms = machine.leaving_ms or evidence.at_ms
             case "unmarked" if (attempt := machine.open_attempt) and evidence.mark in attempt.marks:
-                _fail(machine, attempt, evidence.at_ms, "")
+                if machine.gone_ms != evidence.at_ms:  # a deletion may come with an earlier state of its node
+                    _fail(machine, attempt, evidence.at_ms, "")
+            case "failed" if attempt := _under_way(machine, evidence.at_ms - SKEW_MS):
+                if attempt.started_ms <= evidence.at_ms + SKEW_MS:
+                    _fail(machine, attempt, evidence.at_ms, evidence.error)
         return True
 
     def take_line(self, line: KarpenterLine) -> ObjectEvidence | None:
@@ -186,16 +218,21 @@ class Disruptions:
             if evidence.mark == "taint" and 0 < machine.leaving_ms <= evidence.at_ms:
                 return
             attempt = self._begin(machine, evidence.at_ms, evidence.reason)
-            for other in self._commands.values():
-                if abs(other.started_ms - evidence.at_ms) <= SKEW_MS and _agree(
-                    other.reason, evidence.reason
-                ):
-                    attempt.command = other.command
-            self._commands.setdefault(attempt.command, attempt)
+            attempt.autoscaler = evidence.autoscaler
+            if attempt.autoscaler == KARPENTER:
+                self._join_command(attempt)
+            else:  # nothing is launched in place of a group's node
+                attempt.decision = "delete"
         _refine(attempt, evidence.reason)
         attempt.decision = attempt.decision or evidence.decision
         if evidence.mark and evidence.mark not in attempt.marks:
             attempt.marks.append(evidence.mark)
+
+    def _join_command(self, attempt: Attempt) -> None:
+        for other in self._commands.values():
+            if abs(other.started_ms - attempt.started_ms) <= SKEW_MS and _agree(other.reason, attempt.reason):
+                attempt.command = other.command
+        self._commands.setdefault(attempt.command, attempt)
 
     def _forced(self, machine: Machine, reason: str, at_ms: int) -> None:
         attempt = machine.open_attempt

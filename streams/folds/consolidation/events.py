@@ -8,6 +8,7 @@ from common.ids import derive_id
 from common.times import LATEST_MS, MINUTE_MS, format_time
 from schemas.events.cloudevents import envelope
 from schemas.events.consolidation import (
+    KARPENTER,
     AboutNode,
     Advice,
     ConsolidationAdvice,
@@ -22,7 +23,6 @@ from schemas.events.consolidation import (
     Outlook,
 )
 from streams.folds.consolidation import wording
-from streams.folds.consolidation.disruptions import UNKNOWN
 from streams.folds.consolidation.machines import Attempt, Machine, Settlement, Told
 from streams.folds.consolidation.settlements import Settler
 from streams.folds.consolidation.verdicts import Judgement
@@ -43,9 +43,9 @@ class EventWriter:
 
     def outlook(self, judgement: Judgement) -> Iterator[ConsolidationEvent]:
         """Nothing, if the last event about the node will still do."""
-        verdict, judged, remark, expected_ms, destinations = judgement
+        verdict, judged, remark, expected_ms, destinations, is_replaceable = judgement
         machine, avoidable = judged.machine, judged.machine.avoidable_per_hour
-        saving = None if avoidable is None else to_money(avoidable)
+        saving = None if avoidable is None or is_replaceable else to_money(avoidable)
         told = Told(verdict, self._end_ms, saving, wording.setting_of(judged.pool), expected_ms)
         if machine.told and (due_ms := _retell_ms(machine.told, told)) > self._end_ms:
             self.held_until_ms = min(self.held_until_ms, due_ms)
@@ -62,6 +62,7 @@ class EventWriter:
             expected_at=None if expected_ms is None else format_time(expected_ms),
             destinations=list(destinations),
             karpenter_says=remark.message if remark else None,
+            autoscaler=(judged.group.autoscaler or None) if judged.group else KARPENTER,
         )
         kind = ConsolidationBlocked if verdict.blocked else ConsolidationCandidate
         yield kind(**self._head(kind, machine.uid, machine.name), data=data)
@@ -80,14 +81,14 @@ class EventWriter:
         return ConsolidationCleared(**self._head(ConsolidationCleared, machine.uid, machine.name), data=data)
 
     def progress(
-        self, machine: Machine, attempt: Attempt, settler: Settler, drifted: bool | None
+        self, machine: Machine, attempt: Attempt, settler: Settler, likely_reason: str
     ) -> Iterator[ConsolidationEvent]:
-        """What is new of one attempt. `drifted` is what the node's claim says, if it has one."""
+        """What is new of one attempt."""
         is_over = attempt.failed_ms or machine.gone_ms
         if not attempt.reason:
             if attempt.noticed_ms == self._end_ms and not (is_over or attempt.decided_ms):
                 return  # a taint gives no reason, but an Event or a line may follow in a moment
-            attempt.reason = _likely_reason(machine, attempt, drifted)
+            attempt.reason = likely_reason
         if not attempt.start_told:
             attempt.start_told, settlement = True, settler.settle(machine, attempt)
             summary = wording.started(machine, attempt, settlement)
@@ -131,6 +132,7 @@ class EventWriter:
             decision=attempt.decision or ("replace" if settlement.replacements else None),
             replacements=settlement.replacements,
             error=(attempt.error or None) if kind is ConsolidationFailed else None,
+            autoscaler=attempt.autoscaler,
         )
         return kind(**self._head(kind, data.attempt, machine.name), data=data)
 
@@ -146,18 +148,12 @@ def _retell_ms(last: Told, now: Told) -> int:
         return now.at_ms
     if last.expected_ms is None or now.expected_ms is None:
         return LATEST_MS if last.expected_ms == now.expected_ms else now.at_ms
-    # A time that has passed means "at any moment", and goes on meaning that.
+    # A time that has passed means "at any moment", and goes on meaning that until a later one is known.
     later_ms = now.expected_ms - max(last.expected_ms, now.at_ms)
-    if abs(later_ms) < MINUTE_MS:
-        return LATEST_MS
-    return last.at_ms + _PUT_OFF_EVERY_MS if later_ms > 0 else now.at_ms
-
-
-def _likely_reason(machine: Machine, attempt: Attempt, drifted: bool | None) -> str:
-    """Karpenter looks for empty nodes, then for drifted ones, and then for underutilized ones."""
-    if 0 < machine.empty_ms <= attempt.started_ms:
-        return "empty"
-    return UNKNOWN if drifted is None else "drifted" if drifted else "underutilized"
+    if later_ms <= 0:
+        return now.at_ms if later_ms <= -MINUTE_MS else LATEST_MS
+    put_off_ms = last.at_ms + _PUT_OFF_EVERY_MS if later_ms >= MINUTE_MS else LATEST_MS
+    return min(last.expected_ms, put_off_ms)
 
 
 def _about(machine: Machine, since_ms: int) -> dict[str, Any]:
@@ -166,7 +162,7 @@ def _about(machine: Machine, since_ms: int) -> dict[str, Any]:
         "node": machine.name,
         "node_uid": machine.uid or None,
         "node_claim": machine.claim or None,
-        "node_pool": machine.pool or None,
+        "node_pool": machine.pool or machine.group or None,
         "instance_type": machine.instance_type or None,
         "capacity_type": machine.capacity_type or None,
         "gpus": machine.cards,

@@ -16,7 +16,7 @@ from schemas.events.ledger import LedgerSaving
 from schemas.records.fleet import RelayRecord
 from schemas.records.karpenter import KarpenterLine
 from schemas.records.lifecycle import Change, Stop
-from schemas.records.objects import Notice, Reported
+from schemas.records.objects import DisruptionBudget, Notice, Reported
 from streams.cluster.state import Cluster, in_order
 from streams.folds.consolidation.advice import Waits
 from streams.folds.consolidation.disruptions import (
@@ -24,6 +24,7 @@ from streams.folds.consolidation.disruptions import (
     ObjectEvidence,
     evidence_of_change,
     evidence_of_notice,
+    likely_reason,
     subject_of,
 )
 from streams.folds.consolidation.events import EventWriter
@@ -50,6 +51,7 @@ class ConsolidationFold(Struct):
     savings: SavingsFold = field(default_factory=SavingsFold)
     unplaced: list[ObjectEvidence] = []  # of machines that are not known yet
     judged_until_ms: int = 0  # the verdicts hold until then, unless a record comes
+    sees_budgets: bool = False  # a PodDisruptionBudget has been seen, so one that is missing does not exist
 
     def next_minute_ms(self, from_ms: int) -> int:
         if self.cluster.rules is None:
@@ -119,6 +121,7 @@ class ConsolidationFold(Struct):
                 self.identities.follow(transition)
                 shown += evidence_of_change(transition)
                 facts += facts_of_change(transition)
+                self.sees_budgets |= isinstance(transition.after or transition.before, DisruptionBudget)
         self.identities.link_claims(self.cluster)
         for notice in (change for change in changes if isinstance(change, Notice)):
             shown += self._note(notice)
@@ -161,10 +164,10 @@ class ConsolidationFold(Struct):
         for machine, attempt in members:
             if attempt.outcome_told:
                 continue
-            claim = self.cluster.node_claims.get(machine.claim)
-            drifted = "Drifted" in claim.conditions if claim else None
             start_told = attempt.start_told
-            told = [*publisher.progress(machine, attempt, settler, drifted)]
+            told = [
+                *publisher.progress(machine, attempt, settler, likely_reason(machine, attempt, self.cluster))
+            ]
             # A node with no GPUs is followed only because it may share a replacement with one that has.
             if machine.cards == 0:
                 attempt.start_told = start_told  # its GPUs may yet show
@@ -180,7 +183,7 @@ class ConsolidationFold(Struct):
         self, judged_nodes: list[JudgedNode], publisher: EventWriter, end_ms: int
     ) -> tuple[list[ConsolidationEvent], list[ConsolidationEvent]]:
         """Returns the events of verdicts that have ended, and those of new ones."""
-        judge = Judge(self.cluster, judged_nodes, end_ms)
+        judge = Judge(self.cluster, judged_nodes, end_ms, sees_budgets=self.sees_budgets)
         judgements = judge.judgements()
         cleared = [
             publisher.cleared(machine, machine.told)

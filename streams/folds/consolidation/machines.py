@@ -4,7 +4,7 @@ from fractions import Fraction
 
 from msgspec import Struct
 
-from schemas.events.consolidation import Blocker, Successor
+from schemas.events.consolidation import KARPENTER, Blocker, Successor
 from schemas.records.karpenter import Decision, Replacement
 from schemas.records.prices import Price
 
@@ -56,6 +56,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     started_ms: int
     noticed_ms: int  # the end of the minute in which the fold learnt of it
     command: str  # shared by the nodes that go together
+    autoscaler: str = KARPENTER
     reason: str = ""
     decision: Decision | None = None
     decided_ms: int = 0  # the time of its line in the log, which gives the next three
@@ -100,6 +101,7 @@ class Machine(Known, kw_only=True):
     named_ms: int = 0  # from when the name means this machine
     uid: str = ""  # of its Node, if that was seen
     claim: str = ""
+    group: str = ""  # the name of its node group, where it has no NodePool
     expires_ms: int = 0
     pod_came_ms: int = 0
     pod_went_ms: int = 0

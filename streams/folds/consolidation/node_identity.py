@@ -32,7 +32,7 @@ class NodeIdentities(Struct):
         return chain.from_iterable(self.lives.values())
 
     def going(self) -> list[Machine]:
-        """Those that are going or gone, and those that Karpenter has lately tried to remove."""
+        """Those that are going or gone, and those that an autoscaler has lately tried to remove."""
         return [each for each in self.machines() if each.attempts or each.leaving_ms or each.gone_ms]
 
     def living(self, name: str) -> Machine | None:
@@ -139,6 +139,7 @@ class NodeIdentities(Struct):
         machine.uid, machine.created_ms, machine.price = host.uid, host.created_ms, host.price
         machine.named_ms = min(machine.named_ms, host.created_ms) if host.created_ms else machine.named_ms
         machine.fill_from(_labelled(host.name, host.labels, host.provider_id))
+        machine.group = host.group.name if host.group else ""
         machine.cards = host.cards or machine.cards or 0
 
     def _see_claim(self, seen: NodeClaim) -> None:

@@ -1,6 +1,7 @@
 """What a node's pods mean for its removal. It is worked out again only when one of them changes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from schemas.records.objects import BoundPod, NodePool
 from streams.cluster.pod_index import PodIndex
@@ -8,13 +9,17 @@ from streams.cluster.state import Cluster, Transition
 from streams.folds.consolidation.repacking import Move, moves_of
 
 
-class NodePods(NamedTuple):
+@dataclass
+class NodePods:
     pods: list[BoundPod]  # by name
     keepers: list[BoundPod]  # the pods that keep the node from being empty
-    gpu_uids: set[str]  # of the pods that ask for GPUs
+    gpu_uids: set[str]  # of the pods that hold GPUs
     keepers_gpus: int
     has_protection: bool  # some pod has been marked do-not-disrupt
-    moves: list[Move] | None
+
+    @cached_property
+    def moves(self) -> list[Move] | None:
+        return moves_of(self.keepers)
 
 
 class NodePodsView:
@@ -36,15 +41,23 @@ class NodePodsView:
         # Only a Karpenter that knows this policy overlooks pods that cost nothing to evict.
         overlooks = any(pool.policy == "Balanced" for pool in self._cluster.node_pools.values())
         pods = [pod for _, pod in sorted(self._cluster.view(PodIndex).on_node.get(node, {}).items())]
-        keepers = [pod for pod in pods if _keeps(pod) and not (overlooks and _is_weightless(pod))]
+        keepers = [pod for pod in pods if _keeps(pod)]
+        if self._cluster.hosts[node].group:
+            keepers = [pod for pod in keepers if holds_gpus(pod) or not pod.expendable]
+        elif overlooks:
+            keepers = [pod for pod in keepers if holds_gpus(pod) or not _is_weightless(pod)]
         return NodePods(
             pods,
             keepers,
-            gpu_uids={pod.uid for pod in pods if pod.needs.gpus},
+            gpu_uids={pod.uid for pod in pods if holds_gpus(pod)},
             keepers_gpus=sum(pod.needs.gpus for pod in keepers),
             has_protection=any(pod.do_not_disrupt_until_ms for pod in pods),
-            moves=moves_of(keepers),
         )
+
+
+def holds_gpus(pod: BoundPod) -> bool:
+    """A pod with a fraction of a card may ask for no GPU resource."""
+    return bool(pod.ownership or pod.needs.gpus)
 
 
 def _keeps(pod: BoundPod) -> bool:
@@ -53,4 +66,4 @@ def _keeps(pod: BoundPod) -> bool:
 
 def _is_weightless(pod: BoundPod) -> bool:
     """Karpenter's eviction cost is 1 + deletion cost / 2^27 + priority / 2^25."""
-    return not pod.needs.gpus and 2**27 + pod.deletion_cost + 4 * pod.priority <= 0
+    return 2**27 + pod.deletion_cost + 4 * pod.priority <= 0

@@ -1,24 +1,32 @@
-"""Judges each of Karpenter's GPU nodes: a candidate for removal, blocked, or neither."""
+"""Judges each GPU node: a candidate for removal, blocked, or neither.
 
+A node is Karpenter's, or else goes by the rules of its group.
+"""
+
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from common.times import LATEST_MS, MINUTE_MS
 from schemas.events.consolidation import Blocker, Why
+from schemas.records.node_groups import NodeGroup
 from schemas.records.objects import BoundPod, NodeClaim, NodeInfo, NodePool
+from schemas.records.scheduling import UNREADY_TAINTS, is_gpu
 from streams.cluster.state import Cluster
 from streams.folds.consolidation import blockers
 from streams.folds.consolidation.budgets import Budgets
 from streams.folds.consolidation.machines import Machine, NodeVerdict, Remark
 from streams.folds.consolidation.node_identity import NodeIdentities
-from streams.folds.consolidation.node_pods import NodePods, NodePodsView
+from streams.folds.consolidation.node_pods import NodePods, NodePodsView, holds_gpus
 from streams.folds.consolidation.repacking import Repacking
 from streams.placement.capacity import CapacityCache
 
 BOOT_MS = 15 * MINUTE_MS  # Karpenter's own limit for a node to register
 REMARK_MS = 20 * MINUTE_MS  # Karpenter repeats one that still holds at least every 15
 _UNDERUTILIZED = NodeVerdict(False, "underutilized")
+# The labels by which a pod asks for this machine, or for one with GPUs.
+_OF_MACHINE = re.compile(r"hostname$|metadata\.name$|instance-(type|family|category)$|gpu|accelerator")
 
 
 class JudgedNode(NamedTuple):
@@ -29,6 +37,7 @@ class JudgedNode(NamedTuple):
     claim: NodeClaim | None
     pool: NodePool | None
     node_pods: NodePods
+    group: NodeGroup | None
     is_initialized: bool
 
     @property
@@ -38,6 +47,12 @@ class JudgedNode(NamedTuple):
         said_ms = (claim.last_pod_event_ms or claim.conditions.get("Initialized", 0)) if claim else 0
         return max(said_ms, self.machine.pod_event_ms, self.host.created_ms)
 
+    @property
+    def rested_ms(self) -> int:
+        """From when Karpenter may take its pods away, or bring it those of another node."""
+        wait_ms = self.pool and self.pool.consolidate_after_ms
+        return min(self.quiet_ms + wait_ms, LATEST_MS - 1) if wait_ms else 0
+
 
 class Judgement(NamedTuple):
     verdict: NodeVerdict
@@ -45,32 +60,32 @@ class Judgement(NamedTuple):
     remark: Remark | None
     expected_ms: int | None = None
     destinations: tuple[str, ...] = ()
+    is_replaceable: bool = False  # its pods would go to a cheaper node, which is yet to be chosen
 
 
 def nodes_to_judge(cluster: Cluster, identities: NodeIdentities) -> list[JudgedNode]:
-    if not any(machine.cards for machine in identities.machines() if machine.pool or machine.claim):
-        return []
     node_pods_view, claims, pools = cluster.view(NodePodsView), cluster.node_claims, cluster.node_pools
     judged_nodes = []
     for name in sorted(cluster.hosts):
         if machine := identities.living(name):
             host, claim = cluster.hosts[name], claims.get(machine.claim)
+            group = None if machine.is_managed else host.group
             is_initialized = host.labels.get("karpenter.sh/initialized") == "true" or (
                 claim is not None and "Initialized" in claim.conditions
             )
-            judged_nodes.append(
-                JudgedNode(
-                    machine, host, claim, pools.get(machine.pool), node_pods_view.of(name), is_initialized
-                )
-            )
+            pool, node_pods = pools.get(machine.pool), node_pods_view.of(name)
+            judged_nodes.append(JudgedNode(machine, host, claim, pool, node_pods, group, is_initialized))
     return judged_nodes
 
 
 class Judge:
     """Serves one minute."""
 
-    def __init__(self, cluster: Cluster, judged_nodes: list[JudgedNode], now_ms: int) -> None:
+    def __init__(
+        self, cluster: Cluster, judged_nodes: list[JudgedNode], now_ms: int, *, sees_budgets: bool
+    ) -> None:
         self._cluster = cluster
+        self._sees_budgets = sees_budgets
         self._nodes = judged_nodes
         self._now_ms = now_ms
         self._protections = blockers.Protections(cluster.disruption_budgets.values(), now_ms)
@@ -94,26 +109,41 @@ class Judge:
         movable = []
         for judged in self._nodes:
             machine = judged.machine
-            if not (machine.cards and machine.is_managed) or machine.is_going or self._is_booting(judged):
+            has_rules = machine.is_managed or judged.group
+            if not (machine.cards and has_rules) or machine.is_going or self._is_booting(judged):
                 continue
             judgement = self._where_it_stands(judged)
             if judgement:
                 by_name[machine.name] = judgement
             if (judgement is None or judgement.verdict.blocked) and self._may_be_emptied(judged):
                 movable.append(judged)
-        spoken_for = {name for name, judgement in by_name.items() if not judgement.verdict.blocked}
-        return by_name | {each.judged.host.name: each for each in self._underutilized(movable, spoken_for)}
+        candidates = [each.judged for each in by_name.values() if not each.verdict.blocked]
+        moved = list(self._underutilized(movable, candidates))
+        for judged in movable:
+            if judged.host.name in by_name and _may_be_replaced(judged):
+                remark, expected_ms = self._remark(judged), self._expected_ms(judged, "underutilized")
+                by_name[judged.host.name] = Judgement(
+                    _UNDERUTILIZED, judged, remark, expected_ms, is_replaceable=True
+                )
+        counted_on = {name for each in moved for name in each.destinations}
+        kept = {
+            name: each for name, each in by_name.items() if each.verdict.blocked or name not in counted_on
+        }
+        return kept | {each.judged.host.name: each for each in moved}
 
     def _is_booting(self, judged: JudgedNode) -> bool:
         booted_ms = (judged.host.created_ms or judged.machine.named_ms) + BOOT_MS
-        if judged.is_initialized or booted_ms <= self._now_ms:
+        if booted_ms <= self._now_ms or (_is_up(judged.host) if judged.group else judged.is_initialized):
             return False
         self._timers_ms.append(booted_ms)
         return True
 
     def _where_it_stands(self, judged: JudgedNode) -> Judgement | None:
-        """The verdict if no pod is moved."""
-        idle = self._cluster.idle
+        """The verdict with no search for room."""
+        idle, group = self._cluster.idle, judged.group
+        # The autoscaler knows its own settings, and more constraints.
+        if group and group.unneeded_ms and judged.node_pods.keepers and not self._holds(judged, "empty"):
+            return Judgement(_UNDERUTILIZED, judged, None, self._expected_ms(judged, "underutilized"))
         # A pod that is not known to be idle counts as working.
         may_work = not idle.keys() >= judged.node_pods.gpu_uids
         if may_work and judged.node_pods.keepers:
@@ -123,7 +153,7 @@ class Judge:
             for pod in judged.node_pods.keepers
         ]
         only_idle = all(each.why == "idle" for each in kept)
-        moves = not only_idle and _consolidates_pods(judged.pool)
+        moves = not only_idle and _consolidates_pods(judged)
         holds = self._holds(judged, "underutilized" if moves else "empty")
         ordered, remark = blockers.in_rank_order([*holds, *kept]), self._remark(judged)
         if holds or not only_idle:
@@ -133,14 +163,16 @@ class Judge:
         return Judgement(NodeVerdict(False, "empty"), judged, remark, self._expected_ms(judged, "empty"))
 
     def _why_it_keeps(self, pod: BoundPod) -> Why:
-        if not pod.needs.gpus:
+        if not holds_gpus(pod):
             return "cpu_only"
         return "standby" if self._cluster.idle[pod.uid].standby else "idle"
 
     def _holds(self, judged: JudgedNode, reason: str) -> list[Blocker]:
         holds = [*blockers.of_node(judged.host, judged.claim, judged.pool)]
+        if judged.group:
+            return [*holds, *self._protections.in_group(judged.node_pods.keepers, moving=reason != "empty")]
         if judged.node_pods.has_protection or self._cluster.disruption_budgets:
-            holds += self._protections.of(judged.node_pods.pods)
+            holds += self._protections.against_karpenter(judged.node_pods.pods)
         if not judged.is_initialized:
             holds.append(Blocker("Node", judged.host.name, "uninitialized"))
         if judged.pool and (budgets := self._budgets[judged.pool.name]).may_block:
@@ -155,11 +187,13 @@ class Judge:
             return None
         if remark.happened_ms + REMARK_MS <= self._now_ms:
             return None
+        if blockers.is_outdated(remark, self._cluster, sees_budgets=self._sees_budgets):
+            return None
         self._timers_ms.append(remark.happened_ms + REMARK_MS)
         return remark
 
     def _may_be_emptied(self, judged: JudgedNode) -> bool:
-        if not (judged.node_pods.keepers and _consolidates_pods(judged.pool)):
+        if not (judged.node_pods.keepers and _consolidates_pods(judged)):
             return False
         # Karpenter's own simulation knows more constraints than this one.
         remark = self._remark(judged)
@@ -167,36 +201,65 @@ class Judge:
             judged, "underutilized"
         )
 
-    def _underutilized(self, movable: list[JudgedNode], spoken_for: set[str]) -> Iterator[Judgement]:
+    def _underutilized(self, movable: list[JudgedNode], candidates: list[JudgedNode]) -> Iterator[Judgement]:
         if not movable:
             return
         # Earlier candidates go first, so that like nodes do not take turns. Then those with least to move.
         movable.sort(key=lambda judged: (not _was_underutilized(judged), *_load(judged)))
-        may_go = spoken_for | {judged.host.name for judged in movable}
+        may_go = {judged.host.name for judged in (*candidates, *movable)}
         staying = [judged for judged in self._nodes if judged.host.name not in may_go]
-        destinations = [judged.host.name for judged in [*staying, *reversed(movable)] if _takes_pods(judged)]
+        staying.sort(key=self._due_ms)
+        if not all(
+            judged.group for judged in movable
+        ):  # Karpenter fills nodes that nothing is about to remove
+            staying += [each for each in candidates if each.group and not each.group.unneeded_ms]
+        destinations = {each.host.name: each for each in [*staying, *reversed(movable)] if _takes_pods(each)}
         repacking = Repacking(self._cluster.view(CapacityCache).capacity(), destinations)
         for judged in self._nodes:
             if judged.machine.is_going and judged.node_pods.keepers:  # their pods need room first
                 repacking.empty(judged.host.name, judged.node_pods.moves)
         for judged in movable:
             if (names := repacking.empty(judged.host.name, judged.node_pods.moves)) is not None:
-                expected_ms = self._expected_ms(judged, "underutilized")
+                expected_ms = self._expected_ms(judged, "underutilized", map(destinations.__getitem__, names))
                 yield Judgement(_UNDERUTILIZED, judged, self._remark(judged), expected_ms, tuple(names))
 
     def _due_ms(self, judged: JudgedNode) -> int:
-        wait_ms = (judged.pool and judged.pool.consolidate_after_ms) or 0
-        return min(max(self._now_ms, judged.quiet_ms + wait_ms), LATEST_MS - 1)
+        return max(self._now_ms, judged.rested_ms)
 
-    def _expected_ms(self, judged: JudgedNode, reason: str) -> int | None:
+    def _expected_ms(
+        self, judged: JudgedNode, reason: str, destinations: Iterable[JudgedNode] = ()
+    ) -> int | None:
+        if group := judged.group:
+            due_ms = min(group.unneeded_ms + group.wait_ms, LATEST_MS - 1)
+            return max(self._now_ms, due_ms) if group.unneeded_ms else None
         # Under Balanced, Karpenter moves pods only if a score of its own says that it pays.
         if judged.pool is None or (judged.pool.policy == "Balanced" and reason != "empty"):
             return None
-        return self._budgets[judged.pool.name].opening_ms(reason, self._due_ms(judged))
+        due_ms = max(map(self._due_ms, (judged, *destinations)))
+        return self._budgets[judged.pool.name].opening_ms(reason, due_ms)
 
 
-def _consolidates_pods(pool: NodePool | None) -> bool:
-    return pool is not None and pool.policy in ("WhenEmptyOrUnderutilized", "Balanced")
+def _consolidates_pods(judged: JudgedNode) -> bool:
+    if group := judged.group:
+        allocatable = sum(units for name, units in judged.host.allocatable.items() if is_gpu(name))
+        return 100 * judged.node_pods.keepers_gpus <= group.most_requested_percent * allocatable
+    return judged.pool is not None and judged.pool.policy in ("WhenEmptyOrUnderutilized", "Balanced")
+
+
+def _may_be_replaced(judged: JudgedNode) -> bool:
+    """By a node without GPUs. If no NodePool offers one, Karpenter will say so."""
+    keepers = judged.node_pods.keepers
+    if judged.group or judged.machine.avoidable_per_hour == 0 or any(map(holds_gpus, keepers)):
+        return False
+    terms = (term for pod in keepers for term in (pod.needs.selector, *(pod.needs.affinity or ())))
+    return not any(
+        each.operator in ("In", "Exists") and _OF_MACHINE.search(each.key) for term in terms for each in term
+    )
+
+
+def _is_up(host: NodeInfo) -> bool:
+    advertises = any(units for name, units in host.allocatable.items() if is_gpu(name))
+    return advertises and not any(taint.key in UNREADY_TAINTS for taint in host.taints)
 
 
 def _takes_pods(judged: JudgedNode) -> bool:

@@ -14,12 +14,16 @@ _WHY: dict[Why, str] = {
     "uninitialized": "has not been initialised",
     "static": "has a fixed number of replicas",
     "never": "has consolidateAfter: Never",
-    "do_not_disrupt": "is marked do-not-disrupt",
+    "do_not_disrupt": "is marked not to be disrupted",
     "zero_budget": "has a disruption budget of zero",
     "invalid_budget": "has a budget whose schedule is not valid",
     "budget_used": "has its disruption budget used up by unready nodes",
     "no_disruptions_allowed": "allows no eviction",
     "overlapping": "covers a pod that another one covers too",
+    "on_completion": "must be left to finish",
+    "no_controller": "has no built-in controller to make it again",
+    "local_storage": "keeps data on the node",
+    "system_pod": "is a system pod with no disruption budget",
     "cpu_only": "uses no GPU",
     "standby": "is on standby",
     "idle": "is idle",
@@ -54,8 +58,12 @@ def outlook(judgement: Judgement, saving: str | None) -> str:
         state = f"Only idle pods keep node {machine.name} ({pods})"
     elif verdict.reason == "empty":
         state = f"Node {machine.name} is empty"
+    elif judgement.is_replaceable:
+        state = f"No pod on node {machine.name} uses a GPU, so a cheaper node may replace it"
+        return f"{state}, and {_timing(judgement)}."
     else:
-        state = f"The pods of node {machine.name} would fit on {_listed([*judgement.destinations])}"
+        where = _listed([*judgement.destinations]) or "other nodes"
+        state = f"The pods of node {machine.name} would fit on {where}"
     return f"{state}; removing it {worth}, and {_timing(judgement)}."
 
 
@@ -68,7 +76,9 @@ def cleared(machine: Machine, was_blocked: bool, reason: str) -> str:
 def started(machine: Machine, attempt: Attempt, settlement: Settlement) -> str:
     verb = "replace" if attempt.decision == "replace" or settlement.replacements else "remove"
     worth = _outcome(machine, attempt, settlement, "would save")
-    return f"Karpenter has set out to {verb} node {machine.name} ({attempt.reason}), which {worth}."
+    return (
+        f"{attempt.autoscaler} has set out to {verb} node {machine.name} ({attempt.reason}), which {worth}."
+    )
 
 
 def completed(machine: Machine, attempt: Attempt, settlement: Settlement) -> str:
@@ -77,13 +87,16 @@ def completed(machine: Machine, attempt: Attempt, settlement: Settlement) -> str
 
 
 def failed(machine: Machine, attempt: Attempt) -> str:
-    return (
-        f"Karpenter did not remove node {machine.name} ({attempt.reason}): {attempt.error or 'it gave up'}."
-    )
+    why = attempt.error or "it gave up"
+    return f"{attempt.autoscaler} did not remove node {machine.name} ({attempt.reason}): {why}."
 
 
 def _timing(judgement: Judgement) -> str:
-    pool = judgement.judged.pool
+    pool, group = judgement.judged.pool, judgement.judged.group
+    if group and judgement.expected_ms is not None:
+        return f"{group.autoscaler} can act from {format_time(judgement.expected_ms)}"
+    if group:
+        return "no autoscaler has marked it"
     if pool is None:
         return "when Karpenter would act is unknown, as its NodePool was not seen"
     if judgement.verdict.reason == "idle":

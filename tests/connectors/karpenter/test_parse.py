@@ -132,6 +132,15 @@ def test_prefixes_and_line_endings_change_nothing(prefix, ending):
     assert parse_line(prefix + DELETED + ending) == parse_line(DELETED)
 
 
+@pytest.mark.parametrize("prefix", ["{}\t", "{} ", "{} stdout F ", "[pod/karpenter-0/controller] {} "])
+def test_a_line_may_have_its_time_only_in_the_prefix(prefix):
+    entry = json.loads(DELETED)
+    assert (
+        parse_line(prefix.format(entry.pop("time")) + json.dumps(entry)).logged_ms
+        == parse_line(DELETED).logged_ms
+    )
+
+
 def test_different_lines_have_different_ids():
     lines = [DELETED, DELETED.replace("ash", "elm"), DELETED.replace(".250Z", ".251Z")]
     assert len({parse_line(line).id for line in lines}) == 3

@@ -79,4 +79,7 @@ async def test_an_older_kueue_a_restart_and_a_recording(cluster, tmp_path):
     replayed = [
         json.loads(line)["data"] for line in (tmp_path / "out" / "events.jsonl").read_text().splitlines()
     ]
-    assert {job["name"]: job["quota_blocked"] for job in replayed} == {"gang": True, "wide": None}
+    assert {job["name"]: job["quota_blocked"] for job in replayed if "name" in job} == {
+        "gang": True,
+        "wide": None,
+    }

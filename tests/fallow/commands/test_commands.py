@@ -69,7 +69,7 @@ def test_every_total_says_what_is_a_list_price_or_unpriced(scene):
     scene.node("own")
     scene.node("listed", labels={"node.kubernetes.io/instance-type": "g5.xlarge"})
     scene.node("unknown", 2)
-    states, teams = scene.replay().summary.tables(10)
+    states, teams, *_ = scene.replay().summary.tables(10)
     assert states.rows[-1][2:] == teams.rows[0][2:] == ["4.0", "11.01", "1.01", "2.0"]
 
 
@@ -181,7 +181,7 @@ def publish(scene, tmp_path):
     for index, (pod, team) in enumerate([("lab/a", "red"), ("shop/b", "blue")]):
         scene.pod(pod, "n1", end=30, labels={"team": team})
         scene.gpu("n1", index, pod, 0)
-    events = scene.replay().events
+    events = [each for each in scene.replay().events if each["type"].startswith("fallow.idle.")]
     (tmp_path / "fallow-state").mkdir()
 
     def send(id_suffix=""):

@@ -158,8 +158,7 @@ class Credits(Struct, dict=True):
         machine = identities.with_uid(host.name, host.uid)
         pool = machine.pool if machine else ""
         if state := self._node(host.name):
-            state.pool = pool or state.pool
-            state.see(host, now_ms)
+            state.pool, state.host = pool or state.pool, host
             self._update(self._actions_on(host.name), now_ms)
             return
         self.nodes[host.name] = SavingsNode(host=host, pool=pool, pod_event_ms=now_ms)

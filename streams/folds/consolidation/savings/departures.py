@@ -26,7 +26,7 @@ class Launch(Struct):
 class Departure(Struct):
     removal: NodeRemoved
     acted_ms: int  # of its first action. A node that is launched after that may be in its place.
-    pool: str  # empty under Cluster Autoscaler, whose node groups often differ only by zone
+    pool: str  # empty for a node group, since those often differ only by zone
     gross_cards: int
     currency: str | None
     shares: dict[str, str]  # by spell: what part of the removal still counts

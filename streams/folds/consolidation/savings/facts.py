@@ -16,6 +16,7 @@ from schemas.records.ownership import workload_key
 from schemas.records.scheduling import Resources, is_gpu
 from streams.cluster.state import Transition
 from streams.folds.consolidation.machines import Machine, Settlement
+from streams.folds.consolidation.node_pods import holds_gpus
 
 
 class Dated(Struct, kw_only=True, tag=True, omit_defaults=True):
@@ -112,7 +113,7 @@ def facts_of_change(transition: Transition) -> Iterator[Fact]:
             yield NodeSeen(time_ms=time_ms, host=replace(host, labels={}, allocatable={}))
         case BoundPod() as pod if pod.is_daemon:
             return
-        case BoundPod() as pod if not (pod.ownership or pod.needs.gpus):
+        case BoundPod() as pod if not holds_gpus(pod):
             if not (before and after):
                 yield OtherWork(time_ms=time_ms, node=pod.node)
         case BoundPod() as pod if after is None:

@@ -6,7 +6,6 @@ from msgspec import Struct, field
 
 from common.times import MINUTE_MS
 from schemas.records.objects import NodeInfo, NodePool
-from schemas.records.scheduling import UNREADY_TAINTS
 from streams.folds.consolidation.budgets import Budgets
 from streams.folds.consolidation.savings.facts import NodeRemoved, PodSeen
 from streams.folds.consolidation.savings.meters import Kind, SavingRate
@@ -14,8 +13,6 @@ from streams.folds.consolidation.savings.meters import Kind, SavingRate
 OBEYS_WITHIN_MS = 30 * MINUTE_MS  # a pod that begins to stop any later was not stopped by the action
 _SOON_MS = 15 * MINUTE_MS  # beyond the autoscaler's wait, for it to decide
 _NOTICES_MS = 2 * MINUTE_MS  # beyond its wait, by when it has had its chance
-_AUTOSCALER_WAIT_MS = 10 * MINUTE_MS  # Cluster Autoscaler's default, since no object shows its setting
-_AUTOSCALER_TAINT = "ToBeDeletedByClusterAutoscaler"
 
 
 class Vacated(Struct, kw_only=True, omit_defaults=True):
@@ -37,20 +34,12 @@ class SavingsNode(Struct, kw_only=True, omit_defaults=True):
     pool: str  # Karpenter's
     pod_event_ms: int = field(name="stirred_ms")  # when a pod last came or went, other than by an action
     is_spare: bool = False
-    tainted_ms: int = 0  # when Cluster Autoscaler chose it
     removal: NodeRemoved | None = None
     vacated: dict[str, Vacated] = {}  # by pod UID, oldest first
 
-    def see(self, host: NodeInfo, now_ms: int) -> None:
-        # Cluster Autoscaler also clears away nodes that have died, such as preempted ones.
-        if not _has_taint(host, _AUTOSCALER_TAINT):
-            self.tainted_ms = 0
-        elif not _has_taint(self.host, _AUTOSCALER_TAINT) and not _has_taint(host, *UNREADY_TAINTS):
-            self.tainted_ms = now_ms
-        self.host = host
-
     def vacate(self, pod: PodSeen, spell: str, acted_ms: int, pool: NodePool | None) -> None:
-        wait_ms = (pool and pool.consolidate_after_ms) or (0 if self.pool else _AUTOSCALER_WAIT_MS)
+        group = self.host.group
+        wait_ms = (pool and pool.consolidate_after_ms) or (group.wait_ms if group else 0)
         self.vacated[pod.uid] = Vacated(
             spell=spell,
             acted_ms=acted_ms,
@@ -105,17 +94,7 @@ class SavingsNode(Struct, kw_only=True, omit_defaults=True):
         host, price = self.host, self.host.price
         if price.committed if price else host.reserved:
             return None
-        if self.pool or not self.tainted_ms:
-            return self.removal
-        return NodeRemoved(
-            time_ms=self.tainted_ms,
-            node=host.name,
-            uid=host.uid,
-            decided_ms=self.tainted_ms,
-            cards=str(host.cards),
-            per_hour=price.node_hour if price else None,
-            list_price=bool(price and price.list_price),
-        )
+        return self.removal
 
     def shares(self, decided_ms: int) -> dict[str, Fraction]:
         """By spell, each action's part in the node's removal. Empty unless actions caused it."""
@@ -135,7 +114,3 @@ class SavingsNode(Struct, kw_only=True, omit_defaults=True):
 def _led_to(place: Vacated, decided_ms: int) -> bool:
     is_soon = not place.freed_ms or decided_ms <= place.freed_ms + place.wait_ms + _SOON_MS
     return place.kept_node and is_soon and not 0 < place.disturbed_ms < decided_ms
-
-
-def _has_taint(host: NodeInfo, *keys: str) -> bool:
-    return any(taint.key in keys for taint in host.taints)

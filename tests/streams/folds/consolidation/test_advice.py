@@ -1,9 +1,9 @@
 """Advice on consolidateAfter, and the report."""
 
 import msgspec
+import pytest
 from rich.console import Console
 
-from fallow.report.consolidation import Consolidations
 from fallow.report.terminal import print_table
 from schemas.events.idle import Event
 
@@ -79,12 +79,12 @@ def test_the_report(lab):
     lab.node(spare, "g4dn.xlarge")
     lab.node(held)
     lab.pod("web", held, {"cpu": 1})
-    report = Consolidations()
-    for event in lab.replay(95).result.events * 2:  # delivery is at least once
+    report = lab.replay(95).result.summary.consolidations
+    for event in lab.result.events:  # delivery is at least once
         if event["type"].startswith("fallow.consolidation."):
             report.add(msgspec.convert(event, Event))
     assert [table.rows for table in report.tables()] == [
-        [["empty", "7", "0", "7.00"]],
+        [["empty", "7", "0", "6", "1.00"]],
         [[spare, "empty", "from 09-17 14:01", "list 0.53"]],
         [[held, "cpu only", "Pod lab/web", "1.00"]],
         [["gpu", "1m", "10m", "1.8", "list 1.04", "6 of 7"]],
@@ -95,6 +95,33 @@ def test_the_report(lab):
         print_table(table, console)
         text = console.export_text()
         assert all(cell in text for cell in table.rows[0])
+
+
+@pytest.mark.parametrize(
+    ("then", "came_back", "saving"),
+    [
+        ("same name", "1", "0.00"),
+        ("smaller", "1", "4.50"),
+        ("other pool", "0", "6.00"),
+        ("drift", "0", "6.00"),
+        ("expiry", "0", "6.00"),
+    ],
+)
+def test_the_report_counts_a_removal_only_while_its_capacity_stays_away(lab, then, came_back, saving):
+    lab.pool()
+    lab.node("a", "g5.12xlarge", end=3)
+    lab.decide(2, "empty", {"a": "g5.12xlarge"})
+    if then in ("drift", "expiry"):
+        lab.node("old", end=9 if then == "drift" else 6)
+        if then == "drift":
+            lab.decide(6, "drifted", "old", "g5.xlarge")
+        else:
+            lab.line(5, "deleting expired nodeclaim", "old")
+    name, kind = ("a", "g5.12xlarge") if then == "same name" else ("b", "g5.xlarge")
+    lab.node(name, kind, start=7, labels={"karpenter.sh/nodepool": "cpu"} if then == "other pool" else {})
+    assert ["empty", "1", "0", came_back, saving] in lab.replay(12).result.summary.consolidations.tables()[
+        0
+    ].rows
 
 
 def test_a_pod_that_takes_long_to_end_does_not_reuse_its_node(lab):

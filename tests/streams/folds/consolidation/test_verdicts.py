@@ -29,9 +29,8 @@ def test_the_wait_runs_from_the_claims_last_pod_event(lab):
     assert (told["node_claim"], told["expected_at"]) == ("c", at(40))
 
 
-def test_only_karpenters_gpu_nodes_are_judged(lab):
+def test_only_gpu_nodes_are_judged(lab):
     lab.node("cpu", "m5.large")
-    lab.node("other", labels={"karpenter.sh/nodepool": None})
     lab.node("unpriced", "x.large")
     (told,) = lab.replay(2).told("candidate", "blocked")
     assert (told["node"], told["saving_per_hour"], told["expected_at"]) == ("unpriced", None, None)
@@ -140,7 +139,9 @@ def test_a_scheduled_budget_puts_off_and_then_blocks(lab):
         ({"nodes": "0", "schedule": "@daily", "duration": "14h"}, "empty"),
         ({"nodes": "0", "schedule": "* * * * *", "duration": "1m"}, "zero_budget"),
         ({"nodes": "5", "schedule": "61 * * * *", "duration": "1h"}, "invalid_budget"),
-        ({"nodes": "5", "schedule": "R * * * *", "duration": "1h"}, "invalid_budget"),
+        ({"nodes": "5", "schedule": "0 0 * * sat-sun", "duration": "1h"}, "invalid_budget"),
+        ({"nodes": "5", "schedule": "0 0 30 2 *", "duration": "1h"}, "empty"),
+        ({"nodes": "0", "schedule": "0 0 30 2 *", "duration": "1h"}, "zero_budget"),
     ],
 )
 def test_budgets(lab, budget, reason):
@@ -164,7 +165,7 @@ def test_two_nodes_do_not_count_on_each_other_or_on_the_same_room(lab):
         lab.node(name, "g5.12xlarge")
         lab.pod(name, name, {GPU: 2})
     lab.pod("passing", "a", CPU, start=3, end=5)
-    assert lab.replay(8).verdicts() == [(1, "a", "candidate", "underutilized")]
+    assert {each[1:] for each in lab.replay(8).verdicts()} == {("a", "candidate", "underutilized")}
     assert lab.told("candidate")[0]["destinations"] == ["c"]
 
 
@@ -187,11 +188,11 @@ def test_pods_are_not_moved_to_a_node_that_may_go_itself(lab):
             MOVES,
             {"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "v"}}]}},
             {},
-            "cpu_only",
+            "replaced",
         ),
-        (MOVES, {"resources": {"cpu": 9}}, {}, "cpu_only"),
-        (MOVES, {}, {"unschedulable": True}, "cpu_only"),
-        (MOVES, {}, {"taints": [{"key": "db", "effect": "NoSchedule"}]}, "cpu_only"),
+        (MOVES, {"resources": {"cpu": 9}}, {}, "replaced"),
+        (MOVES, {}, {"unschedulable": True}, "replaced"),
+        (MOVES, {}, {"taints": [{"key": "db", "effect": "NoSchedule"}]}, "replaced"),
         (MOVES, {"annotations": {DO_NOT_DISRUPT: "true"}}, {}, "do_not_disrupt"),
         ("Balanced", {"spec": {"priority": -(2**25)}}, {}, "empty"),
     ],
@@ -201,7 +202,71 @@ def test_whether_a_cpu_pod_can_move(lab, policy, pod, other, verdict):
     lab.node("a")
     lab.node("cpu", "m5.large", **other)
     lab.pod("web", "a", **{"resources": CPU} | pod)
-    assert [each[3] for each in lab.replay(2).verdicts()] == [verdict]
+    (told,) = lab.replay(2).told("candidate", "blocked")
+    if verdict == "replaced":
+        assert (told["reason"], told["destinations"], told["saving_per_hour"]) == ("underutilized", [], None)
+    else:
+        assert (told["reason"], told["saving_per_hour"]) == (verdict, "1")
+
+
+def test_a_node_that_takes_anothers_pods_is_not_offered_for_replacement_too(lab):
+    lab.pool(MOVES)
+    for name in "ab":
+        lab.node(name)
+        lab.pod(name, name, CPU)
+    assert lab.replay(2).verdicts() == [(1, "a", "candidate", "underutilized")]
+
+
+@pytest.mark.parametrize(
+    ("tolerations", "reason"), [([], "no_disruptions_allowed"), ([{"operator": "Exists"}], "empty")]
+)
+@pytest.mark.parametrize("selected", [{"app": "agent"}, {}])
+def test_a_budget_on_a_daemon_blocks_if_karpenter_would_evict_it(lab, selected, tolerations, reason):
+    lab.pool()
+    lab.node("a")
+    spec = {"tolerations": tolerations}
+    lab.pod("agent", "a", CPU, controller="DaemonSet", labels={"app": "agent"}, spec=spec)
+    lab.pod_budget("agent", selected)
+    assert [each[3] for each in lab.replay(2).verdicts()] == [reason]
+
+
+def test_a_deleted_budget_does_not_block_whatever_an_event_said(lab):
+    lab.pool()
+    lab.node("a")
+    lab.pod("agent", "a", CPU, controller="DaemonSet", labels={"app": "agent"})
+    lab.scene.see(4.5, "DELETED", lab.pod_budget("agent", {"app": "agent"}))
+    for minute in (2, 6):  # Events come late
+        said = "Pdb prevents pod evictions (PodDisruptionBudget=[lab/agent])"
+        lab.event(minute, "Node", "a", "DisruptionBlocked", said)
+    assert [each[::2] for each in lab.replay(9).verdicts()] == [(1, "blocked"), (5, "candidate")]
+    assert lab.told("candidate")[0]["karpenter_says"] is None
+
+
+def test_an_event_about_a_setting_that_has_changed_does_not_block(lab):
+    pool = lab.pool()
+    lab.node("a")
+    lab.pod("web", "a", CPU)
+    said = 'NodePool "gpu" has consolidation policy WhenEmpty, but node is not empty'
+    lab.event(1, "Node", "a", "Unconsolidatable", said)
+    pool["spec"]["disruption"]["consolidationPolicy"] = MOVES
+    lab.change(3, pool)
+    assert [each[::2] for each in lab.replay(5).verdicts()] == [(1, "blocked"), (4, "candidate")]
+
+
+@pytest.mark.parametrize(
+    ("has_quiet_node", "told"), [(False, [(1, 5), (5, 8.5), (9, 12.5)]), (True, [(1, 1)])]
+)
+def test_pods_wait_for_their_destination_and_each_new_time_is_told(lab, has_quiet_node, told):
+    lab.pool(MOVES)
+    lab.node("a", start=-10)
+    lab.pod("web", "a", CPU, start=-10)
+    lab.node("busy", "m5.large")
+    for minute in (3, 7):
+        lab.pod(f"cron-{minute}", "busy", CPU, start=minute, end=minute + 0.5)
+    if has_quiet_node:
+        lab.node("quiet", "m5.large", start=-10)
+    sent = [(each["minute"], each["expected_at"]) for each in lab.replay(20).told("candidate")]
+    assert sent == [(minute, at(expected)) for minute, expected in told]
 
 
 def test_karpenters_own_word_is_taken_while_it_is_fresh(lab):

@@ -42,5 +42,5 @@ def test_folds_that_look_only_at_changes_decide_as_those_that_look_at_everything
         "action.closed",
         "action.withheld",
         "stranded.opened",
+        "consolidation.candidate",
     }
-    assert ("consolidation.candidate" in kinds) == karpenter

@@ -21,7 +21,7 @@ def test_idle_opens_after_a_whole_window_and_says_why(scene):
         scene.gpu(
             "n1", index, "lab/a", 0, fields={"DEV_FB_USED": 900, "PROF_GR_ENGINE_ACTIVE": index * 0.000062}
         )
-    (event,) = scene.replay().events
+    (event,) = (each for each in scene.replay().events if each["type"].startswith("fallow.idle."))
     data = event["data"]
     assert (event["type"], event["time"], event["subject"]) == ("fallow.idle.opened", at(13), "lab/a")
     assert (data["since"], data["team"], data["gpus"], data["cost_per_hour"]) == (at(3), "vision", 2, "5.49")
@@ -122,7 +122,7 @@ def test_an_open_finding_is_updated_when_its_standby_ends(scene):
     scene.gpu("n1", 0, "lab/a", 0)
     result = scene.replay()
     assert result.story() == [(10, "a", "opened idle"), (30, "a", "updated idle")]
-    assert [(e["data"]["standby"], e["data"]["since"]) for e in result.events] == [
+    assert [(e["standby"], e["since"]) for e in result.told("idle")] == [
         (True, at(0)),
         (False, at(0)),
     ]
@@ -135,7 +135,7 @@ def test_an_open_finding_is_updated_when_its_team_changes(scene):
     pod["metadata"]["labels"]["team"] = "vision"
     scene.see(20, "MODIFIED", pod)
     result = scene.replay()
-    assert [(e["time"], e["data"]["team"]) for e in result.events] == [(at(10), None), (at(21), "vision")]
+    assert [(e["minute"], e["team"]) for e in result.told("idle")] == [(10, None), (21, "vision")]
     assert result.minutes(team="vision") == {"idle": 40}
 
 
