@@ -19,10 +19,10 @@ from connectors.dcgm import limits
 from connectors.dcgm.exposition import SeriesOf, faulty_series, parse_exposition, read_series
 from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.limits import ScrapeError
-from connectors.dcgm.samples import Samples, one_for_each_device
+from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
 from connectors.dcgm.vendors.vendor import Field
-from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values
+from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values, one_for_each_device
 
 
 class _Shape(Struct, frozen=True, weakref=True):

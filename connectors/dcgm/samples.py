@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from itertools import product, repeat
+from itertools import repeat
 
 from common.words import counted
 from connectors.dcgm.fields import MIG_SM_HIGHEST
@@ -10,7 +10,7 @@ from connectors.dcgm.series import Series
 from connectors.dcgm.unread import kind_of
 from connectors.dcgm.vendors.vendor import Field
 from schemas.records.dead_letters import DeadLetter, Reject
-from schemas.records.samples import CARD_SIGNALS, Reading, Scrape, Values
+from schemas.records.samples import Reading, Scrape, Values, one_for_each_device
 
 # Finds a series' node at an instant.
 Locate = Callable[[Series, int], str | None]
@@ -102,26 +102,6 @@ class Samples:
         devices = {place: one_for_each_device(own) for place, own in readings.items()}
         self.counts.samples += sum(map(len, devices.values()))
         return [Scrape.of(time_ms, node, own) for (time_ms, node), own in devices.items()]
-
-
-def one_for_each_device(readings: list[Reading]) -> list[Reading]:
-    """Merges one node's readings of one instant, in place.
-
-    Only a card's first partition has its power and energy. The others are given them too, as MIG instances
-    are by their exporter, or nothing would show that they are frozen.
-    """
-    devices: dict[tuple[str, str], Reading] = {}
-    partitioned: dict[str, list[Values]] = {}
-    for reading in readings:
-        if (first := devices.setdefault((reading.uuid, reading.instance), reading)) is not reading:
-            first.merge(reading)
-        elif reading.partitions:
-            partitioned.setdefault(reading.uuid, []).append(reading.values)
-    for partitions, signal in product(partitioned.values(), CARD_SIGNALS):
-        if found := [values[signal] for values in partitions if signal in values]:
-            for values in partitions:
-                values[signal] = max(found)
-    return list(devices.values())
 
 
 def why_unplaced(series: Series, count: int) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from common.times import MINUTE_MS
 from common.words import counted
 from connectors.dcgm.exporters import EXPORTERS
-from connectors.dcgm.samples import Counts, Samples, one_for_each_device
+from connectors.dcgm.samples import Counts, Samples
 from connectors.dcgm.series import Series
 from connectors.dcgm.unread import unread_notes
 from connectors.dcgm.vendors import VENDORS
@@ -19,7 +19,7 @@ from fallow.doctor.fields import SampledDevice, check_fields
 from fallow.offline.node_listing import GpuNode
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.lifecycle import Pod
-from schemas.records.samples import Holder
+from schemas.records.samples import Holder, one_for_each_device
 from schemas.settings.config import Settings
 
 _POD_LABELS, _SHARERS = "dcgm.pod-labels", "dcgm.time-slicing"

@@ -18,6 +18,7 @@ from common.errors import FallowError
 from common.times import format_time
 from common.words import first_few, printable
 from connectors.bus.sqlite import SqliteBus
+from connectors.dcgm.unread import unread_notes
 from connectors.recording.files import find_files, format_of
 from connectors.recording.period import Period
 from connectors.recording.reader import Recording, with_lead_in
@@ -141,7 +142,7 @@ def _read(
     if source.columns:
         recording.read_columns(source.columns)
     if recording.is_empty():
-        found = [*letters.first, *ignored(source.folder, paths)]
+        found = [*letters.first, *unread_notes(recording.counts.unread), *ignored(source.folder, paths)]
         raise FallowError("\n".join([f"found nothing usable in {source.folder}. {_LOOKED_FOR}", *found]))
     return recording.settle(source.start_ms, source.end_ms, source.only_last_ms)
 

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from common.bus import Bus
 from common.times import parse_time
 from connectors.bus.reader import read_topic
+from connectors.dcgm.unread import unread_notes
 from connectors.recording.reader import Recording
 from fallow.backtest.trial import Trial
 from fallow.offline.pipeline import (
@@ -199,7 +200,7 @@ def _notes(recording: Recording) -> list[str]:
         notes.append(f"Values dropped as out of range: {counts.dropped_values:,}.")
     if counts.unplaced:
         notes.append(f"GPU samples dropped for having no known node: {counts.unplaced:,}.")
-    return notes
+    return notes + unread_notes(counts.unread)
 
 
 def _skipped(letters: Letters) -> list[str]:

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import product, repeat
 from math import nan
 from typing import Annotated, Literal, Self, get_args
 
@@ -117,6 +117,26 @@ class Reading(Struct, gc=False):
         self.holders = tuple(sorted({*self.holders, *other.holders}))
         self.partitions = max(self.partitions, other.partitions)
         self.faults = tuple(sorted({*self.faults, *other.faults}))
+
+
+def one_for_each_device(readings: list[Reading]) -> list[Reading]:
+    """Merges one node's readings of one instant, in place.
+
+    Only a card's first partition has its power and energy. The others are given them too, as MIG instances
+    are by their exporter, or nothing would show that they are frozen.
+    """
+    devices: dict[tuple[str, str], Reading] = {}
+    partitioned: dict[str, list[Values]] = {}
+    for reading in readings:
+        if (first := devices.setdefault((reading.uuid, reading.instance), reading)) is not reading:
+            first.merge(reading)
+        elif reading.partitions:
+            partitioned.setdefault(reading.uuid, []).append(reading.values)
+    for partitions, signal in product(partitioned.values(), CARD_SIGNALS):
+        if found := [values[signal] for values in partitions if signal in values]:
+            for values in partitions:
+                values[signal] = max(found)
+    return list(devices.values())
 
 
 _decode_labels = msgspec.json.Decoder(list[DeviceLabels]).decode

@@ -1,7 +1,10 @@
 """Series of other accelerators are named, and nothing else is."""
 
+import json
+
 import pytest
 
+from common.errors import FallowError
 from connectors.dcgm.exposition import parse_exposition
 from connectors.dcgm.fields import fields_by_name
 from connectors.dcgm.samples import Samples
@@ -10,6 +13,7 @@ from tests.connectors.dcgm.reading import directory_of
 from tests.connectors.dcgm.scraping import card, scraping, url
 from tests.support.amd import device_labels, device_lines
 from tests.support.objects import node
+from tests.support.scene import Scene
 
 
 def unread(lines):
@@ -55,6 +59,23 @@ def test_a_model_servers_scrape_is_no_gpu_sample_and_no_error(test_data):
     parse_exposition(lines, fields_by_name(), samples := Samples("test", pytest.fail))
     assert sum(line.startswith("vllm:") for line in lines) > 300
     assert (samples.rows, samples.counts.unread) == ({}, set())
+
+
+def test_a_replay_names_them(tmp_path):
+    scene = Scene(tmp_path)
+    scene.lines.append('neuroncore_utilization_ratio{neuroncore="0"} 0.5')
+    with pytest.raises(FallowError, match="AWS Neuron"):
+        scene.replay(1)
+    scene.node("n1")
+    answer = {
+        "resultType": "vector",
+        "result": [{"metric": {"__name__": "xpum_power_watts"}, "value": [1, "9"]}],
+    }
+    (scene.recording / "intel.json").write_text(json.dumps({"status": "success", "data": answer}))
+    result = scene.replay(1)
+    for name in ("neuroncore_utilization_ratio", "xpum_power_watts"):
+        assert name in (result.folder / "report.html").read_text()
+    assert result.dead_letters == []
 
 
 async def test_the_scraper_logs_a_kind_once(tmp_path, serve, caplog, failures):
