@@ -1,0 +1,1 @@
+{"window": "2m", "prices": [{"match": {"node.kubernetes.io/instance-type": "g5.xlarge"}, "node_hour": 1.006}, {"match": {"node.kubernetes.io/instance-type": "m5.xlarge"}, "node_hour": 0.192}], "policies": [{"reclaim_after": "4m", "warn_after": "3m", "evict_bare_pods": true, "skip_cpu_check": true, "apply_to_running": true}]}
