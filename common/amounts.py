@@ -69,3 +69,9 @@ def split(whole: int, weights: Sequence[int]) -> list[int]:
     for index in sorted(range(len(parts)), key=lambda index: -exact[index][1])[: whole - sum(parts)]:
         parts[index] += 1
     return parts
+
+
+def plus_times(amount: str, times: int, each: str) -> str:
+    """`amount` + `times` * `each`, with no rounding, and never below 0."""
+    digits = max(len(text.partition(".")[2]) for text in (amount, each))
+    return to_amount(max(0, int((Fraction(amount) + times * Fraction(each)) * 10**digits)), digits)

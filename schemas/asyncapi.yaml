@@ -35,7 +35,7 @@ channels:
       IdleUpdated:
         name: fallow.idle.updated
         contentType: application/cloudevents+json
-        summary: The finding stands, but its basis, or the pod's team, workload, standby or cost, has changed.
+        summary: It stands, but its basis, its faults, or the pod's team, workload, standby or cost, has changed.
         payload:
           schemaFormat: application/schema+json;version=draft-07
           schema:

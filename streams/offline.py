@@ -1,6 +1,6 @@
 """Folds a history that is all at hand, for backtests and reports, with parts of the live folds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from streams.cluster.state import Cluster, in_order
 from streams.folds import Fold
 from streams.folds.fleet.reclaim.fold import Reclaim
 from streams.folds.fleet.reclaim.timers import Timers
+from streams.folds.node.devices import Device
 from streams.folds.node.occupancy import Occupancy, Stretch
 
 
@@ -31,10 +32,17 @@ def steps(fold: Fold, records: Iterable[Any], end_ms: int) -> Iterator[list[Any]
         from_ms = start_ms + MINUTE_MS
 
 
-def walk_minute(occupancy: Occupancy, start_ms: int, records: Sequence[LifecycleRecord]) -> list[Stretch]:
+def walk_minute(
+    occupancy: Occupancy,
+    start_ms: int,
+    records: Sequence[LifecycleRecord],
+    shown: Mapping[str, Device] | None = None,
+) -> list[Stretch]:
     end_ms = next((each.time_ms for each in records if isinstance(each, Stop)), start_ms + MINUTE_MS)
     changes = [each for each in records if not isinstance(each, Rules | Stop)]
-    return occupancy.walk(sorted(changes, key=lambda each: (each.time_ms, each.sequence)), start_ms, end_ms)
+    return occupancy.walk(
+        sorted(changes, key=lambda each: (each.time_ms, each.sequence)), start_ms, end_ms, shown
+    )
 
 
 class RuleFold:

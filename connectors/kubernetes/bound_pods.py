@@ -1,20 +1,22 @@
 """A Pod object, as the scheduler and Karpenter see it."""
 
 from contextlib import suppress
+from fractions import Fraction
 
 from msgspec.structs import replace
 
 from common.times import LATEST_MS, Duration
 from connectors.kubernetes import cluster_autoscaler
 from connectors.kubernetes.interning import shared
-from connectors.kubernetes.needs import Claimed, needs_of
+from connectors.kubernetes.needs import Claimed, needs_of, under_layer
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.objects import PodObject, instant, true_condition
 from connectors.kubernetes.requests import spec_as_held
+from connectors.kubernetes.sharing import reservations
 from schemas.events.ledger import PodOutcome
-from schemas.records.lifecycle import Pod
+from schemas.records.lifecycle import MOST_SHARE_PARTS, Pod
 from schemas.records.objects import BoundPod, Outcome, PendingPod
-from schemas.records.scheduling import DISRUPTED_TAINT, Needs, is_gpu
+from schemas.records.scheduling import DISRUPTED_TAINT, GPU, Needs, is_gpu
 
 _FOR_GOOD_MS = LATEST_MS - 1
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -25,9 +27,12 @@ _REFUSALS = ("Unschedulable", "Schedulable")  # the second: Volcano has room for
 def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: str) -> BoundPod:
     metadata = pod.metadata
     needs = needs_of(spec_as_held(pod), ({}, ("DRA claims",) if pod.spec.resource_claims else ()))
-    if gpus:  # which has what came through DRA
+    # The lifecycle record has what came through DRA or a layer. A placeholder's unit is with its sharers.
+    if gpus or reservations.is_placeholder(pod):
         others = {resource: amount for resource, amount in needs.requests.items() if not is_gpu(resource)}
-        needs = replace(needs, requests=others | gpus.units_taken())
+        needs = replace(needs, requests=others | (gpus.units_taken() if gpus else {}))
+    if shares := [Fraction(*each.share) for each in gpus.devices if each.share] if gpus else []:
+        needs = under_layer(needs, reservations.LAYER if reservations.asks_for_fraction(pod) else "its layer")
     cost = metadata.annotations.get(_DELETION_COST, "")
     bound_pod = BoundPod(
         **identity(pod),
@@ -43,6 +48,9 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
             key.startswith(_POD_SET) and key.endswith("topology") for key in metadata.annotations
         ),
         devices=tuple(device.name for device in gpus.devices) if gpus else (),
+        fraction=Fraction(sum(shares)).limit_denominator(MOST_SHARE_PARTS).as_integer_ratio()
+        if shares
+        else None,
         ownership=gpus.ownership if gpus else None,
         attempt=gpus.attempt if gpus else 0,
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
@@ -68,6 +76,11 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
 
 def pending_record(pod: PodObject, claimed: Claimed, team: str, workload: str) -> PendingPod | None:
     needs = needs_of(pod.spec, claimed)
+    if reservations.is_placeholder(pod):
+        return None
+    if not needs.gpus and reservations.asks_for_fraction(pod):
+        needs = replace(needs, requests=needs.requests | {GPU: reservations.cards_asked(pod)})
+        needs = under_layer(needs, reservations.LAYER)
     if not needs.gpus or pod.metadata.deletion_timestamp or unschedulable_ms(pod) is None:
         return None
     return PendingPod(

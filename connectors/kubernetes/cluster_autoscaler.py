@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from common.times import HOUR_MS, LATEST_MS, MINUTE_MS
-from connectors.kubernetes.inventory import first_label
+from connectors.kubernetes.gpu_labels import first_label
 from connectors.kubernetes.objects import NodeObject, PodObject, instant
 from connectors.prices.labels import NODE_POOL_LABELS
 from schemas.records.node_groups import NodeGroup, Pin, Removal

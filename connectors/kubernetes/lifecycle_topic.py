@@ -11,13 +11,14 @@ from itertools import count
 
 import msgspec
 
+from common.amounts import plus_times
 from common.recent_ids import RecentIds
 from common.times import LATEST_MS, MINUTE_MS
 from connectors.kubernetes.dra.demand import ClaimDemand
-from connectors.kubernetes.dra.holdings import Holdings, may_claim
+from connectors.kubernetes.dra.holdings import Holdings
 from connectors.kubernetes.dra.objects import Claim, ClaimTemplate, Slice
 from connectors.kubernetes.dra.slices import Slices
-from connectors.kubernetes.inventory import discovery_labels
+from connectors.kubernetes.gpu_labels import discovery_labels
 from connectors.kubernetes.karpenter.objects import PodBudgetObject
 from connectors.kubernetes.nodes import history, node_record
 from connectors.kubernetes.objects import NodeObject, Object, Observation, PodObject, PodSpec, PodStatus
@@ -26,7 +27,9 @@ from connectors.kubernetes.owners.companions import Companions
 from connectors.kubernetes.owners.objects import OwnerObject
 from connectors.kubernetes.owners.ownership import OwnershipResolver
 from connectors.kubernetes.pods import Payers, attempt_of, binding_ms, ending_ms, pod_record
-from connectors.kubernetes.requests import gpu_requests
+from connectors.kubernetes.sharing.fractions import Fractions, may_hold_gpus
+from connectors.kubernetes.sharing.reservations import is_placeholder
+from connectors.kubernetes.unknown_accelerators import unknown_accelerators
 from connectors.prices import price_book
 from connectors.prices.book import Timeline
 from schemas.records.lifecycle import Change, Ended, Lost, Node, Pod
@@ -64,6 +67,7 @@ class LifecycleTopic:
         self._demand = ClaimDemand()
         self._slices = Slices()
         self._holdings = Holdings(self._demand, self._slices, self._ended)
+        self._fractions = Fractions()
         self._uncounted: dict[str, int] = {}  # nodes that wait for the rest of their slices, and since when
         self._records: list[Change] = []
         self._sequence = count(1)
@@ -98,6 +102,9 @@ class LifecycleTopic:
         A pod template has no status.
         """
         return self._demand.of_pod(namespace, spec, status)
+
+    def unknown_accelerators(self, node: NodeObject) -> tuple[str, ...]:
+        return unknown_accelerators(node, self._slices.other_drivers(node.metadata.name))
 
     def in_order(self, observations: list[Observation]) -> list[Observation]:
         """Of observations that came together, new pods go last, so that their first record has its team.
@@ -148,7 +155,10 @@ class LifecycleTopic:
             self._end(known, min(obj.created_ms or seen_ms, seen_ms))
             known = None if observation.is_pod else _Known(obj, latest_ms=known.latest_ms)
         if known is None and isinstance(obj, PodObject):
-            holds_gpus = bool(gpu_requests(obj) or may_claim(obj))
+            holds_gpus = may_hold_gpus(obj)
+            if is_placeholder(obj):
+                is_gone = observation.deleted or obj.has_finished
+                self._rejoin_all(self._fractions.see_placeholder(obj, is_gone=is_gone), seen_ms)
             if self._has_policies:
                 swayed = self._companions.see(obj, deleted=observation.deleted, holds_gpus=holds_gpus)
                 self._rejoin_under(namespace, swayed, seen_ms)
@@ -181,6 +191,7 @@ class LifecycleTopic:
         record = node_record(msgspec.structs.replace(node, metadata=metadata), earlier, offer)
         if not record:
             return
+        self._rejoin_all(self._fractions.see_node(node, record.card_memory_mib), seen_ms)
         versions = (
             [(seen_ms, record)]
             if earlier
@@ -191,14 +202,22 @@ class LifecycleTopic:
         known.prices = self._prices.timeline(metadata.labels, record.cards, since_ms)
         for time_ms, version in versions:
             self._reprice(known, time_ms)
-            self._send(known, msgspec.structs.replace(version, price=known.prices.price), time_ms)
+            self._send_priced(known, version, time_ms)
         self._reprice(known, seen_ms)
 
     def _reprice(self, known: _Known, time_ms: int) -> None:
-        if known.prices and known.record:
+        if known.prices and isinstance(record := known.record, Node):
             for change_ms in known.prices.pass_to(time_ms):
-                self._send(known, msgspec.structs.replace(known.record, price=known.prices.price), change_ms)
+                self._send_priced(known, record, change_ms)
             self._next_price_ms = min(self._next_price_ms, known.prices.next_ms)
+
+    def _send_priced(self, known: _Known, record: Node, time_ms: int) -> None:
+        """The node fold may come to another count, and then needs to know what that does to the price."""
+        price, card_hour = known.prices.price if known.prices else None, "0"
+        labels, at_ms = known.object.metadata.labels | (known.discovered or {}), max(known.latest_ms, time_ms)
+        if price and (more := self._prices.price(labels, record.cards + 1, at_ms)):
+            card_hour = plus_times(more.node_hour, -1, price.node_hour)
+        self._send(known, msgspec.structs.replace(record, price=price, card_hour=card_hour), time_ms)
 
     def _see_slice(self, obj: Slice, observation: Observation) -> None:
         if (time_ms := self._slices.update(obj, observation)) is None:
@@ -249,7 +268,7 @@ class LifecycleTopic:
             return
         self._file_under(known, self.owners.chain(pod))
         node = earlier.node if earlier else pod.spec.node_name
-        held = self._holdings.held_by(pod, node, known.bound_ms)
+        held = self._fractions.held_by(pod, node) or self._holdings.held_by(pod, node, known.bound_ms)
         if held.requests:
             payer = self.payers.of(pod)
             record = pod_record(
@@ -284,7 +303,10 @@ class LifecycleTopic:
             self._send(known, msgspec.structs.replace(known.record, attempt=attempt), time_ms)
 
     def _rejoin_claimants(self, node: str, time_ms: int) -> None:
-        for pod in self._holdings.pods_on(node):
+        self._rejoin_all(self._holdings.pods_on(node), time_ms)
+
+    def _rejoin_all(self, pods: list[PodObject], time_ms: int) -> None:
+        for pod in pods:
             self._rejoin(self._named[pod.metadata.namespace][pod.metadata.name], time_ms)
 
     def _send(self, known: _Known, record: Node | Pod, time_ms: int) -> None:
@@ -315,8 +337,13 @@ class LifecycleTopic:
         if isinstance(known.object, NodeObject):
             self._uncounted.pop(metadata.name, None)
             self._slices.forget(metadata.name, metadata.uid, time_ms)
-        elif node := self._holdings.release(metadata.uid):
-            self._rejoin_claimants(node, time_ms)
+            self._fractions.forget_node(metadata.name)
+        elif isinstance(pod := known.object, PodObject):
+            self._rejoin_all(
+                self._fractions.release(pod, record.node if record else pod.spec.node_name), time_ms
+            )
+            if node := self._holdings.release(metadata.uid):
+                self._rejoin_claimants(node, time_ms)
 
 
 def _certainty(pod: Pod) -> int:

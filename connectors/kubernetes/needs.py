@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from connectors.kubernetes.objects import Affinity, Expression, PodSpec
 from connectors.kubernetes.requests import effective_requests
+from connectors.kubernetes.sharing.fractions import layer_asked
 from schemas.records.scheduling import (
     NODE_NAME,
     TOLERATION_OPERATORS,
@@ -34,13 +35,21 @@ def needs_of(spec: PodSpec, claimed: Claimed = ({}, ())) -> Needs:
             for term in required.node_selector_terms
             if term.match_expressions or term.match_fields
         )
-    return Needs(
+    needs = Needs(
         requests=effective_requests(spec) | claimed[0] | {"pods": 1},
         selector=selector_of(spec.node_selector),
         affinity=terms,
         tolerations=tuple(spec.tolerations),
         unmodelled=(*_unmodelled(spec, affinity), *claimed[1]),
     )
+    return under_layer(needs, layer_asked(spec))
+
+
+def under_layer(needs: Needs, layer: str) -> Needs:
+    if needs.layer or not layer:
+        return needs
+    words = f"the fit of a share of a GPU, which {layer} decides"
+    return replace(needs, layer=layer, unmodelled=(*needs.unmodelled, words))
 
 
 def selector_from(expressions: Iterable[Expression]) -> Selector:

@@ -68,6 +68,8 @@ def host_record(node: NodeObject, gpus: Node | None, at_ms: int) -> NodeInfo:
             gpus.pools,
             gpus.price,
         )
+        host.proven_cards, host.is_open, host.card_hour = gpus.proven_cards, gpus.is_open, gpus.card_hour
+        host.layer = gpus.layer
         host.reserved = purchase_of(labels) == "committed"
         host.allocatable |= {resource: pool.allocatable for resource, pool in gpus.pools.items()}
         if _KARPENTER_POOL not in labels:

@@ -5,17 +5,20 @@ from datetime import datetime
 import msgspec
 
 from connectors.kubernetes.dra.slices import Offer
-from connectors.kubernetes.inventory import card_memory_mib, first_label, inventory, uses_mps
+from connectors.kubernetes.gpu_labels import card_memory_mib, first_label, uses_mps
+from connectors.kubernetes.inventory import inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
 from connectors.prices.labels import NODE_POOL_LABELS, REGION_LABELS, capacity_type, instance_type
 from schemas.records.lifecycle import Node
 from schemas.records.scheduling import CORDON_TAINTS, DRA_PREFIX
 
+_MPS_RESOURCE = "k8s.amazonaws.com/vgpu"
+
 
 def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = None) -> Node | None:
     """The node as it is now, with no time or price set. None if it has no GPUs."""
     labels = node.metadata.labels
-    cards, card_slices, pools, model = inventory(node, earlier, offer)
+    cards, card_slices, pools, model, proven_cards, is_open, layer = inventory(node, earlier, offer)
     if not cards:
         return None
     if earlier:  # pods go on holding a resource that is no longer advertised
@@ -39,7 +42,10 @@ def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = No
         capacity_type=capacity_type(labels),
         region=first_label(labels, REGION_LABELS),
         node_pool=first_label(labels, NODE_POOL_LABELS),
-        mps=uses_mps(labels),
+        mps=uses_mps(labels) or _MPS_RESOURCE in pools,
+        proven_cards=proven_cards,
+        is_open=is_open,
+        layer=layer,
     )
 
 

@@ -120,11 +120,10 @@ class Container(Part):
         if self.env:  # the others may be secrets, and would keep like pods from sharing one spec
             self.env = [each for each in self.env if each.name == VISIBLE_DEVICES]
 
-    @property
-    def sees_other_cards(self) -> bool:
+    def sees_other_cards(self, harmless: tuple[str | None, ...]) -> bool:
         """The container's own NVIDIA_VISIBLE_DEVICES comes after the device plugin's, and so replaces it."""
         is_privileged = self.security_context is not None and self.security_context.privileged
-        return is_privileged or any(each.value not in ("none", "void") for each in self.env)
+        return is_privileged or any(each.value not in harmless for each in self.env)
 
 
 class Expression(Part):
@@ -203,11 +202,14 @@ class PodSpec(Part):
     volumes: list[Volume] = []
     scheduler_name: str = ""
 
-    @property
-    def is_privileged(self) -> bool:
-        """An init container that has ended runs nothing, but a sidecar does."""
+    def sees_other_cards(self, *, is_handed_cards: bool = False) -> bool:
+        """An init container that has ended runs nothing, but a sidecar does.
+
+        KAI and Run:ai hand a pod its cards in that same variable, with no value but from a ConfigMap.
+        """
+        harmless = ("none", "void", *[None] * is_handed_cards)
         sidecars = [each for each in self.init_containers if each.restart_policy == "Always"]
-        return any(each.sees_other_cards for each in self.containers + sidecars)
+        return any(each.sees_other_cards(harmless) for each in self.containers + sidecars)
 
 
 class Run(Part):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from common.recent_ids import RecentIds
 from common.times import LATEST_MS
 from connectors.kubernetes import bound_pods
+from connectors.kubernetes.dra.objects import Slice
 from connectors.kubernetes.gangs.groups import PodGroups, group_of
 from connectors.kubernetes.gangs.hypernodes import HyperNodeObject
 from connectors.kubernetes.gangs.terms import GroupObject
@@ -104,6 +105,9 @@ class ObjectsTopic:
         self._regroup(self._groups.see_other(obj, deleted=observation.deleted), observation.seen_ms)
         if known:
             self._update(known, observation)
+        elif isinstance(obj, Slice) and (host := self._named.get(("Node", "", obj.spec.node_name))):
+            if host.record:  # its driver may be of an accelerator that is not known
+                self._send(host, self._record(host, observation.seen_ms), observation.seen_ms)
         elif isinstance(obj, EventObject) and not observation.deleted:
             notice = karpenter_records.notice_record(obj, observation.seen_ms)
             if notice and self._over.add(f"{notice.uid}/{notice.happened_ms}"):
@@ -189,6 +193,7 @@ class ObjectsTopic:
         match obj := known.object:
             case NodeObject():
                 host = host_record(obj, known.gpus if isinstance(known.gpus, Node) else None, seen_ms)
+                host.unknown_accelerators = self._cluster.unknown_accelerators(obj)
                 if tiers := self._groups.tree.labels_of(host.name):
                     host.labels = host.labels | tiers
                 return host

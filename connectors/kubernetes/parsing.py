@@ -15,6 +15,7 @@ from connectors.kubernetes.kueue.objects import CLASSES as KUEUE_CLASSES
 from connectors.kubernetes.objects import NodeObject, Object, PodObject
 from connectors.kubernetes.owners.objects import SCALABLE, OwnerObject, Scalable, read_fields
 from connectors.kubernetes.requests import effective_requests, gpu_units, spec_as_held
+from connectors.kubernetes.sharing import fractions
 from schemas.records.quantities import to_resources
 from schemas.settings.owner_kinds import BUILT_IN, OwnerKind
 
@@ -27,6 +28,7 @@ _KEPT_ANNOTATIONS = (
     "karpenter.sh/",
     "kueue.x-k8s.io/",
     *groups.ANNOTATIONS,
+    *fractions.ANNOTATIONS,
     "controller.kubernetes.io/pod-deletion-cost",
     cluster_autoscaler.ANNOTATIONS,
     "autoscaling.keda.sh/paused",

@@ -5,6 +5,7 @@ from connectors.kubernetes.objects import Container, ContainerStatus, Object, Po
 from connectors.kubernetes.owners.chain import Owners
 from connectors.kubernetes.owners.companions import Companions
 from connectors.kubernetes.owners.ownership import OwnershipResolver
+from connectors.kubernetes.sharing.reservations import asks_for_fraction
 from schemas.records.lifecycle import Pod
 from schemas.records.scheduling import is_gpu
 from schemas.settings.config import Settings
@@ -51,7 +52,7 @@ def pod_record(
         bound_ms=bound_ms,
         requests=held.requests,
         devices=held.devices,
-        privileged=pod.spec.is_privileged,
+        privileged=pod.spec.sees_other_cards(is_handed_cards=asks_for_fraction(pod)),
         team=payer.team,
         cost_centre=payer.cost_centre,
         workload=owners.top_name(pod),

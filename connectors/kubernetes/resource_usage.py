@@ -14,9 +14,9 @@ from common.times import MINUTE_MS
 from connectors.clock import next_tick_ms, now_ms, sleep_until
 from connectors.kubernetes.api.client import REQUEST_ERRORS, Kubernetes
 from connectors.kubernetes.objects import Observation, Part, PodObject
+from connectors.kubernetes.sharing.fractions import may_hold_gpus
 from schemas.records.batches import encode_timed, pack
 from schemas.records.quantities import Quantities, count_of
-from schemas.records.scheduling import is_gpu
 from schemas.records.usage import Consumption
 from schemas.topics import Topics
 
@@ -50,7 +50,7 @@ class ResourceUsageReader:
 
     def see(self, observation: Observation) -> None:
         if isinstance(pod := observation.object, PodObject):
-            if not observation.deleted and _may_hold_gpus(pod):
+            if not observation.deleted and may_hold_gpus(pod):
                 self._gpu_pods[pod.metadata.uid] = pod.metadata.namespace, pod.metadata.name
             else:
                 self._gpu_pods.pop(pod.metadata.uid, None)
@@ -93,12 +93,6 @@ class ResourceUsageReader:
 
 class _List(Part):
     items: list[object] | None = None
-
-
-def _may_hold_gpus(pod: PodObject) -> bool:
-    resources = (each.resources for each in (*pod.spec.containers, *pod.spec.init_containers))
-    asked = (name for each in resources if each for name in (*each.limits, *each.requests))
-    return bool(pod.spec.resource_claims) or any(map(is_gpu, asked))
 
 
 def _records(items: list[object], pods: set[tuple[str, str]], time_ms: int) -> Iterator[Consumption]:

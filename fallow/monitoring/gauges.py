@@ -12,7 +12,7 @@ from common import metrics
 from common.bus import Bus
 from common.metrics import Labels, Metric
 from connectors.bus.reader import read_backwards
-from connectors.kubernetes.inventory import first_label
+from connectors.kubernetes.gpu_labels import first_label
 from connectors.prices.labels import NODE_POOL_LABELS
 from schemas.events.idle import Finding
 from schemas.events.ledger import STATES, State

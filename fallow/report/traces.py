@@ -20,7 +20,7 @@ from schemas.records.lifecycle import Ended, LifecycleRecord, Pod, Rules
 from schemas.records.samples import Scrape
 from sinks.ledger.totals import PodName
 from streams.folds.node.attribution import Attribution, Track
-from streams.folds.node.devices import Device, measure
+from streams.folds.node.devices import Device, measure, still_shown
 from streams.folds.node.occupancy import Occupancy, Stretch, cards_held, standby_reason
 from streams.offline import steps, walk_minute
 
@@ -103,10 +103,12 @@ class _Watch:
             self.devices, [each for each in records if isinstance(each, Scrape)], start_ms, self.rules
         )
         changes = [each for each in records if not isinstance(each, Scrape)]
-        # Of the other pods, only one with DRA devices can bear on these, by sharing one.
+        # Of the other pods, only one with named devices can bear on these, by sharing one.
         stretches = [
             each._replace(stays=[stay for stay in each.stays if stay.pod.devices or self._is_named(stay.pod)])
-            for each in walk_minute(self.occupancy, start_ms, changes)
+            for each in walk_minute(
+                self.occupancy, start_ms, changes, still_shown(self.devices, start_ms, self.rules)
+            )
         ]
         tracks = self.occupancy.tracks(stretches, Attribution(self.devices, spans, self.rules))
         self.occupancy.forget_ended(start_ms + MINUTE_MS)

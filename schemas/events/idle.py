@@ -71,6 +71,7 @@ class PodFinding(Struct):
 
 class OpenFinding(PodFinding):
     evidence: Evidence
+    faults: list[str] = []  # of its GPUs, such as the last Xid error, which stays after a card has recovered
 
     @property
     def is_light(self) -> bool:
@@ -89,7 +90,7 @@ class IdleOpened(CloudEvent, tag="fallow.idle.opened"):
 
 
 class IdleUpdated(CloudEvent, tag="fallow.idle.updated"):
-    """The finding stands, but its basis, or the pod's team, workload, standby or cost, has changed."""
+    """It stands, but its basis, its faults, or the pod's team, workload, standby or cost, has changed."""
 
     data: OpenFinding
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from common.times import Instant
 from schemas.events.idle import IdleEvent
 from schemas.events.ledger import Source, State, Statement
-from schemas.records.lifecycle import Change, Count, Positive
+from schemas.records.lifecycle import Change, Count, Pool, Positive
 from schemas.records.objects import ObjectRecord
 from schemas.records.prices import Price
 from schemas.settings.policies import Rule
@@ -101,6 +101,27 @@ class RuleAssigned(Change, kw_only=True, tag="ruled"):
     newer: str = ""  # the name of today's rule, if the pod started before it and is spared some or all of it
 
 
+class CardCount(Struct, frozen=True):
+    """A node's cards by all the evidence, and how its resources map onto them."""
+
+    cards: Positive
+    pools: dict[str, Pool] = {}  # those that are not as Kubernetes has them
+
+
+class NodeReport(Change, kw_only=True, tag="sighted"):
+    """What only a node's samples and past can tell, from now on. `time_ms` starts the deciding minute."""
+
+    node: str
+    uid: str
+    count: CardCount | None = None  # unless Kubernetes has it right, and for certain
+    unrequested: tuple[str, ...] = ()  # the devices that work although no pod has asked for them
+    faults: dict[str, str] = {}  # in words, by device
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.count or self.unrequested or self.faults)
+
+
 class Outage(Change, kw_only=True, tag="missed"):
     """A connector was out. `time_ms` starts the minute in which that began."""
 
@@ -109,5 +130,5 @@ class Outage(Change, kw_only=True, tag="missed"):
     until_ms: Instant
 
 
-FleetRecord = FindingRecord | RuleAssigned | HourTally | NodeWoke | Outage
-RelayRecord = FindingRecord | ObjectRecord
+FleetRecord = FindingRecord | RuleAssigned | HourTally | NodeWoke | NodeReport | Outage
+RelayRecord = FindingRecord | NodeReport | ObjectRecord

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from fractions import Fraction
+from math import lcm
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from common.amounts import Amount
 from common.times import Instant
 from schemas.records.ownership import Ownership
 from schemas.records.prices import Price
@@ -18,6 +20,12 @@ Positive = Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]
 Signed = Annotated[int, Meta(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 
 SIMULATED = "simulated://"  # starts the provider ID of a node that does not exist
+# Pods may share each of a node's parts in pieces, and an hour of those in milliseconds must fit in 64 bits.
+MOST_NODE_PARTS, MOST_PIECES = 25_000_000, 100_000
+MOST_SHARE_PARTS = 10**6
+_SharePart = Annotated[int, Meta(ge=1, le=MOST_SHARE_PARTS)]
+Share = tuple[_SharePart, _SharePart]  # of a card: numerator and denominator
+CardPrice = Annotated[Amount, Meta(max_length=200)]
 
 
 class Change(Struct, kw_only=True, tag_field="type", tag=str.lower, omit_defaults=True):
@@ -37,9 +45,9 @@ class Pool(Struct, frozen=True):
     """The devices that a node offers under one resource name."""
 
     allocatable: Count  # in units of the resource
-    devices: Count  # cards or MIG instances behind those units
+    devices: Count  # cards, MIG instances or partitions behind those units
     replicas: Positive = 1  # units for each device, under time-slicing or MPS
-    slices: Count = 0  # compute slices of each MIG instance; 0 for whole cards
+    slices: Count = 0  # of each MIG instance or partition; 0 for whole cards
 
     def share_of_card(self, card_slices: int) -> Fraction:
         """Of one unit."""
@@ -57,7 +65,7 @@ class Node(Change, kw_only=True):
     node: str
     uid: str
     cards: Positive
-    card_slices: Positive  # compute slices that MIG can cut from one card
+    card_slices: Positive  # that one card can be cut into: under MIG, its compute slices
     pools: dict[str, Pool]
     schedulable: bool  # ready, and not cordoned
     price: Price | None
@@ -69,6 +77,19 @@ class Node(Change, kw_only=True):
     region: str = ""
     node_pool: str = ""
     mps: bool = False  # its shared cards are behind one MPS server
+    proven_cards: Count = 0  # it has at least these
+    is_open: bool = False  # the exporter's cards decide the count, and what a unit is
+    card_hour: CardPrice = "0"  # what each card adds to the price, where that goes by the card
+    layer: str = ""  # the sharing layer that hands out its cards
+
+    @property
+    def is_guess(self) -> bool:
+        return self.is_open and self.cards > self.proven_cards
+
+    @property
+    def parts_per_card(self) -> int:
+        """Each unit of each pool is a whole number of these."""
+        return self.card_slices * lcm(*(pool.replicas for pool in self.pools.values()))
 
     def pool(self, resource: str) -> Pool:
         return pool_of(self.pools, resource)
@@ -82,14 +103,15 @@ class Standby(Struct, frozen=True, omit_defaults=True):
 
 
 class Claimed(Struct, frozen=True, omit_defaults=True):
-    """A device that a pod holds through a DRA claim. Pods that name the same device share it."""
+    """A device held through a DRA claim or a sharing layer. Pods that name the same one share it."""
 
-    name: str  # as pool/device
+    name: str  # under DRA, as pool/device
     resource: str
-    claim: str
+    claim: str  # empty under a layer
     card: str = ""  # the UUID of the card that it is, or is cut from; empty if that is not certain
     # The resource that it uses up a unit of. Empty if another pod stands for that unit.
     takes: str = ""
+    share: Share | None = None  # under a layer, the fraction of the card that the pod was given
 
 
 class Pod(Change, kw_only=True):
@@ -120,7 +142,9 @@ class Pod(Change, kw_only=True):
 
     def sees_all_cards(self, node: Node) -> bool:
         """Whether it can work on a card that it was not given."""
-        return self.privileged or (node.mps and any(node.pool(each).replicas > 1 for each in self.requests))
+        return self.privileged or (
+            node.mps and any(node.pool(each).replicas > 1 for each in self.plain_requests())
+        )
 
     def units_taken(self) -> dict[str, int]:
         """What the node's pools have less because of this pod. Over a node's pods, nothing counts twice."""

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field
 from common.times import DAY_MS, Instant
 from schemas.events.ledger import PodOutcome
 from schemas.records.control import Acted, Declined, ReclaimNow, Snoozed, Undone
-from schemas.records.lifecycle import Change, Count, Pool, Positive, Signed, Stop, pool_of
+from schemas.records.lifecycle import CardPrice, Change, Count, Pool, Positive, Signed, Stop, pool_of
 from schemas.records.node_groups import NodeGroup, Pin, Removal
 from schemas.records.ownership import Owner, Ownership
 from schemas.records.prices import Price
@@ -70,9 +70,19 @@ class NodeInfo(Named, kw_only=True, tag="host"):
     reserved: bool = False  # its labels say that it is paid for whether it runs or not
     provider_id: str = ""
     group: NodeGroup | None = None  # of a GPU node that has no label of Karpenter's
+    proven_cards: Count = 0  # these four are as in the lifecycle topic's record
+    is_open: bool = False
+    card_hour: CardPrice = "0"
+    layer: str = ""
+    unknown_accelerators: tuple[str, ...] = ()  # resources, DRA drivers and annotations
+    unrequested: tuple[str, ...] = ()  # these two are the node fold's to tell, and never in the topic
+    faults: dict[str, str] = {}
 
     def cards_in(self, resource: str, units: int) -> Fraction:
         return units * pool_of(self.pools, resource).share_of_card(self.card_slices)
+
+    def cards_held(self, pod: "BoundPod") -> Fraction:
+        return Fraction(*pod.fraction) if pod.fraction else self.cards_of(pod.needs.requests)
 
     def cards_of(self, requests: Resources) -> Fraction:
         units = [(amount, pool_of(self.pools, name)) for name, amount in requests.items() if is_gpu(name)]
@@ -106,7 +116,10 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     group: str = ""  # the PodGroup in its namespace that it belongs to
     recreated: bool = False  # if it is evicted, its controller makes another, which may go to any node
     placed_by_kueue: bool = False  # it has a topology annotation, whether or not its Workload is known
-    devices: tuple[str, ...] = ()  # those that it holds through DRA, and may share
+    devices: tuple[str, ...] = ()  # those that it holds through DRA or a layer, and may share
+    fraction: tuple[Positive, Positive] | None = (
+        None  # the cards that a layer gave it: numerator and denominator
+    )
     ownership: Ownership | None = field(name="custody", default=None)  # of a pod that holds GPUs
     attempt: Count = 0  # how often its GPU containers have started over
 

@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from schemas.records.gpu_resources import GPU_RESOURCE
+
 GPU = "nvidia.com/gpu"
 DRA_PREFIX = "dra."  # DRA has no resource names, so its devices get the device plugin's, after this
 HOSTNAME = "kubernetes.io/hostname"
@@ -28,7 +30,6 @@ LEVEL_PRESETS = {
     "nvlink": ("nvidia.com/gpu.clique",),
 }
 
-_GPU_RESOURCE = re.compile(r"(dra\.)?nvidia\.com/(gpu|mig-[\w.+-]+)(\.shared)?")
 _MIG_SLICES = re.compile(r"mig-.*?([1-9])g\.")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 _COMPARISONS = {"Gt": gt, "Lt": lt, "Gte": ge, "Lte": le}
@@ -41,7 +42,7 @@ Resources = dict[str, Annotated[int, Meta(ge=0, le=MAX_AMOUNT)]]
 
 @lru_cache(maxsize=1024)  # a cluster has few resources, and every pod names them
 def is_gpu(resource: str) -> bool:
-    return _GPU_RESOURCE.fullmatch(resource) is not None
+    return GPU_RESOURCE.fullmatch(resource) is not None
 
 
 @lru_cache(maxsize=1024)
@@ -134,6 +135,7 @@ class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
     affinity: tuple[Selector, ...] | None = None  # required node affinity, of which one term must hold
     tolerations: tuple[Toleration, ...] = ()
     unmodelled: tuple[str, ...] = ()  # further constraints, in words. They can only rule nodes out.
+    layer: str = ""  # the sharing layer that decides where it fits, which is not modelled at all
 
     @property
     def gpu_resource(self) -> str | None:

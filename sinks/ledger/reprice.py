@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sql
 
 from common.amounts import apportion
-from connectors.kubernetes.inventory import discovery_labels
+from connectors.kubernetes.gpu_labels import discovery_labels
 from connectors.prices import price_changes_ms, price_of
 from schemas.events.ledger import Entry
 from schemas.records.prices import Price

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from common.words import first_few
-from connectors.kubernetes.dra.holdings import may_claim
 from connectors.kubernetes.objects import PodObject, instant
-from connectors.kubernetes.requests import gpu_requests
+from connectors.kubernetes.sharing.fractions import may_hold_gpus
 from schemas.events.actions import Action
 from sinks.reaper.live import LiveNamespace
 
@@ -57,7 +56,7 @@ async def departures(action: Action, namespace: LiveNamespace, acted_ms: int) ->
             found.leaving[pod.metadata.name] = ends_ms
         elif is_judged:
             found.staying.append(pod.metadata.name)
-        elif not ends_ms and (gpu_requests(pod) or may_claim(pod)):
+        elif not ends_ms and may_hold_gpus(pod):
             found.successors.append(pod)
     return found
 

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from common.times import parse_time
 from schemas.events.idle import IdleClosed, IdleEvent
-from schemas.records.fleet import FindingRecord, RuleAssigned
+from schemas.records.fleet import FindingRecord, NodeReport, RuleAssigned
 from schemas.records.lifecycle import Change
 from schemas.records.objects import (
     BoundPod,
@@ -31,6 +32,7 @@ from schemas.records.objects import (
     key_of,
 )
 from schemas.records.scheduling import FabricTest
+from streams.cluster.recount import recounted
 from streams.cluster.registers import Register
 
 # By the tag of a record's type, the field of the cluster that holds it.
@@ -78,7 +80,8 @@ class Cluster(Struct, dict=True):
     rules: FleetRules | None = None
     fabric: tuple[FabricTest, ...] = ()
     idle: Register[Idleness] = {}  # pods with an open `idle` finding, by UID
-    hosts: Register[NodeInfo] = {}
+    hosts: Register[NodeInfo] = {}  # with what `node_reports` say of them
+    node_reports: Register[NodeReport] = {}
     bound_pods: Register[BoundPod] = field(name="residents", default_factory=dict)
     pending_pods: Register[PendingPod] = {}
     workloads: Register[Workload] = {}
@@ -118,12 +121,15 @@ class Cluster(Struct, dict=True):
                 things = self._things(record.of)
                 if (thing := things.get(key := record.key)) and thing.uid == record.uid:
                     return [Transition(things.pop(key), None, record)]
+            case NodeReport():
+                return self._take_report(record)
             case Named():
+                after = self._as_reported(record) if isinstance(record, NodeInfo) else record
                 things, key = self._things(record.tag()), record.key
-                before, things[key] = things.get(key), record
+                before, things[key] = things.get(key), after
                 if before and before.uid != record.uid:
-                    return [Transition(before, None, record), Transition(None, record, record)]
-                return [Transition(before, record, record)]
+                    return [Transition(before, None, record), Transition(None, after, record)]
+                return [Transition(before, after, record)]
             case Swept():
                 return self._sweep(record)
             case FleetRules():
@@ -133,6 +139,22 @@ class Cluster(Struct, dict=True):
             case FindingRecord():
                 self._note(record.event)
         return []
+
+    def _take_report(self, report: NodeReport) -> list[Transition]:
+        self.node_reports[name := report.node] = report
+        if report.is_empty:
+            del self.node_reports[name]
+        if not (before := self.hosts.get(name)) or (after := self._as_reported(before)) == before:
+            return []
+        self.hosts[name] = after
+        return [Transition(before, after, report)]
+
+    def _as_reported(self, host: NodeInfo) -> NodeInfo:
+        report = self.node_reports.get(host.name)
+        if report is None or report.uid != host.uid:
+            return replace(host, unrequested=(), faults={}) if host.unrequested or host.faults else host
+        host = recounted(host, report.count) if report.count and host.cards else host
+        return replace(host, unrequested=report.unrequested, faults=report.faults)
 
     def workload_of(self, pod: BoundPod | PendingPod) -> Workload | None:
         return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None
@@ -175,6 +197,8 @@ def in_order(records: Iterable[Change]) -> list[Change]:
             ordered[1, not isinstance(event, IdleClosed), event.subject, event.id] = record
         elif isinstance(record, RuleAssigned):
             ordered[2, record.uid] = record
+        elif isinstance(record, NodeReport):  # first, so that the minute's own record of the node gets it
+            ordered[-1, record.node] = record
         else:
             ordered[0, record.time_ms, record.sequence] = record
     return [ordered[key] for key in sorted(ordered)]

@@ -84,7 +84,7 @@ class Layout:
 
     def usable(self, needs: Needs) -> Bools:
         """By selector, affinity and taints. The array is shared, so it must not be changed."""
-        key = needs.selector, needs.affinity, needs.tolerations
+        key = needs.selector, needs.affinity, needs.tolerations, bool(needs.gpus), needs.layer
         if key not in self._usable:
             taint_sets, codes = self._taints
             mask = np.array([tolerated(taints, needs.tolerations) for taints in taint_sets], dtype=bool)[
@@ -92,6 +92,9 @@ class Layout:
             ]
             if needs.affinity is not None:
                 mask &= np.logical_or.reduce([self.zeros() > 0, *map(self.selected, needs.affinity)])
+            # Neither a fit nor a stranding may be claimed where a sharing layer decides.
+            if needs.gpus or needs.layer:
+                mask &= np.array([not (host.layer or needs.layer) for host in self.hosts], dtype=bool)
             self._usable[key] = mask & self.selected(needs.selector)
         return self._usable[key]
 

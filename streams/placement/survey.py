@@ -116,7 +116,7 @@ class Survey:
             pod=pod.name,
             pod_uid=pod.uid,
             node=pod.node,
-            gpus=float(sum(cards)),
+            gpus=pod.fraction[0] / pod.fraction[1] if pod.fraction else float(sum(cards)),
             priority=pod.priority,
             idle_since=format_time(self.cluster.idle[pod.uid].since_ms),
             do_not_disrupt=self.now_ms < pod.do_not_disrupt_until_ms,

@@ -2,16 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from math import lcm
 from typing import Any
 
 from common.times import HOUR_MS, parse_time
 from schemas.records.fleet import Account, FindingRecord, HourTally, NodeTerms
-from schemas.records.lifecycle import Node
+from schemas.records.lifecycle import MOST_NODE_PARTS, Node
 from schemas.records.samples import ROW, Scrape
 
-# Pods may share each part in 100,000 pieces, and an hour of those in milliseconds must fit in 64 bits.
-MOST_NODE_PARTS = 25_000_000
 _MOST_KNOWN_LABELS = 30_000
 
 # How many devices the labels with this hash name, so that a node's are decoded only when they change.
@@ -24,8 +21,7 @@ def fault_of(record: object) -> str | None:
 
 
 def _of_node(node: Node) -> str | None:
-    parts = node.cards * node.card_slices * lcm(*(pool.replicas for pool in node.pools.values()))
-    if parts > MOST_NODE_PARTS:
+    if node.cards * node.parts_per_card > MOST_NODE_PARTS:
         return f"the node's cards, slices and replicas divide it into more than {MOST_NODE_PARTS:,} parts"
     return None
 

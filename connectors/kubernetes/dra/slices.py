@@ -44,10 +44,17 @@ class Slices:
     def __init__(self) -> None:
         self._nodes: dict[str, _OnNode] = {}
         self._seen = RecentIds()
+        self._others: dict[str, dict[str, str]] = {}  # the drivers of other slices, by node and then UID
 
     def update(self, obj: Slice, observation: Observation) -> int | None:
         """Returns when the change happened, or None if it is not about a node's GPUs."""
-        if obj.spec.driver != DRIVER or not obj.spec.node_name:
+        if not obj.spec.node_name:
+            return None
+        if obj.spec.driver != DRIVER:
+            others = self._others.pop(obj.spec.node_name, {}) | {obj.metadata.uid: obj.spec.driver}
+            if observation.deleted:
+                del others[obj.metadata.uid]
+            self._others |= {obj.spec.node_name: others} if others else {}
             return None
         node, time_ms = self._nodes.setdefault(obj.spec.node_name, _OnNode()), observation.seen_ms
         if observation.deleted:
@@ -78,6 +85,9 @@ class Slices:
 
     def offer(self, name: str) -> Offer | None:
         return self._nodes[name].offer if name in self._nodes else None
+
+    def other_drivers(self, name: str) -> list[str]:
+        return list(self._others.get(name, {}).values())
 
     def listed(self, name: str, device: str) -> Listed | None:
         return self._nodes[name].listed.get(device) if name in self._nodes else None
@@ -126,7 +136,7 @@ def _take_stock(node: _OnNode, time_ms: int) -> None:
     model = next(filter(None, (device.text("productName") for device in units)), "").replace(" ", "-")
     if earlier := node.offer:
         node.offer = Offer(len(cards), pools, model or earlier.model, earlier.since_ms)
-    elif cards:
+    else:  # also with no device, as when the driver has failed: it runs only on nodes that have cards
         node.offer = Offer(len(cards), pools, model, time_ms)
 
 

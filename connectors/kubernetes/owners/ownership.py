@@ -16,6 +16,7 @@ from connectors.kubernetes.owners import obstacles
 from connectors.kubernetes.owners.chain import SCHEDULES, Owners
 from connectors.kubernetes.owners.gitops import gitops_of
 from connectors.kubernetes.owners.objects import INFERENCE_SERVICE
+from connectors.kubernetes.sharing.reservations import is_placeholder
 from schemas.records.ownership import (
     FRAMEWORK,
     LAST_ACTIVITY,
@@ -141,7 +142,9 @@ class OwnershipResolver:
         return Marks(
             snooze=_longest([snooze_of(each) for each in lineage]),
             empty_dirs=scratch_volumes(pod, self._settings.disposable_volumes),
-            system=pod.spec.priority >= _SYSTEM_PRIORITY or is_system(pod.metadata.namespace, self._settings),
+            system=pod.spec.priority >= _SYSTEM_PRIORITY
+            or is_placeholder(pod)
+            or is_system(pod.metadata.namespace, self._settings),
             bars=tuple(obstacles.of_pod(pod, lineage, self._owners)),
             budgets=self.budgets.covering(pod),
         )

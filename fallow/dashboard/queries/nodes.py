@@ -92,7 +92,7 @@ def _unmeasured(host: NodeInfo, pods: list[BoundPod]) -> NodeUsage:
 
 
 def _unmeasured_pod(host: NodeInfo, pod: BoundPod) -> PodUsage:
-    return PodUsage(pod.uid, {"unmeasured": float(host.cards_of(pod.needs.requests))})
+    return PodUsage(pod.uid, {"unmeasured": float(host.cards_held(pod))})
 
 
 def _row(host: NodeInfo, usage: NodeUsage, used: Consumption | None) -> NodeRow:

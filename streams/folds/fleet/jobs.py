@@ -129,7 +129,7 @@ def _ended_ms(transition: Transition) -> int:
 def _cards(job: BoundPod | Workload, cluster: Cluster) -> Fraction:
     """A Workload's nodes may not be known, so its time-sliced replicas count as cards."""
     if isinstance(job, BoundPod) and (host := cluster.hosts.get(job.node)):
-        return host.cards_of(job.needs.requests)
+        return host.cards_held(job)
     granted = {grant.pod_set: grant.count for grant in job.grants} if isinstance(job, Workload) else {}
     return sum(
         (

@@ -4,7 +4,8 @@ Kubernetes says how many units a pod holds, and the exporter's labels say which 
 that no label accounts for is unmeasured. Shared cards are the exception, because the exporter names
 only one of their pods: there, what is true of every card the pod could be on is true of the pod.
 
-Under DRA, Kubernetes also says which card, so only a MIG instance needs a label.
+Under DRA, Kubernetes also says which card, so only a MIG instance needs a label. A sharing layer's own
+record says it too, and there the labels are never used, since they may name any pod.
 
 A pod that can work on any card of its node is quiet only if all the others are at rest.
 """
@@ -17,8 +18,8 @@ from msgspec.structs import replace
 from schemas.records.lifecycle import Claimed, Node, Pod, Pool, Rules
 from schemas.records.samples import Holder, card_of
 from streams.folds.node.devices import Device
-from streams.folds.node.dra_claims import Sharers, alike, means
 from streams.folds.node.minute_summary import MinuteSummary, Span, summarise
+from streams.folds.node.shared_devices import Sharers, alike, means
 from streams.rules.work import WORKED
 
 
@@ -29,7 +30,7 @@ class Track(Struct):
     units: int
     device: str
     spans: list[Span]
-    claimed: tuple[Claimed, ...] = ()  # the units, if they are held through DRA
+    claimed: tuple[Claimed, ...] = ()  # the units, if they are held through DRA or a layer
     summary: MinuteSummary = field(default_factory=MinuteSummary)
 
     def __post_init__(self) -> None:
@@ -134,6 +135,10 @@ class Attribution:
             return [s for s in _clip(self._spans.get(key, []), start_ms, end_ms) if s.read_ms >= pod.bound_ms]
 
         card, pool = group[0].card, node.pool(group[0].resource)
+        if group[0].share:  # on a card under MIG, it may be on any instance
+            return {key: spans_of(key) for key in sorted(self._devices) if card_of(key) == card} or {
+                card or group[0].name: []
+            }
         if card and not pool.slices:
             return {card: spans_of(card)}
 
@@ -193,7 +198,7 @@ class Attribution:
 
 def _claimed_tracks(group: tuple[Claimed, ...], by_device: dict[str, list[Span]]) -> list[Track]:
     resource = group[0].resource
-    if len(by_device) > len(group):  # some label is stale
+    if len(by_device) > len(group):  # some label is stale, or none says which
         return [
             Track(resource, len(group), group[0].name, reduce(_busier_where_both, by_device.values()), group)
         ]

@@ -11,6 +11,7 @@ from common.times import HOUR_MS, MINUTE_MS
 from schemas.records.lifecycle import Rules
 from schemas.records.samples import (
     FROZEN_AFTER_MS,
+    DeviceLabels,
     Holder,
     Reading,
     Scrape,
@@ -25,7 +26,7 @@ FORGET_AFTER_MS = HOUR_MS
 
 
 class Device(Struct, array_like=True):
-    """A card or a MIG instance, and the values that still stand for it."""
+    """A card, a MIG instance or a partition, and the values that still stand for it."""
 
     is_instance: bool
     slices: int = 0
@@ -36,14 +37,25 @@ class Device(Struct, array_like=True):
     flat_since_ms: int = 0
     flat_seen_ms: int | None = None  # when the pulse was last read again with no change
     limit_watts: int = 0
+    partitions: int = 0
+    faults: tuple[str, ...] = ()
 
     def take(self, time_ms: int, reading: Reading) -> None:
         signals = reading.values.keys()
         self.standing = [older for older in self.standing if not older[1].keys() <= signals]
         self.standing.append((time_ms, reading.values))
-        self.slices, self.holders, self.read_ms = reading.slices, reading.holders, time_ms
-        self.limit_watts = reading.limit_watts
+        self.slices, self.holders, self.read_ms = _mig_slices(reading), reading.holders, time_ms
+        self.limit_watts, self.partitions, self.faults = (
+            reading.limit_watts,
+            reading.partitions,
+            reading.faults,
+        )
         self._take_pulse(time_ms, reading.values)
+
+    def has_labels(self, labels: DeviceLabels) -> bool:
+        own = self.is_instance, self.slices, self.holders, self.limit_watts, self.partitions, self.faults
+        kind = bool(labels.instance), _mig_slices(labels)
+        return own == (*kind, labels.holders, labels.limit_watts, labels.partitions, labels.faults)
 
     def has_pulse_of(self, values: Values) -> bool:
         """Whether these, its last values, say all there is to know of when it may be frozen."""
@@ -82,6 +94,10 @@ class Device(Struct, array_like=True):
                 spans.append(Span(start_ms, until_ms, activity, marks, values, self.holders, self.read_ms))
             start_ms = until_ms
         return spans
+
+
+def _mig_slices(labels: DeviceLabels | Reading) -> int:
+    return 0 if labels.partitions else labels.slices
 
 
 class LastScrape(Struct, array_like=True, gc=False):
@@ -123,6 +139,11 @@ def measure(
     for key in contradicted(peaks, rules.threshold):
         del spans[key]
     return spans
+
+
+def still_shown(devices: dict[str, Device], start_ms: int, rules: Rules) -> dict[str, Device]:
+    """Those whose last reading stands in the minute from `start_ms`, whatever it says."""
+    return {key: each for key, each in devices.items() if each.read_ms + rules.max_sample_gap_ms > start_ms}
 
 
 def _by_device(scrapes: list[Scrape]) -> dict[str, dict[int, Reading]]:

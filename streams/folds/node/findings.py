@@ -1,5 +1,6 @@
 """Opens, updates and closes a pod's finding, and words the events."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -21,8 +22,9 @@ from schemas.events.idle import (
     OpenFinding,
 )
 from schemas.records.lifecycle import Node, Pod, Rules
-from streams.folds.node.dra_claims import Sharers
+from streams.folds.node.devices import Device
 from streams.folds.node.occupancy import Holding, cards_held, standby_reason
+from streams.folds.node.shared_devices import Sharers
 from streams.folds.node.utilisation_window import Verdict, percent
 
 _HOW: dict[Finding, str] = {
@@ -49,10 +51,17 @@ class _Facts(Struct):
     cost_per_hour: str | None
     currency: str | None
     list_price: bool
+    faults: list[str]
 
 
 def decide(
-    holding: Holding, node: Node, sharers: Sharers, worked: bool, end_ms: int, rules: Rules
+    holding: Holding,
+    node: Node,
+    sharers: Sharers,
+    worked: bool,
+    end_ms: int,
+    rules: Rules,
+    devices: Mapping[str, Device],
 ) -> list[IdleEvent]:
     """The events for a pod that is still there at the end of a minute."""
     verdict, earlier = holding.window.verdict(rules), holding.finding
@@ -69,17 +78,24 @@ def decide(
         )
     if verdict is None:
         return events
+    faults = sorted(
+        {fault for key in holding.window.devices if key in devices for fault in devices[key].faults}
+    )
     if (standing := holding.finding) is None:
         since = format_time(end_ms - rules.window_minutes * MINUTE_MS)
-        holding.finding = _describe(holding, node, verdict, since, _facts(pod, node, sharers, end_ms), rules)
+        holding.finding = _describe(
+            holding, node, verdict, since, _facts(pod, node, sharers, faults, end_ms), rules
+        )
         return [*events, IdleOpened(**_envelope(IdleOpened, holding.finding, end_ms, rules))]
 
     evidence = standing.evidence
     has_turned = evidence.basis and (finding, evidence.basis, evidence.under_threshold) != verdict
-    # An exemption runs out, and a device's other pods come and go, with no record of this pod.
-    if not (has_turned or is_resent or pod.standby or pod.devices):
+    # An exemption runs out, a device's other pods come and go, and cards are recounted, with no record.
+    if not (
+        has_turned or is_resent or pod.standby or pod.devices or node.is_open or faults != standing.faults
+    ):
         return []
-    facts = _facts(pod, node, sharers, end_ms)
+    facts = _facts(pod, node, sharers, faults, end_ms)
     is_same = facts == msgspec.convert(standing, _Facts, from_attributes=True)
     if is_same and not has_turned and evidence.any_card == pod.sees_all_cards(node):
         return []
@@ -102,7 +118,7 @@ def close(holding: Holding, reason: CloseReason, end_ms: int, rules: Rules) -> l
         return []
     holding.finding = None
     fields = msgspec.structs.asdict(finding)
-    del fields["evidence"]
+    del fields["evidence"], fields["faults"]
     fields["summary"] = (
         f"{finding.namespace}/{finding.pod} no longer counts as {finding.finding}: {_WHY_CLOSED[reason]}."
     )
@@ -116,7 +132,7 @@ def _envelope(
     return envelope(kind, about, f"{data.namespace}/{data.pod}", end_ms, rules.cluster) | {"data": data}
 
 
-def _facts(pod: Pod, node: Node, sharers: Sharers, end_ms: int) -> _Facts:
+def _facts(pod: Pod, node: Node, sharers: Sharers, faults: list[str], end_ms: int) -> _Facts:
     cards, price, reason = cards_held(pod, node, sharers), node.price, standby_reason(pod, end_ms)
     return _Facts(
         team=pod.team or None,
@@ -127,6 +143,7 @@ def _facts(pod: Pod, node: Node, sharers: Sharers, end_ms: int) -> _Facts:
         cost_per_hour=to_money(Fraction(price.node_hour) * cards / node.cards) if price else None,
         currency=price.currency if price else None,
         list_price=price is not None and price.list_price,
+        faults=faults,
     )
 
 
@@ -149,6 +166,8 @@ def _describe(
         summary += ", by point readings alone"
     if facts.standby:
         summary += f", on standby ({facts.standby_reason})"
+    if facts.faults:
+        summary += f"; its GPU reports {' and '.join(facts.faults)}"
     return OpenFinding(
         summary=f"{summary}.",
         namespace=pod.namespace,

@@ -75,6 +75,7 @@ class NodeFold(Struct):
                 tracks = state.book_minute(*own, start_ms, minute.stop_ms or end_ms, rules, meter)
                 if minute.stop_ms is None:  # a minute that a replay cuts short is booked, but decides nothing
                     out += state.decide(tracks, start_ms, rules, self.in_force_ms)
+                out += state.report(name, start_ms, rules)
             if wants_tally and (books := state.books):
                 is_open, repeats = not is_final, state.tally_repeats
                 out.append(books.tally(start_ms, rules.cluster, name, provisional=is_open, repeats=repeats))
@@ -122,7 +123,11 @@ class NodeFold(Struct):
         """Of the nodes whose minute looks steady."""
         steady = []
         for name, scrapes in () if minute.concerns_all else minute.scrapes.items():
-            if name not in minute.changes and (state := self.nodes.get(name)):
+            if (
+                name not in minute.changes
+                and (state := self.nodes.get(name))
+                and not state.unrequested_until_ms
+            ):
                 scrapes.sort(key=_TIME_MS)
                 state.steady_node = state.steady_node or steady_node_of(
                     state.occupancy, state.devices, scrapes[0], minute.start_ms, rules

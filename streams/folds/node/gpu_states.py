@@ -10,9 +10,9 @@ from schemas.records.fleet import Tenant
 from schemas.records.lifecycle import Pool, Rules
 from schemas.records.scheduling import DRA_PREFIX
 from streams.folds.node.attribution import Track
-from streams.folds.node.dra_claims import share_of
 from streams.folds.node.occupancy import Stay, Stretch, standby_reason
 from streams.folds.node.open_hour import Books
+from streams.folds.node.shared_devices import place_on
 
 
 def books_of(stretch: Stretch, tracks: dict[str, list[Track]], rules: Rules) -> Books:
@@ -70,7 +70,15 @@ def _parts_held(track: Track, uid: str, stretch: Stretch) -> int:
     parts = _unit_parts(stretch.node.pool(track.resource), stretch)
     if not track.claimed:
         return track.units * parts
-    return sum(share_of(parts, uid, stretch.sharers.get(device.name, [])) for device in track.claimed)
+    held = 0
+    for device in track.claimed:
+        # The edges are rounded and not the sizes, so that the shares of a full device add up to it.
+        whole, (start, end) = (
+            stretch.terms.parts_per_card if device.share else parts,
+            place_on(device, uid, stretch.sharers),
+        )
+        held += round(end * whole) - round(start * whole)
+    return held
 
 
 def _parts_on_offer(stretch: Stretch, held: dict[str, int]) -> int:

@@ -1,5 +1,6 @@
 """Who is on a node, and under which rule. Cuts a minute into stretches in which nothing changes."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from math import lcm
 from typing import NamedTuple
@@ -9,18 +10,20 @@ from msgspec.structs import replace
 
 from common.times import HOUR_MS, LATEST_MS, MINUTE_MS, floor_to
 from schemas.events.idle import OpenFinding
-from schemas.records.fleet import NodeTerms, RuleAssigned
-from schemas.records.lifecycle import Ended, Lost, Node, Pod, Relisted, Rules
+from schemas.records.fleet import CardCount, NodeTerms, RuleAssigned
+from schemas.records.lifecycle import MOST_PIECES, Ended, Lost, Node, Pod, Relisted, Rules
 from schemas.settings.policies import Rule
+from streams.cluster.recount import recounted
 from streams.folds.node.attribution import Attribution, KnownDevices, Track
-from streams.folds.node.dra_claims import Sharers, sharers_of
+from streams.folds.node.card_count import count_cards
+from streams.folds.node.devices import Device
 from streams.folds.node.open_hour import terms_of
+from streams.folds.node.shared_devices import Sharers, place_on, sharers_of
 from streams.folds.node.utilisation_window import UtilisationWindow
 
 NodeChange = Node | Pod | Ended | Lost | Relisted
 
 LABELS_LINGER_MS = HOUR_MS  # a kubelet has been seen to list a finished pod for half of this
-_MOST_PIECES = 100_000  # of a shared device, so that a node's hour still adds up within 64 bits
 
 
 class AppliedRule(Struct, omit_defaults=True):
@@ -68,8 +71,24 @@ class Life(Struct, kw_only=True):
 
 
 class NodeLife(Life):
-    node: Node
+    node: Node  # with `count`
     terms: NodeTerms
+    since_ms: int = 0  # earlier samples may be of another machine of this name
+    stated: Node | None = None  # as Kubernetes has it, if there is a count
+    count: CardCount | None = None
+
+    def recount(self, stated: Node, devices: Mapping[str, Device]) -> None:
+        shown = (
+            {key: each for key, each in devices.items() if each.read_ms >= self.since_ms}
+            if stated.is_open
+            else {}
+        )
+        count = count_cards(stated, self.node.proven_cards, self.count, shown)
+        if count != self.count or stated is not (self.stated or self.node):
+            self.node, self.stated, self.count = (
+                (recounted(stated, count), stated, count) if count else (stated, None, None)
+            )
+            self.terms = terms_of(self.node)
 
 
 class Holding(Life):
@@ -102,13 +121,20 @@ class Occupancy(Struct):
     holdings: dict[str, Holding] = field(default_factory=dict)  # by pod UID
     departed_ms: dict[str, int] = field(default_factory=dict)  # by namespace/name, while labels may linger
 
-    def walk(self, changes: list[NodeChange], start_ms: int, end_ms: int) -> list[Stretch]:
-        """Applies the changes, which are in order. Time in which the node did not exist is left out."""
+    def walk(
+        self, changes: list[NodeChange], start_ms: int, end_ms: int, shown: Mapping[str, Device] | None = None
+    ) -> list[Stretch]:
+        """Applies the changes, which are in order. Time in which the node did not exist is left out.
+
+        `shown` has the devices that the exporter shows in this time.
+        """
         stretches = []
+        if shown and (machine := self.machine) and machine.node.is_open:
+            machine.recount(machine.stated or machine.node, shown)
         for change in changes:
             stretches += self._stretches(start_ms, min(change.time_ms, end_ms))
             start_ms = change.time_ms
-            self._apply(change)
+            self._apply(change, shown or {})
         return stretches + self._stretches(start_ms, end_ms)
 
     def tracks(self, stretches: list[Stretch], attribution: Attribution) -> dict[str, list[Track]]:
@@ -172,7 +198,8 @@ class Occupancy(Struct):
             until_ms = min([end_ms, *(due_ms for due_ms in deadlines if due_ms and due_ms > start_ms)])
             stays = [Stay(holding.pod, holding.estimated) for holding in present]
             sharers = sharers_of(holding.pod for holding in present)
-            pieces = min(lcm(*map(len, sharers.values())), _MOST_PIECES)
+            has_fractions = any(device.share for each in present for device in each.pod.devices)
+            pieces = MOST_PIECES if has_fractions else min(lcm(*map(len, sharers.values())), MOST_PIECES)
             terms = terms_of(machine.node, pieces) if pieces > 1 else machine.terms
             stretches.append(
                 Stretch(start_ms, until_ms, machine.node, terms, machine.estimated, stays, sharers)
@@ -180,10 +207,13 @@ class Occupancy(Struct):
             start_ms = until_ms
         return stretches
 
-    def _apply(self, change: NodeChange) -> None:
+    def _apply(self, change: NodeChange, shown: Mapping[str, Device]) -> None:
         match change:
             case Node():
-                self.machine = NodeLife(node=change, terms=terms_of(change))
+                if not (self.machine and self.machine.node.uid == change.uid):
+                    self.machine = NodeLife(node=change, terms=terms_of(change), since_ms=change.time_ms)
+                self.machine.end_ms, self.machine.estimated = None, False
+                self.machine.recount(change, shown)
             case Pod():
                 self._hold(change)
             case Ended() | Lost():
@@ -229,5 +259,8 @@ def cards_held(pod: Pod, node: Node, sharers: Sharers) -> Fraction:
     for resource, units in pod.plain_requests().items():
         held += units * node.pool(resource).share_of_card(node.card_slices)
     for device in pod.devices:
-        held += node.pool(device.resource).share_of_card(node.card_slices) / len(sharers[device.name])
+        start, end = place_on(device, pod.uid, sharers)
+        held += (end - start) * (
+            1 if device.share else node.pool(device.resource).share_of_card(node.card_slices)
+        )
     return held

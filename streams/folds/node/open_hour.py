@@ -1,12 +1,14 @@
 """A node's open hour, kept exactly."""
 
-from math import lcm
+from math import gcd
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from schemas.events.ledger import State
-from schemas.records.fleet import Account, HourTally, NodeTerms, Tenant, TermsSpan, Vacancy
-from schemas.records.lifecycle import Node
+from schemas.records.fleet import Account, CardCount, HourTally, NodeTerms, Tenant, TermsSpan, Vacancy
+from schemas.records.lifecycle import MOST_NODE_PARTS, MOST_PIECES, Node
+from streams.cluster.recount import recounted
 
 
 def terms_of(node: Node, pieces: int = 1) -> NodeTerms:
@@ -14,7 +16,7 @@ def terms_of(node: Node, pieces: int = 1) -> NodeTerms:
     return NodeTerms(
         node_uid=node.uid,
         cards=node.cards,
-        parts_per_card=pieces * node.card_slices * lcm(*(pool.replicas for pool in node.pools.values())),
+        parts_per_card=pieces * node.parts_per_card,
         price=node.price,
         provider_id=node.provider_id,
         capacity_type=node.capacity_type,
@@ -61,6 +63,26 @@ class Books(Struct):
         for vacancy in other.vacancies:
             self._vacate(start_ms, end_ms, vacancy.account, vacancy.parts)
 
+    def restated(self, node: Node) -> "Books":
+        """The hour so far, had the node's count not been a guess.
+
+        With fewer cards, every account keeps its share of the node. Further cards were unavailable.
+        """
+        books, changes = Books(self.start_ms), {}
+        for span in self.terms:
+            terms, _ = changes[span.terms] = _restated(span.terms, node)
+            books.extend(terms, span.start_ms, span.end_ms)
+            further = max(0, terms.cards - span.terms.cards) * terms.parts_per_card
+            books.add(terms, None, "unavailable", False, further * (span.end_ms - span.start_ms))
+        for account, part_ms in self.part_ms.items():
+            terms, factor = changes[account.terms]
+            books.add(terms, account.tenant, account.state, account.estimated, part_ms * factor)
+        for vacancy in self.vacancies:
+            terms, factor = changes[vacancy.account.terms]
+            account = replace(vacancy.account, terms=terms)
+            books._vacate(vacancy.start_ms, vacancy.end_ms, account, vacancy.parts * factor)
+        return books
+
     def _vacate(self, start_ms: int, end_ms: int, account: Account, parts: int) -> None:
         last = self.vacancies[-1] if self.vacancies else None
         if last and (last.end_ms, last.parts, last.account) == (start_ms, parts, account):
@@ -82,3 +104,14 @@ class Books(Struct):
             vacancies=list(self.vacancies),
             repeats=repeats,
         )
+
+
+def _restated(terms: NodeTerms, node: Node) -> tuple[NodeTerms, int]:
+    """With the node's count, and how many of the new parts each of the old ones is."""
+    fewer = min(terms.cards, node.cards)
+    common = gcd(terms.cards, fewer)
+    parts_per_card = terms.parts_per_card * terms.cards // common
+    if terms.node_uid != node.uid or node.cards * parts_per_card > MOST_NODE_PARTS * MOST_PIECES:
+        return terms, 1
+    price = recounted(replace(node, cards=terms.cards, price=terms.price), CardCount(node.cards)).price
+    return replace(terms, cards=node.cards, parts_per_card=parts_per_card, price=price), fewer // common

@@ -1,19 +1,20 @@
 """One node's state, and a minute of it sample by sample: from spans to tracks, books and findings."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from common.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to
-from schemas.records.fleet import FindingRecord, FleetRecord
+from schemas.records.fleet import FindingRecord, FleetRecord, NodeReport
 from schemas.records.lifecycle import Rules
-from schemas.records.samples import Scrape
-from streams.folds.node import findings, gpu_states
+from schemas.records.samples import Scrape, card_of
+from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Attribution, Track
-from streams.folds.node.devices import Device, LastScrape, measure
-from streams.folds.node.dra_claims import sharers_of
+from streams.folds.node.devices import Device, LastScrape, measure, still_shown
 from streams.folds.node.fast.steady_node import SteadyNode
 from streams.folds.node.minute_summary import MinuteSummary, Span, summarise
 from streams.folds.node.occupancy import NodeChange, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
+from streams.folds.node.shared_devices import sharers_of
 from streams.folds.node.usage import UsageMeter, UsageWeights
 from streams.rules.work import WORKED
 
@@ -24,6 +25,10 @@ class NodeState(Struct, dict=True):
     books: Books | None = None
     asleep_since_ms: int = 0
     tally_repeats: bool = field(name="is_steady", default=False)  # each hour, until the node wakes
+    unrequested_until_ms: dict[
+        str, int
+    ] = {}  # by device; for a window after its last work, which may be in bursts
+    reported: NodeReport | None = None  # the last one, with no time set, unless it was empty
 
     def __post_init__(self) -> None:
         self.steady_node: SteadyNode | None = None  # not a field, so not in a checkpoint
@@ -68,14 +73,51 @@ class NodeState(Struct, dict=True):
             for stretch, books, _ in self._unmeasured(since_ms, start_ms, rules):
                 self.book(books, stretch.start_ms, stretch.end_ms)
         spans = measure(self.devices, scrapes, start_ms, rules)
-        stretches = self.occupancy.walk(changes, start_ms, end_ms)
+        machine = self.occupancy.machine
+        was_guess = machine is not None and machine.node.is_guess
+        stretches = self.occupancy.walk(changes, start_ms, end_ms, still_shown(self.devices, start_ms, rules))
         tracks = self.occupancy.tracks(stretches, Attribution(self.devices, spans, rules))
         for stretch in stretches:
             self.book(books := gpu_states.books_of(stretch, tracks, rules), stretch.start_ms, stretch.end_ms)
             if meter and stretch.end_ms == end_ms:
                 weights = UsageWeights(stretch, books, tracks, {key: self.devices[key] for key in spans})
                 meter.read(weights, _summaries(spans, weights.tracks))
+        was_guess = was_guess or any(each.node.is_guess for each in stretches)
+        if was_guess and self.books and stretches and not stretches[-1].node.is_guess:
+            self.books = self.books.restated(stretches[-1].node)
+        self._note_unrequested(unrequested.unclaimed(spans, stretches, tracks), spans, end_ms, rules)
         return tracks
+
+    def report(self, name: str, start_ms: int, rules: Rules) -> list[NodeReport]:
+        """If the minute has changed what there is to say."""
+        report = NodeReport(time_ms=0, node=name, uid="")
+        if machine := self.occupancy.machine:
+            shown = still_shown(self.devices, start_ms, rules)
+            report.uid, report.count = machine.node.uid, machine.count
+            report.unrequested = tuple(sorted(self.unrequested_until_ms))
+            # A card that has fallen off the bus is no longer shown, and its last fault says why.
+            if (
+                self.reported
+                and self.reported.uid == report.uid
+                and len(set(map(card_of, shown))) < machine.node.cards
+            ):
+                report.faults = {key: text for key, text in self.reported.faults.items() if key not in shown}
+            report.faults |= {key: "; ".join(shown[key].faults) for key in sorted(shown) if shown[key].faults}
+        earlier, self.reported = self.reported, None if report.is_empty else report
+        return [] if self.reported == earlier else [replace(report, time_ms=start_ms)]
+
+    def _note_unrequested(
+        self, left: unrequested.Unclaimed, spans: dict[str, list[Span]], end_ms: int, rules: Rules
+    ) -> None:
+        since_ms = max(self.occupancy.departed_ms.values(), default=0) + rules.max_sample_gap_ms
+        noted = self.unrequested_until_ms
+        noted = {
+            key: ms for key, ms in noted.items() if end_ms < ms and (key in left.devices or key not in spans)
+        }
+        until_ms = end_ms + rules.window_minutes * MINUTE_MS
+        self.unrequested_until_ms = noted | dict.fromkeys(
+            unrequested.working(left, spans, since_ms), until_ms
+        )
 
     def meter_asleep(self, meter: UsageMeter, start_ms: int, rules: Rules) -> None:
         """The node sleeps on, and what its pods hold is unmeasured."""
@@ -85,7 +127,7 @@ class NodeState(Struct, dict=True):
     def due_ms(self, rules: Rules) -> int:
         """With no device, no window fills and no finding opens. It has only to end things, and to tally."""
         from_ms = self.asleep_since_ms
-        if self.sensed:
+        if self.sensed or self.unrequested_until_ms:
             return from_ms
         due_ms = self.occupancy.next_ending_minute_ms()
         if not self.tally_repeats and (self.books or self.occupancy.machine):
@@ -125,7 +167,7 @@ class NodeState(Struct, dict=True):
                 events += findings.close(holding, "gone", end_ms, rules)
             elif not holding.estimated:
                 worked = any(track.summary.marks & WORKED for track in own)
-                events += findings.decide(holding, machine.node, sharers, worked, end_ms, rules)
+                events += findings.decide(holding, machine.node, sharers, worked, end_ms, rules, self.devices)
         return [*assigned, *(FindingRecord(time_ms=start_ms, event=event) for event in events)]
 
     def _unmeasured(

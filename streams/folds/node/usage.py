@@ -10,6 +10,7 @@ import numpy as np
 from schemas.events.ledger import State
 from schemas.records.columns import Floats, Ints
 from schemas.records.lifecycle import Node
+from schemas.records.samples import card_of
 from schemas.records.usage import Census, Load, NodeUsage, PodUsage, measured_of
 from streams.folds.node.attribution import Track
 from streams.folds.node.devices import Device
@@ -54,11 +55,16 @@ class UsageWeights:
             for track in (track for track in tracks[uid] if track.spans):
                 pool = node.pool(track.resource)
                 slices, count = pool.slices or node.card_slices, track.units / pool.replicas
+                if track.claimed and (share := track.claimed[0].share):
+                    slices, count = node.card_slices, share[0] / share[1]
                 capacity_mib = _capacity_mib(node, slices, track.resource)
                 rows.append((number, count * slices / node.card_slices, capacity_mib, max(1, count)))
                 self.tracks.append(track)
         for key in self.devices:
             slices = devices[key].slices if devices[key].is_instance else node.card_slices
+            if devices[key].partitions:
+                siblings = (each for other, each in devices.items() if card_of(other) == card_of(key))
+                slices = max(1, node.card_slices // max(each.partitions for each in siblings))
             rows.append((len(self.uids), slices / node.card_slices, _capacity_mib(node, slices), 1))
         self.rows: Floats = np.array(rows, float).reshape(-1, 4)
 

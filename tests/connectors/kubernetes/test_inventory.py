@@ -44,7 +44,10 @@ SETUPS = {
     "the node outranks the table": (gfd(4) | {TYPE: "g5.xlarge"}, 4, {GPU: Pool(4, 4)}),
     "Karpenter": ({"karpenter.k8s.aws/instance-gpu-count": "4"}, 4, {}),
     "another maker": (
-        {"karpenter.k8s.aws/instance-gpu-count": "4", "karpenter.k8s.aws/instance-gpu-manufacturer": "amd"},
+        {
+            "karpenter.k8s.aws/instance-gpu-count": "4",
+            "karpenter.k8s.aws/instance-gpu-manufacturer": "habana",
+        },
         0,
         {},
     ),
@@ -60,9 +63,9 @@ def test_cards_and_pools(setup):
     assert count(labels, {name: pool.allocatable for name, pool in pools.items()}) == (cards, pools)
 
 
-def test_an_invalid_mig_layout_is_counted_only_by_the_machine():
+def test_an_invalid_mig_layout_is_counted_by_the_machine():
     invalid = gfd(0, f"{A100}-MIG-INVALID", 0)
-    assert count(invalid, {GPU: 0}, {GPU: "56"}) == (0, {})
+    assert count(invalid, {GPU: 0}, {GPU: "56"}) == (1, {})  # a guess, so that the node has a row
     assert count(invalid | {TYPE: "p4d.24xlarge"}, {GPU: 0}, {GPU: "56"}) == (8, {})
 
 
@@ -82,6 +85,7 @@ PROFILES = {
     "NVIDIA-H100-NVL": "1g.12gb 1g.12gb.me 1g.24gb 2g.24gb 3g.47gb 4g.47gb 7g.94gb",
     "NVIDIA-H200": "1g.18gb 1g.18gb.me 1g.35gb 2g.35gb 3g.71gb 4g.71gb 7g.141gb",
     "NVIDIA-B200": "1g.23gb 1g.23gb.me 1g.45gb 2g.45gb 3g.90gb 4g.90gb 7g.180gb",
+    "NVIDIA-GB200": "1g.24gb 1g.24gb.me 1g.47gb 2g.47gb 3g.93gb 4g.93gb 7g.186gb",
     "NVIDIA-A30": "1g.6gb 1g.6gb.me 2g.12gb 2g.12gb.me 4g.24gb",
     "NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition": "1g.24gb 1g.24gb.me 2g.48gb 2g.48gb.me 4g.96gb",
 }
@@ -94,7 +98,7 @@ def test_eight_cards_of_each_mig_profile(model):
     for profile, per_card in zip(profiles, most, strict=True):
         units = 8 * per_card
         found = inventory(parse_object(node("n1", units, labels=gfd(units, f"{model}-MIG-{profile}"))))
-        assert found == (8, card_slices, {GPU: Pool(units, units, 1, int(profile[0]))}, model), profile
+        assert found[:4] == (8, card_slices, {GPU: Pool(units, units, 1, int(profile[0]))}, model), profile
 
 
 def init(units):
@@ -117,7 +121,7 @@ def sidecar(units):
         ({"initContainers": [init(4)], "overhead": {GPU: "1", "cpu": "250m"}}, {GPU: 5}),
         ({"initContainers": [container({MIG_1G: 2})]}, {GPU: 1, MIG_1G: 2}),
         ({"containers": [{"resources": {"requests": {SHARED: "1k", "memory": "1Gi"}}}]}, {SHARED: 1000}),
-        ({"containers": [container({GPU: 0, "amd.com/gpu": 1, "nvidia.com/gpumem": 9})]}, {}),
+        ({"containers": [container({GPU: 0, "nvidia.com/hostdev": 1, "nvidia.com/gpumem": 9})]}, {}),
     ],
 )
 def test_effective_requests(spec, expected):

@@ -42,7 +42,7 @@ def recorded(folder, document):
 def test_a_pod_that_sees_other_cards_still_does(tmp_path):
     env = [{"name": "TOKEN", "value": SECRET}, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
     pod = kube("v1", "Pod", "lab/a", spec={"containers": [{"name": "main", "env": env}]})
-    assert recorded(tmp_path, pod).spec.is_privileged
+    assert recorded(tmp_path, pod).spec.sees_other_cards()
 
 
 def test_a_preempted_workload_still_waits_for_kueues_next_try(tmp_path):

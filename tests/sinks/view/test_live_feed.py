@@ -14,7 +14,7 @@ from aiokafka.errors import TopicAuthorizationFailedError
 from connectors.bus.sqlite import SqliteBus
 from connectors.kubernetes import resource_usage
 from connectors.kubernetes.api.client import connect
-from connectors.kubernetes.inventory import card_memory_mib
+from connectors.kubernetes.gpu_labels import card_memory_mib
 from connectors.kubernetes.objects import Observation
 from connectors.kubernetes.parsing import parse_object
 from fallow.config import load_settings

@@ -145,7 +145,10 @@ class OwnedPods:
     def can_be_shared(self) -> bool:
         """A shared pool gives a pod one share of one card."""
         return all(
-            m.ownership.shareable and m.pod.needs.gpus == 1 and not (m.quiet and m.quiet.finding.gpus < 1)
+            m.ownership.shareable
+            and m.pod.needs.gpus == 1
+            and not m.pod.fraction
+            and not (m.quiet and m.quiet.finding.gpus < 1)
             for m in self.members
         )
 

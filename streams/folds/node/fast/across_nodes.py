@@ -19,7 +19,7 @@ from streams.folds.node.minute_summary import MinuteSummaries, summarise_columns
 from streams.folds.node.state import NodeState
 from streams.folds.node.usage import UsageMeter
 from streams.folds.node.utilisation_window import MINUTE_BYTES, moods_of, pack
-from streams.rules.work import ABSENT, has_moved, pulse_of
+from streams.rules.work import ABSENT, WORKED, has_moved, pulse_of
 
 
 class NodeMinute(NamedTuple):
@@ -32,7 +32,7 @@ class NodeMinute(NamedTuple):
 def fold_across_nodes(
     nodes: list[NodeMinute], start_ms: int, rules: Rules, meter: UsageMeter | None
 ) -> dict[str, list[FindingRecord]]:
-    """The events of each node that was folded. One whose signals change or disagree is left as it was."""
+    """The events of each node that was folded. One with anything unusual in its values is left as it was."""
     alike: dict[int, list[NodeMinute]] = defaultdict(list)
     for each in nodes:
         alike[len(each.scrapes)].append(each)
@@ -55,8 +55,11 @@ def _fold(
     is_moving = np.logical_and.reduceat(moves.all(axis=0), firsts)
     edges_ms = [[start_ms, *(one.time_ms for one in each.scrapes), start_ms + MINUTE_MS] for each in nodes]
     summaries = summarise_columns(tables, np.repeat(np.diff(edges_ms).T, counts, axis=1))
-    is_believed = ~_are_contradicted(summaries, nodes, np.repeat(firsts, counts), rules)
+    numbers, limits_watts, is_unclaimed = np.concatenate([each.steady_node.cards for each in nodes]).T
+    is_believed = ~_are_contradicted(summaries, np.repeat(firsts, counts) + numbers, limits_watts, rules)
     is_fit = np.logical_and.reduceat(has_same_signals & is_believed, firsts)
+    unrequested = np.add.reduceat(is_unclaimed * (summaries.marks & WORKED > 0), firsts)
+    is_fit &= unrequested <= [each.steady_node.allowance for each in nodes]
 
     nodes = list(compress(nodes, is_fit))
     firsts, is_moving = firsts[is_fit], is_moving[is_fit]
@@ -85,12 +88,9 @@ def _fold(
     return events
 
 
-def _are_contradicted(
-    summaries: MinuteSummaries, nodes: list[NodeMinute], firsts: Ints, rules: Rules
-) -> Bools:
-    """`firsts` has, for each device, the first column of its node."""
-    numbers, limits_watts = np.concatenate([each.steady_node.cards for each in nodes]).T
-    cards, peak, watts = firsts + numbers, summaries.peak.copy(), summaries.peak_power_watts.copy()
+def _are_contradicted(summaries: MinuteSummaries, cards: Ints, limits_watts: Ints, rules: Rules) -> Bools:
+    """`cards` has, for each device, the first column that is of the same card."""
+    peak, watts = summaries.peak.copy(), summaries.peak_power_watts.copy()
     np.maximum.at(peak, cards, summaries.peak)
     np.maximum.at(watts, cards, summaries.peak_power_watts)
     return summaries.are_contradicted(peak[cards], watts[cards], limits_watts, rules.threshold)

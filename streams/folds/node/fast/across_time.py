@@ -15,8 +15,9 @@ from schemas.records.columns import Column
 from schemas.records.fleet import FindingRecord, FleetRecord
 from schemas.records.lifecycle import LifecycleRecord, Rules
 from schemas.records.samples import Scrape
-from streams.folds.node import findings, gpu_states
+from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Track
+from streams.folds.node.devices import Device
 from streams.folds.node.fast.device_minutes import DeviceColumn, contradicted_minutes
 from streams.folds.node.fast.steady_node import settled_tracks, steady_until_ms
 from streams.folds.node.fold import NodeFold, NodeOutput
@@ -83,7 +84,7 @@ class _RunTrack(Track):
 
 
 def _is_simple(state: NodeState, plain: dict[str, DeviceColumn], run: slice) -> bool:
-    if plain.keys() != state.devices.keys():
+    if plain.keys() != state.devices.keys() or state.unrequested_until_ms:
         return False
     for key, device in state.devices.items():
         ((_, last),) = plain[key].column.readings([int(plain[key].firsts[run.start]) - 1])
@@ -107,6 +108,9 @@ def _fold_run(
     if not (settled := settled_tracks(state.occupancy, state.devices, start_ms, end_ms, rules)):
         return None
     stretch, tracks = settled
+    left = unrequested.unclaimed(plain, [stretch], tracks)
+    if np.any(sum(plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices) > left.allowance):
+        return None
 
     def counted(track: Track) -> Track:
         busy = plain[track.device].busy_minutes(run, rules.threshold) if track.spans else 0
@@ -118,7 +122,7 @@ def _fold_run(
     )
     out: list[FleetRecord] = []
     for uid, holding in state.occupancy.holdings.items():
-        out += _findings(holding, tracks[uid], plain, run, runs_since, stretch, rules)
+        out += _findings(holding, tracks[uid], plain, run, runs_since, stretch, state.devices, rules)
     out.sort(key=lambda record: record.time_ms)
     if end_ms % HOUR_MS == 0:
         out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
@@ -136,6 +140,7 @@ def _findings(
     run: slice,
     runs_since: int,
     stretch: Stretch,
+    labelled: Mapping[str, Device],
     rules: Rules,
 ) -> list[FindingRecord]:
     """The window gets every minute, and decides in those in which anything can come of it."""
@@ -153,6 +158,6 @@ def _findings(
         holding.window.take(minutes, tracks, rules, is_measured=len(devices) == len(tracks))
         worked = any(unpack(own[-MINUTE_BYTES:]).marks[0] & WORKED for own in minutes.values())
         end_ms = stretch.start_ms + high * MINUTE_MS
-        for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules):
+        for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules, labelled):
             records.append(FindingRecord(time_ms=end_ms - MINUTE_MS, event=event))
     return records

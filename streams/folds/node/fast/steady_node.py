@@ -12,7 +12,7 @@ from common.times import LATEST_MS, MINUTE_MS
 from schemas.records.fleet import FindingRecord
 from schemas.records.lifecycle import Rules
 from schemas.records.samples import FROZEN_AFTER_MS, Scrape, card_of, pack_values, sees_compute
-from streams.folds.node import findings, gpu_states
+from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Attribution, Track
 from streams.folds.node.devices import Device
 from streams.folds.node.minute_summary import MinuteSummary, Span
@@ -44,7 +44,10 @@ class SteadyNode:
         self._rules = rules
         self.labels, self.device_count = labels, len(keys)
         self._numbers = {key: number for number, key in enumerate(keys)}
-        self._kinds = {key: Device(each.is_instance, each.slices) for key, each in devices.items()}
+        self._kinds = {
+            key: Device(each.is_instance, each.slices, partitions=each.partitions, faults=each.faults)
+            for key, each in devices.items()
+        }
         self.standing = pack_values(devices[key].standing[0][1] for key in keys)
         self._read_ms = devices[keys[0]].read_ms
         self._pulsing = [key for key in keys if pulse_of(filled(devices[key].standing[0][1])) >= 0]
@@ -52,8 +55,12 @@ class SteadyNode:
         # A device whose pulse has gone keeps the last one, which no scrape shows.
         self.has_lost_pulse = any(devices[key].flat_since_ms for key in devices.keys() - self._pulsing)
         cards = list(map(card_of, keys))
-        # For each device, the number of the first that is of the same card, and that card's power limit.
-        self.cards = np.array([(cards.index(card_of(key)), devices[key].limit_watts) for key in keys])
+        left = unrequested.unclaimed(keys, [self._stretch], self._tracks)
+        # For each device: the first of the same card, that card's power limit, and whether it is unclaimed.
+        self.cards = np.array(
+            [(cards.index(card_of(key)), devices[key].limit_watts, key in left.devices) for key in keys]
+        )
+        self.allowance = left.allowance
         self._pods = [
             (holding, self._tracks[uid], holding.applied_rule.applied_to(rules))
             for uid, holding in occupancy.holdings.items()
@@ -103,7 +110,9 @@ class SteadyNode:
         worked = {each[0].pod.uid for each, mood in zip(self._measured, moods, strict=True) if mood & WORKED}
         node, sharers, events = self._stretch.node, self._stretch.sharers, []
         for holding, _, rules in self._pods:
-            events += findings.decide(holding, node, sharers, holding.pod.uid in worked, end_ms, rules)
+            events += findings.decide(
+                holding, node, sharers, holding.pod.uid in worked, end_ms, rules, self._kinds
+            )
         return [FindingRecord(time_ms=end_ms - MINUTE_MS, event=event) for event in events]
 
     def _change(self, moods: list[int]) -> None:
@@ -149,8 +158,8 @@ def steady_node_of(
             return None
         values = device.standing[0][1]
         if not (
-            (device.read_ms, device.slices, device.holders) == (read_ms, own.slices, own.holders)
-            and (device.is_instance, device.limit_watts) == (bool(own.instance), own.limit_watts)
+            device.read_ms == read_ms
+            and device.has_labels(own)
             and sees_compute(values, is_instance=device.is_instance)
             and device.has_pulse_of(values)
         ):
@@ -178,9 +187,9 @@ def settled_tracks(
     if not (machine and devices) or steady_until_ms(occupancy, start_ms) < end_ms:
         return None
     read_ms = min(device.read_ms for device in devices.values())
-    if any(pool.replicas > 1 for pool in machine.node.pools.values()) or any(
-        each.estimated or each.pod.bound_ms > read_ms for each in holdings
-    ):
+    if machine.since_ms > read_ms or any(each.estimated or each.pod.bound_ms > read_ms for each in holdings):
+        return None
+    if any(machine.node.pool(name).replicas > 1 for each in holdings for name in each.pod.plain_requests()):
         return None
     (stretch,) = occupancy.walk([], start_ms, end_ms)
     spans = {

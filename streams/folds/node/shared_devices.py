@@ -1,6 +1,7 @@
-"""Devices held through DRA claims: who shares each, and which of the exporter's labels mean it."""
+"""Devices held through DRA claims or a sharing layer: who has how much of each, and which labels mean it."""
 
 from collections.abc import Iterable
+from fractions import Fraction
 
 from schemas.records.lifecycle import Claimed, Pod
 from schemas.records.samples import Holder
@@ -17,10 +18,19 @@ def sharers_of(pods: Iterable[Pod]) -> Sharers:
     return sharers
 
 
-def share_of(parts: int, uid: str, sharers: list[Pod]) -> int:
-    """A pod's even share of a device. The shares add up to `parts`, whether or not it divides."""
-    uids = sorted({uid, *(pod.uid for pod in sharers)})  # it may have got the device later in the minute
-    return (parts + uids.index(uid)) // len(uids)
+def place_on(device: Claimed, uid: str, sharers: Sharers) -> tuple[Fraction, Fraction]:
+    """From where to where a pod's share of the device reaches, with the device from 0 to 1.
+
+    Shares that would pass 1 are scaled down. A claim is for all of its device, so claims share evenly.
+    """
+    asked = {
+        pod.uid: own for pod in sharers.get(device.name, ()) for own in pod.devices if own.name == device.name
+    }
+    asked.setdefault(uid, device)  # it may have got the device later in the minute
+    sizes = {key: Fraction(*own.share or (1,)) for key, own in asked.items()}
+    whole = max(Fraction(1), sum(sizes.values(), Fraction(0)))
+    start = sum((size for key, size in sizes.items() if key < uid), Fraction(0))
+    return start / whole, (start + sizes[uid]) / whole
 
 
 def alike(devices: tuple[Claimed, ...], sharers: Sharers) -> list[tuple[Claimed, ...]]:
@@ -28,7 +38,9 @@ def alike(devices: tuple[Claimed, ...], sharers: Sharers) -> list[tuple[Claimed,
     groups: dict[tuple[str, ...], list[Claimed]] = {}
     for device in devices:
         uids = [pod.uid for pod in sharers[device.name]]
-        groups.setdefault((device.resource, device.card, *uids), []).append(device)
+        groups.setdefault((device.resource, device.card, device.name * bool(device.share), *uids), []).append(
+            device
+        )
     return [tuple(group) for group in groups.values()]
 
 

@@ -1,0 +1,44 @@
+"""Finds the devices that work although no pod has asked for them.
+
+A container can use a card with no request, and so can a process outside Kubernetes. The ledger books such a
+card as free, but its node is in use.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from schemas.records.samples import card_of
+from streams.folds.node.attribution import Track
+from streams.folds.node.minute_summary import Span
+from streams.folds.node.occupancy import Stretch
+from streams.rules.work import WORKED
+
+
+class Unclaimed(NamedTuple):
+    devices: list[str]  # that speak for no pod
+    allowance: int  # how many of them may work for pods whose place is not known
+
+
+def unclaimed(
+    devices: Collection[str], stretches: Iterable[Stretch], tracks: Mapping[str, list[Track]]
+) -> Unclaimed:
+    every = [track for own in tracks.values() for track in own]
+    if any(stay.pod.sees_all_cards(stretch.node) for stretch in stretches for stay in stretch.stays):
+        return Unclaimed([], 0)
+    spoken_for = {track.device for track in every} | {
+        each.card for track in every for each in track.claimed if each.share
+    }
+    return Unclaimed(
+        [key for key in devices if key not in spoken_for and card_of(key) not in spoken_for],
+        sum(track.units for track in every if track.device not in devices),
+    )
+
+
+def working(left: Unclaimed, spans: Mapping[str, list[Span]], since_ms: int) -> list[str]:
+    """A reading from before `since_ms` may be of a pod that has just gone."""
+    found = [
+        key
+        for key in left.devices
+        if any(each.marks & WORKED and each.read_ms >= since_ms for each in spans[key])
+    ]
+    return found if len(found) > left.allowance else []
