@@ -17,6 +17,7 @@ from schemas.events.ledger import Entry
 from schemas.records.prices import Price
 from schemas.settings.config import Settings
 from sinks.ledger.amounts import Sums, exact_nanos, instant_ms
+from sinks.ledger.lost import capacity_of
 from sinks.ledger.rates import Rate, at_rates
 from sinks.ledger.stated import Stated
 from sinks.ledger.store import Ledger
@@ -40,6 +41,8 @@ class Repricer:
     def __call__(self, hour: Stated) -> list[Entry] | None:
         if any(entry.price_source == "bill" for entry in hour.entries):
             return self._leave(BILLED)
+        if not hour.entries:  # its node had left
+            return None
         if not hour.capacity or not all(
             self._versions(hour.cluster, each.node_uid) for each in hour.capacity
         ):
@@ -79,7 +82,7 @@ class Repricer:
         return [Rate(*key, weight, nanos.get(repr(key))) for key, weight in weights.items()]
 
     def _stretches(self, hour: Stated) -> Iterator[tuple[str, int, int, Price | None]]:
-        for each in hour.capacity:
+        for each in capacity_of(hour, hour.entries):
             start_ms, end_ms = instant_ms(each.start), instant_ms(each.end)
             versions = self._versions(hour.cluster, each.node_uid)
             cuts_ms = {start_ms, end_ms, *(ms for ms, _ in versions[1:] if start_ms < ms < end_ms)}
