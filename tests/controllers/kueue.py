@@ -60,7 +60,7 @@ def run_kueue(cluster, frameworks=("batch/job",)):
     environment = os.environ | {"KUBECONFIG": str(cluster.kubeconfig), "GOGC": "400"}
 
     def answers():
-        return cluster.create(kube(V1BETA2, "ResourceFlavor", "plain"))
+        return cluster.create(kube(V1BETA2, "ResourceFlavor", "probe"))
 
     with Server(command, cluster.folder / "kueue.log", answers, cwd=cluster.folder, env=environment):
         yield
