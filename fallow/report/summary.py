@@ -12,7 +12,7 @@ from fallow.report.spend import Spend
 from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table
 from fallow.report.words import format_minute
-from schemas.events.actions import ActionEvent, ActionPlanned, ActionWithheld
+from schemas.events.actions import ActionEvent, ActionMissed, ActionPlanned, ActionServed, ActionWithheld
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.idle import Event, IdleClosed, IdleEvent, OpenFinding
 from schemas.events.jobs import JobEvent
@@ -27,10 +27,12 @@ class Decisions:
     _rows: list[list[str]] = field(default_factory=list)
 
     def add(self, event: ActionEvent) -> None:
-        if isinstance(event, ActionPlanned | ActionWithheld):
-            about = event.data
+        if isinstance(event, ActionPlanned | ActionWithheld | ActionServed | ActionMissed):
+            about, outcome = event.data, event.type_name().rpartition(".")[2]
             step = about.action + " on demand" * (about.trigger == "demand")
-            outcome = "planned" if isinstance(event, ActionPlanned) else f"withheld: {about.reason}"
+            if (job := about.for_job) and isinstance(event, ActionServed | ActionMissed):
+                outcome += f" {job.namespace}/{job.name}"
+            outcome += f": {about.reason}" * isinstance(event, ActionWithheld | ActionMissed)
             self._rows.append(
                 [
                     f"{about.namespace}/{about.owner.name}",
@@ -42,7 +44,7 @@ class Decisions:
             )
 
     def tables(self) -> list[Table]:
-        rows = sorted(self._rows, key=lambda row: row[2] != "planned")
+        rows = sorted(self._rows, key=lambda row: row[2].startswith("withheld"))
         return [
             Table(
                 "What the policies decided. A replay acts on nothing",

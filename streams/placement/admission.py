@@ -61,15 +61,16 @@ class Room:
         self.quotas = self.quotas.less(job, [gang for gang, _ in attempt.placed])
         return True
 
-    def admit_all(self, jobs: Iterable[Demand]) -> list[Demand]:
-        """In order. Returns those that still wait."""
+    def admit_all(self, jobs: Iterable[Demand]) -> set[str]:
+        """In order. Returns the UIDs of those that are admitted."""
         refused: set[bytes] = set()
-        waiting = []
+        admitted = set()
         for job in jobs:
-            if (kind := self.kind_of(job)) in refused or not self.admit(job):
+            if (kind := self.kind_of(job)) not in refused and self.admit(job):
+                admitted.add(job.uid)
+            else:
                 refused.add(kind)
-                waiting.append(job)
-        return waiting
+        return admitted
 
     def may_admit(self, job: Demand) -> bool:
         """Also where Kueue would admit pods that no node can hold, which take the room all the same."""
@@ -78,6 +79,12 @@ class Room:
         # On a flavor without a Topology, Kueue asks for quota alone.
         placed = [part for part in parts if all(gang.topology or not gang.flavor for gang in part)]
         return place_all(self.of(job), [list(map(_pooled, part)) for part in placed]).stuck is None
+
+    def takers(self, jobs: Iterable[Demand]) -> list[Demand]:
+        """Those that may be admitted, each if it came first. A queue often holds many of one kind."""
+        kinds = [(self.kind_of(job), job) for job in jobs]
+        may = {kind: self.may_admit(job) for kind, job in dict(kinds).items()}
+        return [job for kind, job in kinds if may[kind]]
 
     def kind_of(self, job: Demand) -> bytes:
         """The same for jobs that are admitted under the same conditions."""
@@ -88,14 +95,16 @@ class Room:
         self.by_kueue.take(node, requests, pods)
 
 
-def first_taker(room: Room, job: Demand, pods: Sequence[BoundPod], others: Iterable[Demand]) -> Demand | None:
-    """Another job that would be admitted when only some of `pods` have gone. They may end in any order."""
+def first_taker(room: Room, job: Demand, pods: Sequence[BoundPod], takers: Sequence[Demand]) -> Demand | None:
+    """Another job that would be admitted when only some of `pods` have gone. They may end in any order.
+
+    `takers` are those that may be admitted once all have gone.
+    """
     if len(pods) < 2:
         return None
-    unlike = {room.kind_of(other): other for other in reversed(list(others))}
+    unlike = {room.kind_of(other): other for other in reversed(takers)}
     unlike.pop(room.kind_of(job), None)
-    after = room.without(pods)
-    rivals = [other for other in unlike.values() if after.may_admit(other) and not room.may_admit(other)]
+    rivals = [other for other in unlike.values() if not room.may_admit(other)]
     for by_kueue in (False, True):
         own = [other for other in reversed(rivals) if other.parts[0][0].by_kueue is by_kueue]
         steps = _steps(pods, by_workload=by_kueue)

@@ -87,6 +87,8 @@ def set_up(scene):
             scene.idler("Deployment")
         case "no-retry":  # from outside Kueue, whose end v0.17 does not notice
             scene.idler("Deployment", priority=None)
+        case "no-host-level":  # where Kueue would not heed its selector
+            scene.idler(priority=None)
         case "vip":
             scene.idler(priority="vip")
         case "two-victims" | "rival":

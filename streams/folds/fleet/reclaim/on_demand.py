@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
+from schemas.records.objects import BoundPod
 from streams.cluster.state import Cluster
 from streams.folds.fleet.reclaim.workloads import OwnedPods
 from streams.placement.admission import Room, first_taker
@@ -30,29 +31,43 @@ def choose(
     room, planner = Room.coming(Survey(cluster, now_ms)), _Planner(chosen_for, now_ms)
     candidates = _that_free_their_gpus(candidates, cluster)
     # One that has been refused though it seems to fit is kept out by what is not modelled, and takes nothing.
-    waiting = room.admit_all(
-        job for job in jobs if job.undecided or not (job.unmodelled and room.has_room(job))
-    )
+    jobs = [job for job in jobs if job.undecided or not (job.unmodelled and room.has_room(job))]
+    admitted = room.admit_all(jobs)
+    # Of the others, nobody knows that they would start.
+    sure = [job for job in jobs if not (job.unmodelled or job.undecided or job.uid in not_for)]
     victims: dict[str, Demand] = {}
-    for job in [job for job in waiting if job.uid not in not_for][:MOST_JOBS]:
-        if job.unmodelled or job.undecided:  # nobody knows that it would start
+    for job in sure[:MOST_JOBS]:
+        if job.uid in admitted or room.has_room(job):
             continue
         outranked = [each for each in candidates if each.key not in victims and _outranks(job, each)]
-        place = next((place for place, other in enumerate(waiting) if other is job), None)
-        if not outranked or place is None or room.has_room(job):
-            continue
-        ahead, behind = waiting[:place], waiting[place + 1 :]
-        # Priorities order only one scheduler's jobs, and a lone pod is bound sooner than any gang.
-        first = ahead + [other for other in behind if job.kind not in ("pod", other.kind)]
         for workloads in planner.plans(room, job, outranked):
             pods = [member.pod for workload in workloads for member in workload.members]
-            after = room.without(pods)
-            admitted = {each.uid for each in first} - {each.uid for each in after.admit_all(first)}
-            if after.admit(job) and not first_taker(room, job, pods, ahead + behind):
-                room, victims = after, victims | {workload.key: job for workload in workloads}
-                waiting = room.admit_all(each for each in ahead + behind if each.uid not in admitted)
+            if served := _serve(room, job, pods, [each for each in jobs if each.uid not in admitted]):
+                room, admitted = served[0], admitted | served[1]
+                victims |= {workload.key: job for workload in workloads}
                 break
     return victims
+
+
+def _serve(
+    room: Room, job: Demand, pods: list[BoundPod], waiting: list[Demand]
+) -> tuple[Room, set[str]] | None:
+    """What is left once the pods have gone, and who has been admitted. None unless the job is sure to be."""
+    after = room.without(pods)
+    if not after.may_admit(job):
+        return None
+    takers = after.takers(waiting)
+    place = takers.index(job)
+    ahead, behind = takers[:place], takers[place + 1 :]
+    # Priorities order only one scheduler's jobs, and a lone pod is bound sooner than any gang.
+    first = ahead + [other for other in behind if job.kind not in ("pod", other.kind)]
+    admitted = after.admit_all(first)
+    # Where Kueue alone would admit one of those, nobody knows which room it takes.
+    if any(each.uid not in admitted and after.may_admit(each) and not room.may_admit(each) for each in first):
+        return None
+    if not after.admit(job) or first_taker(room, job, pods, takers):
+        return None
+    return after, {job.uid, *admitted, *after.admit_all(each for each in behind if each.uid not in admitted)}
 
 
 def _that_free_their_gpus(workloads: Sequence[OwnedPods], cluster: Cluster) -> list[OwnedPods]:

@@ -295,3 +295,20 @@ def test_nothing_is_stopped_where_kueue_pools_a_racks_nodes(scene, levels, recla
     running(scene, "lab/a", node="n1", until=9)
     scene.add(workload("lab/next", pod_set(1), **URGENT))
     assert bool(planned(scene.replay(end=9))) is reclaims
+
+
+def test_a_job_ahead_that_kueue_alone_would_admit_takes_the_room(scene):
+    """One pod of two GPUs, in a rack that has one on each node."""
+    pooled = [
+        topology([RACK], "racks"),
+        flavor("pool", topologyName="racks"),
+        local_queue("lab/pool", "pool"),
+    ]
+    for each in [*queues(), *pooled, cluster_queue("pool", {"pool": 9})]:
+        scene.add(each)
+    for name in ("n1", "n2"):
+        scene.node(name, labels={RACK: "a"})
+    running(scene, "lab/a", node="n1", until=9)
+    scene.add(workload("lab/next", pod_set(2), **URGENT))
+    scene.add(workload("lab/ahead", pod_set(1, {GPU: 2}), queueName="pool", priority=9500), end=8)
+    assert story(scene.replay(end=9)) == [(9, "warned")]

@@ -1,7 +1,15 @@
 """Each reclaim on demand ends as served or missed. The idle pod is warned at minute 5, and planned at 6."""
 
+import asyncio
+
+import msgspec
 import pytest
 
+from fallow.config import load_settings
+from fallow.explain.sources import from_recording
+from fallow.explain.story import story_of
+from schemas.events.actions import ActionMissed
+from sinks.view.log import Log
 from tests.streams.folds.fleet.reclaim.cast import BARE, running
 from tests.support.objects import GPU
 from tests.support.queues import (
@@ -14,7 +22,7 @@ from tests.support.queues import (
     waiting_pod,
     workload,
 )
-from tests.support.scene import at
+from tests.support.scene import at, ms
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +124,21 @@ def test_a_decision_whose_pod_stays_has_no_end(scene):
     bind(scene, urgent_pod(scene), 8, "n2")
     result = scene.replay(end=20)
     assert result.told("action.planned") and ends(result) == []
+
+
+def test_a_miss_is_told_in_the_report_the_dashboards_log_and_explain(scene, job):
+    result = scene.replay(end=15)
+    page = (result.folder / "report.html").read_text()
+    assert "missed lab/next: not_retried" in page
+    (event,) = (
+        msgspec.convert(each, ActionMissed) for each in result.events if each["type"].endswith("missed")
+    )
+    words = f"{event.data.summary} {event.data.advice}"
+    (log := Log()).take_event(event)
+    assert [(each.type, each.summary) for each in log.after(0)] == [("missed", words)]
+    settings = load_settings(scene.folder / "fallow.yaml", {})
+    for name in ("a", "next"):
+        story = story_of(
+            asyncio.run(from_recording(scene.recording, ms(13), None, settings, "lab", name)), settings
+        )
+        assert story.history[-1].endswith(words)
