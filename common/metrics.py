@@ -106,6 +106,15 @@ BOOKED_UNTIL = Metric(
 OUTBOX = Metric(
     "gauge", "fallow_ledger_outbox_messages", (), "Corrections and closes that are not yet on the topic."
 )
+TEAM_SPEND = Metric(
+    "gauge", "fallow_team_month_spend", ("team", "currency"), "The billing month's cost so far, by team."
+)
+BUDGET_SPENT = Metric(
+    "gauge", "fallow_budget_spent_ratio", ("budget",), "The month's spend, over its budget."
+)
+BUDGET_FORECAST = Metric(
+    "gauge", "fallow_budget_forecast_ratio", ("budget",), "The month's forecast, over its budget."
+)
 DATABASE_ERRORS = Metric(
     "counter", "fallow_ledger_database_errors_total", (), "Times that the database was down, busy or full."
 )

@@ -123,13 +123,16 @@ async def run_worker(
 
 
 async def _run_ledger(settings: Settings, bus: Bus) -> None:
+    from sinks.ledger.budgets.watch import BudgetWatch
     from sinks.ledger.sink import patiently, run_ledger_sink
     from sinks.ledger.store import Ledger
 
     # The prices' dates are read in the config's zone, so it must be the ledger's even where it is not given.
     location, time_zone = ledger_location(settings), settings.ledger.calendar().name
     with closing(await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))) as ledger:
-        await run_ledger_sink(bus, settings.cluster, settings.topics(), ledger)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(BudgetWatch(settings, bus, ledger).run())
+            tasks.create_task(run_ledger_sink(bus, settings.cluster, settings.topics(), ledger))
 
 
 async def _expire(settings: Settings, bus: SqliteBus) -> None:

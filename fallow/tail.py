@@ -14,12 +14,13 @@ from common.recent_ids import RecentIds
 from common.words import printable
 from connectors.bus.reader import read_topic
 from fallow.storage import open_bus, require_topics
+from schemas.events.budgets import BudgetEvent
 from schemas.events.idle import Event
 from schemas.settings.config import Settings
 
 log = logging.getLogger(__name__)
 
-TYPES = [kind.type_name() for kind in get_args(Event)]
+TYPES = [kind.type_name() for kind in get_args(Event | BudgetEvent)]
 
 
 class _Event(msgspec.Struct):

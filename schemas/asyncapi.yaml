@@ -261,6 +261,36 @@ channels:
           - delete
           retention.ms: 2592000000
         bindingVersion: 0.5.0
+  budget:
+    address: '{prefix}.events.budget'
+    description: Budgets that have reached a stated share, or are forecast to be passed, keyed by id.
+    parameters:
+      prefix:
+        description: kafka.prefix, which is fallow.CLUSTER by default.
+    messages:
+      BudgetCrossed:
+        name: fallow.budget.crossed
+        contentType: application/cloudevents+json
+        summary: The month's spend has reached a stated share of its budget.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.budget.v1.json#/$defs/BudgetCrossed
+      BudgetAtRisk:
+        name: fallow.budget.at_risk
+        contentType: application/cloudevents+json
+        summary: The month's forecast is over its budget.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.budget.v1.json#/$defs/BudgetAtRisk
+    bindings:
+      kafka:
+        partitions: 1
+        topicConfiguration:
+          cleanup.policy:
+          - compact
+        bindingVersion: 0.5.0
   jobs:
     address: '{prefix}.jobs'
     description: GPU jobs that were placed or have ended, keyed by namespace/name.
@@ -423,6 +453,10 @@ operations:
     action: send
     channel:
       $ref: '#/channels/actions'
+  send-budget:
+    action: send
+    channel:
+      $ref: '#/channels/budget'
   send-jobs:
     action: send
     channel:

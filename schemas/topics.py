@@ -39,6 +39,7 @@ class Topics:
         self.stranded_events = f"{prefix}.events.stranded"
         self.consolidation_events = f"{prefix}.events.consolidation"
         self.action_events = f"{prefix}.events.actions"
+        self.budget_events = f"{prefix}.events.budget"  # by the ledger role, and not by a fold
         self.control = f"{prefix}.control"
         self.jobs = f"{prefix}.jobs"
         self.ledger = f"{prefix}.ledger"
@@ -73,6 +74,7 @@ class Topics:
             TopicSpec(self.census, 1, FLEET_HISTORY_MS),
             TopicSpec(self.resources, 1, RESOURCES_HISTORY_MS),
             TopicSpec(self.ledger, 1, None),
+            TopicSpec(self.budget_events, 1, None),
             TopicSpec(self.dead_letters, 1, 7 * DAY_MS),
             TopicSpec(self.node_checkpoints, self.partitions, None, checkpoints=True),
             TopicSpec(self.fleet_checkpoints, 1, None, checkpoints=True),

@@ -103,6 +103,7 @@ def _tabs(name: str, data: bytes, most_rows: int) -> Iterator[tuple[str, _Tab | 
         closing(load_workbook(BytesIO(data), read_only=True, keep_links=False)) as formulas,
     ):
         rows_left = most_rows + MOST_TITLE_LINES
+        tab: Any
         for tab in values.worksheets:
             if tab.sheet_state != "visible":
                 yield tab.title, None

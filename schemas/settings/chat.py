@@ -110,18 +110,21 @@ class ChatSettings(Section):
             for name, route in routes.items():
                 yield f"{key}.{name}", route
 
+    def check_channel(self, key: str, channel: str | None) -> None:
+        if channel is None or channel in self.webhooks:
+            return
+        if not _CHANNEL.fullmatch(channel):
+            raise ValueError(
+                f"{key} must be a Slack channel's id, such as C024BE91L, or the name of one of webhooks"
+            )
+        if not self.slack:
+            raise ValueError(f"{key} is a Slack channel, which needs slack.bot_token")
+
     def _check_channels(self) -> None:
         channels = {f"{key}.channel": route.channel for key, route in self._routes()}
         channels |= {"default_channel": self.default_channel, "sre_channel": self.sre_channel}
         for key, channel in channels.items():
-            if channel is None or channel in self.webhooks:
-                continue
-            if not _CHANNEL.fullmatch(channel):
-                raise ValueError(
-                    f"{key} must be a Slack channel's id, such as C024BE91L, or the name of one of webhooks"
-                )
-            if not self.slack:
-                raise ValueError(f"{key} is a Slack channel, which needs slack.bot_token")
+            self.check_channel(key, channel)
         if not self.slack and not any(channels.values()):
             raise ValueError("no route uses a webhook. Give its name as default_channel.")
 

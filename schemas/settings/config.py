@@ -20,6 +20,7 @@ from schemas.records.scheduling import (
     is_gpu,
     selector_of,
 )
+from schemas.settings.budgets import MOST_BUDGETS, Budget
 from schemas.settings.chat import ChatSettings
 from schemas.settings.dashboard import DashboardSettings
 from schemas.settings.exchange import ExchangeRate, check_rate
@@ -232,6 +233,8 @@ class Settings(Section):
     """[Price rules](prices.md)."""
     rate_cards: list[str] = field(default_factory=list)
     """CSV or xlsx [files of prices](prices.md), tried after those rules."""
+    budgets: Annotated[list[Budget], Meta(max_length=MOST_BUDGETS)] = field(default_factory=list)
+    """Monthly [budgets](budgets.md)."""
     policies: list[Policy] = field(default_factory=list)
     """[Reclaim rules](reclaim.md#a-rule)."""
     shared_pool: SharedPool | None = None
@@ -276,6 +279,12 @@ class Settings(Section):
             raise ValueError(f"topology must list each label once, widest first, and {HOSTNAME} only last")
         for currency, rate in self.exchange_rates.items():
             check_rate(currency, rate, self.currency)
+        names = [budget.name for budget in self.budgets]
+        for index, budget in enumerate(self.budgets):
+            if budget.name in names[:index]:
+                raise ValueError(f"budgets[{index}] is a second budget for {budget.name}")
+            if self.chat:
+                self.chat.check_channel(f"budgets[{index}].channel", budget.channel)
         for index, policy in enumerate(self.policies):
             if policy.share_after and not self.shared_pool:
                 raise ValueError(f"policies[{index}] has share_after, which needs shared_pool")

@@ -12,6 +12,7 @@ from common.bus import Bus, Position, Stored
 from common.times import DAY_MS, LATEST_MS, MINUTE_MS, SECOND_MS, parse_time
 from connectors.bus.reader import last_watermark_ms, read_topic
 from schemas.events.actions import ActionEvent, ActionRefused
+from schemas.events.budgets import BudgetEvent
 from schemas.events.cloudevents import CloudEvent
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.idle import IdleEvent
@@ -44,6 +45,7 @@ class ChatFeed:
             topics.stranded_events: (msgspec.json.Decoder(StrandedEvent), state.take_stranded),
             topics.consolidation_events: (msgspec.json.Decoder(ConsolidationEvent), state.take_consolidation),
             topics.action_events: (msgspec.json.Decoder(ActionEvent), state.take_action),
+            topics.budget_events: (msgspec.json.Decoder(BudgetEvent), state.take_budget),
             topics.control: (msgspec.json.Decoder(ControlRecord), state.take_control),
         }
         self._reading = asyncio.Lock()
@@ -102,7 +104,9 @@ class ChatFeed:
                     is_new = self._store.is_new(f"{type(record).__name__}/{record.id}", now_ms)
                     if is_new or isinstance(record, ActionRefused):  # which keeps its id when it turns final
                         take(record)
-                    if isinstance(record, CloudEvent) and parse_time(record.time) < now_ms - _OLD_MS:
+                    # A budget's event is as old as the last booking, which says nothing about the workers.
+                    is_folded = isinstance(record, CloudEvent) and topic != self._topics.budget_events
+                    if is_folded and parse_time(record.time) < now_ms - _OLD_MS:
                         self._note_backlog(now_ms)
                 except (ValueError, RecursionError) as error:
                     letters.append(DeadLetter.of(f"{topic}/0", offset, str(error), value))

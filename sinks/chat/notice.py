@@ -9,7 +9,7 @@ from msgspec import Struct
 from common.ids import derive_id
 from schemas.records.ownership import Owner
 
-Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest"]
+Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest", "budget"]
 
 
 class Audience(Struct, frozen=True):

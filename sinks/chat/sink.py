@@ -19,6 +19,7 @@ from common.times import HOUR_MS, MINUTE_MS
 from schemas.settings.chat import ChatSettings
 from schemas.settings.config import Settings
 from sinks.chat.alerts import alert_notices
+from sinks.chat.budgets import budget_notices
 from sinks.chat.buttons import Buttons
 from sinks.chat.clock import Clock
 from sinks.chat.delivery import Delivery
@@ -84,6 +85,7 @@ class Chat:
         session: aiohttp.ClientSession,
         clock: Clock,
     ) -> None:
+        self._settings = settings
         self._chat = chat
         self._cluster = settings.cluster
         self._topics = settings.topics()
@@ -135,6 +137,7 @@ class Chat:
             notices = [
                 *(self._workloads.notice(key, now_ms) for key in self._state.workloads),
                 *alert_notices(self._state, self._chat, self._cluster, now_ms),
+                *budget_notices(self._state, self._settings, self._chat),
                 *self._digest.notices(now_ms),
             ]
             self._notices, self._notices_as_of = {notice.id: notice for notice in notices}, as_of

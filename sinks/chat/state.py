@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from common.times import DAY_MS, parse_time
 from schemas.events.actions import NO_EFFECT, Action, ActionEvent, ActionMissed, ActionServed
+from schemas.events.budgets import BudgetAlert, BudgetEvent
 from schemas.events.consolidation import ConsolidationAdvice, ConsolidationBlocked, ConsolidationEvent
 from schemas.events.idle import IS_LOW_USE, IdleClosed, IdleEvent, OpenFinding
 from schemas.events.stranded import StrandedClosed, StrandedEvent
@@ -19,6 +20,7 @@ from sinks.reaper.pause import is_trip
 
 _ENDED_KEPT_MS = 2 * DAY_MS
 _APPLIED_KEPT_MS = 30 * DAY_MS  # and so for how long the restore button works
+_BUDGET_KEPT_MS = 35 * DAY_MS  # a month may cross its budget by an invoice, weeks after its end
 _UNDONE = ("reverted", "restored")
 
 
@@ -55,6 +57,7 @@ class ChatState:
         self.workloads = store.shelf("workloads", ShownWorkload)
         self.findings = store.shelf("findings", OpenFinding)  # by pod UID
         self.alerts = store.shelf("alerts", Alert)
+        self.budgets = store.shelf("budgets", BudgetAlert)  # by the event's id
         self.delivered_ms = store.shelf("delivered", int)  # by the spell that a receipt names
         self.snoozes = store.shelf("snoozes", Snoozed)  # by workload, like the next two
         self.reclaims = store.shelf("reclaims", ReclaimNow)
@@ -130,6 +133,10 @@ class ChatState:
         ]
         self._keep(alert, None if isinstance(event, ConsolidationBlocked) else time_ms)
 
+    def take_budget(self, event: BudgetEvent) -> None:
+        _check_times(event.data.as_of)
+        self.budgets[event.id] = event.data
+
     def take_control(self, record: ControlRecord) -> None:
         match record:
             case Delivered():
@@ -170,6 +177,9 @@ class ChatState:
         for key, alert in self.alerts.items():
             if alert.ended_ms and alert.ended_ms < ended_before_ms:
                 del self.alerts[key]
+        for key, budget in self.budgets.items():
+            if parse_time(budget.as_of) < now_ms - _BUDGET_KEPT_MS:
+                del self.budgets[key]
         for key, snooze in self.snoozes.items():
             if snooze.until_ms < now_ms:
                 del self.snoozes[key]

@@ -4,20 +4,29 @@ import asyncio
 import json
 import sqlite3
 from contextlib import closing
+from decimal import Decimal
 from typing import get_args
 
 import jsonschema
+import msgspec
 import pytest
 import yaml
 
 from common.bus import Message
 from common.errors import FallowError
 from connectors.bus.sqlite import SqliteBus
+from schemas.events.budgets import BudgetEvent
 from schemas.events.idle import Event
 from schemas.records.batches import encode_timed, pack
 from schemas.records.control import Paused
 from schemas.records.usage import Consumption
+from schemas.settings.budgets import Budget
+from schemas.settings.config import Settings
 from schemas.topics import Topics
+from sinks.ledger.budgets.alerts import alerts_of
+from sinks.ledger.budgets.standings import read_standings
+from sinks.ledger.store import Ledger
+from tests.sinks.ledger.statements import booked, statement
 from tests.sinks.view.lab import folded_scene
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
@@ -45,7 +54,7 @@ def test_the_asyncapi_document_has_each_event_on_its_topic_with_its_schema():
             if "name" in message:
                 assert schema["properties"]["type"]["enum"] == [message["name"]]
                 described.add((channel["address"], message["name"]))
-    names = [kind.type_name() for kind in get_args(Event)]
+    names = [kind.type_name() for kind in get_args(Event | BudgetEvent)]
     assert described == {(Topics("{prefix}").of_event(name), name) for name in names}
 
 
@@ -76,6 +85,16 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
     topics, used = Topics("t"), Consumption(time_ms=ms(0), name="n1", cpu_millicores=1, memory_bytes=1)
     sent.append(Paused(id="1", sent_ms=ms(0), paused=True).message(topics))
     sent += [Message(topics.resources, 0, None, batch) for batch in pack(encode_timed([used]), ms(0))]
+    budget = Budget(team="red", amount=Decimal(1))
+    with (
+        closing(Ledger(scene.folder / "ledger.db")) as ledger,
+        booked(ledger, statement(price="3")).reading() as reading,
+    ):
+        (standing,), _ = read_standings(reading, ledger.calendar, Settings(budgets=[budget]), "2026-09")
+    sent += [
+        Message(topics.budget_events, 0, None, msgspec.json.encode(it))
+        for it in alerts_of(budget, standing, "lab")
+    ]
     for topic in MESSAGE_TYPES:
         own = (
             each for each in sent if each.topic.endswith(f".{topic}") and ".checkpoints." not in each.topic

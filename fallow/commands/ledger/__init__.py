@@ -4,6 +4,7 @@ import typer
 
 from fallow.commands.ledger.adjust import reattribute, reprice
 from fallow.commands.ledger.bills import charge, reconcile, undo
+from fallow.commands.ledger.budgets import budgets
 from fallow.commands.ledger.close import close, verify
 from fallow.commands.ledger.load import import_recording, rebuild
 from fallow.commands.ledger.read import export, history, report, savings
@@ -12,6 +13,7 @@ app = typer.Typer(no_args_is_help=True, help="Report, export, correct and close 
 app.command()(report)
 app.command()(export)
 app.command()(savings)
+app.command()(budgets)
 app.command()(verify)
 app.command()(close)
 app.command()(reprice)

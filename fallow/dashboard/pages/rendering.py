@@ -19,10 +19,10 @@ from fallow.dashboard.pages import charts
 from fallow.dashboard.pages.formats import FILTERS
 from fallow.dashboard.responses.control import FrameworkRow, RuleInUse
 from fallow.dashboard.routes import HttpError
+from fallow.report.budgets import percent_used, status_of
 
 _PLOTLY = distribution("plotly")  # found and not imported, since only its copy of plotly.js is wanted
 PLOTLY_URL = f"{STATIC}plotly-{_PLOTLY.version}.js"
-
 
 Query = TypeVar("Query", bound=Struct)
 
@@ -113,6 +113,8 @@ def _environment() -> Environment:
     )
     environment.filters |= FILTERS | {"json": lambda value: msgspec.json.encode(value).decode()}
     environment.globals |= {
+        "budget_percent": percent_used,
+        "budget_status": status_of,
         "charts": charts,
         "link": _link,
         "rules_of": rules_of,

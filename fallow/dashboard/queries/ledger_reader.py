@@ -16,6 +16,7 @@ from fallow.dashboard.queries.costs import month_fields
 from fallow.dashboard.responses.costs import ExportFormat
 from fallow.storage import ledger_location
 from schemas.settings.config import Settings
+from sinks.ledger.budgets.standings import read_standings
 from sinks.ledger.exports.export import export
 from sinks.ledger.exports.formats import FileFormat
 from sinks.ledger.selection import Selection
@@ -124,7 +125,9 @@ class LedgerReader:
     def _read_month(self, month: Month) -> dict[str, Any]:
         cluster, overhead = self._settings.cluster, self._settings.ledger.overhead
         with closing(self._open()) as ledger, ledger.reading() as connection:
-            return month_fields(month, read_month(connection, ledger.calendar, cluster, month, overhead))
+            books = read_month(connection, ledger.calendar, cluster, month, overhead)
+            budgets, problems = read_standings(connection, ledger.calendar, self._settings, month)
+        return month_fields(month, books) | {"budgets": budgets, "budget_problems": problems}
 
     def _open(self) -> Ledger:
         return Ledger(ledger_location(self._settings), self._settings.ledger.time_zone, create=False)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from common.amounts import SignedAmount
 from common.times import Timestamp
 from fallow.dashboard.responses.common import Freshness, Page, PageNumber, PageSize, Range, Text
+from schemas.events.budgets import BudgetStanding
 
 MonthText = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", max_length=7)]
 ExportFormat = Literal["csv", "parquet", "xlsx", "focus"]
@@ -86,6 +87,8 @@ class Costs(Struct, kw_only=True):
     teams: list[TeamCosts] = []  # dearest first
     totals: list[TeamCosts] = []  # one for each currency
     states: list[StateCosts] = []
+    budgets: list[BudgetStanding] = []  # in the config's order
+    budget_problems: list[str] = []  # why any other cannot be worked out
     exports: list[Export] = []
 
 

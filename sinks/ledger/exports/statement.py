@@ -1,4 +1,4 @@
-"""The xlsx statement: summaries by team and by cost centre, the savings, and a sheet for each team."""
+"""The xlsx statement: summaries by team and by cost centre, savings, invoices, and a sheet for each team."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +15,7 @@ from common.times import SECOND_MS, parse_time
 from sinks.ledger.amounts import gpu_hours
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.exports.columns import AMOUNTS, CHANGE, FIRST, LAST, Cents, cells, change_cells, rounded
+from sinks.ledger.exports.invoices_sheet import write_invoices
 from sinks.ledger.exports.items import Item, ReportBy, read_items
 from sinks.ledger.exports.savings_sheet import write_savings
 from sinks.ledger.exports.workbook import Column, Link, Sheet, Value, Workbook
@@ -45,6 +46,8 @@ def write_statement(connection: sql.Connection, report_by: ReportBy, only: str |
         summary = Sheet(book, "Summary", (Column("Team", 30), *FIRST, *CHANGE, *LAST))
         by_centre = Sheet(book, "Cost centres", (Column("Cost centre", 30), *FIRST, *CHANGE, *LAST))
         write_savings(book, connection, calendar, selection, only, facts)
+        if only is None and selection.month:
+            write_invoices(book, connection, calendar, selection, facts)
         sheets = {
             team: Sheet(book, team, (*_NAMES, *FIRST, *LAST))
             for team in dict.fromkeys(team for team, _ in rows)

@@ -39,6 +39,7 @@ LISTINGS = {
     "rehearse": ("--nodes nodes.csv --jobs jobs.csv", "pack"),
     "ledger report": ("", "vision"),
     "ledger savings": ("", "totals"),
+    "ledger budgets": ("", "team vision"),
     "ledger verify": ("", "gaps"),
     "ledger reprice": (DRY, "corrected_node_hours"),
     "ledger reattribute": (f"{DRY} --team vision --to-team speech", "2026-09"),
@@ -71,6 +72,7 @@ def folder(tmp_path_factory):
     """Has something for each listing to list."""
     scene = Scene(tmp_path_factory.mktemp("listings"))
     scene.config["policies"] = [{"reclaim_after": "30m"}]
+    scene.config["budgets"] = [{"team": "vision", "amount": 100}]
     scene.node("n1", 2, spec={"providerID": f"aws:///us-east-2a/{simulated.INSTANCE}"})
     scene.pod("lab/a", "n1", labels={"team": "vision"})
     scene.pod("lab/b", "n1", start=5, end=10)

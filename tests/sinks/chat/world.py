@@ -60,11 +60,12 @@ class World:
         self._numbers = itertools.count()
         self.configure()
 
-    def configure(self, *, switched_on=("*",), buttons=True, reaper=(), **chat):
+    def configure(self, *, switched_on=("*",), buttons=True, reaper=(), budgets=(), **chat):
         slack = {"bot_token": BOT_TOKEN, "api_url": f"{self.slack.url}/api/"}
         config = write_config(
             self.folder,
             cluster="lab",
+            budgets=budgets,
             state_dir=self.folder / "state",
             reaper={"namespaces": list(switched_on), **dict(reaper)},
             chat={"slack": slack | {"app_token": APP_TOKEN if buttons else None}, **CHAT, **chat},

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from contextlib import AsyncExitStack, closing
 from decimal import Decimal
@@ -15,6 +16,7 @@ from fallow.config import load_settings
 from fallow.dashboard.model import Model
 from fallow.dashboard.queries import ledger_reader
 from fallow.dashboard.responses.costs import CostsQuery, ExportQuery
+from schemas.records.prices import Price
 from sinks.ledger.store import Ledger
 from tests.fallow.dashboard.visits import visiting
 from tests.sinks.ledger.statements import booked, statement
@@ -204,3 +206,26 @@ async def test_only_a_few_exports_may_be_under_way_and_none_leaves_a_file(books)
         assert not any(path.parent.exists() for path in paths)
         async with visitor.http.get("/api/v1/costs/export?month=2026-09") as response:
             assert (response.status, response.content_type) == (200, "text/csv")
+
+
+async def test_the_costs_page_shows_each_budget_as_the_command_does(books):
+    booked(
+        books.ledger,
+        statement(price="30", team="<b>red"),
+        statement(cluster="eu", price=Price("1", "EUR", "config")),
+    )
+    budgets = [{"team": "<b>red", "cluster": "lab", "amount": 8}, {"team": "red", "amount": 1}]
+    config = write_config(
+        books.folder, cluster="lab", ledger={"file": books.ledger.location}, budgets=budgets
+    )
+    model = Model(settings := load_settings(config, {"FALLOW_DASHBOARD__LISTEN": "127.0.0.1:0"}), books.bus)
+    await model.catch_up()
+
+    async with visiting(settings, books.bus, model) as visitor, visitor.http.get("/costs") as response:
+        page, (_, answer) = await response.text(), await visitor.get("/costs")
+
+    done = CliRunner().invoke(app, ["ledger", "budgets", "-c", str(config), "-o", "json"])
+    assert (done.exit_code, answer["budgets"]) == (1, json.loads(done.stdout)["budgets"])
+    text = " ".join(re.sub("<[^>]*>", " ", page).split())
+    assert "team &lt;b&gt;red in cluster lab over 10.00 125% 8.00 USD ~3,220 10 to 6,430" in text
+    assert "The budget of team red cannot be worked out" in text

@@ -1,0 +1,1 @@
+"""Monthly budgets: where each stands, where it is heading, and who is told."""
