@@ -1,6 +1,6 @@
 """What one round of samples says, from either source: whose they are, and which node's."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -138,12 +138,14 @@ def _coverage(sampled: Sampled, nodes: list[GpuNode]) -> list[Check]:
 class _Holding(NamedTuple):
     pod: Pod
     node: GpuNode
+    is_time_sliced: bool
 
 
 def _holdings(sampled: Sampled, nodes: list[GpuNode], time_ms: int) -> list[_Holding]:
     """Those that the samples should name by now."""
+    shown = Counter(device.where for device in sampled.devices.values())
     return [
-        _Holding(pod, node)
+        _Holding(pod, node, _is_time_sliced(pod, node, shown[node.record.node]))
         for node in nodes
         for pod in node.pods
         if node.record.node in sampled.holders
@@ -158,7 +160,7 @@ def _pod_labels(sampled: Sampled, holdings: list[_Holding], settings: Settings) 
     unnamed = [each for each in holdings if not _is_named(each, sampled.holders[each.pod.node])]
     if not unnamed:
         return [ok(_POD_LABELS, "The samples name the pods that hold GPUs.")]
-    names = [f"{pod.namespace}/{pod.name}" for pod, _ in unnamed]
+    names = [f"{pod.namespace}/{pod.name}" for pod, _, _ in unnamed]
     summary = (
         f"No sample names {len(names):,} of {counted(len(holdings), 'GPU pod')}, "
         f"whose time is therefore unmeasured and never found idle: {few(names)}."
@@ -168,11 +170,14 @@ def _pod_labels(sampled: Sampled, holdings: list[_Holding], settings: Settings) 
 
 
 def _sharers(sampled: Sampled, holdings: list[_Holding]) -> list[Check]:
-    sharers = [each for each in holdings if _is_time_sliced(each)]
+    sharers = [each for each in holdings if each.is_time_sliced]
     unnamed = [each for each in sharers if not _is_among(each.pod, sampled.holders[each.pod.node])]
     if not unnamed:
         return [ok(_SHARERS, "The samples name every pod on a time-sliced card.")] if sharers else []
-    names, places = [f"{pod.namespace}/{pod.name}" for pod, _ in unnamed], {pod.node for pod, _ in unnamed}
+    names, places = (
+        [f"{pod.namespace}/{pod.name}" for pod, _, _ in unnamed],
+        {pod.node for pod, _, _ in unnamed},
+    )
     summary = (
         f"On {counted(len(places), 'time-sliced node')}, the exporter leaves {len(names):,} of "
         f"{counted(len(sharers), 'pod')} unnamed: {few(names)}. Until it names such a pod, that pod is "
@@ -183,23 +188,25 @@ def _sharers(sampled: Sampled, holdings: list[_Holding]) -> list[Check]:
     return [Check(_SHARERS, "warning", summary, remedy, _env(variables), names)]
 
 
-def _is_time_sliced(holding: _Holding) -> bool:
-    pod, node = holding
-    return not pod.devices and all(node.record.pool(resource).replicas > 1 for resource in pod.requests)
+def _is_time_sliced(pod: Pod, node: GpuNode, shown: int) -> bool:
+    """Where no label says, a node with several units for each device that its exporter shows is."""
+    record = node.record
+    has_surplus = record.is_open and 0 < 2 * shown <= sum(pool.devices for pool in record.pools.values())
+    return not pod.devices and all(has_surplus or record.pool(each).replicas > 1 for each in pod.requests)
 
 
 def _needs_label(pod: Pod, node: GpuNode) -> bool:
-    """Under DRA, Kubernetes itself says which card."""
+    """Under DRA or a sharing layer, Kubernetes itself says which card."""
     return bool(pod.plain_requests()) or any(
-        not device.card or node.record.pool(device.resource).slices for device in pod.devices
+        not device.card or node.record.pool(device.resource).slices
+        for device in pod.devices
+        if not device.share
     )
 
 
 def _is_named(holding: _Holding, holders: set[Holder]) -> bool:
     # A shared device names only one of its pods.
-    return (
-        bool(holders) if holding.pod.devices or _is_time_sliced(holding) else _is_among(holding.pod, holders)
-    )
+    return bool(holders) if holding.pod.devices or holding.is_time_sliced else _is_among(holding.pod, holders)
 
 
 def _is_among(pod: Pod, holders: set[Holder]) -> bool:
@@ -213,18 +220,18 @@ def _labelling(unnamed: list[_Holding], settings: Settings) -> tuple[str, str | 
     if unnamed and not (unnamed := [each for each in unnamed if vendor_of(each.node) is NVIDIA]):
         return " ".join(advice), None  # only dcgm-exporter has to be told to name pods
     variables = {"DCGM_EXPORTER_KUBERNETES": "true"} | _resource_names(unnamed)
-    if any(pod.devices for pod, _ in unnamed):
+    if any(pod.devices for pod, _, _ in unnamed):
         variables["KUBERNETES_ENABLE_DRA"] = "true"
-    if any("cloud.google.com/gke-accelerator" in node.host.labels for _, node in unnamed):
+    if any("cloud.google.com/gke-accelerator" in node.host.labels for _, node, _ in unnamed):
         variables["DCGM_EXPORTER_KUBERNETES_GPU_ID_TYPE"] = "device-name"
-    if any(node.record.pool(resource).slices for pod, node in unnamed for resource in pod.requests):
+    if any(node.record.pool(resource).slices for pod, node, _ in unnamed for resource in pod.requests):
         advice.append("For MIG instances, use dcgm-exporter 4.8.3 or later.")
     return " ".join([*advice, _ADD_ENV]), _env(variables)
 
 
 def _resource_names(unnamed: list[_Holding]) -> dict[str, str]:
     """dcgm-exporter names the pods of no other resource unless it is told to."""
-    resources = {resource for pod, _ in unnamed for resource in pod.plain_requests()}
+    resources = {resource for pod, _, _ in unnamed for resource in pod.plain_requests()}
     others = sorted(
         each for each in resources if each != "nvidia.com/gpu" and not each.startswith("nvidia.com/mig-")
     )

@@ -40,9 +40,10 @@ def device_series(labels, percent, card_percent=None, watts=140, microjoules=9e1
     return series
 
 
+def line(name, labels, value, timestamp=""):
+    pairs = ",".join(f'{key}="{text}"' for key, text in labels.items())
+    return f"{name}{{{pairs}}} {value} {timestamp}".rstrip()
+
+
 def device_lines(labels, percent, timestamp="", **options):
-    lines = []
-    for name, own, value in device_series(labels, percent, **options):
-        pairs = ",".join(f'{key}="{text}"' for key, text in own.items())
-        lines.append(f"{name}{{{pairs}}} {value} {timestamp}".rstrip())
-    return lines
+    return [line(*each, timestamp) for each in device_series(labels, percent, **options)]

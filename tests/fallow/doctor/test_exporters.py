@@ -5,7 +5,7 @@ import yaml
 
 from tests.connectors.kubernetes.dra import objects as dra
 from tests.fallow.doctor.clinic import SECRET, card_lines, dead_address, echoing, exporter_pod, old_pod
-from tests.support import objects
+from tests.support import amd, objects
 from tests.support.exporter import run_exporter
 from tests.support.objects import GPU
 from tests.support.scene import START_MS
@@ -157,6 +157,34 @@ def test_a_shared_card_names_one_pod_and_only_if_its_resource_is_listed(scrape, 
     assert scrape(card_lines(holder=POD) + card_lines(holder="default/other")).unwell() == {}
     variables = yaml.safe_load(scrape(card_lines())["dcgm.pod-labels"].paste)
     assert {"name": "NVIDIA_RESOURCE_NAMES", "value": shared} in variables
+
+
+def test_time_slicing_that_no_label_shows(scrape, cluster):
+    cluster.create(objects.node("n1", 4, labels={f"{GPU}.count": None}))
+    for name in (POD, "default/b", "default/c"):
+        cluster.create(old_pod(name, "n1"))
+    checks = scrape(card_lines(holder=POD))
+    assert "leaves 2 of 3 pods unnamed" in checks["dcgm.time-slicing"].summary
+    assert checks["dcgm.pod-labels"].status == "ok"
+
+
+def test_amds_partitions(scrape, cluster):
+    labels = dict.fromkeys([f"{GPU}.count", f"{GPU}.product"])
+    cluster.create(objects.node("n1", labels=labels, resources={"amd.com/gpu": 2}))
+    cluster.create(old_pod(POD, "n1", {"amd.com/gpu": 1}))
+
+    def lines(holder):
+        parts = (amd.device_labels("n1", 0, each, "dpx", n) for n, each in enumerate([None, holder]))
+        return [line for part in parts for line in amd.device_lines(part, 50)]
+
+    def unwell(checks):
+        return {name for name in checks.unwell() if name.startswith("dcgm")} - {"dcgm.fields.point-readings"}
+
+    assert unwell(scrape(lines(POD))) == set()
+    checks = scrape([line for line in lines(None) if "gfx_busy" not in line])
+    assert unwell(checks) == {"dcgm.pod-labels", "dcgm.fields.activity.amd"}
+    assert checks["dcgm.fields.activity.amd"].paste == '"GPU_GFX_BUSY_INSTANTANEOUS",'
+    assert "DCGM_" not in repr(checks)
 
 
 def test_a_whole_card_from_dra_needs_no_label(scrape, cluster):
