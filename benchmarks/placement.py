@@ -90,7 +90,11 @@ def simulate_bound_pods(hosts: list[NodeInfo], rows: list[Row], chance: random.R
             number += 1
             priority = {"BE": 0, "Burstable": 10}.get(row["qos"], 100)
             yield BoundPod(
-                **_named(f"pod-{number}", "trace"), node=node, needs=Needs(requests), priority=priority
+                **_named(f"pod-{number}", "trace"),
+                node=node,
+                needs=Needs(requests),
+                priority=priority,
+                recreated=True,
             )
 
 
@@ -135,7 +139,9 @@ def simulate_jobs(chance: random.Random) -> Iterator[PendingPod | Workload]:
         )
 
 
-def simulate_cluster(nodes: list[Row], pods: list[Row], *, hard: bool = False) -> Cluster:
+def simulate_cluster(
+    nodes: list[Row], pods: list[Row], *, hard: bool = False, idle_share: float = IDLE_SHARE
+) -> Cluster:
     """In the hard one all GPU pods are idle and unlike, so a node has the most ways to be cleared."""
     chance, cluster, hosts = random.Random(0), Cluster(), list(simulate_hosts(nodes))
     for record in (*hosts, *simulate_kueue(), *simulate_jobs(random.Random(0))):
@@ -144,7 +150,7 @@ def simulate_cluster(nodes: list[Row], pods: list[Row], *, hard: bool = False) -
         requests = pod.needs.requests
         if hard:
             pod.needs = Needs(requests | {"memory": max(1, requests.get("memory", 0) - number)})
-        if GPU in requests and (hard or chance.random() < IDLE_SHARE):
+        if GPU in requests and (hard or chance.random() < idle_share):
             cluster.idle[pod.uid] = Idleness(_NOW_MS, standby=False)
         if GPU in requests and chance.random() < ADMITTED_SHARE:
             pod.workload = pod.name
@@ -193,6 +199,12 @@ def report(name: str, cluster: Cluster, runs: list[tuple[float, float, Assessmen
         f"  of {JOBS} jobs, {len(stranded)} are stranded, {len(planned)} have a plan, "
         f"and {sum(job.unblock_exact for job in planned)} an exact one"
     )
+    moved = [job for job in stranded if job.moves]
+    print(
+        f"  {len(moved)} have moves, and {sum(job.moves_exact for job in moved)} surely the fewest; "
+        f"{sum(bool(job.awaits) for job in stranded)} await pods, "
+        f"and {sum(j.never_fits for j in stranded)} never fit"
+    )
     for clock, seconds in (("wall", walls), ("CPU", cpus)):
         print(f"  {clock:<5}{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
     return statistics.median(walls), statistics.median(cpus)
@@ -209,11 +221,13 @@ def main() -> None:
         "openb": simulate_cluster(nodes, pods),
         "Ten times the nodes": simulate_cluster(nodes * 10, pods),
         "Every GPU pod idle, and no two alike": simulate_cluster(nodes, pods, hard=True),
+        "No pod idle": simulate_cluster(nodes, pods, idle_share=0),
+        "No pod idle, and ten times the nodes": simulate_cluster(nodes * 10, pods, idle_share=0),
     }
     # They take turns, so that a busy spell of the machine falls on all alike.
     rounds = [[evaluate(cluster) for cluster in clusters.values()] for _ in range(RUNS)]
     print(f"One evaluation of {JOBS} simulated waiting jobs: the median of {RUNS} runs, and their range")
-    small, large, _ = (
+    small, large, *_ = (
         report(name, cluster, [each[column] for each in rounds])
         for column, (name, cluster) in enumerate(clusters.items())
     )

@@ -74,7 +74,7 @@ channels:
       StrandedUpdated:
         name: fallow.stranded.updated
         contentType: application/cloudevents+json
-        summary: The job is still stranded, but the figures, the cause or the plan have changed.
+        summary: The job is still stranded, but the cause or a plan has changed, or after 15 minutes the figures.
         payload:
           schemaFormat: application/schema+json;version=draft-07
           schema:

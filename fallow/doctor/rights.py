@@ -10,7 +10,7 @@ from common.words import counted
 from connectors.kubernetes.api.access import Need, Right, is_allowed, rules_yaml, watching
 from connectors.kubernetes.api.client import ApiError, Kubernetes
 from connectors.kubernetes.api.watch import Resource, is_installed, list_once
-from connectors.kubernetes.api.watcher import GANGS, OWNERS, PLACES, everything
+from connectors.kubernetes.api.watcher import GANGS, OWNERS, PLACES, POD_GROUPS, everything
 from fallow.doctor.checks import Check, Status, few, ok, reason, skipped
 from fallow.roles import Role
 from schemas.settings.config import Settings
@@ -75,11 +75,10 @@ def duties(settings: Settings, roles: Collection[Role]) -> list[Duty]:
 
 def _for_gangs() -> list[Need]:
     """Every cluster has PriorityClasses, but they matter only beside a gang scheduler."""
-    groups = [each for each in GANGS if each.kind == "PodGroup"]
     return [
         Need(right, only_with)
         for right, kind in watching(GANGS)
-        for only_with in (groups if right.resource == "priorityclasses" else [kind])
+        for only_with in (POD_GROUPS if right.resource == "priorityclasses" else [kind])
     ]
 
 

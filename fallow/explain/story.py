@@ -104,7 +104,8 @@ def _why_no_story(known: Known, key: str) -> str:
     if pod := cluster.bound_pods.get(key):
         return f"{key} is terminating." if pod.ownership else f"{key} holds no GPU."
     if pending := cluster.pending_pods.get(key):
-        stranded = known.fleet.stranded.open.get(pending.uid)
+        every = known.fleet.stranded.open
+        stranded = every.get(pending.uid) or every.get((cluster.group_of(pending) or pending).uid)
         return stranded.summary if stranded else f"{key} is waiting for a node, and is not stranded."
     if workload := cluster.workloads.get(key):
         stranded = known.fleet.stranded.open.get(workload.uid)

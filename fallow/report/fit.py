@@ -1,5 +1,7 @@
 """The answer of `fallow fit`."""
 
+from collections import Counter
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 import numpy as np
@@ -9,13 +11,13 @@ from rich.text import Text
 
 from common.errors import FallowError
 from common.times import format_time
-from common.words import printable
+from common.words import counted, printable
 from fallow.offline.snapshots import ClusterSnapshot
 from fallow.report.stranded import format_fabric
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
-from schemas.events.stranded import Backfill, Placement, Release
-from schemas.records.objects import key_of
+from schemas.events.stranded import Backfill, Move, Placement, Release, RunningPod
+from schemas.records.objects import NodeInfo, key_of
 from schemas.records.scheduling import PodSet, mig_slices
 from streams.folds.fleet.waiting import what_unblocks, why_not
 from streams.placement import fragmentation
@@ -23,6 +25,7 @@ from streams.placement.demand import of_shape, shape_of
 from streams.placement.diagnosis import Diagnosis, Verdict
 from streams.placement.gangs import Gang
 from streams.placement.survey import Survey
+from streams.rules.remarks import notes_on
 
 _MOST_ROWS = 10
 
@@ -47,7 +50,11 @@ class Answer(Struct, kw_only=True):
     cause: str | None
     unblock: list[Release] = []
     unblock_exact: bool = True
-    placement: Placement | None  # now if it fits, else once the plan is carried out
+    moves: list[Move] = []
+    moves_exact: bool = False
+    awaits: list[RunningPod] = []
+    never_fits: bool = False
+    placement: Placement | None  # now if it fits, else once `unblock` or `moves` is carried out
     backfill: Backfill | None = None
     domains: list[Domain]  # those with free GPUs, the roomiest first
     expected_fragmentation: float | None
@@ -74,7 +81,7 @@ def answer_for(shape: PodSet, snapshot: ClusterSnapshot) -> Answer:
         placement=None,
         domains=_domains(diagnosis, parts[0][0]),
         expected_fragmentation=fragmentation.of_cluster(cluster),
-        notes=snapshot.notes,
+        notes=[*snapshot.notes, *notes_on(cluster.hosts.values()), *_on_layers(cluster.hosts.values())],
     )
     if answer.fits:
         answer.placement = survey.placement(diagnosis.attempt)
@@ -82,6 +89,8 @@ def answer_for(shape: PodSet, snapshot: ClusterSnapshot) -> Answer:
         remedy = survey.remedy(parts)
         answer.summary = f"{name} does not fit: {why_not(diagnosis)}; {what_unblocks(remedy)}."
         answer.unblock, answer.unblock_exact = remedy.unblock, remedy.exact
+        answer.moves, answer.moves_exact = list(remedy.moves), remedy.moves_exact
+        answer.awaits, answer.never_fits = list(remedy.awaits), remedy.never_fits
         answer.placement, answer.backfill = remedy.placement, remedy.backfill
     return answer
 
@@ -97,12 +106,16 @@ def print_answer(answer: Answer) -> None:
         ]
         for step in answer.unblock
     ]
+    moves = [[key_of(m.namespace, m.pod), m.node, m.to_node, f"{m.gpus:.3g}"] for m in answer.moves]
+    ends = [[key_of(each.namespace, each.pod), each.node, f"{each.gpus:.3g}"] for each in answer.awaits]
     seats = [[seat.node, f"{seat.pods:,}"] for seat in answer.placement.seats] if answer.placement else []
     domains = [
         [_path(each.labels), f"{each.free_gpus:,}", f"{each.room_for_pods:,}"] for each in answer.domains
     ]
     for table in (
         Table("Idle pods to release", ["Pod", "Node", "GPUs"], releases, 2),
+        Table("Pods to move", ["Pod", "From", "To", "GPUs"], moves, 3),
+        Table("Pods whose end would make room", ["Pod", "Node", "GPUs"], ends, 2),
         Table("Where it would go" if answer.fits else "Where it would then go", ["Node", "Pods"], seats, 1),
         Table("Free now", ["Domain", "GPUs", "Room for pods"], domains, 1).shortened(_MOST_ROWS),
     ):
@@ -117,7 +130,7 @@ def _remarks(answer: Answer) -> list[str]:
     remarks = []
     if placement := answer.placement:
         remarks.append(f"Bus bandwidth of that placement: {format_fabric(placement.fabric)}.")
-    if answer.unblock and not answer.unblock_exact:
+    if (answer.unblock and not answer.unblock_exact) or (answer.moves and not answer.moves_exact):
         remarks.append("The plan works, but the search was cut short and a smaller one may exist.")
     if (backfill := answer.backfill) and backfill.gpus:
         remarks.append(
@@ -129,6 +142,14 @@ def _remarks(answer: Answer) -> list[str]:
             f"Expected fragmentation for this cluster's mix of pods: {answer.expected_fragmentation:.1%}."
         )
     return [*remarks, f"As of {answer.time}."]
+
+
+def _on_layers(hosts: Iterable[NodeInfo]) -> list[str]:
+    layers = Counter(host.layer for host in hosts if host.layer)
+    return [
+        f"Left out: {counted(nodes, 'node')} under {layer}, where the fit is not modelled."
+        for layer, nodes in sorted(layers.items())
+    ]
 
 
 def _path(labels: dict[str, str]) -> str:

@@ -28,6 +28,7 @@ _SPARED = {
     "owned_by_pod": "another pod would only start them again",
     "too_large": "they have too many pods",
     "shared_workload": "other owners' pods would stop too",
+    "no_retries": "a resume would fail their Volcano Job",
     "unknown_owner": "Fallow does not know how to stop their kind of workload",
     "unsafe": "stopping them would do harm, or would not end their pods",
     "not_shareable": "a change to their template would not move them",

@@ -5,17 +5,21 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from common.times import SECOND_MS, parse_time
+from common.words import first_few
 from fallow.report.table import Table
 from fallow.report.words import format_minute, format_wait
 from schemas.events.stranded import FabricEvidence, Stranded, StrandedClosed, StrandedEvent
 from schemas.records.objects import key_of
 from schemas.records.scheduling import HOSTNAME
 
+_MOST_NAMED = 8
+
 
 @dataclass
 class _Spell:
     last: Stranded
     planned: Stranded | None = None  # the last word that had a plan
+    advised: Stranded | None = None  # the last word that had moves
     until: str | None = None
 
 
@@ -36,6 +40,7 @@ class StrandedSpells:
         spell = self._spells.setdefault((job.uid, job.since), _Spell(job))
         spell.last = job
         spell.planned = job if job.unblock else spell.planned
+        spell.advised = job if job.moves else spell.advised
         spell.until = event.time if isinstance(event, StrandedClosed) else None
 
     def waits(self, end_ms: int) -> list[Wait]:
@@ -66,6 +71,7 @@ class StrandedSpells:
             "Cost an hour",
         ]
         plans = [_plan_row(spell.planned) for spell in spells if spell.planned]
+        others = [_other_row(spell.advised or spell.last) for spell in spells if not spell.planned]
         return [
             Table("Jobs that waited beside enough free GPUs", columns, [_row(spell) for spell in spells], 3),
             Table(
@@ -74,6 +80,7 @@ class StrandedSpells:
                 plans,
                 4,
             ),
+            Table("Where no idle pod could help", ["Job", "What would"], list(filter(None, others)), 2),
         ]
 
 
@@ -105,6 +112,16 @@ def _row(spell: _Spell) -> list[str]:
         *(f"{gpus:,}" for gpus in (job.requested_gpus, job.free_gpus, job.largest_fit_gpus)),
         cost,
     ]
+
+
+def _other_row(job: Stranded) -> list[str] | None:
+    if job.moves:
+        moves = [f"{key_of(move.namespace, move.pod)} to {move.to_node}" for move in job.moves]
+        return [_name(job), f"Moving {first_few(moves, _MOST_NAMED)}"]
+    if job.awaits:
+        pods = [key_of(each.namespace, each.pod) for each in job.awaits]
+        return [_name(job), f"The end of {first_few(pods, _MOST_NAMED)}"]
+    return [_name(job), "Other nodes: it can never fit on these"] if job.never_fits else None
 
 
 def _plan_row(job: Stranded) -> list[str]:

@@ -8,9 +8,9 @@ from common.amounts import Amount
 from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
 
-JobKind = Literal["pod", "workload", "shape"]
+JobKind = Literal["pod", "workload", "shape", "podgroup"]
 # The job has started, has gone, has room at last, no longer has enough free GPUs, has a node coming,
-# or is held by Kueue for something other than room.
+# or is held by its queue or scheduler for something other than room.
 CloseReason = Literal["placed", "gone", "fits", "shortage", "launching", "held"]
 
 
@@ -25,6 +25,22 @@ class Release(Struct):
     priority: int
     idle_since: Timestamp
     do_not_disrupt: bool
+
+
+class RunningPod(Struct):
+    """A pod that stands in the job's way."""
+
+    namespace: str
+    pod: str
+    pod_uid: str
+    node: str
+    gpus: float  # cards
+
+
+class Move(RunningPod):
+    """A pod whose controller would make it again, and a node that would have room for it."""
+
+    to_node: str
 
 
 class Seat(Struct):
@@ -88,11 +104,15 @@ class Stranded(Struct):
     unmodelled: list[str]
     unblock: list[Release]
     unblock_exact: bool  # no plan is less disruptive; with no plan, that there is none
-    placement: Placement | None  # where the job would go once the plan is carried out
+    placement: Placement | None  # where the job would go once `unblock` or `moves` is carried out
     backfill: Backfill
+    moves: list[Move] = []  # where no release would do. They are advice, and nothing acts on them.
+    moves_exact: bool = False  # no moves are fewer; with none, and no release, that none would do
+    awaits: list[RunningPod] = []  # failing both, pods whose end would make room
+    never_fits: bool = False  # not even if the nodes that it may use were empty
 
 
-class NoLongerStranded(Stranded):
+class NoLongerStranded(Stranded, kw_only=True):
     """The figures are the last that held."""
 
     reason: CloseReason
@@ -105,7 +125,7 @@ class StrandedOpened(CloudEvent, tag="fallow.stranded.opened"):
 
 
 class StrandedUpdated(CloudEvent, tag="fallow.stranded.updated"):
-    """The job is still stranded, but the figures, the cause or the plan have changed."""
+    """The job is still stranded, but the cause or a plan has changed, or after 15 minutes the figures."""
 
     data: Stranded
 

@@ -15,6 +15,7 @@ from schemas.records.ownership import Owner
 from sinks.reaper.budgets import check_budgets
 from sinks.reaper.checks import check_outranked, check_ownership, check_still_waiting, find_workload
 from sinks.reaper.cpu import check_cpu
+from sinks.reaper.gangs import check_ends_no_gang
 from sinks.reaper.kube_events import event_name, post_event
 from sinks.reaper.live import EVENTS, PODS, LiveNamespace, LiveObject
 from sinks.reaper.patches import FieldPatch, choose_field_patch
@@ -67,6 +68,7 @@ async def prepare(
     """Only reads. Raises a Refusal if the cluster stands against the action."""
     workload = await find_workload(action, namespace)
     check_ownership(action, workload, namespace, now_ms)
+    await check_ends_no_gang(workload.pods, namespace)
     is_eviction = workload.top.kind == "Pod" and action.action == "reclaim"
     field_patch = None if is_eviction else await choose_field_patch(action, workload.top, namespace, now_ms)
     if field_patch:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from common.times import MINUTE_MS, format_time
 from connectors.kubernetes.api.client import ApiError
-from connectors.kubernetes.dra.holdings import may_claim
 from connectors.kubernetes.kueue.objects import WorkloadObject
 from connectors.kubernetes.kueue.reasons import why_no_release_helps
 from connectors.kubernetes.objects import PodObject
@@ -12,8 +11,9 @@ from connectors.kubernetes.owners.chain import Owners
 from connectors.kubernetes.owners.obstacles import unknown_owner
 from connectors.kubernetes.owners.ownership import OwnershipResolver
 from connectors.kubernetes.parsing import parse_object
-from connectors.kubernetes.requests import gpu_requests
+from connectors.kubernetes.sharing.fractions import may_hold_gpus
 from schemas.events.actions import Action, WaitingJob
+from sinks.reaper.gangs import check_gang_waits
 from sinks.reaper.live import PODS, WORKLOADS, LiveNamespace, LiveObject
 from sinks.reaper.refusal import Refusal
 from streams.rules.obstacles import firm_obstacles, lacking_consents
@@ -58,7 +58,7 @@ async def find_workload(action: Action, namespace: LiveNamespace) -> LiveWorkloa
         pod for pod in neighbours if pod.metadata.uid in judged or (top.kind, top.name) in owners.chain(pod)
     ]
     for each in pods:
-        if each.metadata.uid not in judged and (gpu_requests(each) or may_claim(each)):
+        if each.metadata.uid not in judged and may_hold_gpus(each):
             raise Refusal("other_pods", f"its GPU pod {each.metadata.name} has not been found idle")
     lineages = [obj for pod in pods for obj in owners.lineage(pod) if obj.kind != "Namespace"]
     for obj in [*await namespace.surroundings(), *await namespace.releases(lineages)]:
@@ -115,6 +115,8 @@ async def check_outranked(
 
 async def check_still_waiting(job: WaitingJob, namespace: LiveNamespace) -> None:
     """`namespace` is the job's."""
+    if job.kind == "podgroup":
+        await check_gang_waits(job, namespace)
     if (resource := {"pod": PODS, "workload": WORKLOADS}.get(job.kind.lower())) is None:
         return
     found = await namespace.named(resource, job.name)

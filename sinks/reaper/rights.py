@@ -1,7 +1,7 @@
 """What the reaper must be allowed to do in a namespace, given the config."""
 
 from connectors.kubernetes.api.access import Need, Right
-from connectors.kubernetes.api.watcher import CRON_JOBS, HELM_RELEASES, REVISIONS, resource_of
+from connectors.kubernetes.api.watcher import CRON_JOBS, HELM_RELEASES, POD_GROUPS, REVISIONS, resource_of
 from schemas.settings.config import Settings
 from schemas.settings.policies import Policy
 from sinks.reaper import live
@@ -31,7 +31,7 @@ def to_check(settings: Settings) -> list[Need]:
     return [
         Need(Right("", "namespaces", "get")),
         *(Need(Right.to("list", resource)) for resource in always),
-        *(Need(Right.to("list", resource), resource) for resource in owners),
+        *(Need(Right.to("list", resource), resource) for resource in owners + POD_GROUPS),
     ]
 
 

@@ -19,12 +19,14 @@ from schemas.records.objects import (
     Fabric,
     Flavor,
     FleetRules,
+    GroupQueue,
     LocalQueue,
     Named,
     NodeClaim,
     NodeInfo,
     NodePool,
     PendingPod,
+    PodGroup,
     Removed,
     Swept,
     Topology,
@@ -46,6 +48,8 @@ _FIELDS = {
     "clusterqueue": "cluster_queues",
     "cohort": "cohorts",
     "localqueue": "local_queues",
+    "podgroup": "pod_groups",
+    "groupqueue": "group_queues",
     "nodepool": "node_pools",
     "nodeclaim": "node_claims",
     "disruptionbudget": "disruption_budgets",
@@ -90,6 +94,8 @@ class Cluster(Struct, dict=True):
     cluster_queues: dict[str, ClusterQueue] = {}
     cohorts: dict[str, Cohort] = {}
     local_queues: dict[str, LocalQueue] = {}
+    pod_groups: Register[PodGroup] = {}
+    group_queues: Register[GroupQueue] = {}
     node_pools: dict[str, NodePool] = {}
     node_claims: Register[NodeClaim] = {}
     disruption_budgets: Register[DisruptionBudget] = {}
@@ -159,6 +165,12 @@ class Cluster(Struct, dict=True):
     def workload_of(self, pod: BoundPod | PendingPod) -> Workload | None:
         return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None
 
+    def group_of(self, pod: BoundPod | PendingPod) -> PodGroup | None:
+        return self.pod_groups.get(key_of(pod.namespace, pod.group)) if pod.group else None
+
+    def waits_for_its_gang(self, pod: BoundPod) -> bool:
+        return (group := self.group_of(pod)) is not None and bool(group.pod_sets)
+
     def queue_of(self, workload: Workload) -> ClusterQueue | None:
         local = self.local_queues.get(key_of(workload.namespace, workload.queue))
         return self.cluster_queues.get(local.cluster_queue) if local else None
@@ -172,6 +184,7 @@ class Cluster(Struct, dict=True):
             things = self._things(tag)
             for key, thing in sorted(things.items()):
                 waits = isinstance(thing, PendingPod) or (isinstance(thing, Workload) and not thing.grants)
+                waits = waits or (isinstance(thing, PodGroup) and bool(thing.pod_sets))
                 if thing.time_ms < swept.before_ms and (waits or not swept.only_waiting):
                     gone.append(Transition(things.pop(key), None, swept))
         return gone

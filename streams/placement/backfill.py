@@ -5,18 +5,17 @@ import numpy as np
 from schemas.events.stranded import Backfill
 from streams.placement.capacity import Capacity
 from streams.placement.diagnosis import Diagnosis
-from streams.placement.gangs import Gang, Seats, place
-from streams.placement.plans import Plan
+from streams.placement.gangs import Gang, PlacementAttempt, Seats, place
 
 _MOST_DOMAINS = 100  # that are named, so that an event stays small
 
 
-def backfill(diagnosis: Diagnosis, plan: Plan, emptied: Capacity) -> Backfill:
+def backfill(diagnosis: Diagnosis, planned: PlacementAttempt | None, emptied: Capacity) -> Backfill:
     """Keeps clear where the plan puts the job, or else the domain with most free that could ever hold it."""
     layout, free = emptied.layout, diagnosis.fragments.by_node
     placed: list[tuple[Gang, Seats]] = []
-    if plan.attempt:
-        placed = plan.attempt.placed
+    if planned:
+        placed = planned.placed
     elif gang := diagnosis.nearest:
         domains = gang.domains(layout, gang.required_depth)
         seats = place(emptied, gang, -domains.total(free)[domains.of_node] * (free.max() + 1) - free)

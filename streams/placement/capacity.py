@@ -57,6 +57,9 @@ class Capacity:
         """Below zero where pods ask for more than the node has, as after a card has failed."""
         return self._columns[resource] if resource in self._columns else self.layout.zeros()
 
+    def free_on(self, node: int) -> dict[str, int]:
+        return {resource: int(left[node]) for resource, left in self._columns.items()}
+
     def slots(self, requests: Mapping[str, int]) -> Ints:
         """How many such pods each node has room for. The array is shared, so it must not be changed."""
         if self._last_slots is None or self._last_slots[0] != requests:

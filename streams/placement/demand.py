@@ -11,7 +11,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from schemas.events.stranded import JobKind
-from schemas.records.objects import ClusterQueue, Flavor, PendingPod, Workload, key_of
+from schemas.records.objects import ClusterQueue, Flavor, PendingPod, PodGroup, Workload, key_of
 from schemas.records.scheduling import (
     GPU,
     HOSTNAME,
@@ -20,11 +20,13 @@ from schemas.records.scheduling import (
     PodSet,
     Requirement,
     Selector,
+    is_gpu,
     selector_of,
     tolerated,
 )
 from streams.cluster.state import Cluster
 from streams.placement.gangs import Gang, Part
+from streams.placement.group_quota import queues_of
 from streams.placement.layout import Path
 
 
@@ -39,8 +41,9 @@ class Demand(NamedTuple):
     since_ms: int = 0
     unmodelled: tuple[str, ...] = ()
     standing: int = 0
-    held: bool = False  # Kueue would not admit it if there were room
+    held: bool = False  # it would not be admitted if there were room
     undecided: bool = False  # its scheduler has not said what it lacks, or is making room by itself
+    pods: tuple[PendingPod, ...] = ()  # that wait, of a lone pod or a PodGroup
 
     @property
     def key(self) -> str:
@@ -50,7 +53,7 @@ class Demand(NamedTuple):
 def waiting_jobs(cluster: Cluster, *, held_too: bool = False) -> list[Demand]:
     """In the order in which they would be served."""
     held = held_workloads(cluster)
-    jobs = [_of_pod(pod) for pod in cluster.pending_pods.values()]
+    jobs = [job for job in _pods_and_groups(cluster) if held_too or not job.held]
     jobs += [
         of_workload(cluster, each)._replace(held=each.uid in held)
         for each in cluster.workloads.values()
@@ -100,6 +103,61 @@ def gang_of(pod_set: PodSet, paths: Iterable[Path] = ()) -> Gang:
     return _on_path(pod_set, path, [level for level in named if level != pod_set.preferred])
 
 
+def _pods_and_groups(cluster: Cluster) -> Iterator[Demand]:
+    """The pods of a group that waits are one job. Those beyond the minimum of one that runs are lone pods."""
+    groups = {
+        key: group
+        for key, group in cluster.pod_groups.items()
+        if any(pod_set.needs.gpus for pod_set in group.pod_sets)
+    }
+    members: dict[str, list[PendingPod]] = defaultdict(list)
+    for pod in cluster.pending_pods.values():
+        if (group := cluster.group_of(pod)) and group.key in groups:
+            members[group.key].append(pod)
+        else:
+            yield _of_pod(pod)._replace(held=bool(group and _is_held(cluster, group)))
+    held = {key for key, group in groups.items() if _is_held(cluster, group)}
+    # The queues that want GPUs, and those that are promised some.
+    rivals = {group.queue for key, group in groups.items() if key not in held}
+    rivals |= {key for key, queue in cluster.group_queues.items() if any(map(is_gpu, queue.guaranteed))}
+    for key, group in groups.items():
+        yield _of_group(cluster, group, rivals)._replace(held=key in held, pods=tuple(members[key]))
+
+
+def _is_held(cluster: Cluster, group: PodGroup) -> bool:
+    return group.waits_for == "other" or any(queue.inactive for queue in queues_of(cluster, group))
+
+
+def _of_group(cluster: Cluster, group: PodGroup, rival_queues: set[str]) -> Demand:
+    queues, parts = queues_of(cluster, group), []
+    unmodelled = [note for each in group.pod_sets for note in each.needs.unmodelled]
+    unmodelled += [note for queue in queues for note in queue.unmodelled]
+    if not queues:
+        unmodelled.append("its queue's quota, which is not known")
+    elif not rival_queues <= {queue.key for queue in queues}:
+        unmodelled.append("the fair share between queues")
+    labels = host.labels if (host := cluster.hosts.get(group.beside)) else {}
+    for pod_set in sorted(group.pod_sets, key=_most_gpus_first):
+        gang = _on_path(pod_set, group.levels, group.levels)
+        # The rest of a gang must join those of its pods that are bound.
+        domain = {level: labels[level] for level in gang.levels[: gang.required_depth] if level in labels}
+        needs = gang.pod_set.needs
+        parts.append([gang.changed(needs=replace(needs, selector=needs.selector + selector_of(domain)))])
+    return Demand(
+        kind="podgroup",
+        name=group.name,
+        uid=group.uid,
+        parts=list(parts),
+        namespace=group.namespace,
+        team=group.team,
+        priority=group.priority,
+        since_ms=group.queued_ms,
+        unmodelled=tuple(dict.fromkeys(unmodelled)),
+        standing=group.standing,
+        undecided=group.waits_for == "decision",
+    )
+
+
 def _of_pod(pod: PendingPod) -> Demand:
     gang = Gang(PodSet("main", 1, pod.needs), (HOSTNAME,))
     return Demand(
@@ -113,6 +171,7 @@ def _of_pod(pod: PendingPod) -> Demand:
         pod.created_ms,
         pod.needs.unmodelled,
         pod.standing,
+        pods=(pod,),
     )
 
 

@@ -19,7 +19,7 @@ from schemas.records.objects import BoundPod
 from streams.placement.capacity import Capacity
 from streams.placement.gangs import Gang, Part, PlacementAttempt, place_all
 from streams.placement.layout import Domains
-from streams.placement.releases import Releases
+from streams.placement.releases import Choices, Releases
 
 MOST_STEPS = 20_000  # for one pod set on one flavor
 _STEPS_PER_DOMAIN = 100
@@ -54,7 +54,7 @@ def unblock(
         open_rows = np.ones(len(releases.node), dtype=bool)
         if released:
             open_rows = np.array([released.isdisjoint(groups) for groups in releases.members], dtype=bool)
-        searches = [_Search(attempt.left, gang, releases, open_rows) for gang in attempt.stuck]
+        searches = [Knapsack(attempt.left, gang, releases, open_rows) for gang in attempt.stuck]
         picks = [pick for search in searches if (pick := search.best())]
         if not picks:
             return Plan([], None, len(parts) == 1 or not releases.groups)
@@ -68,8 +68,8 @@ def unblock(
     return Plan([], None, False)
 
 
-class _Search:
-    def __init__(self, capacity: Capacity, gang: Gang, releases: Releases, open_rows: Bools) -> None:
+class Knapsack:
+    def __init__(self, capacity: Capacity, gang: Gang, releases: Choices, open_rows: Bools) -> None:
         self._layout, self._gang, self._releases = capacity.layout, gang, releases
         self._count, self._depth = gang.pod_set.count, gang.required_depth
         self._slots = gang.slots(capacity)

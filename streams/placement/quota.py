@@ -1,13 +1,15 @@
 """Whether a Workload's queue has the quota for it, with what it may borrow from its cohort."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import cached_property
 
-from schemas.records.objects import BoundPod, ClusterQueue, Cohort, Quota, Workload
+from schemas.records.objects import BoundPod, ClusterQueue, Cohort, PodGroup, Quota, Workload
 from streams.cluster.state import Cluster
 from streams.placement.demand import Demand
 from streams.placement.gangs import Gang, Part
+from streams.placement.group_quota import GroupQuotas
 
 Member = ClusterQueue | Cohort
 Key = tuple[str, str]  # flavor and resource
@@ -20,9 +22,12 @@ class Quotas:
         self._cluster = cluster
         self._available: dict[tuple[str, Key], int] = {}
         self._present: Quotas | None = None  # as things are, if this one assumes a change
+        self._groups = GroupQuotas(cluster)
 
     def blocks(self, job: Demand) -> bool | None:
         """None if neither the queue nor Kueue's own message says."""
+        if group := self._group(job):
+            return self._groups.blocks(group)
         workload = self._workload(job)
         if workload and workload.said_over_quota:
             return True
@@ -30,6 +35,8 @@ class Quotas:
 
     def allowed_parts(self, job: Demand) -> list[Part] | None:
         """Each on the flavors where it has quota. None if it lacks quota."""
+        if group := self._group(job):
+            return None if self._groups.blocks(group) else job.parts
         workload, queue = self._workload(job), self._queue(job)
         # Kueue's word stands, unless the queue explains it and has changed since.
         if (
@@ -51,17 +58,22 @@ class Quotas:
 
     def account_of(self, job: Demand) -> tuple[str, bool] | None:
         """The same for jobs that have the same quota."""
+        if group := self._group(job):
+            return f"{group.queue}/{group.protected}", group.said_over_quota
         workload = self._workload(job)
         queue = workload and self._cluster.queue_of(workload)
         return (queue.name if queue else "", workload.said_over_quota) if workload else None
 
-    def without(self, pods: Iterable[BoundPod]) -> "Quotas":
-        """Once their Workloads have given their quota back."""
+    def without(self, pods: Sequence[BoundPod]) -> "Quotas":
+        """Once they and their Workloads have given their quota back."""
         workloads = {each.uid: each for each in map(self._cluster.workload_of, pods) if each}
-        return self._with_usage(self._usage - _usage_of(workloads.values())) if workloads else self
+        quotas = self._with_usage(self._usage - _usage_of(workloads.values())) if workloads else self
+        return quotas._with_groups(self._groups.without(pods))
 
     def less(self, job: Demand, gangs: Iterable[Gang]) -> "Quotas":
         """Once the job has been admitted, with these as its parts."""
+        if group := self._group(job):
+            return self._with_groups(self._groups.less(group))
         if not (queue := self._queue(job)):
             return self
         taken: Counter[Key] = Counter()
@@ -74,7 +86,16 @@ class Quotas:
     def _with_usage(self, usage: Usage) -> "Quotas":
         quotas = Quotas(self._cluster)
         quotas._usage, quotas._present = usage, self._present or self
+        quotas._groups = self._groups
         return quotas
+
+    def _with_groups(self, groups: GroupQuotas) -> "Quotas":
+        quotas = copy(self)
+        quotas._groups = groups
+        return quotas
+
+    def _group(self, job: Demand) -> PodGroup | None:
+        return self._cluster.pod_groups[job.key] if job.kind == "podgroup" else None
 
     def _workload(self, job: Demand) -> Workload | None:
         return self._cluster.workloads[job.key] if job.kind == "workload" else None

@@ -36,12 +36,21 @@ def _both(one: _Choice, other: _Choice) -> _Choice:
     return one[0] + other[0], one[1] + other[1], tuple(map(add, one[2], other[2]))
 
 
-class Releases:
-    """Each row is a choice of groups on one node. The least disruptive rows come first."""
+class Choices:
+    """Each row is a way to free resources on one node. The least disruptive rows come first."""
+
+    def __init__(self, node: Ints, freed: dict[str, Ints], disruption: list[int], complete: Bools) -> None:
+        self.node, self.freed, self.disruption = node, freed, disruption
+        self.complete = complete  # nodes whose every choice is here
+        self.weight = np.array(disruption, dtype=float)
+
+
+class Releases(Choices):
+    """Each row is a choice of groups."""
 
     def __init__(self, layout: Layout, groups: Sequence[Group], now_ms: int) -> None:
         self.groups = groups
-        self.complete: Bools = np.ones(len(layout.hosts), dtype=bool)  # nodes whose every choice is here
+        self.complete = np.ones(len(layout.hosts), dtype=bool)
         pods = [pod for group in groups for pod in group]
         resources = sorted({resource for pod in pods for resource in pod.needs.requests})
         ranks = {
@@ -82,12 +91,14 @@ class Releases:
             for choice in (own if len(own) == 1 else self._choices(node, own))
         ]
         rows.sort()
-        self.disruption: list[int] = [row[0] for row in rows]
         self.members: list[tuple[int, ...]] = [row[1] for row in rows]
-        self.node: Ints = np.array([row[3] for row in rows], dtype=np.int64)
         freed_table = np.array([row[2] for row in rows], dtype=np.int64).reshape(len(rows), len(resources))
-        self.freed: dict[str, Ints] = dict(zip(resources, np.ascontiguousarray(freed_table.T), strict=True))
-        self.weight = np.array(self.disruption, dtype=float)
+        super().__init__(
+            np.array([row[3] for row in rows], dtype=np.int64),
+            dict(zip(resources, np.ascontiguousarray(freed_table.T), strict=True)),
+            [row[0] for row in rows],
+            self.complete,
+        )
 
     def _choices(self, node: int, singles: list[_Choice]) -> Iterator[_Choice]:
         # Of pods that free the same, only the least disruptive one, two, three... are worth releasing.
@@ -109,12 +120,26 @@ class Releases:
             yield from accumulate(richest_first, _both)
 
 
+def may_be_released(pod: BoundPod, cluster: Cluster) -> bool:
+    """A pod of a gang that still waits is idle for want of the others."""
+    if pod.ownership and any(bar.reason == "no_retries" for bar in pod.ownership.bars):
+        return False
+    return not (pod.is_daemon or cluster.waits_for_its_gang(pod))
+
+
+def is_tied(pod: BoundPod, cluster: Cluster) -> bool:
+    """To a gang, which its going may end. Of a PodGroup that has not been seen, that must be assumed."""
+    return bool(pod.group) and ((group := cluster.group_of(pod)) is None or group.tied)
+
+
 def groups_among(cluster: Cluster, pods: Collection[BoundPod]) -> list[Group]:
     """The groups that have none but these pods."""
     index, own = cluster.view(PodIndex), {pod.key: pod for pod in pods}
     near: Pods = {}  # enough of the others to show that a group has more
     for workload in {key_of(pod.namespace, pod.workload) for pod in pods if pod.workload}:
         near |= index.of_workload[workload]
+    for group in {key_of(pod.namespace, pod.group) for pod in pods if is_tied(pod, cluster)}:
+        near |= index.of_group[group]
     for node in {pod.node for pod in pods if pod.devices}:
         near |= index.on_node[node]
     groups = groups_of(cluster, near | own)
@@ -122,11 +147,14 @@ def groups_among(cluster: Cluster, pods: Collection[BoundPod]) -> list[Group]:
 
 
 def groups_of(cluster: Cluster, some: Pods | None = None) -> Iterator[Group]:
-    """Kueue holds a Workload's places until all of it goes. A shared DRA device stays with its last pod."""
+    """Kueue holds a Workload's places until all of it goes, and a gang ends with any of its pods.
+
+    A shared DRA device stays with its last pod.
+    """
     some = cluster.bound_pods if some is None else some
     holders = list(filter(_has_gpus, map(some.__getitem__, sorted(some))))
-    yield from ((pod,) for pod in holders if not (pod.devices or pod.workload))
-    pods = [pod for pod in holders if pod.devices or pod.workload]
+    yield from ((pod,) for pod in holders if not (pod.devices or pod.workload or pod.group))
+    pods = [pod for pod in holders if pod.devices or pod.workload or pod.group]
     sharing: dict[tuple[str, str], list[BoundPod]] = defaultdict(list)
     for pod in pods:
         for tie in _ties(pod, cluster):
@@ -149,5 +177,9 @@ def _has_gpus(pod: BoundPod) -> bool:
 
 
 def _ties(pod: BoundPod, cluster: Cluster) -> list[tuple[str, str]]:
-    workload = cluster.workload_of(pod)
-    return [(pod.node, device) for device in pod.devices] + ([("", workload.uid)] if workload else [])
+    ties = [(pod.node, device) for device in pod.devices]
+    if workload := cluster.workload_of(pod):
+        ties.append(("", workload.uid))
+    if is_tied(pod, cluster):
+        ties.append(("", key_of(pod.namespace, pod.group)))
+    return ties

@@ -24,7 +24,8 @@ def cluster_of(objects, idle=(), settings=None):
 def verdicts(objects, idle=(), settings=None):
     """By name, each job's event data if it is stranded, and else the reason that it is not."""
     cluster = cluster_of(objects, idle, settings)
-    names = {job.uid: job.name for job in (*cluster.pending_pods.values(), *cluster.workloads.values())}
+    jobs = *cluster.pending_pods.values(), *cluster.workloads.values(), *cluster.pod_groups.values()
+    names = {job.uid: job.name for job in jobs}
     return {names.get(uid, uid): each for uid, each in assess(cluster, (), ms(0), ms(1)).verdicts.items()}
 
 

@@ -64,6 +64,7 @@ GANGS = [
         ("PriorityClass", "scheduling.k8s.io/v1", "priorityclasses"),
     )
 ]
+POD_GROUPS = [each for each in GANGS if each.kind == "PodGroup"]
 AUTOSCALING = [
     Resource("NodePool", "karpenter.sh/v1", "nodepools", optional=True, older=("v1beta1",)),
     Resource("NodeClaim", "karpenter.sh/v1", "nodeclaims", optional=True, older=("v1beta1",)),

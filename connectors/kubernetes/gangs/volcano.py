@@ -153,9 +153,12 @@ def terms_of(group: VolcanoGroup, job: VolcanoJob | None, tree: HyperNodes) -> T
         spec.queue or "default",
         spec.min_member,
         priority_class=spec.priority_class_name,
-        tried=true_condition(group.status.conditions, "Unschedulable") is not None,
+        tried=phase in ("Pending", "Inqueue", "Unknown"),
         started=phase == "Completed",
     )
+    # A group is Pending from its creation, also while no scheduler runs.
+    if phase == "Pending" and not true_condition(group.status.conditions, "Unschedulable"):
+        terms.unmodelled.append("why its queue has not admitted it")
     # Volcano overlooks the tasks' minimums where they add up to more than the group's.
     if sum(spec.min_task_member.values()) <= spec.min_member:
         terms.roles = {task: Role(least) for task, least in spec.min_task_member.items()}

@@ -6,6 +6,7 @@ from connectors.kubernetes.gangs.volcano import VolcanoJob
 from connectors.kubernetes.objects import Object, PodObject
 from connectors.kubernetes.owners.chain import Owners
 from connectors.kubernetes.owners.objects import BACKOFF_LIMIT, FAILED_PODS, OwnerObject
+from connectors.kubernetes.sharing import reservations
 from schemas.settings.owner_kinds import OwnerKind, same_group
 
 _USUAL_BACKOFF_LIMIT = 6
@@ -15,6 +16,8 @@ def is_recreated(pod: PodObject, owners: Owners, kinds: Mapping[str, OwnerKind])
     """Of a controller that Fallow does not know, nothing is assumed."""
     nearest = pod.controller
     if not (nearest and nearest.controller) or nearest.kind in ("DaemonSet", "Node"):
+        return False
+    if reservations.is_placeholder(pod) or reservations.asks_for_fraction(pod):  # each is tied to its card
         return False
     lineage, kind = owners.lineage(pod), kinds.get(nearest.kind)
     is_known = nearest.kind == "ReplicationController" or any(isinstance(o, VolcanoJob) for o in lineage)

@@ -8,7 +8,7 @@ from common.times import Timestamp
 from fallow.dashboard.responses.common import CardsByState, Freshness, Page, PageNumber, PageSize, Range, Text
 from schemas.events.jobs import Wait
 from schemas.events.ledger import State
-from schemas.events.stranded import Stranded
+from schemas.events.stranded import JobKind, Stranded
 from schemas.records.objects import Outcome
 
 
@@ -72,7 +72,7 @@ class Topology(Struct):
 
 
 class WaitingJob(Struct):
-    kind: Literal["pod", "workload", "shape"]  # a Kueue Workload, or a standing shape from the config
+    kind: JobKind  # a Kueue Workload, a standing shape from the config, or a PodGroup of Volcano or KAI
     namespace: str
     name: str
     team: str | None

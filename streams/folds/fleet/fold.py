@@ -12,7 +12,16 @@ from common.times import HOUR_MS, LATEST_MS, MINUTE_MS
 from schemas.events.idle import Event
 from schemas.records.fleet import FindingRecord, FleetRecord, HourTally, NodeWoke, Repeat, RuleAssigned
 from schemas.records.lifecycle import Change, Stop
-from schemas.records.objects import BoundPod, FleetRules, Notice, ObjectRecord, Relayed, Workload, key_of
+from schemas.records.objects import (
+    BoundPod,
+    FleetRules,
+    Notice,
+    ObjectRecord,
+    PodGroup,
+    Relayed,
+    Workload,
+    key_of,
+)
 from streams.cluster.state import Cluster, Transition, in_order
 from streams.folds.fleet.hour_close import HourClose
 from streams.folds.fleet.jobs import Jobs
@@ -40,7 +49,7 @@ class FleetFold(Struct):
     def next_minute_ms(self, from_ms: int) -> int:
         if self.is_stopped:
             return LATEST_MS
-        if self.passing or self.stranded_time.claims or self.reclaim.is_busy():
+        if self.passing or self.stranded_time.claims or self.stranded.due_ms or self.reclaim.is_busy():
             return from_ms
         return self.hours.next_minute_ms(from_ms)
 
@@ -52,7 +61,8 @@ class FleetFold(Struct):
         stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
         end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
         transitions: list[Transition] = []
-        decided = self._decide(changes, transitions, start_ms, end_ms) if changes or self.passing else []
+        has_news = changes or self.passing or self.stranded.has_due(end_ms)
+        decided = self._decide(changes, transitions, start_ms, end_ms) if has_news else []
         self.stranded_time.extend(start_ms, end_ms)
 
         events: list[Event | Repeat] = [
@@ -87,13 +97,14 @@ class FleetFold(Struct):
                 transitions.append(transition)
                 events += self.jobs.follow(transition, cluster, start_ms)
                 if isinstance(thing := transition.after, BoundPod) or (
-                    isinstance(thing, Workload) and thing.state in ("reserved", "admitted")
+                    isinstance(thing, Workload | PodGroup)
+                    and thing.state in ("reserved", "admitted", "running")
                 ):
                     placed.add(thing.uid)
         self.nominated_until_ms = {key: ms for key, ms in self.nominated_until_ms.items() if ms >= end_ms}
         if cluster.rules is None:
             return events
-        assessment = assess(cluster, self.nominated_until_ms, start_ms, end_ms)
+        assessment = assess(cluster, self.nominated_until_ms, start_ms, end_ms, self.stranded.open)
         self.passing, self.stranded_time.claims = assessment.passing, dict(assessment.claims)
         self.launching = [uid for uid, verdict in assessment.verdicts.items() if verdict == "launching"]
         self.jobs.note_causes(assessment.causes, cluster, start_ms)

@@ -6,10 +6,13 @@ from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
+from zlib import crc32
 
 from msgspec import Struct
+from msgspec.json import encode
 from msgspec.structs import asdict, replace
 
+from common.times import MINUTE_MS
 from schemas.events.cloudevents import envelope
 from schemas.events.stranded import (
     CloseReason,
@@ -24,56 +27,73 @@ from schemas.records.objects import key_of
 from streams.folds.fleet.statements import Stranding
 from streams.folds.fleet.waiting import StrandedClaim
 
+FIGURES_EVERY_MS = 15 * MINUTE_MS
+
 _WHY_CLOSED: dict[CloseReason, str] = {
     "placed": "it has been placed",
     "gone": "it is no longer waiting",
     "fits": "there is room for it",
     "shortage": "too few GPUs are free",
     "launching": "a node is on its way",
-    "held": "Kueue would not admit it if there were room",
+    "held": "it would not be admitted if there were room",
 }
-_NEWS = attrgetter(
-    "requested_gpus",
-    "free_gpus",
-    "largest_fit_gpus",
-    "level",
-    "cause",
-    "unblock",
-    "cost_per_hour",
-    "quota_blocked",
-    "unmodelled",
+_FIGURES = attrgetter(
+    "requested_gpus", "free_gpus", "largest_fit_gpus", "cost_per_hour", "unmodelled", "awaits"
 )
 
 
+def _news(job: Stranded) -> tuple[object, ...]:
+    """Its cause and its plans."""
+    released, moved = [each.pod_uid for each in job.unblock], [(m.pod_uid, m.to_node) for m in job.moves]
+    return job.cause, job.level, job.quota_blocked, job.never_fits, released, moved
+
+
+def _digest(job: Stranded) -> int:
+    return crc32(encode(_FIGURES(job)))
+
+
 class StrandedJobs(Struct):
-    open: dict[str, Stranded] = {}  # by UID, as last told
+    open: dict[str, Stranded] = {}  # by UID, as last assessed
+    told: dict[str, tuple[int, int]] = {}  # by UID: when the last event was, and a digest of its figures
+    due_ms: dict[str, int] = {}  # by UID, for those whose figures have changed since
 
     def tell(
         self, verdicts: dict[str, Stranded | CloseReason], placed: Collection[str], cluster: str, end_ms: int
     ) -> list[StrandedEvent]:
         """Closings come first, so that a subscriber never sees two open for one name."""
         events: list[StrandedEvent] = []
-
-        def head(kind: type[StrandedEvent], job: Stranded) -> dict[str, Any]:
-            return envelope(kind, job.uid, key_of(job.namespace, job.name), end_ms, cluster)
-
-        for uid, told in sorted(self.open.items()):
+        for uid, last in sorted(self.open.items()):
             reason = verdicts.get(uid, "placed" if uid in placed else "gone")
             if not isinstance(reason, Stranded):
                 del self.open[uid]
-                summary = f"{key_of(told.namespace, told.name)} is no longer stranded: {_WHY_CLOSED[reason]}."
-                closed = NoLongerStranded(**asdict(replace(told, summary=summary)), reason=reason)
-                events.append(StrandedClosed(**head(StrandedClosed, told), data=closed))
+                self.told.pop(uid, None)
+                summary = f"{key_of(last.namespace, last.name)} is no longer stranded: {_WHY_CLOSED[reason]}."
+                closed = NoLongerStranded(**asdict(replace(last, summary=summary)), reason=reason)
+                events.append(StrandedClosed(**_head(StrandedClosed, last, cluster, end_ms), data=closed))
+        self.due_ms = {}
         for uid, job in verdicts.items():
             if not isinstance(job, Stranded):
                 continue
-            if (earlier := self.open.get(uid)) is None:
-                self.open[uid] = job
-                events.append(StrandedOpened(**head(StrandedOpened, job), data=job))
-            elif _NEWS(job) != _NEWS(earlier):
-                job = self.open[uid] = replace(job, since=earlier.since)
-                events.append(StrandedUpdated(**head(StrandedUpdated, job), data=job))
+            earlier = self.open.get(uid)
+            job = self.open[uid] = replace(job, since=earlier.since) if earlier else job
+            if earlier and _news(job) == _news(earlier):
+                told_ms, digest = self.told.get(uid) or self.told.setdefault(uid, (0, _digest(earlier)))
+                if digest == _digest(job):
+                    continue
+                if end_ms < told_ms + FIGURES_EVERY_MS:
+                    self.due_ms[uid] = told_ms + FIGURES_EVERY_MS
+                    continue
+            kind = StrandedUpdated if earlier else StrandedOpened
+            events.append(kind(**_head(kind, job, cluster, end_ms), data=job))
+            self.told[uid] = end_ms, _digest(job)
         return events
+
+    def has_due(self, end_ms: int) -> bool:
+        return any(due_ms <= end_ms for due_ms in self.due_ms.values())
+
+
+def _head(kind: type[StrandedEvent], job: Stranded, cluster: str, end_ms: int) -> dict[str, Any]:
+    return envelope(kind, job.uid, key_of(job.namespace, job.name), end_ms, cluster)
 
 
 class StrandedTime(Struct):

@@ -1,14 +1,14 @@
 """Decides, for every waiting job at once, why it waits and which cards it strands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from common.amounts import to_money
 from common.times import format_time
 from common.words import first_few
-from schemas.events.stranded import CloseReason, Stranded
+from schemas.events.stranded import CloseReason, Release, RunningPod, Stranded
 from schemas.records.scheduling import HOSTNAME
 from streams.cluster.state import Cluster
 from streams.folds.fleet.jobs import Cause
@@ -37,8 +37,17 @@ class Assessment(NamedTuple):
     passing: bool  # it may change with time alone
 
 
-def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: int) -> Assessment:
-    """Of the cluster at `end_ms`. `nominated` has the pods that an autoscaler is adding a node for."""
+def assess(
+    cluster: Cluster,
+    nominated: Collection[str],
+    start_ms: int,
+    end_ms: int,
+    earlier: Mapping[str, Stranded] | None = None,
+) -> Assessment:
+    """Of the cluster at `end_ms`. `nominated` has the pods that an autoscaler is adding a node for.
+
+    `earlier` has the jobs that were stranded at the last look, by UID.
+    """
     shapes = [of_shape(cluster, shape) for shape in (cluster.rules.shapes if cluster.rules else ())]
     jobs = waiting_jobs(cluster, held_too=True)
     if not (jobs or shapes):
@@ -48,14 +57,15 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
     stranded: list[tuple[Demand, Diagnosis]] = []
 
     def is_promised(job: Demand) -> bool:
-        return job.kind == "pod" and (job.key in nominated or cluster.pending_pods[job.key].nominated)
+        return any(pod.nominated or pod.key in nominated for pod in job.pods)
 
     # Those that a node was launched for have the first call on it.
     for job in sorted(jobs + shapes, key=lambda job: not is_promised(job)):
         job = quotas.narrowed(job)
         diagnosis, over_quota = survey.diagnose(job.parts), quotas.blocks(job)
         verdict: Stranded | CloseReason
-        cause: Cause = "shortage"
+        # Where a sharing layer decides a pod's fit, no node counts as having room for it.
+        cause: Cause = "other" if any(part[0].pod_set.needs.layer for part in job.parts) else "shortage"
         if diagnosis.verdict == "fits":
             verdict, cause = "fits", "quota" if over_quota else "other"
         elif job.kind != "shape" and not job.held and (launches.take(diagnosis) or is_promised(job)):
@@ -65,14 +75,16 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
         elif job.held or job.undecided:
             verdict, cause = "held", "other"
         else:
-            verdict, cause = (
-                _describe(survey, job, diagnosis, over_quota, max(start_ms, job.since_ms)),
-                "fragmentation",
+            remedy = survey.remedy(
+                job.parts, earlier[job.uid].moves if earlier and job.uid in earlier else ()
             )
+            verdict = _describe(survey, job, diagnosis, remedy, over_quota, max(start_ms, job.since_ms))
+            cause = "fragmentation"
         assessment.verdicts[job.uid] = verdict
         if job.kind == "shape":
             continue
         assessment.causes[job.uid] = cause, job.since_ms
+        assessment.causes.update((pod.uid, (cause, pod.created_ms)) for pod in job.pods)
         if isinstance(verdict, Stranded):
             stranded.append((job, diagnosis))
 
@@ -87,9 +99,8 @@ def assess(cluster: Cluster, nominated: Collection[str], start_ms: int, end_ms: 
 
 
 def _describe(
-    survey: Survey, job: Demand, diagnosis: Diagnosis, over_quota: bool | None, since_ms: int
+    survey: Survey, job: Demand, diagnosis: Diagnosis, remedy: Remedy, over_quota: bool | None, since_ms: int
 ) -> Stranded:
-    remedy = survey.remedy(job.parts)
     hosts = survey.layout.hosts
     # Fractions are slow, so nodes that are alike are priced at once.
     alike = Counter(
@@ -136,6 +147,10 @@ def _describe(
         unblock_exact=remedy.exact,
         placement=remedy.placement,
         backfill=remedy.backfill,
+        moves=list(remedy.moves),
+        moves_exact=remedy.moves_exact,
+        awaits=list(remedy.awaits),
+        never_fits=remedy.never_fits,
     )
 
 
@@ -152,11 +167,15 @@ def why_not(diagnosis: Diagnosis) -> str:
 
 
 def what_unblocks(remedy: Remedy) -> str:
-    names = [f"{step.namespace}/{step.pod}" for step in remedy.unblock]
-    if not names:
-        return (
-            "no release of idle pods would make room"
-            if remedy.exact
-            else "no release of idle pods was found to make room"
-        )
-    return f"releasing idle {first_few(names, _MOST_NAMED)} would make room"
+    def named(pods: Sequence[Release | RunningPod]) -> str:
+        return first_few([f"{each.namespace}/{each.pod}" for each in pods], _MOST_NAMED)
+
+    if remedy.unblock:
+        return f"releasing idle {named(remedy.unblock)} would make room"
+    if remedy.never_fits:
+        return "it can never fit on the nodes that it may use, even if they were empty"
+    none = f"no release of idle pods {'would' if remedy.exact else 'was found to'} make room"
+    if remedy.moves:
+        moves = [f"{each.namespace}/{each.pod} to {each.to_node}" for each in remedy.moves]
+        return f"{none}, but moving {first_few(moves, _MOST_NAMED)} would"
+    return f"{none}, but the end of {named(remedy.awaits)} would" if remedy.awaits else none

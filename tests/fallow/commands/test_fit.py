@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.command import fallow
-from tests.support.objects import GPU, node, pod
+from tests.support.objects import GPU, kube, node, pod
 from tests.support.queues import RACK
 from tests.support.scene import at
 
@@ -80,3 +80,16 @@ def test_a_mistake_is_named(recording, arguments, message):
     done = fallow("fit", recording, "--gpus", 1, *arguments, cwd=recording.parent)
     assert done.returncode != 0
     assert message in done.stderr
+
+
+def test_with_no_idle_pod_it_names_moves_or_ends_or_says_never(scene):
+    owner = scene.add(kube("apps/v1", "ReplicaSet", "lab/web"))
+    for name in ("n1", "n2"):
+        scene.node(name, 4)
+        scene.pod(f"lab/on-{name}", name, {GPU: 2}, owner=owner if name == "n1" else None)
+    scene.write()
+    printed = fallow("fit", scene.recording, "--gpus", 4, cwd=scene.folder).stdout
+    assert "but moving lab/on-n1 to n2 would" in printed and "Pods to move" in printed
+    ends = fit(scene.recording, "--gpus", 4, "--pods", 2)
+    assert (ends["moves"], [each["pod"] for each in ends["awaits"]]) == ([], ["on-n1", "on-n2"])
+    assert fit(scene.recording, "--gpus", 5)["never_fits"]

@@ -21,6 +21,7 @@ _STAND_INS = [
     *((kind.api_version, kind.kind) for kind in BUILT_IN if "." in kind.api_version),
     ("keda.sh/v1alpha1", "ScaledObject"),
     ("kueue.x-k8s.io/v1beta1", "Workload"),
+    ("scheduling.run.ai/v2alpha2", "PodGroup"),
     ("helm.toolkit.fluxcd.io/v2", "HelmRelease"),
     *(("serving.knative.dev/v1", kind) for kind in ("Service", "Configuration", "Revision")),
     ("kubeflow.org/v1beta1", "Workspace"),

@@ -5,6 +5,7 @@ all of it, and its first word on a pod is final.
 """
 
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -20,12 +21,15 @@ from streams.folds.fleet.waiting import assess
 from streams.placement.demand import waiting_jobs
 from streams.placement.launches import BOOT_MS
 from streams.placement.survey import Survey
+from tests.streams.placement.fragmented_clusters import fragmented_cluster
 from tests.streams.placement.random_clusters import CLUSTER_LABEL, RUNTIME_CLASSES, random_cluster
+from tests.streams.placement.test_moves import CASES
 from tests.support.kubernetes import run_control_plane
+from tests.support.objects import kube
 
 SEEDS = range(320)
 LARGEST_PLAN_TO_CUT = 4  # each pod of it costs a round
-WAITING = "/api/v1/namespaces/waiting/pods"
+WAITING, MOVED = (f"/api/v1/namespaces/{name}/pods" for name in ("waiting", "moved"))
 # Fallow looks only at pods that were refused once. The scheduler replaces this with its own message.
 NOT_YET = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "not yet asked"}
 
@@ -43,11 +47,6 @@ class Trial:
         self._plane = plane
         self._released = {name: set() for name in self.clusters}
         self._rounds = count()
-        for obj in (
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "waiting"}},
-            *RUNTIME_CLASSES,
-        ):
-            plane.create(obj)
         in_parallel(self._create, clusters)
 
     def submit(self, releases, status=None):
@@ -73,18 +72,32 @@ class Trial:
 
     def schedule(self):
         """The node that each cluster's waiting pod is bound to, or None. Those pods are then deleted."""
-        unjudged = [pod["metadata"]["name"] for pod in self._plane.request("GET", WAITING)["items"]]
+        pods = self._judged(WAITING)
+        self._plane.request("DELETE", WAITING, {"gracePeriodSeconds": 0})
+        return {pod["metadata"]["labels"][CLUSTER_LABEL]: pod["spec"].get("nodeName") for pod in pods}
+
+    def move(self, moves):
+        """Deletes the pods, and makes each again for its new node. Returns where the scheduler puts them."""
+        for name, each in ((name, each) for name, own in moves.items() for each in own):
+            self._plane.delete(pod := self.clusters[name].pods[each.pod])
+            term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [each.to_node]}]}
+            there = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+            spec = pod["spec"] | {"nodeName": "", "affinity": {"nodeAffinity": there}}
+            self._plane.create(pod | {"metadata": pod["metadata"] | {"namespace": "moved"}, "spec": spec})
+        return {pod["metadata"]["name"]: pod["spec"].get("nodeName") for pod in self._judged(MOVED)}
+
+    def _judged(self, path):
+        unjudged = [pod["metadata"]["name"] for pod in self._plane.request("GET", path)["items"]]
 
         def all_are_judged():
-            while unjudged and is_judged(self._plane.request("GET", f"{WAITING}/{unjudged[-1]}")):
+            while unjudged and is_judged(self._plane.request("GET", f"{path}/{unjudged[-1]}")):
                 unjudged.pop()
             return not unjudged
 
         with self._plane.scheduler(until=all_are_judged):
-            pods = self._plane.request("GET", WAITING)["items"]
+            pods = self._plane.request("GET", path)["items"]
         assert not any("nominatedNodeName" in pod["status"] for pod in pods), "the scheduler has preempted"
-        self._plane.request("DELETE", WAITING, {"gracePeriodSeconds": 0})
-        return {pod["metadata"]["labels"][CLUSTER_LABEL]: pod["spec"].get("nodeName") for pod in pods}
+        return pods
 
     def bound_without(self, releases):
         """The clusters whose pod is bound."""
@@ -151,10 +164,17 @@ class Answers:
 
 
 @pytest.fixture(scope="module")
-def trial(tmp_path_factory):
-    """In a control plane of its own, which no other test can meet a scheduler in, and needs no clearing."""
+def plane(tmp_path_factory):
+    """A control plane of its own, which no other test can meet a scheduler in, and needs no clearing."""
     with run_control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
-        yield Trial(plane, [random_cluster(seed) for seed in SEEDS])
+        for obj in (kube("v1", "Namespace", "waiting"), kube("v1", "Namespace", "moved"), *RUNTIME_CLASSES):
+            plane.create(obj)
+        yield plane
+
+
+@pytest.fixture(scope="module")
+def trial(plane):
+    return Trial(plane, [random_cluster(seed) for seed in SEEDS])
 
 
 @pytest.fixture(scope="module")
@@ -209,3 +229,16 @@ def test_where_there_is_no_plan_releasing_every_idle_pod_does_not_help(trial, an
     hopeless = {name: may_go(trial.clusters[name]) for name in answers.remedies.keys() - answers.plans.keys()}
     assert len(hopeless) >= len(SEEDS) / 10
     assert trial.bound_without(hopeless) == set()
+
+
+def test_carrying_out_the_moves_gets_the_pod_bound(plane):
+    trial = Trial(plane, [fragmented_cluster(seed) for seed in range(CASES // 10)])
+    trial.submit(dict.fromkeys(trial.clusters, ()), {"conditions": [NOT_YET]})
+    now_ms = int(time.time() * 1000) + 2 * BOOT_MS
+    answers = Answers(trial.as_fallow_sees_it(now_ms), now_ms)
+    assert answers.stranded == trial.clusters.keys() and not any(trial.schedule().values())
+    moves = {name: remedy.moves for name, remedy in answers.remedies.items() if remedy.moves}
+    assert trial.move(moves) == {each.pod: each.to_node for own in moves.values() for each in own}
+    assert trial.bound_without(dict.fromkeys(moves, ())) == moves.keys()
+    print(len(trial.clusters), "clusters; by their moves:", Counter(map(len, moves.values())))
+    assert len(moves) >= len(trial.clusters) / 3

@@ -71,6 +71,7 @@ The rules of each role. A test holds them equal to what `fallow doctor` asks for
 - {apiGroups: [batch], resources: [cronjobs], verbs: [list]}
 - {apiGroups: [keda.sh], resources: [scaledobjects], verbs: [list]}
 - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+- {apiGroups: [scheduling.volcano.sh, scheduling.run.ai], resources: [podgroups], verbs: [list]}
 - {apiGroups: [serving.knative.dev], resources: [revisions], verbs: [list]}
 - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [list]}
 {{- range include "fallow.ownerKinds" . | fromJson }}

@@ -40,6 +40,8 @@ def obstacles(workload: OwnedPods, step: Step, rule: Rule, now_ms: int) -> Itera
         yield Obstacle("too_large", f"it has more than {MOST_PODS} GPU pods")
     if workload.shares_workload:
         yield Obstacle("shared_workload", "its Kueue Workload has other owners' pods, which would stop too")
+    if workload.shares_gang:
+        yield Obstacle("shared_workload", "its PodGroup has other owners' pods, which could end with it")
     if workload.owner.kind == "Pod" and any(each.pod.name != workload.owner.name for each in members):
         yield Obstacle(
             "owned_by_pod", f"it is run by the pod {workload.owner.name}, which would only start it again"

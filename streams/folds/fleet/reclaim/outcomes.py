@@ -11,7 +11,7 @@ from msgspec import Struct
 from common.times import HOUR_MS, MINUTE_MS
 from schemas.events.actions import Action, ActionEvent, ActionMissed, ActionServed, Miss, WaitingJob
 from schemas.records.lifecycle import Change
-from schemas.records.objects import BoundPod, Removed, Workload
+from schemas.records.objects import BoundPod, PodGroup, Removed, Workload
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster
 from streams.folds.fleet.reclaim import wording
@@ -98,7 +98,7 @@ class Outcomes(Struct):
 
 def _admitted_uid(change: Change) -> str | None:
     match change:
-        case BoundPod() | Workload(state="admitted"):
+        case BoundPod() | Workload(state="admitted") | PodGroup(state="running"):
             return change.uid
     return None
 
@@ -126,7 +126,8 @@ class _Waiting:
         if (job := self._jobs.get(awaited.job.uid)) is None:
             if self.is_incomplete(awaited.job):
                 return "unschedulable"
-            is_there = any(each.uid == awaited.job.uid for each in self._cluster.workloads.values())
+            queued = [*self._cluster.workloads.values(), *self._cluster.pod_groups.values()]
+            is_there = any(each.uid == awaited.job.uid for each in queued)
             return "held" if is_there else "gone"
         if job.held:
             return "held"

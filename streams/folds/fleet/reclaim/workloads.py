@@ -16,6 +16,7 @@ from schemas.records.ownership import Owner, Ownership, Snooze, workload_key
 from schemas.settings.policies import Rule
 from streams.cluster.pod_index import PodIndex, owner_key
 from streams.cluster.state import Cluster
+from streams.placement.releases import is_tied
 
 MOST_PODS = 512  # that an event lists, so that it stays well within a Kafka message
 
@@ -74,6 +75,7 @@ class OwnedPods:
     # Its other GPU pods, by UID: those that wait for a node, and those that terminate and may be at work.
     others: dict[str, str] = field(default_factory=dict)
     shares_workload: bool = False  # with another owner's pods, which Kueue would stop too
+    shares_gang: bool = False  # with another owner's pods, which may end with its own
     queue_priority: int = 0  # the highest that a queue gives its pods, which need not reach the pods
     worker_left_ms: int = 0  # when a pod that was not idle last left it
     snooze: Snooze | None = None
@@ -175,6 +177,11 @@ def workloads_of(
         owners = {owner_key(pod) for pod in index.of_workload[kueue_key].values() if not pod.terminating}
         return len(owners - {None}) > 1
 
+    @cache
+    def owners_in(group_key: str) -> set[str | None]:
+        """None stands for the pods that hold no GPU, whose owners are not known."""
+        return {owner_key(pod) for pod in index.of_group[group_key].values() if not pod.terminating}
+
     for _, key, pod in sorted(pods):
         if (ownership := pod.ownership) is None:
             continue
@@ -187,8 +194,15 @@ def workloads_of(
         workload.members.append(Member(pod, ownership, quiet, rule))
         if pod.workload and has_many_owners(key_of(pod.namespace, pod.workload)):
             workload.shares_workload = True
+        if is_tied(pod, cluster):
+            fellows = owners_in(key_of(pod.namespace, pod.group))
+            is_bare = ownership.owner.kind == "Pod"
+            workload.shares_gang |= len(fellows if is_bare else fellows - {None}) > 1
+            workload.shares_gang |= is_bare and cluster.waits_for_its_gang(pod)
         if queued := cluster.workload_of(pod):
             workload.queue_priority = max(workload.queue_priority, queued.priority)
+        if group := cluster.group_of(pod):
+            workload.queue_priority = max(workload.queue_priority, group.priority)
         if ownership.snooze:
             every_snooze.append((key, ownership.snooze))
     for other, owner in others:

@@ -11,7 +11,8 @@ from common.times import HOUR_MS, MINUTE_MS
 from schemas.records.batches import encode_timed, pack
 from schemas.records.usage import Consumption
 from tests.fallow.dashboard.pages.lab import END_MS, PAGES
-from tests.support.objects import GPU
+from tests.support.objects import GPU, kube
+from tests.support.queues import waiting_pod
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -164,6 +165,24 @@ async def test_the_topology(tab):
     await tab.follow("idle 2", ".legend")
     assert await tab.texts(".rack .name") == ["n2"]
     await expect(tab.page.get_by_label("State", exact=True)).to_have_value("idle")
+
+
+async def test_a_job_that_no_idle_pod_helps_shows_moves_or_ends_or_never(own_lab):
+    def jobs(scene):
+        owner = scene.add(kube("apps/v1", "ReplicaSet", "lab/web"))
+        for pool, gpus in ("moves", 4), ("ends", 4), ("never", 5):
+            for name in (f"{pool}-1", f"{pool}-2"):
+                scene.node(name, 4, labels={"pool": pool})
+                if pool != "never":
+                    scene.pod(f"lab/on-{name}", name, {GPU: 2}, owner=owner if name == "moves-1" else None)
+            scene.add(waiting_pod(f"lab/{pool}", {GPU: gpus}, spec={"nodeSelector": {"pool": pool}}))
+
+    _, tab = await own_lab(more=jobs)
+    await tab.visit("/topology")
+    plans = {name: await tab.text(f'[id="job:pod/lab/{name}"] .plan') for name in ("moves", "ends", "never")}
+    assert "Move 1 pod." in plans["moves"] and "lab/on-moves-1" in plans["moves"]
+    assert "the end of 1 pod" in plans["ends"] and "lab/on-ends-1" in plans["ends"]
+    assert "can never fit" in plans["never"]
 
 
 async def test_a_shared_card_is_divided_by_state(own_lab):

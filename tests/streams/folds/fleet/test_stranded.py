@@ -201,3 +201,44 @@ def test_an_object_that_cannot_be_read_is_a_dead_letter_and_costs_no_other(scene
     result = scene.replay(end=2)
     assert "odd: memory must be a quantity" in result.dead_letters[0]["reason"]
     assert story(result) == [(1, "opened", None)]
+
+
+def test_changed_figures_are_told_at_most_every_15_minutes_and_a_changed_plan_at_once(scene):
+    for name in ("n1", "n2", "n3"):
+        scene.node(name, 8)
+        scene.pod(f"lab/on-{name}", name, {GPU: 4})
+    for minute in (2, 4, 17):
+        scene.pod(f"lab/small-{minute}", "n3", start=minute)
+    for index in range(4):
+        scene.gpu("n1", index, "lab/on-n1", 0, start=25, end=90, every=1)
+    scene.add(waiting_pod("lab/wide", {GPU: 8}))
+    told = [
+        (job["minute"], job["free_gpus"], len(job["unblock"])) for job in scene.replay().told("stranded.")
+    ]
+    assert told == [(1, 12, 0), (16, 10, 0), (31, 9, 0), (35, 9, 1)]
+
+
+def test_a_shapes_figures_are_told_though_nothing_else_happens_and_not_if_they_change_back(scene):
+    scene.config["shapes"] = [{"name": "wide", "pods": 1, "gpus": 8}]
+    for name in ("n1", "n2", "n3"):
+        scene.node(name, 4)
+    scene.pod("lab/stays", "n1", start=2)
+    scene.pod("lab/brief", "n1", start=18, end=20)
+    assert [(job["minute"], job["free_gpus"]) for job in scene.replay().told("stranded.")] == [
+        (1, 12),
+        (16, 11),
+    ]
+
+
+def test_moves_stand_while_they_work_and_are_in_the_report(scene):
+    owner = scene.add(kube("apps/v1", "ReplicaSet", "lab/web"))
+    for name, gpus in ("n1", 2), ("n2", 3), ("n3", 2):
+        scene.node(name, 8)
+        scene.pod(f"lab/on-{name}", name, {GPU: gpus}, owner=owner if name == "n1" else None)
+    scene.pod("lab/tighter", "n3", {GPU: 4}, start=3)  # which would now be the better fit
+    scene.pod("lab/in-the-way", "n2", {GPU: 4}, start=6)
+    scene.add(waiting_pod("lab/wide", {GPU: 8}))
+    result = scene.replay(end=10)
+    told = [(job["minute"], [move["to_node"] for move in job["moves"]]) for job in result.told("stranded.")]
+    assert told == [(1, ["n2"]), (7, ["n3"])]
+    assert "Moving lab/on-n1 to n3" in (result.folder / "report.html").read_text()
