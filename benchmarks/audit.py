@@ -65,7 +65,7 @@ def measure(url: str, hours: int, out: Path) -> str:
     peak_mib = max(peak_bytes, usage.ru_maxrss * 1024) / 2**20
     return (
         f"{time.perf_counter() - began:.0f} s, {peak_mib:.0f} MiB in all its processes. CPU time: "
-        f"Fallow {usage.ru_utime + usage.ru_stime:.0f} s, Prometheus {_cpu_seconds(url) - served:.0f} s"
+        f"Fallow {usage.ru_utime + usage.ru_stime:.0f} s, the server {_cpu_seconds(url) - served:.0f} s"
     )
 
 

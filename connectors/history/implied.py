@@ -16,7 +16,7 @@ from connectors.prices.estimates import EXPORTER_MODEL, OPENCOST_PRICE, product_
 from connectors.prices.labels import TRAITS, capacity_type, purchase_of
 from schemas.records.scheduling import GPU, HOSTNAME
 
-IMPLIED = "implied"  # the slot of these labels, and their key in a node's document
+IMPLIED = "implied"  # the slot of what is implied, and its key in a node's document
 
 _CLOUDS = {"aws": "aws", "gce": "gcp", "azure": "azure"}  # by the provider ID's scheme
 _ZONE = TRAITS["zone"][0]
@@ -47,16 +47,19 @@ class Implied:
             labels = _labels(machine)
             if TYPE not in labels and (kind := _likely_type(machine)):
                 labels[TYPE] = self._guessed[machine.name] = kind
-            if TYPE in labels and (
-                "/sagemaker/" in machine.provider_id or machine.name.startswith("hyperpod-")
-            ):
+            is_hyperpod = "/sagemaker/" in machine.provider_id or machine.name.startswith("hyperpod-")
+            if TYPE in labels and is_hyperpod:
                 labels[TYPE] = HYPERPOD_PREFIX + labels[TYPE].removeprefix(HYPERPOD_PREFIX)
             versions = {machine.since_ms: labels}
             for number, (time_ms, price) in enumerate(sorted(machine.prices) if self._opencost else ()):
                 # OpenCost takes a few minutes to notice a node, so its first price holds from the start.
                 if seen_ms := machine.life.first_seen_ms(time_ms if number else machine.since_ms):
                     versions[seen_ms] = labels | {OPENCOST_PRICE: str(price)}
-            machine.life.facts += [Fact(time_ms, (IMPLIED,), each, 1) for time_ms, each in versions.items()]
+            facts = [Fact(time_ms, (IMPLIED, "labels"), each, 1) for time_ms, each in versions.items()]
+            machine.life.facts += [
+                *facts,
+                Fact(machine.since_ms, (IMPLIED, "annotations"), machine.annotations, 1),
+            ]
 
     def fill(self, event: dict[str, Any]) -> dict[str, Any]:
         """A label of the node's own wins, also over another key for the same thing."""
@@ -64,14 +67,16 @@ class Implied:
             return event
         own, name = node["metadata"]["labels"], node["metadata"]["name"]
         said = {key for keys in TRAITS.values() if not own.keys().isdisjoint(keys) for key in keys}
-        labels = {key: text for key, text in node[IMPLIED].items() if key not in said} | own
+        labels = {key: text for key, text in node[IMPLIED].get("labels", {}).items() if key not in said} | own
         self.label_keys.update(labels)
         if TYPE in said:
             self._guessed.pop(name, None)
         elif TYPE in labels and EXPORTER_MODEL in labels and not capacity_type(labels):
             self._unsure[name] = None
         rest = {key: part for key, part in node.items() if key != IMPLIED}
-        return event | {"object": rest | {"metadata": node["metadata"] | {"labels": labels}}}
+        annotations = node[IMPLIED].get("annotations", {}) | node["metadata"]["annotations"]
+        metadata = node["metadata"] | {"labels": labels, "annotations": annotations}
+        return event | {"object": rest | {"metadata": metadata}}
 
     def notes(self) -> list[str]:
         notes = []

@@ -9,11 +9,13 @@ from connectors.kubernetes.owners.chain import JOB_SET, LEADER_WORKER_SET
 from connectors.kubernetes.owners.minimums import KNATIVE_REVISION, MIN_SCALE
 from connectors.kubernetes.owners.objects import INFERENCE_SERVICE
 from connectors.kubernetes.owners.obstacles import SAFE_TO_EVICT
+from connectors.kubernetes.sharing import fractions
+from connectors.kubernetes.sharing.registers import LAYERS
 from connectors.prices.labels import TRAITS
 from schemas.records.ownership import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
 from schemas.records.scheduling import GPU, HOSTNAME, is_gpu
 
-# The labels and annotations that the Kubernetes connector reads, whatever the config says.
+# The labels, annotations and resources that the Kubernetes connector reads, whatever the config says.
 _READ = (
     *(key for keys in TRAITS.values() for key in keys),
     *(EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL, HOSTNAME),
@@ -33,6 +35,12 @@ _READ = (
     *("pod-template-hash", JOB_SET, LEADER_WORKER_SET),
     "hub.jupyter.org/username",
     *(SAFE_TO_EVICT, INFERENCE_SERVICE, *MIN_SCALE, KNATIVE_REVISION),
+    *fractions.ANNOTATIONS,
+    *("gpu-fraction-num-devices", "runai-gpu-group"),
+    *(resource for layer in LAYERS for resource in layer.resources),
+    *(f"amd.com/gpu.{name}" for name in ("product-name", "compute-memory-partition")),
+    *(f"karpenter.azure.com/sku-gpu-{name}" for name in ("count", "manufacturer")),
+    *(f"{GPU}.{name}" for name in ("memory", "present")),
     "notebook-name",
     "notebooks.kubeflow.org/workspace-name",
     "argocd.argoproj.io/instance",

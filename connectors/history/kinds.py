@@ -34,6 +34,7 @@ INIT_REQUESTS = REQUESTS._replace(name="init_container_resource_requests")
 TOLERATIONS = StateMetric(
     "tolerations", f'key!~"{_USUAL_TOLERATIONS}"', ("key", "operator", "value", "effect")
 )
+SCHEDULER = StateMetric("scheduler", 'name!="default-scheduler"')
 GATED = StateMetric("status_reason", 'reason="SchedulingGated"', fleeting=True)
 CAPACITY = StateMetric("status_capacity", _RESOURCES, ("resource",), fleeting=True)
 ALLOCATABLE = CAPACITY._replace(name="status_allocatable")
@@ -66,7 +67,7 @@ POD = Kind(
         *map(StateMetric, ("status_unschedulable", "status_scheduled_time", "nodeselectors")),
         StateMetric("status_phase", 'phase=~"Succeeded|Failed"', ("phase",)),
         StateMetric("init_container_info", 'restart_policy="Always"', ("container",)),
-        StateMetric("scheduler", 'name!="default-scheduler"'),
+        SCHEDULER,
         GATED,
         TOLERATIONS,
         _OWNER,

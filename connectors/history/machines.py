@@ -60,6 +60,7 @@ class Machine:
     until_ms: int = LATEST_MS  # and of its successor's
     info: dict[str, str] = field(default_factory=dict)  # the labels of kube_node_info
     labels: dict[str, str] = field(default_factory=dict)  # that it must have had
+    annotations: dict[str, str] = field(default_factory=dict)  # likewise
     prices: list[tuple[int, Decimal]] = field(default_factory=list)  # OpenCost's, each from a minute on
     cards: dict[str, tuple[Series, int]] = field(
         default_factory=dict

@@ -166,7 +166,7 @@ def _node(known: _Known, context: Context) -> Document:
     return {
         "spec": spec | {"taints": _entries(known, TAINT)},
         "status": status,
-        IMPLIED: known.labels(IMPLIED),
+        IMPLIED: {fact.slot[1]: fact.labels for fact in known.each(IMPLIED)},
     }
 
 

@@ -20,6 +20,7 @@ from connectors.history.machines import Machines
 from connectors.history.objects import SYSTEM_PRIORITIES, Context, Document, watch_events
 from connectors.history.present import Present
 from connectors.history.samples import SampleReader
+from connectors.history.sharing import add_registers
 from connectors.history.state import Identity, KubeState, ObjectLife
 from connectors.prices import price_book
 from connectors.recording.period import Period
@@ -82,6 +83,7 @@ async def write_history(
         await together(work)
         first_ms = _first_sample_ms(samples, client, period)
         machines.find_cards(samples.sampled)
+        shared = await add_registers(state, machines, keys, client)
         unread = unread_notes(await client.unread(changes.period))
     implied.add_facts()
     context = Context(
@@ -102,7 +104,7 @@ async def write_history(
             "longer one, raise its --storage.tsdb.retention.time, or give the URL of a long-term store."
         )
         period = period._replace(start_ms=start_ms)
-    notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes()]
+    notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes(), *shared]
     notes += pods_lack(state, context)
     unseen = matched - present.label_keys() - implied.label_keys
     notes += state_lacks(state, period, unseen, is_completed=bool(present))

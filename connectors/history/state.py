@@ -72,6 +72,9 @@ class KubeState:
     def each(self, kind: Kind) -> Iterator[tuple[Identity, ObjectLife]]:
         return ((identity, life) for identity, life in self.lives.items() if identity.kind == kind.name)
 
+    def asks_for_fraction(self, pod: Identity) -> bool:
+        return any(key in fact.labels for fact in self.lives[pod].facts for key in _FRACTION_ANNOTATIONS)
+
     async def read(self, advance: Callable[[float], None]) -> None:
         """`advance` is told of each metric that has been read. The period then starts with the first node."""
 
@@ -102,8 +105,7 @@ class KubeState:
     def _choose_pods(self) -> None:
         """Pods without GPUs take a GPU node's CPUs. An exporter's may be all that names a sample's node."""
         for pod, life in list(self.each(POD)):
-            shares = any(key in fact.labels for fact in life.facts for key in _FRACTION_ANNOTATIONS)
-            if shares or self._has_gpus(life):
+            if self._has_gpus(life) or self.asks_for_fraction(pod):
                 self.gpu_pods.add(pod)
             is_beside = any(fact.labels.get("node") in self.gpu_nodes for fact in life.of(INFO))
             if is_beside or pod in self.gpu_pods:
