@@ -65,7 +65,7 @@ class TieOut(Struct, kw_only=True):
 
     invoice: Invoice
     month: Month  # the invoice's or, if that was closed, the first that was open
-    files: list[str]
+    files: list[str]  # the first few
     billed: SignedAmount
     teams: SignedAmount = "0"  # before any overhead is spread
     platform: list[TieOutItem] = []

@@ -13,6 +13,7 @@ from sinks.ledger.amounts import money_text
 from sinks.ledger.months import Months, closed_months
 from sinks.ledger.tables import reconciliations
 
+_MOST_FILES = 20
 CUT_SHORT = "a run that was cut short, which `fallow ledger reconcile` finishes"
 
 
@@ -56,7 +57,7 @@ class Invoices:
         return TieOut(
             invoice=invoice,
             month=self._months.open_from(invoice.month),
-            files=sorted({part.file for part in parts}),
+            files=sorted({part.file for part in parts})[:_MOST_FILES],
             billed=money_text(sum(to_units(part.billed, MONEY_DIGITS) for part in parts)),
         )
 

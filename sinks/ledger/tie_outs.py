@@ -8,7 +8,6 @@ import sqlalchemy as sql
 
 from common.amounts import MONEY_DIGITS, to_units
 from common.billing import Calendar, Month
-from common.words import first_few
 from schemas.events.invoices import TieOut, TieOutItem
 from sinks.ledger.amounts import NANOS, money
 from sinks.ledger.invoices import Invoices, months_of, tie_outs
@@ -42,7 +41,8 @@ def tie_out_rows(tie_out: TieOut) -> list[TieOutRow]:
     ]
     if rows[-1].part != "Unexplained":
         rows.append(TieOutRow("Unexplained", "", Decimal("0.00")))
-    return [TieOutRow("Billed", first_few(tie_out.files, 3), sum(cents.values(), Decimal("0.00"))), *rows]
+    files = ", ".join(tie_out.files[:3]) + " and more" * (len(tie_out.files) > 3)
+    return [TieOutRow("Billed", files, sum(cents.values(), Decimal("0.00"))), *rows]
 
 
 def checked_tie_outs(

@@ -8,7 +8,7 @@ import json
 import sqlite3
 import tempfile
 from collections.abc import Callable
-from contextlib import closing, contextmanager
+from contextlib import chdir, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -36,6 +36,7 @@ from schemas.records.scheduling import FabricTest
 from schemas.topics import Topics
 from sinks.chat import store as chat_store
 from sinks.ledger import store as ledger_store
+from sinks.ledger.adjust import Change
 from sinks.ledger.selection import Selection
 from sinks.ledger.verify import verify
 from sinks.reaper import receipts
@@ -44,7 +45,9 @@ from sinks.reaper.state import ReaperState
 from streams.runtime import checkpoints
 from streams.runtime.local_runner import run_local
 from streams.runtime.stage import STAGES
+from tests.connectors.bills.simulated import a2, block_fee, covered, cur
 from tests.sinks.chat.world import SetClock, World
+from tests.sinks.ledger.reconciling import Desk, line
 from tests.sinks.ledger.two_months import two_months
 from tests.sinks.view.lab import stored
 from tests.streams.folds.fleet.reclaim.cast import deployment
@@ -240,13 +243,24 @@ def differences(old, new, path=""):
 async def write_ledger(folder):
     with closing(ledger_store.Ledger(folder / "ledger.db")) as ledger:
         two_months(ledger)
+        with tempfile.TemporaryDirectory() as name, chdir(name):  # so that no path of this machine is kept
+            desk = Desk(ledger, Path())
+            desk.give([line("9", 14)])
+            aws = [line("2", 14), cur("-1", instance="", kind="Credit"), block_fee("5", 14, 2)]
+            desk.give(aws, [covered(each) for each in a2(14)])
+            desk.undo()
+            desk.undo()
 
 
 async def read_ledger_file(folder):
     with closing(ledger_store.Ledger(folder / "ledger.db")) as ledger, ledger.reading() as connection:
         verdict = verify(connection, ledger.calendar, Selection())
+        # The stored lines must still be read, and come to the same books.
+        change = Desk(ledger, folder).give(dry_run=True)[0] if verdict.tie_outs else Change()
+    assert not change.is_any
     entries = json.loads(json.dumps(read_ledger(folder / "ledger.db").to_dicts(), default=str))
-    return {"faults": verdict.faults, "corrections": verdict.corrections, "entries": entries}
+    found = {"faults": verdict.faults, "corrections": verdict.corrections, "entries": entries}
+    return found | {"tie_outs": _plain(verdict.tie_outs)}
 
 
 async def _with_chat(folder, work):

@@ -87,10 +87,10 @@ def _by_block(fees: _Fees, placed: Mapping[str, Placed], accounts: Accounts) -> 
     spans = defaultdict(list)
     for each in placed.values():
         spans[each.reservation].append(each.span)
-    blocks = defaultdict(list)
+    blocks, lines = defaultdict(list), Counter((fee.pool, fee.whose, fee.nanos > 0) for _, fee in fees)
     for invoice, fee in sorted(fees, key=repr):
         reservation = fee.whose if fee.whose in spans else ""
-        if fee.end_ms - fee.start_ms > HOUR_MS or fee.nanos < 0:
+        if fee.end_ms - fee.start_ms > HOUR_MS or fee.nanos <= 0 or lines[fee.pool, fee.whose, True] > 1:
             blocks[fee.pool, reservation].append((invoice, fee))
         elif reservation:  # it is dated when it was bought, so only its instances' lines tell its term
             start_ms, end_ms = hull(spans[reservation])

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from sys import intern
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ class Stretch(Struct, gc=False):
     seen_ms: int  # of that, what is no estimate
     currency: str  # empty if unpriced
     unbilled_nanos: int  # at its own price
+    has_unstored_bill: bool = False  # that price is from a bill that an older Fallow did not keep
     # Set from the bills.
     ended_ms: int | None = None
     billed_nanos: dict[Invoice, int] | None = None  # each in its own currency
@@ -88,7 +90,8 @@ def unbilled_entries(hour: Stated) -> list[Entry]:
     if not any(step.follows_bills for step in hour.steps):
         return hour.entries
     found: list[Entry] = []
-    for step, before, after in hour.history():
+    last = max(at for at, step in enumerate(hour.steps) if not step.follows_bills)
+    for step, before, after in islice(hour.history(), last + 1):
         if not step.follows_bills and (changed := replayed(found, before, after)) is not None:
             found = changed
     return found
@@ -138,6 +141,7 @@ def _stretch(hour: Stated, machine: Machine, entries: list[Entry]) -> Stretch:
         // max(1, time),
         currency=intern(max(entry.currency or "" for entry in priced)),
         unbilled_nanos=sum(nanos_of(entry) or 0 for entry in entries),
+        has_unstored_bill=any(entry.price_source == "bill" for entry in entries),
     )
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import combinations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -138,6 +139,13 @@ def distinct_parts(parts: Sequence[BillPart], named: Sequence[Path], contents: C
     latest = {part.digest: part for part in parts}
     kept: list[BillPart] = []
     for group in _by_month(latest.values()):
+        exports = {(part.invoice.account, part.format, part.by_day): part for part in group}
+        for first, second in combinations(exports.values(), 2):
+            if _is_other_export(first, second):
+                raise FallowError(
+                    f"{first.file} and {second.file} are different exports of {first.invoice}. "
+                    "Give only one. If they bill different things, give the second alone, with --part."
+                )
         prints = {part: contents[part].fingerprint for part in group}
         for part in Fingerprint.repeated(prints):
             others = [each for each in prints if each is not part] if part in prints else []

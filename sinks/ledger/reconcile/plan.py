@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import sqlalchemy as sql
 
 from common.amounts import split
-from common.billing import Calendar, add_months
+from common.billing import Calendar, Month, add_months
 from common.errors import FallowError
 from common.times import HOUR_MS, ceil_to, floor_to
 from connectors.bills.bill import MOST_OFFSET_MS
@@ -100,8 +100,7 @@ class _Planner:
     def decide(self, known: Collection[str], in_force: Collection[BillPart], lost: list[LostNode]) -> None:
         months = {(part.invoice.cloud, part.invoice.month) for part in in_force}
         for part, sums in self._plan.sums:
-            has_month_before = (part.invoice.cloud, add_months(part.invoice.month, -1)) in months
-            self._sort(part.invoice, sums, known, 0 if has_month_before else sums.billing_start_ms)
+            self._sort(part.invoice, sums, known, months)
         self._end(lost)
         fees = [(part.invoice, fee) for part, sums in self._plan.sums for fee in sums.fees]
         self._share([each for each in fees if each[1].pool.kind != "block"], known)
@@ -113,7 +112,9 @@ class _Planner:
             self._keep_positive(stretch)
         self._place_platform_amounts()
 
-    def _sort(self, invoice: Invoice, sums: Sums, known: Collection[str], waits_before_ms: int) -> None:
+    def _sort(
+        self, invoice: Invoice, sums: Sums, known: Collection[str], months: set[tuple[str, Month]]
+    ) -> None:
         accounts = self._accounts
         for name, instance in sums.instances.items():
             if name not in known:
@@ -121,9 +122,13 @@ class _Planner:
                 nanos = sum(each.cost_nanos for each in (*instance.charges, *instance.amendments))
                 accounts.outside[invoice, why][name if instance.gpu_type else ""] += nanos
                 continue
-            # Alone, a late line would be taken for its hour's whole cost.
             for charge in instance.charges:
-                waits = Unexplained.LATE if charge.end_ms <= waits_before_ms else None
+                # Alone, a late line would be taken for its hour's whole cost.
+                is_late = charge.end_ms <= sums.billing_start_ms
+                own_month = (
+                    min(UTC.month_of(charge.start_ms), add_months(invoice.month, -1)) if is_late else ""
+                )
+                waits = Unexplained.LATE if is_late and (invoice.cloud, own_month) not in months else None
                 self._charges[name].append(Billed(invoice, charge, waits))
             self._amendments[name] += (Billed(invoice, charge) for charge in instance.amendments)
         for loose in sums.loose:

@@ -54,6 +54,22 @@ class Restater:
             if self._is_selected(owed.cluster, owed.time_ms):
                 self._charge_entry(owed, nanos)
 
+    def check_unstored_bills(self) -> None:
+        """Raises if what may be only a further part would erase most of a bill that was not stored."""
+        before = after = 0
+        for stretch in self.plan.booked.stretches.values():
+            is_booked = self._is_decided(stretch) and self._is_selected(
+                stretch.machine.cluster, stretch.start_ms
+            )
+            if is_booked and stretch.has_unstored_bill and stretch.billed_nanos is not None:
+                before += stretch.unbilled_nanos
+                after += sum(self._converted(stretch)[1].values())
+        if 2 * after < before:
+            raise FallowError(
+                "these hours were reconciled before Fallow stored bills, and would lose most of their cost. "
+                "Give the earlier files too, or add --reissue if these take their place."
+            )
+
     def __call__(self, hour: Stated) -> list[Entry] | None:
         is_selected, now, wanted = (
             self._is_selected(hour.cluster, hour.start_ms),

@@ -43,6 +43,7 @@ class _Task:
     given: Sequence[BillPart] = ()
     filing: Filing = field(default_factory=Filing)
     rates: Mapping[Invoice, TieOut] = field(default_factory=dict)  # in the place of the latest tie-outs'
+    may_be_a_part: bool = False
 
 
 def reconcile(
@@ -68,7 +69,8 @@ def reconcile(
         elif not (given := _stored(invoices, selection, ledger)) and not invoices.unfinished:
             raise FallowError(f"the ledger has no bill for {selection}. Give the bill's files.")
         rates = {part.invoice: invoices.blank(part.invoice, []) for part in given if new_rates}
-        return _Task(given, file_parts(given, invoices, contents, meant), rates)
+        filing = file_parts(given, invoices, contents, meant)
+        return _Task(given, filing, rates, may_be_a_part=bool(filing.added) and meant != "reissue")
 
     return _follow(ledger, task, selection, settings, adjustment, dry_run=dry_run)
 
@@ -159,6 +161,8 @@ def _follow(
     tally = Tally(plan, task.given, calendar, selection)
     restater = Restater(plan, conversion, calendar, selection, tally)
     restater.check_rates()
+    if task.may_be_a_part:
+        restater.check_unstored_bills()
 
     if filed and not dry_run:
         with ledger.writing() as connection:

@@ -83,6 +83,12 @@ def test_a_block_of_two_holds_two_and_its_hours_to_come_are_not_unused(desk):
     assert desk.tied() == {"teams": "30", "platform": "30", "outside": "20"}
 
 
+def test_a_blocks_fee_may_come_by_the_hour(desk):
+    booked(desk.ledger, *held(0, 1, **IN_BLOCK))
+    desk.give([block_fee("20", hour, 1) for hour in range(3)])
+    assert desk.tied() == {"teams": "40", "platform": "20"}
+
+
 def test_a_licence_alone_is_not_a_blocks_cost(desk):
     booked(desk.ledger, *held(0, 1, **IN_BLOCK))
     desk.give([line("0.25"), line("0.25", 1)])

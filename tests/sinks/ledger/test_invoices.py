@@ -87,6 +87,19 @@ def test_a_file_that_could_be_either_needs_a_flag(desk, second, as_part, as_reis
     assert desk.costs() == as_reissue
 
 
+def test_a_part_does_not_erase_a_bill_that_an_older_fallow_booked(desk):
+    three_hours(desk, provider_id=GOOGLE_NODE, price=Price("3.31", "USD", "bill"))
+    with pytest.raises(FallowError, match="Give the earlier files too, or add --reissue"):
+        desk.give(a2(0)[2:])
+    desk.give(a2(0)[2:], a2(0)[:2])
+    assert desk.costs() == ["3.67", "3.31", "3.31"]
+
+
+def test_two_exports_of_one_invoice_are_not_added_up(desk):
+    with pytest.raises(FallowError, match="are different exports of AWS 2026-09"):
+        desk.give([line("2")], [focus("2", resource="i-n1")])
+
+
 def test_versions_are_told_from_parts_by_a_sample_of_the_other_lines(desk, monkeypatch):
     monkeypatch.setattr(fingerprint, "MOST_OTHER_LINES", 32)
 
