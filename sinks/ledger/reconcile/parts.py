@@ -171,11 +171,23 @@ def file_parts(given: Sequence[BillPart], invoices: Invoices, contents: Contents
             filing.removed.append(same)
             filing.added.append(part)
     others = [part for part in invoices.parts.values() if part.digest not in digests]
+    reissues = (each for each in invoices.records if each.adjustment.kind == "reconcile")
+    outdated = {part.digest for record in reissues for part in record.removed}
     for group in _by_month(given):
-        stored = [part for part in others if _month_of(part) == _month_of(group[0])]
-        if new := [part for part in group if part.digest not in invoices.parts]:
-            filing.added += new
-            filing.removed += [] if meant == "part" else _replaced(new, stored, contents, meant)
+        if not (new := [part for part in group if part.digest not in invoices.parts]):
+            continue
+        rivals, prints = (
+            [] if meant == "part" else rivals_of(new, others, contents),
+            contents.fingerprint(new),
+        )
+        if meant == "reissue":
+            rivals = rivals or [old for old in others if old.invoice in {each.invoice for each in new}]
+        elif not all(contents[old].fingerprint.is_within(prints) for old in rivals):
+            if outdated.issuperset(part.digest for part in new):
+                continue  # a repeat of what a fuller version has replaced
+            raise _unclear(new, rivals)
+        filing.added += new
+        filing.removed += rivals
     return filing
 
 
@@ -190,17 +202,9 @@ def rivals_of(new: Sequence[BillPart], stored: Iterable[BillPart], contents: Con
     ]
 
 
-def _replaced(
-    new: list[BillPart], stored: list[BillPart], contents: Contents, meant: Meant
-) -> list[BillPart]:
-    rivals = rivals_of(new, stored, contents)
-    if meant == "reissue":
-        return rivals or [old for old in stored if old.invoice in {each.invoice for each in new}]
-    prints = contents.fingerprint(new)
-    if all(contents[old].fingerprint.is_within(prints) for old in rivals):
-        return rivals
+def _unclear(new: list[BillPart], rivals: list[BillPart]) -> FallowError:
     given, had = (first_few(sorted({part.file for part in each}), 3) for each in (new, rivals))
-    raise FallowError(
+    return FallowError(
         f"{given} could be a further part of {new[0].invoice}, or a reissue of {had}, which the ledger has. "
         "Add --part to add its lines, or --reissue to put it in that one's place."
     )

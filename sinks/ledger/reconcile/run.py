@@ -116,10 +116,15 @@ def tie_again(
 
 
 def _rates_before(steps: Sequence[Reconciled], invoices: Invoices) -> dict[Invoice, TieOut]:
-    own = {part.invoice for step in steps for part in step.removed}
-    own.update(each.invoice for step in steps for each in step.tie_outs)
-    earlier = (each for each in invoices.records if each.revision < steps[0].revision)
-    return {each.invoice: each for record in earlier for each in record.tie_outs if each.invoice in own}
+    """For the invoices that these steps took out, or converted again."""
+    records = (each for each in invoices.records if each.revision < steps[0].revision)
+    earlier = {each.invoice: each for record in records for each in record.tie_outs}
+    own = {part.invoice for step in steps for part in step.removed} - invoices.tied.keys()
+    for tie_out in (each for step in steps for each in step.tie_outs if each.invoice in earlier):
+        for currency, days in earlier[tie_out.invoice].rates.items():
+            if not days.items() <= tie_out.rates.get(currency, {}).items():
+                own.add(tie_out.invoice)
+    return {invoice: earlier[invoice] for invoice in own & earlier.keys()}
 
 
 def _stored(invoices: Invoices, selection: Selection, ledger: Ledger) -> list[BillPart]:

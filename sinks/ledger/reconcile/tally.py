@@ -41,15 +41,15 @@ _Node = tuple[str, str, str]  # its instance, cluster and name
 
 
 class Tally:
-    """The comparison is of the parts that were given. The tie-outs are of all that the plan decides."""
+    """The comparison is of the invoices that were given. The tie-outs are of all that the plan decides."""
 
     def __init__(
         self, plan: Plan, given: Sequence[BillPart], calendar: Calendar, selection: Selection
     ) -> None:
         self._plan, self._given, self._calendar = plan, given, calendar
-        self._invoices, digests = {part.invoice for part in given}, {part.digest for part in given}
+        self._invoices = {part.invoice for part in given}
         self.period = hull(
-            each for part, sums in plan.sums if part.digest in digests for each in periods_of(sums)
+            each for part, sums in plan.sums if part.invoice in self._invoices for each in periods_of(sums)
         )
         self._compares_all = selection.hours_ms(calendar) != (None, None)
         self._clouds = {part.invoice.cloud for part in given}

@@ -12,12 +12,13 @@ from schemas.settings.config import Settings
 from sinks.ledger import adjust
 from sinks.ledger.close import NotAccepted
 from sinks.ledger.invoices import CUT_SHORT, tie_outs
+from sinks.ledger.rates import Rate, at_rates
 from sinks.ledger.reconcile import run
 from sinks.ledger.tables import entries
 from sinks.ledger.tie_outs import tie_out_rows
 from tests.connectors.bills.simulated import a2, at, cur, focus
 from tests.sinks.ledger.reconciling import GOOGLE_NODE, OCTOBER, SEPTEMBER, Desk, estimated, held, hours, line
-from tests.sinks.ledger.statements import booked, closed, costs, lines_of, verdict_of, watched
+from tests.sinks.ledger.statements import adjusted, booked, closed, costs, lines_of, verdict_of, watched
 
 MONTH_END = watched("2026-09-30T23:00:00Z", "2026-10-01T00:00:00Z")
 
@@ -87,12 +88,20 @@ def test_a_file_that_could_be_either_needs_a_flag(desk, second, as_part, as_reis
     assert desk.costs() == as_reissue
 
 
+def test_a_month_to_date_export_grows_and_its_older_version_is_a_repeat(desk):
+    three_hours(desk)
+    desk.give([line("3")]), desk.give([line("2"), line("2", 1)])
+    assert (desk.give([line("3")])[0].is_any, desk.costs()) == (False, ["2", "2", "1.006"])
+
+
 def test_a_part_does_not_erase_a_bill_that_an_older_fallow_booked(desk):
-    three_hours(desk, provider_id=GOOGLE_NODE, price=Price("3.31", "USD", "bill"))
+    booked(desk.ledger, *held(0, provider_id=GOOGLE_NODE))
+    billed = Rate("uid-n1", Price("3.31", "USD", "bill"), 1, 3_310_000_000)
+    adjusted(desk.ledger, lambda hour: at_rates(hour.entries, [billed]), "reconcile")
     with pytest.raises(FallowError, match="Give the earlier files too, or add --reissue"):
         desk.give(a2(0)[2:])
     desk.give(a2(0)[2:], a2(0)[:2])
-    assert desk.costs() == ["3.67", "3.31", "3.31"]
+    assert desk.costs() == ["3.67"]
 
 
 def test_two_exports_of_one_invoice_are_not_added_up(desk):

@@ -3,6 +3,7 @@
 import json
 from decimal import Decimal
 
+import openpyxl
 import pytest
 from typer.testing import CliRunner
 
@@ -91,6 +92,14 @@ def test_the_month_closes_at_the_invoices_total(sqlite_desk, run, tmp_path):
     assert "Tie-out of AWS 2026-09" in run("close", "2026-09", "--accept", "gaps", "--dry-run")
     close = run("close", "2026-09", "--accept", "gaps", "-o", "json")
     assert [(each["unexplained"], each["outside"]) for each in close["tie_outs"]] == [([], [])] * 3
+    run("export", tmp_path / "september.xlsx", "--month", "2026-09")
+    cells = {
+        cell
+        for sheet in openpyxl.load_workbook(tmp_path / "september.xlsx")
+        for row in sheet.values
+        for cell in row
+    }
+    assert "unused commitments" in cells
     totals = run("report", "--month", "2026-09", "-o", "json")["totals"]
     assert {each["currency"]: Decimal(each["exact_cost"]) for each in totals} == {
         "USD": dollars,
