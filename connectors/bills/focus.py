@@ -36,7 +36,7 @@ _PURCHASES: dict[str, Purchase] = {"committed": "committed", "dynamic": "spot"}
 def _line(row: BillRow) -> BillLine:
     start_ms, end_ms = row.period_ms("ChargePeriodStart", "ChargePeriodEnd")
     resource, details = row.text("ResourceId"), row.text("x_SkuDetails")
-    description = row.text("ChargeDescription")
+    description = " ".join(row.text("ChargeDescription").split())  # also at spaces that do not break
     quantity, unit = row.number("ConsumedQuantity"), row.text("ConsumedUnit")
     if quantity is None:
         quantity, unit = row.number("PricingQuantity"), row.text("PricingUnit")

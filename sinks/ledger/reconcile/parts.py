@@ -176,10 +176,8 @@ def file_parts(given: Sequence[BillPart], invoices: Invoices, contents: Contents
     for group in _by_month(given):
         if not (new := [part for part in group if part.digest not in invoices.parts]):
             continue
-        rivals, prints = (
-            [] if meant == "part" else rivals_of(new, others, contents),
-            contents.fingerprint(new),
-        )
+        prints = contents.fingerprint(new)
+        rivals = [] if meant == "part" else rivals_of(new, others, contents)
         if meant == "reissue":
             rivals = rivals or [old for old in others if old.invoice in {each.invoice for each in new}]
         elif not all(contents[old].fingerprint.is_within(prints) for old in rivals):

@@ -232,7 +232,7 @@ def test_google_bills_an_instance_in_parts(read):
         google("0.1", ChargePeriodStart="2026-09-17 00:00:00 UTC", ChargeCategory="usage"),
         google("0.05", ChargeDescription="G2 Instance Ram running in Americas", ConsumedUnit="byte-seconds"),
         google(
-            "0.56", ChargeDescription="Nvidia L4 GPU running in Americas", ResourceName="gke-lab-gpu-1a2b"
+            "0.56", ChargeDescription="Nvidia\xa0L4 GPU running in Americas", ResourceName="gke-lab-gpu-1a2b"
         ),
         google("0.2", ChargeDescription="Network Inter Zone Data Transfer Out", ConsumedUnit="bytes"),
         google("0.4", ResourceName=""),
