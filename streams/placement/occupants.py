@@ -207,5 +207,6 @@ class Occupants:
 
     @cached_property
     def _may_move(self) -> Bools:
-        is_free: Bools = self._table[:, _PROTECTED_UNTIL_MS] <= self._now_ms
-        return np.logical_and(self._table[:, _KIND] != _STAYS, is_free)
+        may_move: Bools = self._table[:, _KIND] != _STAYS
+        may_move &= self._table[:, _PROTECTED_UNTIL_MS] <= self._now_ms
+        return may_move
