@@ -174,6 +174,15 @@ node_labels = Table(
     *_required(Text, "labels"),  # as JSON
 )
 
+# A remark that stands lasts until LATEST_MS. Its end is a second row.
+node_remarks = Table(
+    "node_remarks",
+    metadata,
+    *_required(Text, "cluster", "node_uid", "kind", "about", primary_key=True),
+    *_required(BigInteger, "since_ms", "until_ms", primary_key=True),
+    *_required(Text, "node"),
+)
+
 endings = Table(
     "endings",
     metadata,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from decimal import Decimal
+from pathlib import PurePath
 from typing import NamedTuple
 
 import sqlalchemy as sql
@@ -41,7 +42,9 @@ def tie_out_rows(tie_out: TieOut) -> list[TieOutRow]:
     ]
     if rows[-1].part != "Unexplained":
         rows.append(TieOutRow("Unexplained", "", Decimal("0.00")))
-    files = ", ".join(tie_out.files[:3]) + " and more" * (len(tie_out.files) > 3)
+    files = ", ".join(PurePath(each).name for each in tie_out.files[:3]) + " and more" * (
+        len(tie_out.files) > 3
+    )
     return [TieOutRow("Billed", files, sum(cents.values(), Decimal("0.00"))), *rows]
 
 

@@ -1,4 +1,4 @@
-"""Adds the stored bills and their tie-outs, undoing, charges, and the budgets' crossings."""
+"""Adds the stored bills and their tie-outs, undoing, charges, budgets' crossings and remarks on nodes."""
 
 from alembic import op
 from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, Text, false
@@ -25,6 +25,12 @@ def upgrade() -> None:
     )
     op.create_table(
         "budget_crossings", Column("id", Text, primary_key=True), Column("cluster", Text, nullable=False)
+    )
+    op.create_table(
+        "node_remarks",
+        *(Column(name, Text, primary_key=True) for name in ("cluster", "node_uid", "kind", "about")),
+        *(Column(name, BigInteger, primary_key=True) for name in ("since_ms", "until_ms")),
+        Column("node", Text, nullable=False),
     )
     _give_charges_no_outcome()
 
