@@ -113,7 +113,7 @@ channels:
       ConsolidationBlocked:
         name: fallow.consolidation.blocked
         contentType: application/cloudevents+json
-        summary: The node does no GPU work, and stays.
+        summary: The node does no GPU work that a pod has asked for, and stays.
         payload:
           schemaFormat: application/schema+json;version=draft-07
           schema:

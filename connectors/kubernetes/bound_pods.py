@@ -28,7 +28,8 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
     metadata = pod.metadata
     needs = needs_of(spec_as_held(pod), ({}, ("DRA claims",) if pod.spec.resource_claims else ()))
     # The lifecycle record has what came through DRA or a layer. A placeholder's unit is with its sharers.
-    if gpus or reservations.is_placeholder(pod):
+    is_placeholder = reservations.is_placeholder(pod)
+    if gpus or is_placeholder:
         others = {resource: amount for resource, amount in needs.requests.items() if not is_gpu(resource)}
         needs = replace(needs, requests=others | (gpus.units_taken() if gpus else {}))
     if shares := [Fraction(*each.share) for each in gpus.devices if each.share] if gpus else []:
@@ -57,6 +58,7 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
         terminating=metadata.deletion_timestamp is not None,
         ready=not any(each.type == "Ready" and not each.holds for each in pod.status.conditions),
         do_not_disrupt_until_ms=protected_until_ms(pod),
+        placeholder=is_placeholder,
         workload=workload,
         pod_set=metadata.labels.get(_POD_SET) or metadata.annotations.get(_POD_SET, ""),
     )

@@ -14,6 +14,7 @@ KARPENTER = "Karpenter"
 BlockerKind = Literal["Pod", "PodDisruptionBudget", "NodePool", "Node", "NodeClaim"]
 # In the order in which blockers are listed: what would hold even an empty node comes first.
 Why = Literal[
+    "unrequested_work",
     "uninitialized",
     "static",
     "never",
@@ -117,7 +118,7 @@ class ConsolidationCandidate(CloudEvent, tag="fallow.consolidation.candidate"):
 
 
 class ConsolidationBlocked(CloudEvent, tag="fallow.consolidation.blocked"):
-    """The node does no GPU work, and stays."""
+    """The node does no GPU work that a pod has asked for, and stays."""
 
     data: Outlook
 

@@ -110,6 +110,7 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     ready: bool = True
     do_not_disrupt_until_ms: Instant = 0  # Karpenter's annotation; the last instant if it does not expire
     pins: tuple[Pin, ...] = ()
+    placeholder: bool = False  # it holds a card for pods that share it, and goes with the last of them
     expendable: bool = False  # a node of a group may go without a place being found for it
     workload: str = ""  # the Kueue Workload in its namespace that it belongs to
     pod_set: str = ""

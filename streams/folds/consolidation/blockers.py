@@ -1,4 +1,4 @@
-"""What forbids an autoscaler to remove a node, whether or not it is empty."""
+"""What stands against the removal of a node, whether or not it is empty."""
 
 import re
 from collections import defaultdict
@@ -28,6 +28,8 @@ def in_rank_order(blockers: Iterable[Blocker]) -> tuple[Blocker, ...]:
 
 
 def of_node(host: NodeInfo, claim: NodeClaim | None, pool: NodePool | None) -> Iterator[Blocker]:
+    if host.unrequested:
+        yield Blocker("Node", host.name, "unrequested_work")
     if host.do_not_disrupt:
         yield Blocker("Node", host.name, "do_not_disrupt")
     elif claim and claim.do_not_disrupt:

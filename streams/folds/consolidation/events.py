@@ -1,6 +1,7 @@
 """Turns what the fold has come to know into events, each once."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from common.amounts import to_money
@@ -45,6 +46,8 @@ class EventWriter:
         """Nothing, if the last event about the node will still do."""
         verdict, judged, remark, expected_ms, destinations, is_replaceable = judgement
         machine, avoidable = judged.machine, judged.machine.avoidable_per_hour
+        if judged.host.unrequested:  # its work would need another node
+            avoidable = Fraction(0)
         saving = None if avoidable is None or is_replaceable else to_money(avoidable)
         told = Told(verdict, self._end_ms, saving, wording.setting_of(judged.pool), expected_ms)
         if machine.told and (due_ms := _retell_ms(machine.told, told)) > self._end_ms:

@@ -40,7 +40,8 @@ class NodePodsView:
     def _work_out(self, node: str) -> NodePods:
         # Only a Karpenter that knows this policy overlooks pods that cost nothing to evict.
         overlooks = any(pool.policy == "Balanced" for pool in self._cluster.node_pools.values())
-        pods = [pod for _, pod in sorted(self._cluster.view(PodIndex).on_node.get(node, {}).items())]
+        on_node = self._cluster.view(PodIndex).on_node.get(node, {})
+        pods = [pod for _, pod in sorted(on_node.items()) if not pod.placeholder]
         keepers = [pod for pod in pods if _keeps(pod)]
         if self._cluster.hosts[node].group:
             keepers = [pod for pod in keepers if holds_gpus(pod) or not pod.expendable]

@@ -11,6 +11,7 @@ from streams.folds.consolidation.verdicts import Judgement
 
 _MOST_NAMED = 3
 _WHY: dict[Why, str] = {
+    "unrequested_work": "has a GPU that works with no pod's request",
     "uninitialized": "has not been initialised",
     "static": "has a fixed number of replicas",
     "never": "has consolidateAfter: Never",
@@ -50,6 +51,8 @@ def setting_of(pool: NodePool | None) -> str | None:
 def outlook(judgement: Judgement, saving: str | None) -> str:
     verdict, machine = judgement.verdict, judgement.judged.machine
     worth = _worth(machine, saving, "would save")
+    if verdict.reason == "unrequested_work":
+        return f"Node {machine.name} {_WHY['unrequested_work']}, which an autoscaler does not see."
     if verdict.blocked:
         because = _listed([_blocker(each) for each in verdict.blockers])
         return f"Node {machine.name} does no GPU work but stays, because {because}; removing it {worth}."

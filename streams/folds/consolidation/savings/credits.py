@@ -219,10 +219,10 @@ class Credits(Struct, dict=True):
             state.note_stop(pod.uid, now_ms)
         if state and (place := state.vacated.get(pod.uid)):
             others = (self.pods[uid] for uid in self._index.pods_on.get(pod.node))
-            is_shared = pod.devices and any(set(pod.devices) & set(each.devices) for each in others)
-            state.free(
-                place, Fraction(0) if is_shared else state.host.cards_of(pod.gpus), pod.time_ms, now_ms
-            )
+            # A fraction is the pod's own, but a device that pods have in common stays with the rest.
+            in_common = set() if pod.fraction else set(pod.devices)
+            is_shared = in_common and any(in_common & set(each.devices) for each in others)
+            state.free(place, Fraction(0) if is_shared else pod.cards_on(state.host), pod.time_ms, now_ms)
             self._update(self._actions_on(pod.node), now_ms, "released_again")
         for credited in self._actions(self._index.by_moved.pop(pod.uid)):
             had_moved = self._has_moved(credited)
@@ -281,5 +281,5 @@ class Credits(Struct, dict=True):
                 if kind == "realised" and host.created_ms >= credited.action.sent_ms:
                     cards[pod.node] = Fraction(host.cards)
                 else:
-                    cards[pod.node] = cards.get(pod.node, Fraction(0)) + host.cards_of(pod.gpus)
+                    cards[pod.node] = cards.get(pod.node, Fraction(0)) + pod.cards_on(host)
         return [self.nodes[node].rate(kind, -held) for node, held in cards.items()]

@@ -1,6 +1,7 @@
 """The little of the cluster's history that savings depend on. A fraction is kept as its text."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -72,7 +73,11 @@ class PodSeen(Dated, kw_only=True):
     workload: str
     gpus: Resources
     devices: tuple[str, ...] = ()
+    fraction: tuple[int, int] | None = None
     terminating: bool = False
+
+    def cards_on(self, host: NodeInfo) -> Fraction:
+        return Fraction(*self.fraction) if self.fraction else host.cards_of(self.gpus)
 
 
 class PodGone(Dated, kw_only=True):
@@ -111,7 +116,7 @@ def facts_of_change(transition: Transition) -> Iterator[Fact]:
             yield NodeGone(time_ms=time_ms, node=host.name)
         case NodeInfo() as host if host.cards:
             yield NodeSeen(time_ms=time_ms, host=replace(host, labels={}, allocatable={}))
-        case BoundPod() as pod if pod.is_daemon:
+        case BoundPod() as pod if pod.is_daemon or pod.placeholder:
             return
         case BoundPod() as pod if not holds_gpus(pod):
             if not (before and after):
@@ -126,6 +131,7 @@ def facts_of_change(transition: Transition) -> Iterator[Fact]:
                 workload=workload_key(pod.namespace, pod.ownership.owner) if pod.ownership else "",
                 gpus={name: units for name, units in pod.needs.requests.items() if is_gpu(name)},
                 devices=pod.devices,
+                fraction=pod.fraction,
                 terminating=pod.terminating,
             )
 

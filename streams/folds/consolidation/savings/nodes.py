@@ -45,7 +45,7 @@ class SavingsNode(Struct, kw_only=True, omit_defaults=True):
             acted_ms=acted_ms,
             wait_ms=wait_ms,
             kept_node=self._is_kept(pool, wait_ms, acted_ms),
-            cards=str(self.host.cards_of(pod.gpus)),
+            cards=str(pod.cards_on(self.host)),
         )
 
     def _is_kept(self, pool: NodePool | None, wait_ms: int, now_ms: int) -> bool:

@@ -50,6 +50,13 @@ class Lab:
         self.scene.gpu(node, 0, f"lab/{name}", percent, end=30, every=1)
         return self.pod(name, node, **more)
 
+    def halves(self, node):
+        """Two pods that share a card under KAI, and the pod that reserves it for them."""
+        group, card = {"runai-gpu-group": "g1"}, objects.card_labels(node, 0, None)["UUID"]
+        self.pod("reservation", node, labels=group, annotations={"run.ai/reserve_for_gpu_index": card})
+        half = {"labels": group, "annotations": {"gpu-fraction": "0.5"}, "controller": "ReplicaSet"}
+        return [self.pod(f"half-{number}", node, {"cpu": 1}, **half) for number in (1, 2)]
+
     def pod_budget(self, name, labels, allowed=0):
         spec, status = {"selector": {"matchLabels": labels}}, {"disruptionsAllowed": allowed}
         return self.scene.add(

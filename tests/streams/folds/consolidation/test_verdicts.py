@@ -350,3 +350,30 @@ def test_a_duration_of_any_length_survives_a_checkpoint(lab):
     lab.pool(after=ages, budgets=[{"nodes": "0", "schedule": "@daily", "duration": ages}])
     lab.node("a")
     assert lab.replay(2).verdicts() == [(1, "a", "blocked", "zero_budget")]
+
+
+@pytest.mark.parametrize("labels", [{}, {"karpenter.sh/nodepool": None}])
+def test_a_node_that_works_with_no_request_is_not_offered(lab, labels):
+    lab.pool(MOVES)
+    lab.node("a", labels=labels)
+    lab.node("cpu", "m5.large")
+    lab.pod("train", "a", CPU, controller="Job")
+    lab.scene.gpu("a", 0, None, lambda minute: 95 * (minute < 3), end=20, fields={"DEV_FB_USED": 9000})
+    told = lab.replay(20).told("candidate", "blocked")
+    assert [(each["type"], each["reason"], each["saving_per_hour"]) for each in told[:2]] == [
+        ("blocked", "unrequested_work", "0"),
+        ("candidate", "underutilized", "1"),
+    ]
+    assert told[1]["minute"] >= 13
+
+
+@pytest.mark.parametrize("percent", [0, 80])
+def test_fractions_keep_their_node_and_are_not_repacked(lab, percent):
+    lab.pool(MOVES)
+    lab.node("a")
+    lab.node("roomy", "g5.12xlarge", annotations={DO_NOT_DISRUPT: "true"})
+    lab.halves("a")
+    lab.scene.gpu("a", 0, "lab/reservation", percent, end=12, fields={"DEV_FB_USED": 9000})
+    told = [each for each in lab.replay(12).told("candidate", "blocked") if each["node"] == "a"]
+    kept_by = [(each["reason"], [one["name"] for one in each["blockers"]]) for each in told]
+    assert kept_by == ([] if percent else [("idle", ["half-1", "half-2"])])

@@ -156,3 +156,12 @@ def test_a_move_that_lets_a_node_go_bears_its_new_place_or_a_node_that_came_for_
         ("s", "shared"): (40, 100, *cost, "restored"),
     }
     assert [each[:2] for each in farm.totals("released").values()] == [(35, 40), (35, 40)]
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_fraction_releases_its_share_of_the_card(farm, which):
+    farm.node("n")
+    half = farm.halves("n")[which]
+    farm.scene.see(30, "DELETED", half)
+    farm.act(30, "a", Owner("Pod", "half"), [half])
+    assert farm.run().totals("released") == {("a", "n"): (30, 210, 90, 1.5, "horizon")}
