@@ -47,6 +47,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.forecast
 	$(BIN)/python -m benchmarks.audit
+	$(BIN)/python -m benchmarks.audit_accuracy
 	$(BIN)/python -m benchmarks.dashboard
 
 # Runs `fallow run` in real time, for about 25 minutes. It needs the machine to itself.

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
+from connectors.kubernetes.cluster_autoscaler import SAFE_TO_EVICT, SCALE_DOWN_DISABLED
 from connectors.kubernetes.owners.chain import JOB_SET, LEADER_WORKER_SET
 from connectors.kubernetes.owners.minimums import KNATIVE_REVISION, MIN_SCALE
 from connectors.kubernetes.owners.objects import INFERENCE_SERVICE
-from connectors.kubernetes.owners.obstacles import SAFE_TO_EVICT
 from connectors.kubernetes.sharing import fractions
 from connectors.kubernetes.sharing.registers import LAYERS
 from connectors.prices.labels import TRAITS
@@ -19,10 +19,11 @@ from schemas.records.scheduling import GPU, HOSTNAME, is_gpu
 _READ = (
     *(key for keys in TRAITS.values() for key in keys),
     *(EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL, HOSTNAME),
-    *(f"{GPU}.{name}" for name in ("count", "product", "replicas", "sharing-strategy")),
-    *(f"karpenter.k8s.aws/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
-    *(f"eks.amazonaws.com/instance-gpu-{name}" for name in ("count", "manufacturer", "name")),
-    *(f"cloud.google.com/gke-{name}" for name in ("gpu-partition-size", "spot")),
+    *(f"{GPU}.{name}" for name in ("count", "memory", "present", "product", "replicas", "sharing-strategy")),
+    "nvidia.com/mps.capable",
+    *(f"karpenter.k8s.aws/instance-gpu-{name}" for name in ("count", "manufacturer", "memory", "name")),
+    *(f"eks.amazonaws.com/instance-gpu-{name}" for name in ("count", "manufacturer", "memory", "name")),
+    *(f"cloud.google.com/gke-{name}" for name in ("gpu-partition-size", "gpu-sharing-strategy", "spot")),
     "cloud.google.com/gke-max-shared-clients-per-gpu",
     "cloud.google.com/gke-preemptible",
     "cloud.google.com/gke-provisioning",
@@ -34,13 +35,12 @@ _READ = (
     "karpenter.sh/initialized",
     *("pod-template-hash", JOB_SET, LEADER_WORKER_SET),
     "hub.jupyter.org/username",
-    *(SAFE_TO_EVICT, INFERENCE_SERVICE, *MIN_SCALE, KNATIVE_REVISION),
+    *(SAFE_TO_EVICT, SCALE_DOWN_DISABLED, INFERENCE_SERVICE, *MIN_SCALE, KNATIVE_REVISION),
     *fractions.ANNOTATIONS,
     *("gpu-fraction-num-devices", "runai-gpu-group"),
     *(resource for layer in LAYERS for resource in layer.resources),
     *(f"amd.com/gpu.{name}" for name in ("product-name", "compute-memory-partition")),
     *(f"karpenter.azure.com/sku-gpu-{name}" for name in ("count", "manufacturer")),
-    *(f"{GPU}.{name}" for name in ("memory", "present")),
     "notebook-name",
     "notebooks.kubeflow.org/workspace-name",
     "argocd.argoproj.io/instance",

@@ -128,13 +128,13 @@ class SampleReader:
         )
 
     async def _faults(self, length_ms: int, end_ms: int) -> list[Points]:
-        """Most cards never have one, so a metric is read only if its highest or lowest value is a fault."""
+        """Faults are rare, so a metric is read only if some card's highest or lowest value is one."""
         api, faulty = self._client.api, []
         for name in api.listed(FAULTS):
             stored = f"{api.selector(name)}[{length_ms + SECOND_MS}ms]"
-            queries = [f"{each}({each}_over_time({stored}))" for each in ("max", "min")]
+            queries = [f'count_values("value", {each}_over_time({stored}))' for each in ("max", "min")]
             found = await self._client.each(queries, end_ms)
-            if any(FAULTS[name].holds(series.number()) for each in found for series in each):
+            if any(FAULTS[name].holds(float(series.metric["value"])) for each in found for series in each):
                 faulty.append([name])
         return await self._stored(faulty, length_ms, end_ms)
 

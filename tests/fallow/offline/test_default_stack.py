@@ -26,8 +26,8 @@ def stack_of(cluster):
     return DefaultStack(ms(0), ms(MINUTES), cluster=cluster)
 
 
-def held(stack, node, name, index=0, model=T4, **options):
-    stack.card(node, index, model, name)
+def held(stack, node, name, **options):
+    stack.card(node, 0, T4, name)
     return stack.pod(name, node, {GPU: 1}, **options)
 
 
@@ -58,7 +58,8 @@ def machines():
     for kind, cards, life in ("g4dn.xlarge", 1, (0, ms(20))), ("g4dn.12xlarge", 4, (ms(30), ms(90))):
         node = stack.node("reused", "", {GPU: cards}, *life, address="10.9.0.1", ec2_type=kind)
         held(stack, node, f"ml/on-{cards}")
-    held(stack, stack.node("metal", "", {GPU: 1}), "ml/owned", model="NVIDIA L40S")
+    blank = stack.card(stack.node("metal", "", {GPU: 1}), 0, "NVIDIA L40S")
+    stack.add("DCGM_FI_DEV_XID_ERRORS", blank, 2**63 - 16)
     spot = stack.node("spot", "aws:///us-east-1a/i-1", {GPU: 1})
     said = {"instance": "10.0.0.7:8080", "node_name": "spot", "resource_type": "cpu", "capacity_type": "spot"}
     stack.add("karpenter_nodes_allocatable", said | {"instance_type": "g6.xlarge"}, 4)
@@ -169,12 +170,13 @@ def test_gates_taints_and_cpu_requests_decide_what_is_stranded(audit_of, store):
     assert "PriorityClasses are not known, and count as 0: urgent" in result.printed
 
 
-def test_what_says_which_machine_a_node_was(audit_of):
+@pytest.mark.parametrize("store", STORES)
+def test_what_says_which_machine_a_node_was(audit_of, store):
     prices = [
         {"match": {f"{GPU}.product": "NVIDIA-L40S"}, "gpu_hour": 7},
         {"match": {"node.kubernetes.io/instance-type": "g6.xlarge"}, "purchase": "spot", "node_hour": 5},
     ]
-    result = audit_of("machines", prices=prices)
+    result = audit_of("machines", store=store, prices=prices)
     assert float(result.cost(node="reused")) == pytest.approx(0.526 / 3 + 3.912 / 2, rel=0.002)
     assert (result.cost(node="metal"), result.cost(node="spot")) == (7, 5)
     assert "GCP spot list" in result.where(node="costed")[0]["price_name"]
