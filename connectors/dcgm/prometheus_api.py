@@ -33,8 +33,9 @@ _QUOTED = 300  # characters of what the server says
 
 
 class RefusedError(ScrapeError):
-    def __init__(self, status: int, body: bytes) -> None:
-        super().__init__("status", f"HTTP {status}: {body[:_QUOTED].decode(errors='replace').strip()}")
+    def __init__(self, status: int, body: bytes, proxy: str | None = None) -> None:
+        way = f" through the proxy {proxy}" if proxy else ""
+        super().__init__("status", f"HTTP {status}{way}: {body[:_QUOTED].decode(errors='replace').strip()}")
         self.status = status
 
 
@@ -130,7 +131,7 @@ class PrometheusApi:
         form = {"query": query, "time": format_time(time_ms), **options}
         async with await self._post(session, form) as reply:
             if reply.status != 200:
-                raise RefusedError(reply.status, await reply.content.read(_QUOTED))
+                raise RefusedError(reply.status, await reply.content.read(_QUOTED), self.proxy)
             body = await self._read(reply)
         try:
             return msgspec.json.decode(body, type=kind), body

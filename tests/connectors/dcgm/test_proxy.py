@@ -106,11 +106,13 @@ async def test_a_secure_query_goes_through_a_tunnel(monkeypatch, serve_raw, tmp_
 
 
 @pytest.mark.usefixtures("remote")
-async def test_a_refusal_names_the_proxy_and_not_its_password(monkeypatch, serve_raw):
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_refusal_names_the_proxy_and_not_its_password(monkeypatch, serve_raw, scheme):
     port = await serve_raw(b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n")
-    monkeypatch.setenv("HTTPS_PROXY", f"http://u:hunter2@127.0.0.1:{port}")
-    with pytest.raises(ScrapeError, match=f"^the proxy http://127.0.0.1:{port} answered HTTP 407$"):
-        await ask(f"https://127.0.0.1:{port}")
+    monkeypatch.setenv(f"{scheme}_proxy", f"http://u:hunter2@127.0.0.1:{port}")
+    with pytest.raises(ScrapeError, match=f"the proxy http://127.0.0.1:{port}") as raised:
+        await ask(f"{scheme}://127.0.0.1:{port}")
+    assert "HTTP 407" in str(raised.value) and "hunter2" not in str(raised.value)
 
 
 async def test_a_scrape_goes_straight_to_the_pod(monkeypatch, serve_raw):
