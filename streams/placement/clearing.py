@@ -132,6 +132,8 @@ class Search:
                     return
                 column = slots[:, index].tolist()
                 for pods in range(min(left, column[-1]), 0, -1):
+                    if self._is_over():
+                        return
                     self.steps_left -= 1
                     leaving = least + next(j for j, room in enumerate(column) if room >= pods)
                     more = seats | {int(nodes[index]): pods}

@@ -26,7 +26,7 @@ from schemas.records.scheduling import (
 )
 from streams.cluster.state import Cluster
 from streams.placement.gangs import Gang, Part
-from streams.placement.group_quota import queues_of
+from streams.placement.group_quota import queues_from
 from streams.placement.layout import Path
 
 
@@ -125,11 +125,11 @@ def _pods_and_groups(cluster: Cluster) -> Iterator[Demand]:
 
 
 def _is_held(cluster: Cluster, group: PodGroup) -> bool:
-    return group.waits_for == "other" or any(queue.inactive for queue in queues_of(cluster, group))
+    return group.waits_for == "other" or any(queue.inactive for queue in queues_from(cluster, group.queue))
 
 
 def _of_group(cluster: Cluster, group: PodGroup, rival_queues: set[str]) -> Demand:
-    queues, parts = queues_of(cluster, group), []
+    queues, parts = queues_from(cluster, group.queue), []
     unmodelled = [note for each in group.pod_sets for note in each.needs.unmodelled]
     unmodelled += [note for queue in queues for note in queue.unmodelled]
     if not queues:

@@ -1,25 +1,56 @@
 """Whether a PodGroup's queue, and each queue above it, has the quota for it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Self
 
-from schemas.records.objects import BoundPod, GroupQueue, PodGroup
+from schemas.records.objects import BoundPod, GroupQueue, PodGroup, key_of
 from schemas.records.scheduling import Resources
 from streams.cluster.pod_index import PodIndex
-from streams.cluster.state import Cluster
+from streams.cluster.state import Cluster, Transition
 
 Usage = Counter[tuple[str, bool, str]]  # by queue, whether it is the protected part, and resource
+_Account = tuple[str, bool]  # a group's queue, and whether the group is protected
 
 
-def queues_of(cluster: Cluster, group: PodGroup) -> list[GroupQueue]:
-    """Its own first. Empty if that is not known."""
+def queues_from(cluster: Cluster, key: str) -> list[GroupQueue]:
+    """That queue, and those above it. Empty if it is not known."""
     queues: dict[str, GroupQueue] = {}
-    key = group.queue
     while key not in queues and (queue := cluster.group_queues.get(key)):
         queues[key], key = queue, queue.parent
     return list(queues.values())
+
+
+class _HeldByQueue:
+    """What the bound pods of each queue's groups ask for."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._index = cluster, cluster.view(PodIndex)
+        self.totals: dict[_Account, Counter[str]] = defaultdict(Counter)
+        self._accounts: dict[str, _Account] = {}  # by group, as its pods were counted
+        for group in cluster.pod_groups.values():
+            self._recount(group.key)
+
+    def follow(self, transition: Transition) -> None:
+        for thing, pods in (transition.before, -1), (transition.after, 1):
+            if isinstance(thing, PodGroup):
+                self._recount(thing.key)
+            elif isinstance(thing, BoundPod):
+                self._add(self._accounts.get(key_of(thing.namespace, thing.group)), thing, pods)
+
+    def _recount(self, key: str) -> None:
+        earlier, group = self._accounts.pop(key, None), self._cluster.pod_groups.get(key)
+        if group:
+            self._accounts[key] = _account(group)
+        if (account := self._accounts.get(key)) != earlier:
+            for pod in self._index.of_group.get(key, {}).values():
+                self._add(earlier, pod, -1)
+                self._add(account, pod, 1)
+
+    def _add(self, account: _Account | None, pod: BoundPod, pods: int) -> None:
+        if account:
+            self.totals[account].update({name: pods * amount for name, amount in pod.needs.requests.items()})
 
 
 class GroupQuotas:
@@ -41,54 +72,53 @@ class GroupQuotas:
         change = self._change.copy()
         for pod in pods:
             if group := self._cluster.group_of(pod):
-                change.subtract(self._usage(group, pod.needs.requests))
+                change.subtract(self._usage(_account(group), pod.needs.requests))
         return type(self)(self._cluster, self._present, change)
 
     def less(self, group: PodGroup) -> Self:
         change = self._change.copy()
-        change.update(self._usage(group, _asked(group)))
+        change.update(self._usage(_account(group), _asked(group)))
         return type(self)(self._cluster, self._present, change)
 
     def _lacks(self, group: PodGroup) -> bool:
         asked = _asked(group)
         return any(
             asked[resource] + self._used(queue, is_protected, resource) > limit
-            for queue, is_protected in self._accounts(group)
+            for queue, is_protected in self._accounts(_account(group))
             for resource, limit in (queue.protected_limits if is_protected else queue.limits).items()
             if asked[resource]
         )
 
     def _used(self, queue: GroupQueue, is_protected: bool, resource: str) -> int:
         """A queue's status may lag behind its pods, or count what they do not show, such as fractions."""
-        key, stated = (
-            (queue.key, is_protected, resource),
-            queue.protected_used if is_protected else queue.used,
-        )
+        key = queue.key, is_protected, resource
+        stated = queue.protected_used if is_protected else queue.used
         return max(stated.get(resource, 0), self._present._held[key]) + self._change[key]
 
     @cached_property
     def _held(self) -> Usage:
         held: Usage = Counter()
-        for key, pods in self._cluster.view(PodIndex).of_group.items():
-            if group := self._cluster.pod_groups.get(key):
-                total: Counter[str] = Counter()
-                for pod in pods.values():
-                    total.update(pod.needs.requests)
-                held.update(self._usage(group, total))
+        for account, amounts in self._cluster.view(_HeldByQueue).totals.items():
+            held.update(self._usage(account, amounts))
         return held
 
-    def _usage(self, group: PodGroup, amounts: Resources) -> Usage:
+    def _usage(self, account: _Account, amounts: Resources) -> Usage:
         return Counter(
             {
                 (queue.key, is_protected, resource): amount
-                for queue, is_protected in self._accounts(group)
+                for queue, is_protected in self._accounts(account)
                 for resource, amount in amounts.items()
             }
         )
 
-    def _accounts(self, group: PodGroup) -> Iterator[tuple[GroupQueue, bool]]:
-        for queue in queues_of(self._cluster, group):
-            yield from ((queue, is_protected) for is_protected in {False, group.protected})
+    def _accounts(self, account: _Account) -> Iterator[tuple[GroupQueue, bool]]:
+        """All that it counts towards."""
+        for queue in queues_from(self._cluster, account[0]):
+            yield from ((queue, is_protected) for is_protected in {False, account[1]})
+
+
+def _account(group: PodGroup) -> _Account:
+    return group.queue, group.protected
 
 
 def _asked(group: PodGroup) -> Counter[str]:

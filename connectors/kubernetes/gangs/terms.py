@@ -13,7 +13,9 @@ from connectors.kubernetes.objects import Object, PodObject
 from schemas.records.objects import GroupQueue
 from schemas.records.scheduling import OTHER_SCHEDULER, Needs, PodSet, Slice
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_MOST_PODS = 2**31 - 1
+
+Count = Annotated[int, Meta(ge=0, le=_MOST_PODS)]
 Roles = tuple[str, ...]  # the tasks or subgroups that a pod counts for
 
 
@@ -133,4 +135,6 @@ def _pod_sets(terms: Terms, chosen: list[Alike], notes: list[str]) -> Iterator[P
             slices = ()
             own.append("subgroups that are partly placed, or whose pods differ")
         needs = replace(needs, unmodelled=tuple(dict.fromkeys([*own, *notes])))
-        yield PodSet(names[index], counts[index], needs, terms.required, terms.preferred, slices)
+        yield PodSet(
+            names[index], min(counts[index], _MOST_PODS), needs, terms.required, terms.preferred, slices
+        )

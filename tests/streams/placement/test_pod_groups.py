@@ -220,6 +220,20 @@ def test_the_pods_of_a_queue_count_before_its_status_shows_them():
     assert verdict(*cluster, *gang(kai_group("lab/train", 3), 3, 3)).quota_blocked is True
 
 
+def test_a_queues_use_follows_its_pods_and_groups(scene):
+    other = kai_group("lab/other", 1)
+    for each in (*nodes(5, 5), node("small", 2), kai_queue(limit=10), other):
+        scene.add(each)
+    for each in gang(kai_group("lab/train", 3), 3, 3):
+        scene.add(each)
+    scene.add(join(pod("lab/x", "small", {GPU: 2}), other), start=2, end=8)
+    for minute, queue in (4, "elsewhere"), (6, "team"):
+        other["spec"]["queue"] = queue
+        scene.see(minute, "MODIFIED", other)
+    told = [(job["minute"], job["quota_blocked"]) for job in scene.replay(end=10).told("stranded.")]
+    assert told == [(1, False), (3, True), (5, False), (7, True), (9, False)]
+
+
 @pytest.mark.parametrize(
     "job",
     [
