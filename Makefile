@@ -9,7 +9,7 @@ PIP := $(BIN)/pip
 # With it, each of the hundreds of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack installs image test lint bench bench-live soak faults fuzz schemas pins
+.PHONY: demo stack installs image test lint bench bench-live soak faults controllers fuzz schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
@@ -66,6 +66,10 @@ fuzz: .venv/.installed-dev
 # Injects over 200 faults into real processes and servers. ARGS='--help' lists the options.
 faults: .venv/.installed-dev
 	$(BIN)/python -m tests.faults.long $(ARGS)
+
+# Plays scenes and random cases against real Kueue and Karpenter. It needs Go and user namespaces. ARGS go to pytest.
+controllers: .venv/.installed-dev
+	$(BIN)/python -m tests.controllers.run --numprocesses=$(JOBS) --dist=loadfile --basetemp=.cache/plays $(ARGS)
 
 # Rewrites schemas/json/, the AsyncAPI document, the chart's values schema and the tables of docs/configuration.md
 # from the types. Fails if a schema has changed incompatibly.
