@@ -1,8 +1,8 @@
 # Fallow's development commands. Each sets up what it needs.
 
 PYTHON ?= python3
-# One more than a small machine has cores, since many tests wait for a server or the clock.
-JOBS ?= 3
+# More than a small machine has cores, since many tests wait for a server or the clock.
+JOBS ?= 4
 BIN := .venv/bin
 PIP := $(BIN)/pip
 
@@ -68,6 +68,7 @@ faults: .venv/.installed-dev
 	$(BIN)/python -m tests.faults.long $(ARGS)
 
 # Plays scenes and random cases against real Kueue and Karpenter. It needs Go and user namespaces. ARGS go to pytest.
+controllers: JOBS = 3
 controllers: .venv/.installed-dev
 	$(BIN)/python -m tests.controllers.run --numprocesses=$(JOBS) --dist=loadfile --basetemp=.cache/plays $(ARGS)
 
