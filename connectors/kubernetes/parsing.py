@@ -1,6 +1,6 @@
 """Reads a document as the class of its kind."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +16,9 @@ from connectors.kubernetes.objects import NodeObject, Object, PodObject
 from connectors.kubernetes.owners.objects import SCALABLE, OwnerObject, Scalable, read_fields
 from connectors.kubernetes.requests import effective_requests, gpu_units, spec_as_held
 from connectors.kubernetes.sharing import fractions
+from schemas.records.gpu_resources import CONFIGURED_PREFIX
 from schemas.records.quantities import to_resources
+from schemas.records.scheduling import is_gpu
 from schemas.settings.owner_kinds import BUILT_IN, OwnerKind
 
 _KEPT_ANNOTATIONS = (
@@ -50,6 +52,7 @@ _CLASSES: dict[str, type[Object]] = {
 }
 Table = Mapping[str, OwnerKind]
 BUILT_IN_TABLE: Table = {each.kind: each for each in BUILT_IN}
+_LABELS = ("metadata", "nodeSelector", "nodeLabels", "matchLabels")
 _NAMESPACED = (
     "Pod",
     "Workload",
@@ -61,14 +64,18 @@ _NAMESPACED = (
 )
 
 
-def parse_object(document: Any, kind: str | None = None, table: Table = BUILT_IN_TABLE) -> Object:
+def parse_object(
+    document: Any, kind: str | None = None, table: Table = BUILT_IN_TABLE, gpu_resources: Sequence[str] = ()
+) -> Object:
     """Raises ValueError, naming the field. Items of a list from the API have no `kind` of their own.
 
-    `table` says which fields of an owner to keep.
+    `table` says which fields of an owner to keep, and `gpu_resources` are the config's.
     """
     if not isinstance(document, dict):
         raise ValueError("a Kubernetes object must be a mapping")
     document = {"kind": kind} | document
+    if names := {name: CONFIGURED_PREFIX + name for name in gpu_resources if not is_gpu(name)}:
+        document = _renamed(document, names)
     try:
         parsed = msgspec.convert(document, _class_of(document))
     except msgspec.ValidationError:  # the search for nulls takes longer than all the rest
@@ -106,6 +113,20 @@ def _class_of(document: dict[str, Any]) -> type[Object]:
     kind, group = str(document["kind"]), str(document.get("apiVersion") or "").partition("/")[0]
     found = groups.CLASSES.get((group, kind)) or _CLASSES.get(kind, OwnerObject)
     return OwnerObject if group and found.groups and group not in found.groups else found
+
+
+def _renamed(value: Any, names: dict[str, str], depth: int = 12) -> Any:
+    """A resource is a key among amounts, or the `name` of a quota. Labels and taints may share its name."""
+    if depth and isinstance(value, list):
+        return [_renamed(item, names, depth) if isinstance(item, dict) else item for item in value]
+    if not (depth and isinstance(value, dict)):
+        return value
+    renamed = {
+        names.get(key, key): item if key in _LABELS else _renamed(item, names, depth - 1)
+        for key, item in value.items()
+    }
+    is_quota = isinstance(name := value.get("name"), str) and name in names
+    return renamed | {"name": names[value["name"]]} if is_quota else renamed
 
 
 def _without_nulls(value: Any, depth: int = 12) -> Any:

@@ -1,6 +1,7 @@
 """Reads Kubernetes objects, lists and watch events, and dates those that come with no time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,8 +16,8 @@ _NOTICES = ("BOOKMARK", "ERROR")
 
 
 class Observations:
-    def __init__(self, table: Table = BUILT_IN_TABLE) -> None:
-        self._table = table
+    def __init__(self, table: Table = BUILT_IN_TABLE, gpu_resources: Sequence[str] = ()) -> None:
+        self._parse = partial(parse_object, table=table, gpu_resources=gpu_resources)
         self.found: list[Observation] = []
         self.stated_ms: list[int] = []  # the times that the recording gave
         self._last_ms: dict[str, int] = {}  # by UID, within the current file
@@ -44,7 +45,7 @@ class Observations:
                     "not a Kubernetes object, a watch event or a Prometheus answer: it has no `kind`"
                 )
             else:
-                self._add(parse_object(document, kind, self._table), "ADDED", None, None)
+                self._add(self._parse(document, kind), "ADDED", None, None)
         except ValueError as error:
             file.reject(line, f"{_name(document)}{error}")
 
@@ -89,7 +90,7 @@ class Observations:
             return
         if event["type"] not in _CHANGES:
             raise ValueError(f"{event['type']!r} is not a type of watch event")
-        obj, seen_ms = parse_object(event.get("object"), table=self._table), _time_ms(event.get("time"))
+        obj, seen_ms = self._parse(event.get("object")), _time_ms(event.get("time"))
         self._add(obj, event["type"], seen_ms, _time_ms(event.get("missedSince")))
         if seen_ms is not None:
             self.stated_ms.append(seen_ms)

@@ -53,7 +53,7 @@ class Recording:
 
     def __init__(self, settings: Settings, topics: Topics, spool: Spool, reject: Reject) -> None:
         self.counts = Counts()
-        self.observations = Observations(settings.kinds())
+        self.observations = Observations(settings.kinds(), settings.kubernetes.gpu_resources)
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
         self.is_simulated = False

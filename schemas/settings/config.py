@@ -55,6 +55,8 @@ class KubernetesSettings(Section):
     """Credentials. By default, `$KUBECONFIG`, the pod's account, `~/.kube/config`."""
     context: str | None = None
     """A context of that file. By default, the current one."""
+    gpu_resources: list[Annotated[str, Meta(pattern=r"^[\w.-]+/[\w.+-]+\Z")]] = field(default_factory=list)
+    """Further [resources that hold cards](fleets.md#resources), such as `example.com/card`."""
 
 
 class PrometheusSettings(Section):

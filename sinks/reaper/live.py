@@ -108,7 +108,9 @@ class LiveNamespace:
         return found if found and owner.uid in ("", found.uid) else None
 
     async def pods(self) -> list[PodObject]:
-        parsed = (parse_object(each.document) for each in await self.all(PODS))
+        parsed = (
+            parse_object(each.document, gpu_resources=self.api.gpu_resources) for each in await self.all(PODS)
+        )
         return [pod for pod in parsed if isinstance(pod, PodObject) and not pod.has_finished]
 
     async def owners(self, pods: Iterable[Object]) -> Owners:

@@ -8,7 +8,7 @@ Importing it loads a class for every kind and API, so only a process that connec
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -47,7 +47,8 @@ REQUEST_ERRORS = ApiError, aiohttp.ClientError, HttpProcessingError, OSError, ms
 
 
 class Kubernetes:
-    def __init__(self, api: "ApiClient") -> None:
+    def __init__(self, api: "ApiClient", gpu_resources: Sequence[str] = ()) -> None:
+        self.gpu_resources = gpu_resources  # of the config, for whatever parses this cluster's objects
         self._api = api
         self.host = str(api.configuration.host)
 
@@ -154,4 +155,4 @@ async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
     async with client.ApiClient(configuration) as api:
         # The library makes its own TLS context, and has no option for an intermediate CA.
         verify_like_kubectl(cast(Any, api).rest_client.pool_manager.connector._ssl)
-        yield Kubernetes(api)
+        yield Kubernetes(api, settings.gpu_resources)

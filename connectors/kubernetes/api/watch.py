@@ -205,7 +205,7 @@ class Watch:
     ) -> None:
         whole = {"apiVersion": self.resource.api, "kind": self.resource.kind} | document
         try:
-            obj = parse_object(whole, table=self._table)
+            obj = parse_object(whole, table=self._table, gpu_resources=self._api.gpu_resources)
         except ValueError as error:
             metadata = document.get("metadata", {})
             name = f"{metadata.get('namespace', '')}/{metadata.get('name')}".lstrip("/")
