@@ -361,6 +361,14 @@ channels:
           schemaFormat: application/schema+json;version=draft-07
           schema:
             $ref: json/ledger.v1.json#/$defs/LedgerNode
+      LedgerRemark:
+        name: fallow.ledger.remark
+        contentType: application/cloudevents+json
+        summary: A node has something that its statements do not show, or no longer has.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/ledger.v1.json#/$defs/LedgerRemark
       LedgerEnding:
         name: fallow.ledger.ending
         contentType: application/cloudevents+json

@@ -18,9 +18,10 @@ from connectors.kubernetes.api.watcher import DEVICES, PLACES
 from connectors.kubernetes.directory import Directory
 from connectors.kubernetes.objects import Observation
 from connectors.prices import price_book
+from fallow.doctor.cards import check_accelerators
 from fallow.doctor.checks import Check, ok, reason, sentence, shown, skipped
 from fallow.doctor.timeouts import Patience
-from fallow.offline.node_listing import GpuNode, gpu_nodes
+from fallow.offline.node_listing import GpuNode, survey_nodes
 from schemas.records.dead_letters import DeadLetter
 from schemas.settings.config import Settings
 
@@ -83,8 +84,12 @@ async def look_at(api: Kubernetes, settings: Settings, patience: Patience) -> tu
         price_book(settings)
     except FallowError:  # the check of the config tells of that
         settings, is_priced = replace(settings, prices=[], rate_cards=[]), False
-    nodes = gpu_nodes(observations, settings, now_ms())
-    return Look(nodes, directory, is_priced, observations), [_found(nodes), *_unreadable(letters)]
+    nodes, hosts = survey_nodes(observations, settings, now_ms())
+    return Look(nodes, directory, is_priced, observations), [
+        _found(nodes),
+        *check_accelerators(hosts),
+        *_unreadable(letters),
+    ]
 
 
 async def awaited(look: Future[Look | None], patience: Patience) -> Look | None:
@@ -100,14 +105,17 @@ def _found(nodes: list[GpuNode]) -> Check:
         return Check(
             "nodes",
             "warning",
-            "No node has NVIDIA GPUs, so there is nothing to account for.",
-            "Unless the GPU pool is scaled to zero, check kubernetes.context, and that NVIDIA's device "
+            "No node has NVIDIA or AMD GPUs, so there is nothing to account for.",
+            "Unless the GPU pool is scaled to zero, check kubernetes.context, and that the GPUs' device "
             "plugin or DRA driver runs.",
         )
     cards, pods = sum(node.record.cards for node in nodes), sum(len(node.pods) for node in nodes)
+    guessed = sum(node.record.is_guess for node in nodes)
     return ok(
         "nodes",
-        f"Found {counted(cards, 'GPU')} on {counted(len(nodes), 'node')}, and {counted(pods, 'GPU pod')}.",
+        f"Found {counted(cards, 'GPU')} on {counted(len(nodes), 'node')}, and {counted(pods, 'GPU pod')}."
+        + f" On {counted(guessed, 'node')} the count is a guess, unless the exporter settles it."
+        * bool(guessed),
     )
 
 

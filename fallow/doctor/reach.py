@@ -13,7 +13,7 @@ from connectors.kubernetes.api.watcher import AUTOSCALING, DEVICES, GANGS, PLACE
 from fallow.doctor.checks import Check, few, ok, skipped
 from fallow.doctor.cluster import Look
 from fallow.doctor.timeouts import Patience
-from fallow.offline.node_listing import gpu_nodes
+from fallow.offline.node_listing import survey_nodes
 from fallow.storage import has_topics, open_bus
 from schemas.records.lifecycle import Pod
 from schemas.settings.config import Settings
@@ -38,7 +38,9 @@ async def check_reach(api: Kubernetes, settings: Settings, look: Look, patience:
         if error.status != 403:
             raise
         return [skipped(NAME, "It needs the right to list the pods' owners.")]
-    nodes = gpu_nodes([*owners, *look.observations], replace(settings, prices=[], rate_cards=[]), now_ms())
+    nodes, _ = survey_nodes(
+        [*owners, *look.observations], replace(settings, prices=[], rate_cards=[]), now_ms()
+    )
     pods = [pod for node in nodes for pod in node.pods]
     unmatched = [pod for pod in pods if pod.rule is None]
     older, is_known = await _older_than_their_rule(pods, settings, patience)

@@ -13,13 +13,14 @@ from connectors.dcgm.unread import unread_notes
 from connectors.dcgm.vendors import VENDORS
 from connectors.dcgm.vendors.nvidia import NVIDIA
 from connectors.dcgm.vendors.vendor import Vendor
+from fallow.doctor.cards import as_sampled, check_cards
 from fallow.doctor.checks import Check, by_extent, few, ok, skipped
 from fallow.doctor.cluster import Look
 from fallow.doctor.fields import SampledDevice, check_fields
 from fallow.offline.node_listing import GpuNode
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.lifecycle import Pod
-from schemas.records.samples import Holder, one_for_each_device
+from schemas.records.samples import Holder, Scrape, one_for_each_device
 from schemas.settings.config import Settings
 
 _POD_LABELS, _SHARERS = "dcgm.pod-labels", "dcgm.time-slicing"
@@ -34,6 +35,7 @@ class Sampled:
         self.look = look
         self.devices: dict[str, SampledDevice] = {}
         self.holders: dict[str, set[Holder]] = defaultdict(set)  # by node, for each that has samples
+        self.scrapes: dict[str, list[Scrape]] = defaultdict(list)  # likewise
         self.has_holders = False
         self.counts = Counts()
         self.unplaced: list[DeadLetter] = []
@@ -56,6 +58,7 @@ class Sampled:
             self.has_holders |= bool(reading.holders)
         samples.reject = self.unplaced.append
         for scrape in samples.scrapes(locate, time_ms):
+            self.scrapes[scrape.node].append(scrape)
             self.holders[scrape.node].update(each for labels in scrape.labels() for each in labels.holders)
 
 
@@ -65,8 +68,9 @@ def check_samples(sampled: Sampled, settings: Settings, time_ms: int) -> list[Ch
         return checks
     if sampled.look:
         checks += _placement(sampled, settings)
-        checks += _coverage(sampled, sampled.look.nodes)
-        holdings = _holdings(sampled, sampled.look.nodes, time_ms)
+        nodes = [as_sampled(node, sampled.scrapes) for node in sampled.look.nodes]
+        checks += _coverage(sampled, nodes) + check_cards(sampled.look.nodes, nodes)
+        holdings = _holdings(sampled, nodes, time_ms)
         checks += _pod_labels(sampled, holdings, settings) + _sharers(sampled, holdings)
     elif sampled.has_holders:
         checks.append(skipped(_POD_LABELS, "Some samples name a pod. Comparing needs the cluster's pods."))

@@ -16,15 +16,20 @@ from connectors.clock import now_ms
 from connectors.kubernetes.objects import Observation
 from connectors.kubernetes.records import Records
 from fallow.offline.pipeline import Source, folded_here, past_the_end
+from fallow.offline.snapshots import running_cluster
 from schemas.records.dead_letters import DeadLetter
+from schemas.records.fleet import NodeReport
 from schemas.records.lifecycle import Change, Node, Pod, Stop
 from schemas.records.objects import NodeInfo
 from schemas.settings.config import Settings
+from streams.cluster.recount import recounted
 from streams.cluster.state import Cluster
 from streams.folds.node.attribution import Attribution, KnownDevices
 from streams.folds.node.gpu_states import book
 from streams.folds.node.occupancy import NodeChange, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
+from streams.rules.remarks import notes_on
+from streams.runtime.stage import FleetStage
 
 
 class GpuNode(NamedTuple):
@@ -34,6 +39,11 @@ class GpuNode(NamedTuple):
     held: Fraction  # in cards, as are the next two
     free: Fraction
     unavailable: Fraction
+
+
+class Nodes(NamedTuple):
+    gpu_nodes: list[GpuNode]
+    hosts: list[NodeInfo]  # also those with no GPU
 
 
 class NodeListing(NamedTuple):
@@ -48,8 +58,12 @@ async def recorded_census(
     source = Source(folder, None, at_ms, [config] if config else [], only_last_ms=MINUTE_MS)
     async with folded_here(source, settings, Progress(disable=True)) as done:
         time_ms = done.period.end_ms - 1
-        nodes = gpu_nodes(done.recording.observations.in_order(), settings, time_ms)
-    return NodeListing(nodes, time_ms, past_the_end(done.recording) + done.letters.notes())
+        checkpoint = await FleetStage.saved(done.bus, done.settings.topics(), 0)
+        assert checkpoint, "a replay ends with a checkpoint"
+        reports = checkpoint.fold.cluster.node_reports.values()
+        found = survey_nodes(done.recording.observations.in_order(), settings, time_ms, reports)
+    notes = notes_on(found.hosts) + past_the_end(done.recording) + done.letters.notes()
+    return NodeListing(found.gpu_nodes, time_ms, notes)
 
 
 async def live_census(settings: Settings) -> NodeListing:
@@ -68,10 +82,19 @@ async def live_census(settings: Settings) -> NodeListing:
             ) from error
     notes = [f"Skipped as unusable: {len(letters):,}. The first: {printable(str(it))}" for it in letters[:1]]
     time_ms = now_ms()
-    return NodeListing(gpu_nodes(observations, settings, time_ms), time_ms, notes)
+    found = survey_nodes(observations, settings, time_ms)
+    if any(node.record.is_open or node.unavailable for node in found.gpu_nodes):
+        try:
+            if isinstance(running := await running_cluster(settings), Cluster):
+                found = survey_nodes(observations, settings, time_ms, running.node_reports.values())
+        except FallowError as error:
+            notes.append(f"What a running Fallow knows of these nodes is left out: {error}")
+    return NodeListing(found.gpu_nodes, time_ms, notes_on(found.hosts) + notes)
 
 
-def gpu_nodes(observations: Iterable[Observation], settings: Settings, time_ms: int) -> list[GpuNode]:
+def survey_nodes(
+    observations: Iterable[Observation], settings: Settings, time_ms: int, reports: Iterable[NodeReport] = ()
+) -> Nodes:
     """In the order of their names. Later observations count too, since they may tell of an earlier time."""
     records = Records(settings)
     for observation in observations:
@@ -81,17 +104,20 @@ def gpu_nodes(observations: Iterable[Observation], settings: Settings, time_ms: 
     lifecycle, objects = (_up_to(time_ms, each) for each in records.drain())
 
     cluster = Cluster()
-    for record in objects:
+    for record in [*reports, *objects]:
         cluster.apply(record)
     changes: dict[str, list[NodeChange]] = defaultdict(list)
     for change in lifecycle:
         if isinstance(change, NodeChange) and (name := getattr(change, "node", None)) in cluster.hosts:
+            if isinstance(change, Node) and (report := cluster.node_reports.get(name)) and report.count:
+                change = recounted(change, report.count) if report.uid == change.uid else change
             changes[name].append(replace(change, time_ms=time_ms))
-    return [
+    gpu_nodes = [
         _split(stretch, cluster.hosts[name], settings)
         for name in sorted(changes)
         for stretch in Occupancy().walk(changes[name], time_ms, time_ms + 1)
     ]
+    return Nodes(gpu_nodes, list(cluster.hosts.values()))
 
 
 def _up_to(time_ms: int, records: list[Change]) -> list[Change]:

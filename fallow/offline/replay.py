@@ -29,13 +29,14 @@ from fallow.report.html import write_report
 from fallow.report.page_extras import gather
 from fallow.report.summary import Summary
 from schemas.events.idle import Event
-from schemas.events.ledger import Hour, LedgerEvent, LedgerHour, LedgerStatement, Statement
+from schemas.events.ledger import Hour, LedgerEvent, LedgerHour, LedgerRemark, LedgerStatement, Statement
 from schemas.records.dead_letters import DeadLetter
 from schemas.records.fleet import Repeat
 from schemas.settings.config import Settings
 from sinks.ledger.csv_file import LedgerCsv, Row, rows_of
 from sinks.ledger.totals import Totals
 from streams.folds.fleet.statements import entry_id
+from streams.rules.remarks import notes_over
 
 EVENTS, JOBS, LEDGER, REPORT = "events.jsonl", "jobs.jsonl", "ledger.csv", "report.html"
 OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, DEAD_LETTERS
@@ -153,10 +154,13 @@ async def _collect(
                     own.add(event)
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
+        remarks = []
         async for value in _each_once(bus, topics.ledger):
             ledger.take(message := decode(value))
             summary.consolidations.launches.add(message)
+            remarks += [message.data] if isinstance(message, LedgerRemark) else []
         ledger.finish()
+    summary.notes += notes_over(remarks)
     async for value in _each_once(bus, topics.dead_letters):
         letters.add(msgspec.json.decode(value, type=DeadLetter))
 

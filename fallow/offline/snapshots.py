@@ -61,19 +61,28 @@ async def live_snapshot(settings: Settings) -> ClusterSnapshot:
         cluster.apply(record)
     cluster.fabric = read_tests(Path(settings.fabric_path()))
 
+    notes = [f"Skipped as unusable: {printable(str(letter))}" for letter in letters[:1]]
+    if isinstance(running := await running_cluster(settings), str):
+        notes.append(f"{running}, so no pod is known to be idle.")
+    else:
+        cluster.idle = running.idle
+        for report in running.node_reports.values():
+            cluster.apply(report)
+    return ClusterSnapshot(cluster, now_ms(), notes)
+
+
+async def running_cluster(settings: Settings) -> Cluster | str:
+    """As a running Fallow has it now, or why none has."""
     checkpoint = None
     if await has_topics(settings):
         async with open_bus(settings) as bus:
             checkpoint = await FleetStage.saved(bus, settings.topics(), 0)
-    notes = [f"Skipped as unusable: {printable(str(letter))}" for letter in letters[:1]]
     if checkpoint is None:
-        notes.append("No `fallow run` was found with this config, so no pod is known to be idle.")
-    elif checkpoint.folded_until_ms < now_ms() - settings.kafka.checkpoint_every.ms - _FRESH_MS:
-        until = format_time(checkpoint.folded_until_ms)
-        notes.append(f"`fallow run` has come only as far as {until}, so no pod is known to be idle now.")
-    else:
-        cluster.idle = checkpoint.fold.cluster.idle
-    return ClusterSnapshot(cluster, now_ms(), notes)
+        return "No `fallow run` was found with this config"
+    if checkpoint.folded_until_ms < now_ms() - settings.kafka.checkpoint_every.ms - _FRESH_MS:
+        return f"`fallow run` has come only as far as {format_time(checkpoint.folded_until_ms)}"
+    cluster: Cluster = checkpoint.fold.cluster
+    return cluster
 
 
 async def _list_everything(settings: Settings, letters: list[DeadLetter]) -> list[Observation]:

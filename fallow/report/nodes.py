@@ -7,11 +7,13 @@ from msgspec import Struct
 
 from common.words import counted
 from connectors import mig
+from connectors.kubernetes.gpu_labels import single_profile
+from connectors.kubernetes.sharing import reservations
 from fallow.offline.node_listing import GpuNode
 from fallow.report.table import Table
-from schemas.records.scheduling import CORDON_TAINTS, DRA_PREFIX, GPU, UNREADY_TAINTS
-
-_SHARING_LABELS = (f"{GPU}.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+from schemas.events.remarks import Remark
+from schemas.records.scheduling import CORDON_TAINTS, DRA_PREFIX, UNREADY_TAINTS
+from streams.rules.remarks import remarks_on
 
 
 class Units(Struct):
@@ -33,6 +35,7 @@ class NodeRow(Struct):
     held_gpus: float
     free_gpus: float
     unavailable_gpus: float
+    remarks: list[Remark]
 
 
 def row_of(node: GpuNode) -> NodeRow:
@@ -42,13 +45,16 @@ def row_of(node: GpuNode) -> NodeRow:
     instances: Counter[str] = Counter()
     for resource, pool in pools.items():
         if pool.slices:
-            instances[_profile(resource, labels) or f"{pool.slices}g"] += ceil(
+            instances[_profile(resource, labels) or _size(pool.slices, record.card_slices)] += ceil(
                 pool.allocatable / pool.replicas
             )
     # Compute instances are booked like replicas, but each has its own part of the card.
     replicas = max((pool.replicas // mig.compute_instances(name) for name, pool in pools.items()), default=1)
-    is_mps = any(labels.get(key) == "mps" for key in _SHARING_LABELS)
-    sharing = ["mps" if is_mps else "time-slicing"] if replicas > 1 else []
+    sharing = (
+        [record.layer or ("mps" if record.mps else "time-slicing")] if replicas > 1 or record.layer else []
+    )
+    has_fractions = any(device.share for pod in node.pods for device in pod.devices)
+    sharing += [reservations.LAYER] if has_fractions and not record.layer else []
     sharing += ["dra"] if any(resource.startswith(DRA_PREFIX) for resource in pools) else []
     return NodeRow(
         name=record.node,
@@ -66,6 +72,7 @@ def row_of(node: GpuNode) -> NodeRow:
         held_gpus=float(node.held),
         free_gpus=float(node.free),
         unavailable_gpus=float(node.unavailable),
+        remarks=remarks_on(node.host),
     )
 
 
@@ -105,11 +112,13 @@ def _status(node: GpuNode) -> str:
 
 def _profile(resource: str, labels: dict[str, str]) -> str:
     """Under the single strategy, only a label names it."""
-    return (
-        resource.partition("/mig-")[2].removesuffix(".shared")
-        or labels.get(f"{GPU}.product", "").removesuffix("-SHARED").partition("-MIG-")[2]
-        or labels.get("cloud.google.com/gke-gpu-partition-size", "")
-    )
+    name = resource.partition("/")[2].removeprefix("mig-").removesuffix(".shared")
+    return name if mig.profile_slices(name) else single_profile(labels)
+
+
+def _size(slices: int, card_slices: int) -> str:
+    """For instances of which only the exporter has told."""
+    return f"1/{card_slices // slices}" if card_slices == mig.PARTITIONED_CARD_SLICES else f"{slices}g"
 
 
 def _mig_text(row: NodeRow) -> str:
@@ -118,7 +127,7 @@ def _mig_text(row: NodeRow) -> str:
 
 
 def _sharing_text(way: str, replicas: int) -> str:
-    return "DRA" if way == "dra" else f"{'MPS' if way == 'mps' else way} x{replicas}"
+    return {"dra": "DRA", "mps": f"MPS x{replicas}", "time-slicing": f"{way} x{replicas}"}.get(way, way)
 
 
 def _cards_text(cards: float) -> str:

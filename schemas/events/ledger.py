@@ -12,6 +12,7 @@ from common.billing import Month
 from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
 from schemas.events.invoices import BillPart, BillPiece, TieOut
+from schemas.events.remarks import NodeRemark
 from schemas.records.prices import Price, PriceSource, Purchase
 
 State = Literal["busy", "idle", "standby", "unmeasured", "free", "stranded", "unavailable"]
@@ -261,6 +262,12 @@ class LedgerNode(CloudEvent, tag="fallow.ledger.node"):
     data: NodeLabels
 
 
+class LedgerRemark(CloudEvent, tag="fallow.ledger.remark"):
+    """A node has something that its statements do not show, or no longer has."""
+
+    data: NodeRemark
+
+
 class LedgerEnding(CloudEvent, tag="fallow.ledger.ending"):
     """A GPU pod has ended, or its containers have started over."""
 
@@ -302,6 +309,7 @@ LedgerEvent = (
     | LedgerHour
     | LedgerGap
     | LedgerNode
+    | LedgerRemark
     | LedgerEnding
     | LedgerSaving
     | LedgerCorrection

@@ -112,7 +112,7 @@ class NodeReport(Change, kw_only=True, tag="sighted"):
     """What only a node's samples and past can tell, from now on. `time_ms` starts the deciding minute."""
 
     node: str
-    uid: str
+    uid: str  # empty if Kubernetes shows no card on the node, and `count` is then the exporter's
     count: CardCount | None = None  # unless Kubernetes has it right, and for certain
     unrequested: tuple[str, ...] = ()  # the devices that work although no pod has asked for them
     faults: dict[str, str] = {}  # in words, by device

@@ -75,8 +75,9 @@ class NodeInfo(Named, kw_only=True, tag="host"):
     card_hour: CardPrice = "0"
     layer: str = ""
     unknown_accelerators: tuple[str, ...] = ()  # resources, DRA drivers and annotations
-    unrequested: tuple[str, ...] = ()  # these two are the node fold's to tell, and never in the topic
+    unrequested: tuple[str, ...] = ()  # these three are the node fold's to tell, and never in the topic
     faults: dict[str, str] = {}
+    unlisted_cards: Count = 0  # that only the exporter shows
 
     def cards_in(self, resource: str, units: int) -> Fraction:
         return units * pool_of(self.pools, resource).share_of_card(self.card_slices)

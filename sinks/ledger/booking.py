@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from common.amounts import MONEY_DIGITS, SECOND_DIGITS, to_units
 from common.billing import Calendar, add_months
 from common.errors import FallowError
-from common.times import HOUR_MS, floor_to
+from common.times import HOUR_MS, LATEST_MS, floor_to
 from schemas.events.invoices import BillPiece
 from schemas.events.ledger import (
     Adjustment,
@@ -26,6 +26,7 @@ from schemas.events.ledger import (
     Statement,
     digest_of,
 )
+from schemas.events.remarks import NodeRemark
 from sinks.ledger import tables
 from sinks.ledger.amounts import Sums, instant_ms
 from sinks.ledger.months import Months
@@ -94,6 +95,9 @@ class _Batch:
             case NodeLabels():
                 labels = msgspec.json.encode(record.labels, order="sorted").decode()
                 self._row(tables.node_labels, record, since_ms=instant_ms(record.since), labels=labels)
+            case NodeRemark():
+                until_ms = instant_ms(record.until) if record.until else LATEST_MS
+                self._row(tables.node_remarks, record, since_ms=instant_ms(record.since), until_ms=until_ms)
             case Ending():
                 known_ms = instant_ms(event.time)
                 month = self._months.of_ending(

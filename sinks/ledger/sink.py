@@ -13,7 +13,7 @@ from common.bus import Bus, Position, Stored
 from common.errors import FallowError
 from common.times import SECOND_MS
 from connectors.bus.reader import read_topic
-from schemas.events.ledger import CLOSE_KEY_PREFIX, LedgerEvent
+from schemas.events.ledger import CLOSE_KEY_PREFIX, LedgerEvent, LedgerRemark
 from schemas.records.dead_letters import DeadLetter
 from schemas.topics import Topics
 from sinks.ledger.booking import book
@@ -131,6 +131,9 @@ def _book_all(
         tell_newcomers(connection, ledger.calendar, events)
         if position and not refused:
             _save_position(connection, topic, position)
+    for remark in (each.data for each in events if isinstance(each, LedgerRemark) and not each.data.until):
+        # A node that has just joined is a guess until its exporter starts.
+        log.log(logging.INFO if remark.kind == "guessed_count" else logging.WARNING, "%s", remark.summary)
     refused.sort(key=lambda pair: pair[0].offset)
     return [DeadLetter.of(f"{topic}/0", message.offset, why, message.value) for message, why in refused]
 

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from common.times import parse_time
 from schemas.events.idle import IdleClosed, IdleEvent
@@ -34,7 +33,7 @@ from schemas.records.objects import (
     key_of,
 )
 from schemas.records.scheduling import FabricTest
-from streams.cluster.recount import recounted
+from streams.cluster.recount import reported
 from streams.cluster.registers import Register
 
 # By the tag of a record's type, the field of the cluster that holds it.
@@ -130,7 +129,11 @@ class Cluster(Struct, dict=True):
             case NodeReport():
                 return self._take_report(record)
             case Named():
-                after = self._as_reported(record) if isinstance(record, NodeInfo) else record
+                after = (
+                    reported(record, self.node_reports.get(record.name))
+                    if isinstance(record, NodeInfo)
+                    else record
+                )
                 things, key = self._things(record.tag()), record.key
                 before, things[key] = things.get(key), after
                 if before and before.uid != record.uid:
@@ -150,17 +153,10 @@ class Cluster(Struct, dict=True):
         self.node_reports[name := report.node] = report
         if report.is_empty:
             del self.node_reports[name]
-        if not (before := self.hosts.get(name)) or (after := self._as_reported(before)) == before:
+        if not (before := self.hosts.get(name)) or (after := reported(before, report)) == before:
             return []
         self.hosts[name] = after
         return [Transition(before, after, report)]
-
-    def _as_reported(self, host: NodeInfo) -> NodeInfo:
-        report = self.node_reports.get(host.name)
-        if report is None or report.uid != host.uid:
-            return replace(host, unrequested=(), faults={}) if host.unrequested or host.faults else host
-        host = recounted(host, report.count) if report.count and host.cards else host
-        return replace(host, unrequested=report.unrequested, faults=report.faults)
 
     def workload_of(self, pod: BoundPod | PendingPod) -> Workload | None:
         return self.workloads.get(key_of(pod.namespace, pod.workload)) if pod.workload else None

@@ -15,6 +15,7 @@ from schemas.records.ownership import Owner, Ownership
 from schemas.records.scheduling import UNREADY_TAINTS, is_gpu
 from schemas.records.usage import Consumption, Load, NodeUsage, PodUsage
 from streams.folds.fleet.fold import FleetFold
+from streams.rules.remarks import remarks_on
 
 OTHER = "other"  # the framework of what has none
 _BUSIEST_FIRST: tuple[State, ...] = ("busy", "unmeasured", "idle", "standby")
@@ -112,6 +113,8 @@ def _row(host: NodeInfo, usage: NodeUsage, used: Consumption | None) -> NodeRow:
         cpu_percent=percent(used.cpu_millicores, millicores) if used else None,
         memory_bytes=memory_bytes,
         memory_percent=percent(used.memory_bytes, memory_bytes) if used else None,
+        layer=host.layer or None,
+        remarks=remarks_on(host),
     )
 
 

@@ -20,6 +20,7 @@ from fallow.dashboard.responses.overview import (
 from schemas.records.usage import Load
 from sinks.view.trend import Steps, TrendSpan
 from sinks.view.view import ReadModel
+from streams.rules.remarks import notes_of
 
 
 def overview(picture: MinuteSnapshot, view: ReadModel, range_: Range, freshness: Freshness) -> Overview:
@@ -46,6 +47,7 @@ def overview(picture: MinuteSnapshot, view: ReadModel, range_: Range, freshness:
             ),
             key=lambda row: (-row.total_cards, row.gpu_model),
         ),
+        notes=notes_of((site.row.name, each) for site in sites for each in site.row.remarks),
     )
 
 

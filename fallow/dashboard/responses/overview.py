@@ -16,6 +16,7 @@ from fallow.dashboard.responses.common import (
     Range,
     Text,
 )
+from schemas.events.remarks import Remark
 
 # `allocated` has no free card, and `free` has some. `unavailable` is cordoned or not ready.
 NodeStatus = Literal["allocated", "free", "unavailable", "no_gpus"]
@@ -163,6 +164,7 @@ class Overview(Struct):
     chart: FleetChart
     free_nodes: list[FreeNodes]  # of all models together
     models: list[GpuModel]
+    notes: list[str]  # on counts that are guesses, unknown accelerators, unrequested work and faults
 
 
 class NodeRow(Struct):
@@ -180,6 +182,8 @@ class NodeRow(Struct):
     cpu_percent: float | None
     memory_bytes: int
     memory_percent: float | None
+    layer: str | None  # the sharing layer that hands out its cards
+    remarks: list[Remark]
 
 
 class Reclaimed(Struct):

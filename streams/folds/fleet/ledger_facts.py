@@ -1,8 +1,8 @@
-"""What the ledger is told besides its statements: how GPU pods ended, and how GPU nodes are labelled."""
+"""What the ledger is told besides its statements: how GPU pods ended, and the nodes' labels and remarks."""
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from common.ids import derive_id
 from common.times import format_time
@@ -11,6 +11,7 @@ from schemas.events.ledger import Ending, LedgerEnding, LedgerEvent, LedgerNode,
 from schemas.records.objects import BoundPod, FleetRules, NodeInfo, Removed
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster, Transition
+from streams.folds.fleet.node_remarks import NodeRemarks
 
 _HOW: dict[PodOutcome, str] = {
     "succeeded": "succeeded",
@@ -28,6 +29,7 @@ class LedgerFacts(Struct):
 
     labels: Register[str] = {}  # a digest of those last told, by node UID
     attempts: Register[int] = {}  # the latest of each GPU pod, by UID
+    remarks: NodeRemarks = field(default_factory=NodeRemarks)
 
     def follow(self, transitions: Sequence[Transition], cluster: Cluster, end_ms: int) -> list[LedgerEvent]:
         """Takes one minute's transitions, which `cluster` has been through."""
@@ -50,7 +52,7 @@ class LedgerFacts(Struct):
                 is_news = thing.uid not in arrived or happened_ms > rules.time_ms
                 if (ending := self._ending(thing, transition, cluster)) and is_news:
                     events.append(_ending_event(thing, *ending, rules.cluster, end_ms))
-        return [*relabelled.values(), *events]
+        return [*relabelled.values(), *self.remarks.follow(transitions, rules.cluster, end_ms), *events]
 
     def _relabel(
         self, host: NodeInfo, transition: Transition, rules: FleetRules, end_ms: int

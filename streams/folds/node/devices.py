@@ -146,6 +146,10 @@ def still_shown(devices: dict[str, Device], start_ms: int, rules: Rules) -> dict
     return {key: each for key, each in devices.items() if each.read_ms + rules.max_sample_gap_ms > start_ms}
 
 
+def faults_of(devices: dict[str, Device]) -> dict[str, str]:
+    return {key: "; ".join(devices[key].faults) for key in sorted(devices) if devices[key].faults}
+
+
 def _by_device(scrapes: list[Scrape]) -> dict[str, dict[int, Reading]]:
     arrived: dict[str, dict[int, Reading]] = {}
     for scrape in scrapes:

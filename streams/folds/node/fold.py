@@ -123,11 +123,7 @@ class NodeFold(Struct):
         """Of the nodes whose minute looks steady."""
         steady = []
         for name, scrapes in () if minute.concerns_all else minute.scrapes.items():
-            if (
-                name not in minute.changes
-                and (state := self.nodes.get(name))
-                and not state.unrequested_until_ms
-            ):
+            if name not in minute.changes and (state := self.nodes.get(name)):
                 scrapes.sort(key=_TIME_MS)
                 state.steady_node = state.steady_node or steady_node_of(
                     state.occupancy, state.devices, scrapes[0], minute.start_ms, rules

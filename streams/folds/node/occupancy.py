@@ -155,6 +155,11 @@ class Occupancy(Struct):
             )
         return tracks
 
+    def last_left_ms(self, now_ms: int) -> int:
+        """When a pod last ended, or 0."""
+        ends_ms = (each.end_ms or 0 for each in self.holdings.values() if not each.lasts_past(now_ms))
+        return max([*self.departed_ms.values(), *ends_ms], default=0)
+
     def next_end_ms(self) -> int:
         """When a pod or the node will end with no further record, or LATEST_MS."""
         return min((life.end_ms or LATEST_MS for life, _ in self._lives()), default=LATEST_MS)

@@ -1,12 +1,13 @@
 """One node's state, and a minute of it sample by sample: from spans to tracks, books and findings."""
 
+from collections.abc import Collection
+
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from common.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to
 from schemas.records.fleet import FindingRecord, FleetRecord, NodeReport
 from schemas.records.lifecycle import Rules
-from schemas.records.samples import Scrape, card_of
+from schemas.records.samples import Scrape
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Attribution, Track
 from streams.folds.node.devices import Device, LastScrape, measure, still_shown
@@ -14,6 +15,7 @@ from streams.folds.node.fast.steady_node import SteadyNode
 from streams.folds.node.minute_summary import MinuteSummary, Span, summarise
 from streams.folds.node.occupancy import NodeChange, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
+from streams.folds.node.reporter import Reporter
 from streams.folds.node.shared_devices import sharers_of
 from streams.folds.node.usage import UsageMeter, UsageWeights
 from streams.rules.work import WORKED
@@ -25,10 +27,7 @@ class NodeState(Struct, dict=True):
     books: Books | None = None
     asleep_since_ms: int = 0
     tally_repeats: bool = field(name="is_steady", default=False)  # each hour, until the node wakes
-    unrequested_until_ms: dict[
-        str, int
-    ] = {}  # by device; for a window after its last work, which may be in bursts
-    reported: NodeReport | None = None  # the last one, with no time set, unless it was empty
+    reporter: Reporter = field(default_factory=Reporter)
 
     def __post_init__(self) -> None:
         self.steady_node: SteadyNode | None = None  # not a field, so not in a checkpoint
@@ -82,41 +81,21 @@ class NodeState(Struct, dict=True):
             if meter and stretch.end_ms == end_ms:
                 weights = UsageWeights(stretch, books, tracks, {key: self.devices[key] for key in spans})
                 meter.read(weights, _summaries(spans, weights.tracks))
-        was_guess = was_guess or any(each.node.is_guess for each in stretches)
-        if was_guess and self.books and stretches and not stretches[-1].node.is_guess:
+        if not (stretches and self.books):
+            return tracks
+        if (was_guess or any(each.node.is_guess for each in stretches)) and not stretches[-1].node.is_guess:
             self.books = self.books.restated(stretches[-1].node)
-        self._note_unrequested(unrequested.unclaimed(spans, stretches, tracks), spans, end_ms, rules)
+        left = unrequested.unclaimed(spans, stretches, tracks)
+        self.reporter.note_work(left, spans, self.occupancy.last_left_ms(end_ms), end_ms, rules)
         return tracks
 
     def report(self, name: str, start_ms: int, rules: Rules) -> list[NodeReport]:
-        """If the minute has changed what there is to say."""
-        report = NodeReport(time_ms=0, node=name, uid="")
-        if machine := self.occupancy.machine:
-            shown = still_shown(self.devices, start_ms, rules)
-            report.uid, report.count = machine.node.uid, machine.count
-            report.unrequested = tuple(sorted(self.unrequested_until_ms))
-            # A card that has fallen off the bus is no longer shown, and its last fault says why.
-            if (
-                self.reported
-                and self.reported.uid == report.uid
-                and len(set(map(card_of, shown))) < machine.node.cards
-            ):
-                report.faults = {key: text for key, text in self.reported.faults.items() if key not in shown}
-            report.faults |= {key: "; ".join(shown[key].faults) for key in sorted(shown) if shown[key].faults}
-        earlier, self.reported = self.reported, None if report.is_empty else report
-        return [] if self.reported == earlier else [replace(report, time_ms=start_ms)]
+        shown = still_shown(self.devices, start_ms, rules)
+        return self.reporter.report(name, self.occupancy.machine, shown, start_ms)
 
-    def _note_unrequested(
-        self, left: unrequested.Unclaimed, spans: dict[str, list[Span]], end_ms: int, rules: Rules
-    ) -> None:
-        since_ms = max(self.occupancy.departed_ms.values(), default=0) + rules.max_sample_gap_ms
-        noted = self.unrequested_until_ms
-        noted = {
-            key: ms for key, ms in noted.items() if end_ms < ms and (key in left.devices or key not in spans)
-        }
-        until_ms = end_ms + rules.window_minutes * MINUTE_MS
-        self.unrequested_until_ms = noted | dict.fromkeys(
-            unrequested.working(left, spans, since_ms), until_ms
+    def carries_on(self, devices: Collection[str], start_ms: int, end_ms: int, rules: Rules) -> bool:
+        return self.reporter.carries_on(
+            devices, self.occupancy.last_left_ms(start_ms), start_ms, end_ms, rules
         )
 
     def meter_asleep(self, meter: UsageMeter, start_ms: int, rules: Rules) -> None:
@@ -127,7 +106,7 @@ class NodeState(Struct, dict=True):
     def due_ms(self, rules: Rules) -> int:
         """With no device, no window fills and no finding opens. It has only to end things, and to tally."""
         from_ms = self.asleep_since_ms
-        if self.sensed or self.unrequested_until_ms:
+        if self.sensed or self.reporter.unrequested_until_ms:
             return from_ms
         due_ms = self.occupancy.next_ending_minute_ms()
         if not self.tally_repeats and (self.books or self.occupancy.machine):

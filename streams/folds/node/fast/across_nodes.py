@@ -58,8 +58,13 @@ def _fold(
     numbers, limits_watts, is_unclaimed = np.concatenate([each.steady_node.cards for each in nodes]).T
     is_believed = ~_are_contradicted(summaries, np.repeat(firsts, counts) + numbers, limits_watts, rules)
     is_fit = np.logical_and.reduceat(has_same_signals & is_believed, firsts)
-    unrequested = np.add.reduceat(is_unclaimed * (summaries.marks & WORKED > 0), firsts)
-    is_fit &= unrequested <= [each.steady_node.allowance for each in nodes]
+    works = is_unclaimed * (summaries.marks & WORKED > 0)
+    is_unexplained = np.add.reduceat(works, firsts) > [each.steady_node.allowance for each in nodes]
+    was_unexplained = [bool(each.state.reporter.unrequested_until_ms) for each in nodes]
+    for number in np.flatnonzero(is_fit & (is_unexplained | was_unexplained)):
+        _, state, steady_node, _ = nodes[number]
+        found = list(compress(steady_node.keys, works[firsts[number] :])) if is_unexplained[number] else []
+        is_fit[number] = state.carries_on(found, start_ms, start_ms + MINUTE_MS, rules)
 
     nodes = list(compress(nodes, is_fit))
     firsts, is_moving = firsts[is_fit], is_moving[is_fit]

@@ -84,7 +84,7 @@ class _RunTrack(Track):
 
 
 def _is_simple(state: NodeState, plain: dict[str, DeviceColumn], run: slice) -> bool:
-    if plain.keys() != state.devices.keys() or state.unrequested_until_ms:
+    if plain.keys() != state.devices.keys():
         return False
     for key, device in state.devices.items():
         ((_, last),) = plain[key].column.readings([int(plain[key].firsts[run.start]) - 1])
@@ -109,7 +109,10 @@ def _fold_run(
         return None
     stretch, tracks = settled
     left = unrequested.unclaimed(plain, [stretch], tracks)
-    if np.any(sum(plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices) > left.allowance):
+    worked = {key: plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices}
+    is_unexplained = sum(worked.values()) > left.allowance
+    found = {key: own for key in worked if (own := worked[key] & is_unexplained).any()}
+    if not (all(own.all() for own in found.values()) and state.carries_on(found, start_ms, end_ms, rules)):
         return None
 
     def counted(track: Track) -> Track:

@@ -42,7 +42,7 @@ class SteadyNode:
         self._stretch, self._tracks = settled
         self._until_ms = steady_until_ms(occupancy, self._stretch.start_ms)
         self._rules = rules
-        self.labels, self.device_count = labels, len(keys)
+        self.labels, self.keys, self.device_count = labels, keys, len(keys)
         self._numbers = {key: number for number, key in enumerate(keys)}
         self._kinds = {
             key: Device(each.is_instance, each.slices, partitions=each.partitions, faults=each.faults)
