@@ -11,6 +11,7 @@ from fallow.cli import app
 from fallow.options import parse_selector
 from schemas.records.scheduling import selects
 from tests.connectors.kubernetes.dra import objects as dra
+from tests.support import stacks
 from tests.support.command import fallow, write_config
 from tests.support.objects import GPU, node, pod
 from tests.support.scene import at
@@ -187,3 +188,23 @@ def test_real_captures_of_mig_and_dra(scene, test_data):
         *[("Ready", "GRID-A100-10C", "single", {}, ["dra"], 1, 1, 0, 1, 0)] * 2,
         ("Ready", A100, "mixed", {"1g.5gb": 3, "2g.10gb": 1}, [], 1, 1, 0, 5 / 7, 2 / 7),
     ]
+
+
+def test_fractions_and_counts_that_only_the_exporter_gives(scene):
+    scene.add(stacks.layered_node("hami", 2))
+    scene.add(stacks.layered_pod("ml/quarter", "hami", [1], 10_000))
+    scene.node("kai")
+    scene.add(stacks.reservation("kai", 0)[1])
+    scene.add(stacks.sharer("ml/half", "kai", [0], {"gpu-fraction": "0.5"}))
+    for name in "sliced", "silent":
+        scene.node(name, labels=stacks.UNDISCOVERED, resources={GPU: 4})
+    scene.gpu("sliced", 0, None, 0, end=3)
+    scene.write()
+    answer = json.loads(nodes(scene.recording, "-o", "json").stdout)
+    assert {row["name"]: (row["sharing"], row["gpus"], row["held_gpus"]) for row in answer["nodes"]} == {
+        "hami": (["HAMi"], 2, 0.25),
+        "kai": (["KAI or Run:ai"], 1, 0.5),
+        "silent": ([], 4, 0),
+        "sliced": (["time-slicing"], 1, 0),
+    }
+    assert [note.partition(": ")[2] for note in answer["notes"]] == ["4 cards on silent."]

@@ -40,6 +40,18 @@ def held_card(cluster):
     cluster.create(old_pod(POD, "n1"))
 
 
+def test_counts_that_are_guesses_and_unknown_accelerators_are_named(scrape, cluster):
+    undiscovered = {f"{GPU}.count": None, f"{GPU}.product": None}
+    for name, resource in ("n1", GPU), ("silent", GPU), ("tpu", "google.com/tpu"):
+        cluster.create(objects.node(name, labels=undiscovered, resources={resource: 4}))
+    checks = scrape(card_lines())
+    assert (checks["dcgm.cards"].status, checks["dcgm.cards"].subjects) == ("warning", ["silent"])
+    assert checks["nodes.accelerators"].subjects == ["tpu"]
+    assert yaml.safe_load(checks["nodes.accelerators"].paste) == {
+        "kubernetes": {"gpu_resources": ["google.com/tpu"]}
+    }
+
+
 @pytest.mark.usefixtures("held_card")
 class TestOneCard:
     def test_all_is_well(self, scrape):

@@ -223,3 +223,10 @@ async def test_a_change_while_it_is_checked_only_puts_the_action_off(bench, monk
     meanwhile(monkeypatch, lambda: bench.annotate(web, {"note": "unrelated"}))
     assert await bench.turn() == ["applied: stopped"]
     assert bench.ahead_ms, "the first turn must have backed off"
+
+
+async def test_a_reservation_pod_is_never_touched(bench):
+    reserving = {"run.ai/reserve_for_gpu_index": "GPU-1"}
+    bench.annotate(holder := bench.pod("reservation"), reserving)
+    await bench.plan(holder, [holder])
+    assert await bench.turn() == ["refused: system"]
