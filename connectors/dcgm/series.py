@@ -8,7 +8,6 @@ from msgspec import Struct, structs
 from common.words import printable
 from connectors.dcgm.power import power_limit_watts
 from connectors.dcgm.vendors import VENDORS
-from connectors.dcgm.vendors.nvidia import card_uuid as card_uuid
 from connectors.dcgm.vendors.vendor import CardField, Device, Fault, Field, Labels, Vendor
 from schemas.records.samples import Holder, Reading, Values
 

@@ -28,7 +28,7 @@ class SampledDevice(NamedTuple):
 
     @property
     def is_blind(self) -> bool:
-        return not sees_compute(self.values, is_instance=self.reading.is_mig)
+        return not sees_compute(self.values, is_mig=self.reading.is_mig)
 
     def metric_of(self, signal: Signal) -> str | None:
         return self.vendor.metric_of(signal, is_partition=bool(self.reading.partitions))

@@ -35,17 +35,17 @@ def activity_of(values: Values) -> float:
     )
 
 
-def compute_signals(*, is_instance: bool) -> tuple[Signal, ...]:
+def compute_signals(*, is_mig: bool) -> tuple[Signal, ...]:
     """Those whose low values can prove idleness.
 
     Quiet video engines say nothing about compute, and some exporters print a GPU utilisation
     of 0 for every MIG instance.
     """
-    return ("graphics", "sm") if is_instance else ("graphics", "sm", "gpu")
+    return ("graphics", "sm") if is_mig else ("graphics", "sm", "gpu")
 
 
-def sees_compute(values: Values, *, is_instance: bool) -> bool:
-    return not values.keys().isdisjoint(compute_signals(is_instance=is_instance))
+def sees_compute(values: Values, *, is_mig: bool) -> bool:
+    return not values.keys().isdisjoint(compute_signals(is_mig=is_mig))
 
 
 def device_key(uuid: str, instance: str) -> str:

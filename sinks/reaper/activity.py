@@ -137,7 +137,7 @@ def _is_measured(readings: list[tuple[int, Reading]], start_ms: int, end_ms: int
                 pulse, flat_since_ms, frozen_ms = pulse_of(signals), time_ms, time_ms + gap_ms
             else:
                 frozen_ms = flat_since_ms + min(gap_ms, FROZEN_AFTER_MS)
-        if sees_compute(values, is_instance=reading.is_mig):
+        if sees_compute(values, is_mig=reading.is_mig):
             times_ms.append(time_ms)
     # While a card's pulse is flat, the exporter repeats an old reading.
     if not times_ms or frozen_ms < end_ms:

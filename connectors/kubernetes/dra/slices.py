@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from common.recent_ids import RecentIds
-from connectors.dcgm.series import card_uuid
+from connectors.dcgm.vendors.nvidia import card_uuid
 from connectors.kubernetes.dra.objects import DRIVER, WHOLE_CARD, DeviceDetails, Slice, mig_resource
 from connectors.kubernetes.objects import Observation
 from schemas.records.lifecycle import Pool

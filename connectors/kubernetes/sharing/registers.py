@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from connectors.dcgm.series import card_uuid
+from connectors.dcgm.vendors.nvidia import card_uuid
 from connectors.kubernetes.objects import NodeObject, PodObject
 from connectors.kubernetes.requests import effective_requests, gpu_units
 

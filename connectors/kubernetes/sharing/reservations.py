@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from connectors.dcgm.series import card_uuid
+from connectors.dcgm.vendors.nvidia import card_uuid
 from connectors.kubernetes.objects import PodObject
 
 LAYER = "KAI or Run:ai"

@@ -17,6 +17,7 @@ from schemas.records.samples import (
     Scrape,
     Values,
     activity_of,
+    one_for_each_device,
     sees_compute,
 )
 from streams.folds.node.minute_summary import Span, summarise
@@ -39,6 +40,10 @@ class Device(Struct, array_like=True):
     limit_watts: int = 0
     partitions: int = 0
     faults: tuple[str, ...] = ()
+
+    @property
+    def is_mig(self) -> bool:
+        return self.is_instance and not self.partitions
 
     def take(self, time_ms: int, reading: Reading) -> None:
         signals = reading.values.keys()
@@ -89,7 +94,7 @@ class Device(Struct, array_like=True):
             for _, newer in self.standing[1:]:
                 values = values | newer
             activity = activity_of(values)
-            if activity >= rules.threshold or sees_compute(values, is_instance=self.is_instance):
+            if activity >= rules.threshold or sees_compute(values, is_mig=self.is_mig):
                 marks = marks_of(filled(values))
                 spans.append(Span(start_ms, until_ms, activity, marks, values, self.holders, self.read_ms))
             start_ms = until_ms
@@ -151,10 +156,11 @@ def faults_of(devices: dict[str, Device]) -> dict[str, str]:
 
 
 def _by_device(scrapes: list[Scrape]) -> dict[str, dict[int, Reading]]:
-    arrived: dict[str, dict[int, Reading]] = {}
+    instants: dict[int, list[Reading]] = {}
     for scrape in scrapes:
-        for reading in scrape.readings():
-            first = arrived.setdefault(reading.device, {}).setdefault(scrape.time_ms, reading)
-            if first is not reading:
-                first.merge(reading)
+        instants.setdefault(scrape.time_ms, []).extend(scrape.readings())
+    arrived: dict[str, dict[int, Reading]] = {}
+    for time_ms, readings in instants.items():
+        for reading in one_for_each_device(readings):
+            arrived.setdefault(reading.device, {})[time_ms] = reading
     return arrived

@@ -79,7 +79,8 @@ class DeviceColumn:
         column, gap_ms = self.column, rules.max_sample_gap_ms
         times_ms, has = column.times_ms, column.values >= 0
         next_ms = np.append(times_ms[1:], edges_ms[-1])
-        compute = compute_signals(is_instance=bool(column.instance))
+        is_mig = bool(column.instance) and not all(each.partitions for each in column.labels)
+        compute = compute_signals(is_mig=is_mig)
         sees = np.any([column.signal(each) >= 0 for each in compute], axis=0)
         moved_ms = np.where(self._moved > 0, times_ms[self._moved], 0)
         may_freeze = (self._pulses >= 0) & (next_ms > moved_ms + FROZEN_AFTER_MS)

@@ -160,7 +160,7 @@ def steady_node_of(
         if not (
             device.read_ms == read_ms
             and device.has_labels(own)
-            and sees_compute(values, is_instance=device.is_instance)
+            and sees_compute(values, is_mig=device.is_mig)
             and device.has_pulse_of(values)
         ):
             return None
