@@ -209,9 +209,8 @@ class Judge:
         may_go = {judged.host.name for judged in (*candidates, *movable)}
         staying = [judged for judged in self._nodes if judged.host.name not in may_go]
         staying.sort(key=self._due_ms)
-        if not all(
-            judged.group for judged in movable
-        ):  # Karpenter fills nodes that nothing is about to remove
+        # Karpenter would fill a spare node of a group, unless an autoscaler is about to remove that.
+        if not all(judged.group for judged in movable):
             staying += [each for each in candidates if each.group and not each.group.unneeded_ms]
         destinations = {each.host.name: each for each in [*staying, *reversed(movable)] if _takes_pods(each)}
         repacking = Repacking(self._cluster.view(CapacityCache).capacity(), destinations)

@@ -55,5 +55,5 @@ async def test_a_recording_tells_of_gangs_what_the_live_cluster_did(cluster, gan
 
     assert fallow("replay", recording, "--out", tmp_path / "out", cwd=tmp_path).returncode == 0
     lines = (tmp_path / "out" / "events.jsonl").read_text().splitlines()
-    jobs = [json.loads(line)["data"] for line in lines]
+    jobs = [each["data"] for each in map(json.loads, lines) if ".stranded." in each["type"]]
     assert {job["name"]: (job["level"], job["quota_blocked"], job["priority"]) for job in jobs} == expected
