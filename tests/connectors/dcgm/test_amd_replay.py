@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.fallow.offline.stores import audit, stored
 from tests.support.amd import MODES, device_labels, device_series, line
 from tests.support.objects import GPU
 from tests.support.scene import Scene, ms
@@ -13,8 +14,8 @@ LABELS = {f"{GPU}.count": None, f"{GPU}.product": None, "amd.com/gpu.product-nam
 PODS = {0: ("ml/notebook", 0), 1: ("ml/train", 96)}  # on the node's first devices
 
 
-def replayed(folder, mode, resource="amd.com/gpu", frozen_from=MINUTES, by_metric=False, **options):
-    """Two cards, as lines of text or as one answer of Prometheus for each metric."""
+def two_cards(folder, mode, resource="amd.com/gpu", frozen_from=MINUTES, by_metric=False, **options):
+    """As lines of text or as one answer of Prometheus for each metric."""
     scene, each = Scene(folder), MODES[mode]
     scene.node("n1", labels=LABELS, resources={resource: 2 * each})
     for name, _ in PODS.values():
@@ -42,7 +43,11 @@ def replayed(folder, mode, resource="amd.com/gpu", frozen_from=MINUTES, by_metri
             scene.lines += [
                 line(name, dict(own), v, at) for own, values in series.items() for at, v in values
             ]
-    return scene.replay(MINUTES)
+    return scene
+
+
+def replayed(*args, **options):
+    return two_cards(*args, **options).replay(MINUTES)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +82,13 @@ def test_a_quiet_card_at_a_high_power_is_not_believed(tmp_path):
 
 def test_a_busy_partition_explains_its_cards_power(tmp_path):
     assert replayed(tmp_path, "dpx", watts=600).minutes(pod="notebook") == {"idle": MINUTES / 2}
+
+
+def test_an_audit_with_no_node_labels_finds_the_same(tmp_path, start_prometheus):
+    scene = two_cards(tmp_path, "qpx", frozen_from=9, healthy=0)
+    audited = audit(scene, start_prometheus(stored(scene, MINUTES, labels=False)).url, MINUTES)
+    assert audited.minutes(pod="notebook") == {"idle": 3, "unmeasured": 0.5}
+    assert audited.minutes() == scene.replay(MINUTES).minutes()
+    assert audited.story() == [(10, "notebook", "opened idle"), (13, "notebook", "closed idle: unmeasured")]
+    assert "failed health check" in json.dumps(audited.told("idle.opened"))
+    assert "DCGM_" not in audited.printed
