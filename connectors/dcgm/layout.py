@@ -21,6 +21,7 @@ from connectors.dcgm.fields import FAULTS
 from connectors.dcgm.limits import ScrapeError
 from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
+from connectors.dcgm.unread import kind_of
 from connectors.dcgm.vendors.vendor import Field
 from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values, one_for_each_device
 
@@ -31,6 +32,7 @@ class _Shape(Struct, frozen=True, weakref=True):
     starts: tuple[bytes, ...]  # how each line must begin
     used: tuple[int, ...]  # the lines whose values are read, series by series
     watched: tuple[int, ...]  # the lines that may tell of a fault, which must stay the same, value and all
+    unread: tuple[str, ...]  # the metrics that seem to be another accelerator's
     fields: tuple[Field, ...]  # of the used lines
     full_scales: tuple[float, ...]
     highests: tuple[float, ...]
@@ -81,6 +83,8 @@ class ExporterParser:
         lines = _lines_of(body)
         if self._layout and (raws := _raws_by(self._layout, lines)):
             _add(self._layout, raws, samples)
+            for name in self._layout.shape.unread:
+                samples.pass_over(name)
             return
         if body.startswith(b"\x1f\x8b"):
             raise ScrapeError("malformed", "the answer is compressed, which was not asked for")
@@ -207,6 +211,7 @@ def _learn(
         starts=tuple(starts),
         used=tuple(used),
         watched=tuple(watched),
+        unread=tuple(filter(kind_of, (start[:-1].decode() for start in dict.fromkeys(starts)))),
         fields=tuple(used.values()),
         full_scales=tuple(field.full_scale for field in used.values()),
         highests=tuple(field.highest for field in used.values()),
