@@ -22,7 +22,7 @@ from tests.support.scene import Scene
 # These act or write files. What they print is a receipt.
 NOT_LISTINGS = {
     *("demo", "audit", "replay", "record", "run", "simulate", "snooze", "restore", "pause", "resume"),
-    *("ledger export", "ledger import", "ledger rebuild"),
+    *("ledger export", "ledger import", "ledger rebuild", "ledger undo"),
 }
 DRY = "--month 2026-09 --reason test --dry-run"
 # With their arguments, and words that the answer must hold.
@@ -44,6 +44,7 @@ LISTINGS = {
     "ledger reprice": (DRY, "corrected_node_hours"),
     "ledger reattribute": (f"{DRY} --team vision --to-team speech", "2026-09"),
     "ledger reconcile": (f"bill.csv {DRY}", "USD"),
+    "ledger charge": (f"--amount -5 {DRY}", "USD"),
     "ledger close": ("2026-09 --retired lab --accept gaps", "2026-09"),
     "ledger history": ("", "moved"),
     "fabric import": ("nccl.txt", "all_reduce"),
