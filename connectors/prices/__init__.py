@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from connectors.prices.aws import aws_instances
 from connectors.prices.book import PriceBook
 from connectors.prices.card import read_card
 from connectors.prices.labels import INSTANCE_TYPE_LABELS
 from schemas.records.prices import Price
 from schemas.settings.config import Settings
 
-__all__ = ["INSTANCE_TYPE_LABELS", "aws_instances", "price_book", "price_changes_ms", "price_of"]
+__all__ = ["INSTANCE_TYPE_LABELS", "price_book", "price_changes_ms", "price_of"]
 
 
 def price_of(labels: Mapping[str, str], cards: int, time_ms: int, settings: Settings) -> Price | None:

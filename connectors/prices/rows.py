@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from decimal import Decimal
 from typing import NamedTuple
 
+from connectors.clouds.instance_types import known_instance_type
 from connectors.files.sheet import NO_SAVED_VALUE, NOT_UTF_8, TOTALS, Number, Row, Sheet
-from connectors.prices.aws import aws_instances
 from connectors.prices.columns import LABEL, PRICE, is_label, is_remark, is_specification
 from connectors.prices.currencies import SHARED_SIGNS, unknown_currency
 from connectors.prices.notation import Dates, Numbers, split_figure
@@ -279,7 +279,7 @@ def _the_one(row: Row, quotes: list[_Quote]) -> _Quote:
             f"{quotes[0].cell} is for a {quotes[0].period}. Give the price for an hour"
             + (", as months differ in length: clouds divide by 730" if quotes[0].period == "month" else "")
         )
-    first, listed = hourly[0], aws_instances().get(row.text("instance type").lower())
+    first, listed = hourly[0], known_instance_type(row.text("instance type"))
     cards = (
         int(row.text("gpus"))
         if re.fullmatch("[0-9]{1,4}", row.text("gpus"))
