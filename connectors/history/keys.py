@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 
 from connectors.kubernetes.cluster_autoscaler import SAFE_TO_EVICT, SCALE_DOWN_DISABLED
@@ -59,9 +59,11 @@ _OF_A_GROUP = "runai_gpu_group_"  # KAI gives a pod one label for each of its ca
 
 
 class Keys:
-    def __init__(self, more: Iterable[str]) -> None:
+    def __init__(self, more: Iterable[str], gpu_resources: Collection[str] = ()) -> None:
+        """`more` are keys, and `gpu_resources` the config's."""
+        self._gpu_resources = gpu_resources
         self._by_sanitised: dict[str, list[str]] = defaultdict(list)
-        for key in sorted({*_READ, *more}):
+        for key in sorted({*_READ, *more, *gpu_resources}):
             self._by_sanitised[sanitised(key)].append(key)
         self.resource = cache(self._resource)
 
@@ -71,7 +73,7 @@ class Keys:
         return {key: text for name, text in found.items() for key in self._originals(name)}
 
     def is_gpu(self, resource: str) -> bool:
-        return is_gpu(self.resource(resource))
+        return is_gpu(name := self.resource(resource)) or name in self._gpu_resources
 
     def _resource(self, name: str) -> str:
         return self._by_sanitised.get(sanitised(name), [resource_name(name)])[0]

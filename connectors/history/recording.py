@@ -64,7 +64,7 @@ async def write_history(
     wanted = [*matched, *settings.team_labels, *settings.cost_centre_labels, *settings.workload_labels]
     wanted += settings.levels()
     minutes = Period(floor_to(period.start_ms, MINUTE_MS), ceil_to(period.end_ms, MINUTE_MS))
-    columns, present, keys = folder / "samples.db", Present(), Keys(wanted)
+    columns, present, keys = folder / "samples.db", Present(), Keys(wanted, settings.kubernetes.gpu_resources)
     async with connect(settings.dcgm, sources.prometheus) as client:
         changes, samples = Changes(client, sources.prometheus.match, minutes), SampleReader(client, settings)
         state = KubeState(changes, keys)
@@ -87,7 +87,7 @@ async def write_history(
         unread = unread_notes(await client.unread(changes.period))
     implied.add_facts()
     context = Context(
-        Keys([*wanted, *present.label_keys()]),
+        Keys([*wanted, *present.label_keys()], settings.kubernetes.gpu_resources),
         SYSTEM_PRIORITIES | present.priorities,
         has_tolerations=POD.metric_name(TOLERATIONS.name) in state.found,
     )

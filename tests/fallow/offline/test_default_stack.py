@@ -18,7 +18,7 @@ from tests.support.victoria_metrics import flush, run_victoria_metrics
 
 HOURS, MINUTES = 3, 60
 STORES = ["Prometheus", "VictoriaMetrics"]
-T4 = "Tesla T4"
+T4, OWN_NAME = "Tesla T4", "example.com/fast.Card"
 GROUP = "gce://lab/us-central1-a/gke-lab-spot-0a1b2c3d"
 
 
@@ -58,7 +58,9 @@ def machines():
     for kind, cards, life in ("g4dn.xlarge", 1, (0, ms(20))), ("g4dn.12xlarge", 4, (ms(30), ms(90))):
         node = stack.node("reused", "", {GPU: cards}, *life, address="10.9.0.1", ec2_type=kind)
         held(stack, node, f"ml/on-{cards}")
-    blank = stack.card(stack.node("metal", "", {GPU: 1}), 0, "NVIDIA L40S")
+    metal = stack.node("metal", "", {OWN_NAME: 1})
+    stack.pod("ml/owned", metal, {OWN_NAME: 1})
+    blank = stack.card(metal, 0, "NVIDIA L40S", "ml/owned")
     stack.add("DCGM_FI_DEV_XID_ERRORS", blank, 2**63 - 16)
     spot = stack.node("spot", "aws:///us-east-1a/i-1", {GPU: 1})
     said = {"instance": "10.0.0.7:8080", "node_name": "spot", "resource_type": "cpu", "capacity_type": "spot"}
@@ -176,9 +178,9 @@ def test_what_says_which_machine_a_node_was(audit_of, store):
         {"match": {f"{GPU}.product": "NVIDIA-L40S"}, "gpu_hour": 7},
         {"match": {"node.kubernetes.io/instance-type": "g6.xlarge"}, "purchase": "spot", "node_hour": 5},
     ]
-    result = audit_of("machines", store=store, prices=prices)
+    result = audit_of("machines", store=store, prices=prices, kubernetes={"gpu_resources": [OWN_NAME]})
     assert float(result.cost(node="reused")) == pytest.approx(0.526 / 3 + 3.912 / 2, rel=0.002)
-    assert (result.cost(node="metal"), result.cost(node="spot")) == (7, 5)
+    assert (result.cost(pod="owned"), result.cost(node="spot")) == (7, 5)
     assert "GCP spot list" in result.where(node="costed")[0]["price_name"]
     assert "Xid 79" in next(each["summary"] for each in result.told("idle.opened") if each["pod"] == "broken")
     assert "add --opencost" in result.printed
