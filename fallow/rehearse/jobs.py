@@ -32,6 +32,7 @@ _ALIASES = {
 }
 _OPENB_COLUMNS = {"gpu_milli", "scheduled_time", "deletion_time"}
 _COLUMNS = {"name", "arrival", "duration", "pods", "gpus", "within", "models", *RESOURCE_COLUMNS}
+_TIME_COLUMNS = "arrival", "duration", "scheduled_time", "deletion_time"
 _LEVEL_ALIASES = {"node": HOSTNAME, "model": MODEL}
 
 _NEVER_RAN = "Jobs left out, since the trace never scheduled them and so gives no duration"
@@ -63,7 +64,7 @@ def read_jobs(path: Path, hosts: Sequence[NodeInfo], levels: Sequence[str]) -> J
     reader = _Reader({label for host in hosts for label in host.labels})
     entries = []
     # The openb trace is known to be in seconds.
-    day_counts = [DayCounts(column) for column in ("arrival", "duration") if "gpu_milli" not in sheet.columns]
+    day_counts = [] if "gpu_milli" in sheet.columns else list(map(DayCounts, _TIME_COLUMNS))
     for count, row in enumerate(sheet.rows(), 1):
         if count > MAX_JOBS:
             raise row.error(f"a rehearsal may have {MAX_JOBS:,} jobs")

@@ -11,8 +11,8 @@ from common.times import format_time
 from common.words import printable
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
-from sinks.ledger.amounts import gpu_hours, money, money_text, seconds_text
-from sinks.ledger.report import Report, Row
+from sinks.ledger.amounts import gpu_hours, money_text, seconds_text
+from sinks.ledger.report import Report, Row, in_cents
 
 
 def print_report(report: Report, console: Console) -> None:
@@ -82,18 +82,26 @@ def _table(report: Report, total: Row) -> Table:
     is_spread = set(report.overhead) != {"platform"} and any(each.is_of_holder for each in report.by)
     rows = [row for row in (*report.rows, *report.emptied) if row.currency == total.currency]
     is_adjusted = any(row.figures.adjusted_nanos for row in rows)
+    cents = {
+        name: in_cents({row.names: getattr(row.figures, name) for row in rows})
+        for name in ("idle_nanos", "overhead_nanos", "adjusted_nanos")
+    }
+
+    def part(row: Row, name: str) -> Decimal:
+        """In the same cents as in the statement."""
+        return sum(cents[name].values(), Decimal(0)) if row is total else cents[name][row.names]
 
     def cells(row: Row) -> dict[str, str]:
         figures = row.figures
         shown = {
             "GPU-hours": f"{gpu_hours(figures.microseconds):,.1f}",
             "Cost": "unpriced" if row.is_unpriced else f"{row.cost:,.2f}",
-            "Of it idle": f"{money(figures.idle_nanos):,.2f}" if figures.idle_nanos else "",
+            "Of it idle": f"{part(row, 'idle_nanos'):,.2f}" if figures.idle_nanos else "",
         }
         if is_spread:
-            shown["Overhead"] = f"{money(figures.overhead_nanos):,.2f}"
+            shown["Overhead"] = f"{part(row, 'overhead_nanos'):,.2f}"
         if is_adjusted:
-            shown["Adjusted"] = f"{money(figures.adjusted_nanos):+,.2f}" if figures.adjusted_nanos else ""
+            shown["Adjusted"] = f"{part(row, 'adjusted_nanos'):+,.2f}" if figures.adjusted_nanos else ""
         if report.before:
             shown["Before"] = f"{row.cost_before or 0:,.2f}"
             shown["Change"] = "" if row.is_unpriced else f"{row.change or 0:+,.2f}"

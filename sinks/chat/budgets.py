@@ -35,5 +35,6 @@ def _lines(alert: BudgetAlert, zone: ZoneInfo) -> Iterator[str]:
         expected, low, high = (
             f"{Decimal(it):,.0f}" for it in (forecast.expected, forecast.low, forecast.high)
         )
-        yield f"Forecast for the month: {expected} {alert.currency}, and probably from {low} to {high}."
+        spread = f", and probably from {low} to {high}" if low != high else ""
+        yield f"Forecast for the month: {expected} {alert.currency}{spread}."
     yield from alert.notes

@@ -60,6 +60,7 @@ def run_site(folder, plane, kafka):
             "dcgm": {"interval": "2s"},
             "ledger": {"file": "ledger.db"},
             "policies": [{"reclaim_after": "1h"}],
+            "budgets": [{"team": "vision", "amount": 100}],
         }
         scene.write()
         stack.enter_context(running(folder / "running.log", "run", "-c", scene.folder / "fallow.yaml"))

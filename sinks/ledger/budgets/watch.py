@@ -137,5 +137,8 @@ class BudgetWatch:
 def _measure_budgets(standings: list[BudgetStanding]) -> None:
     metrics.BUDGET_SPENT.replace({(it.budget,): float(it.spent) / float(it.amount) for it in standings})
     metrics.BUDGET_FORECAST.replace(
-        {(it.budget,): float(it.forecast.expected) / float(it.amount) for it in standings if it.forecast}
+        {
+            (it.budget,): float(it.forecast.expected if it.forecast else it.spent) / float(it.amount)
+            for it in standings
+        }
     )

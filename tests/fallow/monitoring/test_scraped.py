@@ -62,6 +62,7 @@ def live(control_plane, tmp_path_factory):
             "dcgm": {"urls": [f"http://127.0.0.1:{port}/metrics"], "interval": "1s"},
             "karpenter": {"file": str(karpenter_log)},
             "policies": [{"reclaim_after": "1d"}],
+            "budgets": [{"cluster": "lab", "amount": 1_000_000}],
             "chat": {
                 "slack": {"bot_token": BOT_TOKEN, "app_token": APP_TOKEN, "api_url": f"{slack.url}/api/"},
                 "default_channel": "CDEFAULT",

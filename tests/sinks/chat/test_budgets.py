@@ -38,7 +38,8 @@ async def test_each_crossing_is_one_message_through_restarts_and_lost_state(worl
         ("CVISION", "Team vision has reached 80% of its budget of 200.00 USD for 2026-09"),
         ("CVISION", "Team vision is forecast to go over its budget of 200.00 USD for 2026-09"),
     ]
-    assert "Spent by Thu 17 Sep 00:00 UTC: 160.00 USD." in world.slack.messages[0].text
+    team = next(each for each in world.slack.messages if each.channel == "CVISION")
+    assert "Spent by Thu 17 Sep 00:00 UTC: 160.00 USD.\nForecast for the month: 300 USD." in team.text
 
 
 async def test_a_budgets_channel_must_exist(world):

@@ -110,7 +110,7 @@ def check_entries(ledger, exported, month, rule, exact):
     def written(name, wanted=None):
         return exported(ledger, name, Selection(month), wanted, rule)
 
-    with written("a.csv").open(newline="", encoding="utf-8") as file:
+    with (path := written("a.csv")).open(newline="", encoding="utf-8") as file:
         lines = list(csv.DictReader(file))
     assert nanos(lines) == exact
     assert len({line["id"] for line in lines}) == len(lines)
@@ -119,7 +119,7 @@ def check_entries(ledger, exported, month, rule, exact):
     assert (
         nanos(focus.select(team="x_Team", namespace="SubAccountName", cost="BilledCost").to_dicts()) == exact
     )
-    config = write_config(written("a.csv").parent, ledger={"overhead": rule})
+    config = write_config(path.parent, ledger={"overhead": rule})
     assert nanos(read_ledger(ledger.location, month=month, config=config).to_dicts()) == exact
 
 
@@ -207,7 +207,8 @@ def test_every_report_page_and_export_agrees(ledger, exported, rule, request):
         adjusted(ledger, move("blue", rng.choice(["red", "violet"]), "43"), month=month)
 
     other = rng.choice([each for each in RULES if each != rule])
-    assert check_month(ledger, exported, "2026-09", other)[0] == exact
+    check_entries(ledger, exported, "2026-09", other, exact)
+    assert costs(ledger, "team", month="2026-09", overhead=other) == page
     check_month(ledger, exported, "2026-10", rule)
 
 
