@@ -19,8 +19,10 @@ from sinks.ledger.charges import Charges
 from sinks.ledger.conversion import Conversion
 from sinks.ledger.dimensions import OVERHEAD_STATES, Dimension
 from sinks.ledger.overhead import RULES
+from sinks.ledger.remarks import remarks_in
 from sinks.ledger.selection import Selection
 from sinks.ledger.uncertainty import doubts_in_words
+from streams.rules.remarks import notes_of
 
 CENT_NANOS: int = NANOS // 100
 _DATES = {Dimension.HOUR, Dimension.DAY, Dimension.MONTH, Dimension.USAGE_MONTH}
@@ -150,7 +152,10 @@ def build_report(
     # One that had a cost in the period before has a row already.
     for key in emptied.keys() & rows.keys():
         rows[key].figures = emptied.pop(key).figures
-    doubted = charges.booked if team is None else [it for it in charges if it.shown(Dimension.TEAM) == team]
+    if team is None:
+        doubts = [*doubts_in_words(charges.booked), *notes_of(remarks_in(connection, calendar, selection))]
+    else:
+        doubts = list(doubts_in_words([cell for cell in charges if cell.shown(Dimension.TEAM) == team]))
     return Report(
         selection,
         by,
@@ -160,7 +165,7 @@ def build_report(
         before if earlier_cells else None,
         charges.closes.get(selection.month or ""),
         rules,
-        list(doubts_in_words(doubted)),
+        doubts,
         calendar.name,
         usual,
         sorted(currencies - {usual}) if conversion else [],

@@ -11,9 +11,11 @@ from typer.testing import CliRunner
 
 from common.errors import FallowError
 from fallow.cli import app
+from schemas.events.ledger import LedgerRemark
+from schemas.events.remarks import NodeRemark
 from sinks.ledger.selection import Selection
 from tests.sinks.ledger.reconciling import Desk, held, line
-from tests.sinks.ledger.statements import adjusted, booked, costs, move, statement, tenant, watched
+from tests.sinks.ledger.statements import START, adjusted, booked, costs, move, statement, tenant, watched
 from tests.sinks.ledger.test_savings import saving
 from tests.sinks.ledger.two_months import close_september
 from tests.sinks.ledger.workbooks import SUMMARIES, table, words
@@ -55,6 +57,14 @@ def test_it_names_bare_pods_and_overheads_cost_centre_and_says_what_was_unmeasur
         ("red", Decimal("1.5"), 0),
         ("Total", Decimal("1.5"), 2),
     ]
+
+
+def test_it_says_where_a_nodes_count_of_cards_is_a_guess(two_teams, exported):
+    remark = NodeRemark("", "lab", "n1", "uid-n1", "guessed_count", "8 cards", START, None)
+    booked(two_teams, LedgerRemark(id="1", source="/fallow/lab", subject="n1", time=START, data=remark))
+    assert "8 cards on n1" in words(
+        openpyxl.load_workbook(exported(two_teams, "a.xlsx", SEPTEMBER))["Summary"]
+    )
 
 
 def test_a_move_within_the_month_adjusts_the_total_by_nothing(two_teams, exported):
