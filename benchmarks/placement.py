@@ -180,10 +180,10 @@ def _requests(gpus: int, cpu_milli: int, memory_mib: int) -> dict[str, int]:
     return {resource: amount for resource, amount in amounts.items() if amount}
 
 
-def evaluate(cluster: Cluster) -> tuple[float, float, Assessment]:
-    """Returns the seconds of wall time and of CPU time. Nothing is kept from one evaluation to the next."""
+def evaluate(cluster: Cluster, earlier: dict[str, Stranded] | None = None) -> tuple[float, float, Assessment]:
+    """Returns the seconds of wall time and of CPU time. No answer is kept, but the moves of `earlier`."""
     began, began_cpu = time.perf_counter(), time.process_time()
-    assessment = assess(cluster, (), _NOW_MS, _NOW_MS)
+    assessment = assess(cluster, (), _NOW_MS, _NOW_MS, earlier)
     return time.perf_counter() - began, time.process_time() - began_cpu, assessment
 
 
@@ -207,6 +207,9 @@ def report(name: str, cluster: Cluster, runs: list[tuple[float, float, Assessmen
     )
     for clock, seconds in (("wall", walls), ("CPU", cpus)):
         print(f"  {clock:<5}{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+    if moved:
+        _, cpu, _ = evaluate(cluster, {job.uid: job for job in stranded})
+        print(f"  CPU  {cpu:.2f} s in the next minute, with those moves kept")
     return statistics.median(walls), statistics.median(cpus)
 
 

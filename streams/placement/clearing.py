@@ -24,6 +24,7 @@ from streams.placement.plans import Knapsack
 MOST_PODS = 256  # in one answer. Each is a level of the recursion.
 _MOST_SEATS = 64  # for a larger pod set, steps would never suffice to try every seating
 _PROPOSALS = 3
+_NODES_IN_A_STEP = 500  # of bounds that are worked out for all nodes at once
 _NEVER = 10**9
 
 
@@ -222,9 +223,10 @@ class Search:
     def _places_for(self, needs: Needs, source: int) -> Iterator[int]:
         """The nodes with room come first, the tightest ahead. Then those where others would have to go."""
         usable, ranked, leaving = self._ranking(needs)
-        gpu, spare = needs.gpu_resource or GPU, len(self._steps) + 1 + sum(self._lacks.values())
+        gpu, gpus = needs.gpu_resource or GPU, needs.gpus
+        spare = len(self._steps) + 1 + sum(self._lacks.values())
         changed = [node for node in self._free if node != source and usable[node]]
-        roomy = [node for node in changed if self._free[node].get(gpu, 0) >= needs.gpus]  # a quick first test
+        roomy = [node for node in changed if self._free[node].get(gpu, 0) >= gpus]  # a quick first test
         roomy = [node for node in roomy if self._has_room(node, needs.requests)]
         unchanged = ((int(node), int(leaving[node])) for node in ranked if node not in self._free)
         for node, least in chain(((each, 0) for each in roomy), unchanged):
@@ -244,12 +246,12 @@ class Search:
             if self._chains:
                 fits = self._slots_after(needs.requests, 1)
                 possible, leaving = fits[-1] > 0, len(fits) - fits.sum(axis=0)
+                self.steps_left -= len(self._layout.hosts) // _NODES_IN_A_STEP
             else:
                 possible = self._capacity.slots(needs.requests) > 0
             nodes = np.flatnonzero(usable & possible)
             free = self._capacity.free(needs.gpu_resource or GPU)[nodes]
             self._rankings[id(needs)] = usable, nodes[np.lexsort((free, leaving[nodes]))], leaving
-            self.steps_left -= 1 + len(self._layout.hosts) // (200 if self._chains else 2000)
         return self._rankings[id(needs)]
 
     def _has_room(self, node: int, requests: Mapping[str, int]) -> bool:
