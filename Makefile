@@ -43,6 +43,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.week
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.stranded
 	$(BIN)/python -m benchmarks.openb
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.forecast
@@ -58,6 +59,10 @@ bench-live: .venv/.installed-dev
 # Judges reclaim over 100,000 simulated pod-hours. ARGS='--help' lists the options.
 soak: .venv/.installed-dev
 	$(BIN)/python -m tests.simulation.soak $(ARGS)
+
+# Checks moves against brute force on 3,000 small clusters, and carries them out under kube-scheduler on 300.
+moves: .venv/.installed-dev
+	FALLOW_TEST_MOVES=3000 $(BIN)/pytest --capture=no -k 'none_are_fewer or out_the_moves' tests/streams/placement
 
 # Fuzzes each parser for 30 CPU-seconds, with fresh seeds. ARGS='--help' lists the options.
 fuzz: .venv/.installed-dev
