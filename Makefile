@@ -9,7 +9,7 @@ PIP := $(BIN)/pip
 # With it, each of the hundreds of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack installs image test lint bench bench-live soak faults controllers fuzz schemas pins
+.PHONY: demo stack installs image test lint bench bench-live soak faults controllers moves fuzz schemas pins
 
 demo: .venv/.installed
 	@$(BIN)/fallow demo
