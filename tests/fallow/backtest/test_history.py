@@ -115,6 +115,7 @@ def full_cluster():
     series.pod("gap", 4, ("Job", "gap"), busy=lambda minute: None if 12 <= minute < 15 else minute > 25)
     series.pod("kept", 5, ("Job", "kept"))("annotations", {"annotation_fallow_exempt": "a demo"})
     series.state("pod_info", {"namespace": "ml", "pod": "no-gpu", "uid": "x", "node": "n1"})
+    series.state("pod_info", {"namespace": "ml", "pod": "elsewhere", "uid": "y", "node": "cpu-node"})
     return series.lines
 
 
@@ -261,8 +262,8 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
         return sorted((minute_of(event["time"]), event["type"]) for event in own)
 
     assert life("reused") == [(1, "ADDED"), (9.75, "DELETED"), (21, "ADDED")]
-    assert life("n1") == life("gap") == [(1, "ADDED")]
-    assert life("no-gpu") == []
+    assert life("n1") == life("gap") == life("no-gpu") == [(1, "ADDED")]
+    assert life("elsewhere") == []
 
 
 @pytest.mark.parametrize(("status", "word", "tries"), [(401, "kube", 1), (503, "GPU_UTIL", 11)])

@@ -146,7 +146,7 @@ def test_what_a_range_query_would_get_wrong(hard):
     for result in audited, replayed:
         result.plans = [(each["minute"], each["pod"]) for each in result.told("action.planned")]
     assert audited.plans == replayed.plans != []
-    assert "Values dropped as out of range: 8." in audited.printed
+    assert "Values dropped as out of range: 6." in audited.printed  # NaN is dropped, and not counted
 
 
 def test_a_history_can_be_folded_again_for_a_part_of_its_period(hard):
