@@ -119,7 +119,7 @@ def _kueues_seats(layout: Layout, gang: Gang, rooms: list[Ints], top: int) -> Se
     count, slots = gang.pod_set.count, rooms[-1]
     by_path = gang.domains(layout, len(rooms) - 2).in_order  # which is how Kueue breaks ties
     nodes = by_path[slots[by_path] > 0]
-    if not top and not gang.pod_set.preferred:
+    if top == len(gang.levels) or not (top or gang.pod_set.preferred):
         # One node if any will do, and else the fullest first.
         whole = nodes[slots[nodes] >= count]
         shares = _share_out(count, whole if len(whole) else nodes, slots, slots, largest_first=False)
