@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 from common.amounts import to_money
@@ -10,9 +11,11 @@ from common.times import format_time
 from common.words import first_few
 from schemas.events.stranded import CloseReason, Release, RunningPod, Stranded
 from schemas.records.scheduling import HOSTNAME
+from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster
 from streams.folds.fleet.jobs import Cause
 from streams.folds.fleet.reclaim.workloads import MOST_PODS
+from streams.placement.admission import Room, first_taker
 from streams.placement.demand import Demand, of_shape, shape_of, waiting_jobs
 from streams.placement.diagnosis import Diagnosis
 from streams.placement.fragments import Taken
@@ -88,6 +91,7 @@ def assess(
         if isinstance(verdict, Stranded):
             stranded.append((job, diagnosis))
 
+    _warn_of_takers(survey, [job for job, _ in stranded], assessment.verdicts)
     taken: Taken = {}
     # The job with the least choice goes first, so that the total does not depend on the jobs' names.
     for job, diagnosis in sorted(stranded, key=lambda each: each[1].free_gpus):
@@ -96,6 +100,27 @@ def assess(
                 StrandedClaim(job.since_ms, cards.as_integer_ratio())
             )
     return assessment
+
+
+def _warn_of_takers(survey: Survey, jobs: list[Demand], verdicts: dict[str, Stranded | CloseReason]) -> None:
+    """Says so where a part of a plan would start another job.
+
+    To stay cheap it tries only the job with the shortest plan on each of the nodes. A reclaim tries all.
+    """
+    plans = [(job, told) for job in jobs if isinstance(told := verdicts[job.uid], Stranded) and told.unblock]
+    plans.sort(key=lambda plan: len(plan[1].unblock))
+    shortest: dict[str, tuple[Demand, int]] = {}  # by node
+    takers: dict[bytes, Demand | None] = {}
+    room, by_uid = cache(lambda: Room.coming(survey)), survey.cluster.view(PodIndex).by_uid
+    for job, told in plans:
+        near = [shortest.setdefault(step.node, (job, len(told.unblock))) for step in told.unblock]
+        if not (others := {other.uid: other for other, pods in near if pods < len(told.unblock)}):
+            continue
+        if (kind := room().kind_of(job)) not in takers:
+            pods = [by_uid[step.pod_uid] for step in told.unblock]
+            takers[kind] = first_taker(room(), job, pods, room().without(pods).takers(others.values()))
+        if taker := takers[kind]:
+            told.summary = f"{told.summary.removesuffix('.')}; but {taker.key} could take the room first."
 
 
 def _describe(
