@@ -209,7 +209,8 @@ class ReaperState:
                     self.standing[key] = spell
             case ActionServed() | ActionMissed() if not spell.has_outcome:
                 spell.has_outcome = True
-                if self._has_caught_up and "dry_run" not in spell.refused_ms:
+                # After a refusal, as in a dry run, the pods may have ended by themselves.
+                if self._has_caught_up and (spell.applied_ms or not spell.refused_ms):
                     metrics.DEMAND_OUTCOMES.add(event.type_name().rpartition(".")[2], action.reason)
             case ActionReverted() | ActionRestored():
                 spell.undone = True

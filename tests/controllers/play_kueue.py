@@ -103,7 +103,9 @@ def submit(scene):
         case "hold":
             scene.cluster.patch(kube(V1BETA2, "ClusterQueue", "hold"), {"spec": {"stopPolicy": "Hold"}})
         case "strict":
-            scene.run("head", "Job", pods=4, priority="vip")
+            scene.run("head", "Job", pods=4, priority="high")
+            wait_for(lambda: len(scene.cluster.items(V1BETA2, "Workload", "strict")) == 2, "the head")
+            time.sleep(2)  # a queue's order goes by whole seconds
         case "rival":
             scene.run("small", "Job", gpus=6, priority="low")
     scene.run("train", "Job", pods=2, priority="high")

@@ -1,33 +1,14 @@
 """Replays recordings of real Karpenter: that of play_karpenter.py, and those of FALLOW_TEST_DATA."""
 
-import json
-from pathlib import Path
-
 import msgspec
-from rich.progress import Progress
 
 from common.times import HOUR_MS, MINUTE_MS, ceil_to
-from connectors.bus.reader import read_topic
-from fallow.config import load_settings
-from fallow.offline.pipeline import Source, folded
 from schemas.records.control import Acted
 from schemas.records.objects import Reported
 from tests.controllers.karpenter_scenes import check_savings, check_stories
+from tests.controllers.recorded import RECORDINGS, told_of
 
-_LAB = Path(__file__).parent / "recordings" / "karpenter-lab"
-
-
-async def told_of(folder, **source):
-    """By family, the events' data, each with its type's last word."""
-    settings, told = load_settings(folder / "fallow.yaml", {}), {}
-    async with folded(Source(folder / "recording", **source), settings, Progress(disable=True)) as done:
-        topics = done.settings.topics()
-        for topic in (topics.consolidation_events, topics.action_events, topics.ledger):
-            async for messages in read_topic(done.bus, topic):
-                for event in (json.loads(each.value) for each in messages):
-                    _, family, word = event["type"].split(".")
-                    told.setdefault(family, []).append(event["data"] | {"type": word})
-    return told
+_LAB = RECORDINGS / "karpenter-lab"
 
 
 async def test_from_the_idle_notebook_to_the_saving():

@@ -9,7 +9,7 @@ from streams.folds.fleet.reclaim.workloads import MOST_PODS, OwnedPods
 from streams.rules.obstacles import MINIMUM_ADVICE, Obstacle, firm_obstacles, lacking_consents
 
 _PROFILING_ADVICE = (
-    "Have the exporter send DCGM_FI_PROF_GR_ENGINE_ACTIVE, or set trust_point_readings in the rule."
+    "Set trust_point_readings in the rule, or on NVIDIA cards export DCGM_FI_PROF_GR_ENGINE_ACTIVE."
 )
 
 

@@ -1,0 +1,1 @@
+{"window": "2m", "prices": [{"gpu_hour": 2}], "policies": [{"on_demand": {"idle_threshold": "120s"}, "skip_cpu_check": true, "apply_to_running": true}]}
