@@ -5,6 +5,7 @@ from msgspec import Struct
 from common.times import Instant
 from schemas.events.idle import IdleEvent
 from schemas.events.ledger import Source, State, Statement
+from schemas.records.activity import NodeActivity
 from schemas.records.lifecycle import Change, Count, Pool, Positive
 from schemas.records.objects import ObjectRecord
 from schemas.records.prices import Price
@@ -130,5 +131,5 @@ class Outage(Change, kw_only=True, tag="missed"):
     until_ms: Instant
 
 
-FleetRecord = FindingRecord | RuleAssigned | HourTally | NodeWoke | NodeReport | Outage
-RelayRecord = FindingRecord | NodeReport | ObjectRecord
+FleetRecord = FindingRecord | RuleAssigned | HourTally | NodeWoke | NodeReport | NodeActivity | Outage
+RelayRecord = FindingRecord | NodeReport | NodeActivity | ObjectRecord

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from common.times import parse_time
 from schemas.events.idle import IdleClosed, IdleEvent
+from schemas.records.activity import NodeActivity
 from schemas.records.fleet import FindingRecord, NodeReport, RuleAssigned
 from schemas.records.lifecycle import Change
 from schemas.records.objects import (
@@ -208,6 +209,8 @@ def in_order(records: Iterable[Change]) -> list[Change]:
             ordered[2, record.uid] = record
         elif isinstance(record, NodeReport):  # first, so that the minute's own record of the node gets it
             ordered[-1, record.node] = record
+        elif isinstance(record, NodeActivity):
+            ordered[3, record.node] = record
         else:
             ordered[0, record.time_ms, record.sequence] = record
     return [ordered[key] for key in sorted(ordered)]

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from common.times import HOUR_MS, LATEST_MS, MINUTE_MS
 from schemas.events.idle import Event
+from schemas.records.activity import NodeActivity
 from schemas.records.fleet import FindingRecord, FleetRecord, HourTally, NodeWoke, Repeat, RuleAssigned
 from schemas.records.lifecycle import Change, Stop
 from schemas.records.objects import (
@@ -57,7 +58,9 @@ class FleetFold(Struct):
         self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]
     ) -> list[Event | Repeat | Change]:
         """Returns the events, and then the records to relay to the consolidation fold."""
-        changes = in_order(record for record in records if not isinstance(record, HourTally | NodeWoke))
+        changes = in_order(
+            record for record in records if not isinstance(record, HourTally | NodeWoke | NodeActivity)
+        )
         stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
         end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
         transitions: list[Transition] = []
@@ -78,6 +81,7 @@ class FleetFold(Struct):
             self.stranded_time.hour = {}
         self.is_stopped = stop_ms is not None
         relayed = [change for change in changes if not isinstance(change, RuleAssigned | Relayed)]
+        relayed += in_order(record for record in records if isinstance(record, NodeActivity))
         return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
     def _decide(

@@ -80,6 +80,8 @@ class NodeFold(Struct):
                 is_open, repeats = not is_final, state.tally_repeats
                 out.append(books.tally(start_ms, rules.cluster, name, provisional=is_open, repeats=repeats))
                 state.books = books if is_open else None
+                if is_final:  # a minute that a replay cuts short is in no window
+                    out += state.close_hour(name, start_ms, start_ms if minute.stop_ms else end_ms, rules)
             state.asleep_since_ms = end_ms
             self.due_ms[name] = state.due_ms(rules)
             if self.due_ms[name] == LATEST_MS:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct, field
 
 from common.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to
+from schemas.records.activity import NodeActivity, PodActivity
 from schemas.records.fleet import FindingRecord, FleetRecord, NodeReport
 from schemas.records.lifecycle import Rules
 from schemas.records.samples import Scrape
@@ -13,7 +14,7 @@ from streams.folds.node.attribution import Attribution, Track
 from streams.folds.node.devices import Device, LastScrape, measure, still_shown
 from streams.folds.node.fast.steady_node import SteadyNode
 from streams.folds.node.minute_summary import MinuteSummary, Span, summarise
-from streams.folds.node.occupancy import NodeChange, Occupancy, Stretch
+from streams.folds.node.occupancy import Holding, NodeChange, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
 from streams.folds.node.reporter import Reporter
 from streams.folds.node.shared_devices import sharers_of
@@ -27,6 +28,7 @@ class NodeState(Struct, dict=True):
     books: Books | None = None
     asleep_since_ms: int = 0
     tally_repeats: bool = field(name="is_steady", default=False)  # each hour, until the node wakes
+    ended: list[PodActivity] = []  # of the pods that have ended in the open hour
     reporter: Reporter = field(default_factory=Reporter)
 
     def __post_init__(self) -> None:
@@ -98,6 +100,13 @@ class NodeState(Struct, dict=True):
             devices, self.occupancy.last_left_ms(start_ms), start_ms, end_ms, rules
         )
 
+    def close_hour(self, name: str, start_ms: int, end_ms: int, rules: Rules) -> list[NodeActivity]:
+        """`start_ms` starts the deciding minute."""
+        pods, self.ended = self.ended, []
+        for holding in self.occupancy.holdings.values():
+            pods += _activity(holding, end_ms, rules)
+        return [NodeActivity(time_ms=start_ms, node=name, pods=pods)] if pods else []
+
     def meter_asleep(self, meter: UsageMeter, start_ms: int, rules: Rules) -> None:
         """The node sleeps on, and what its pods hold is unmeasured."""
         for stretch, books, tracks in self._unmeasured(start_ms, start_ms + MINUTE_MS, rules)[-1:]:
@@ -141,7 +150,9 @@ class NodeState(Struct, dict=True):
         for uid, holding in holdings:
             own, rules = tracks.get(uid, []), holding.applied_rule.applied_to(cluster_rules)
             # Labels can outlive a pod, so one that is only presumed to be there is never found idle.
-            holding.window.add([] if holding.estimated else own, rules)
+            holding.window.add([] if holding.estimated else own, end_ms, rules)
+            if uid not in occupancy.holdings:
+                self.ended += _activity(holding, end_ms, cluster_rules)
             if machine is None or uid not in occupancy.holdings:
                 events += findings.close(holding, "gone", end_ms, rules)
             elif not holding.estimated:
@@ -155,6 +166,11 @@ class NodeState(Struct, dict=True):
         stretches = self.occupancy.walk([], start_ms, end_ms)
         tracks = self.occupancy.tracks(stretches, Attribution({}, {}, rules))
         return [(stretch, gpu_states.books_of(stretch, tracks, rules), tracks) for stretch in stretches]
+
+
+def _activity(holding: Holding, end_ms: int, rules: Rules) -> list[PodActivity]:
+    holding.window.sum_up(end_ms, end_ms, holding.applied_rule.applied_to(rules))
+    return list(filter(None, [holding.window.hour.close(holding.pod.uid, end_ms)]))
 
 
 def _summaries(spans: dict[str, list[Span]], tracks: list[Track]) -> dict[str, MinuteSummary]:

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
-from common.times import MINUTE_MS
+from common.times import HOUR_MS, MINUTE_MS, floor_to
 from schemas.events.idle import Basis, Finding, GpuEvidence
 from schemas.records.columns import Bools, Floats, Ints
 from schemas.records.lifecycle import Rules
 from streams.folds.node.attribution import Track
 from streams.folds.node.minute_summary import ACTIVITY_SCALE, MinuteSummaries, MinuteSummary
+from streams.folds.node.pod_hour import PodHour
 from streams.rules.work import LACKS, RESTING_FLOORS, WORKED, Numbers, has_only_point_readings
 
 # Minutes are kept packed. As objects they would be most of a worker's memory, and of a checkpoint's cost.
@@ -108,27 +109,52 @@ class UtilisationWindow(Struct):
 
     devices: dict[str, bytearray] = field(default_factory=dict)
     peak_power_watts: float = 0.0  # of any of its devices, over the pod's life
+    hour: PodHour = field(default_factory=PodHour)
 
-    def add(self, tracks: list[Track], rules: Rules) -> None:
+    def add(self, tracks: list[Track], end_ms: int, rules: Rules) -> None:
         minutes = {each.device: _PACKED.pack(*_kept(each.summary, rules.threshold)) for each in tracks}
         is_measured = all(each.summary.measured_ms == MINUTE_MS for each in tracks)
-        self.take(minutes, tracks, rules, is_measured=is_measured)
+        self.take(minutes, tracks, end_ms, rules, is_measured=is_measured)
 
     def take(
-        self, minutes: dict[str, bytes], tracks: list[Track], rules: Rules, *, is_measured: bool
+        self, minutes: dict[str, bytes], tracks: list[Track], end_ms: int, rules: Rules, *, is_measured: bool
     ) -> None:
         """`minutes` sum up the tracks by device, for one minute or for several that were measured alike."""
         if minutes:
             self.peak_power_watts = max(
                 self.peak_power_watts, *unpack(b"".join(minutes.values())).power_watts
             )
-        self.follow(tracks if is_measured else [])
+        count = max(map(len, minutes.values()), default=MINUTE_BYTES) // MINUTE_BYTES
+        self.follow(tracks if is_measured else [], end_ms - count * MINUTE_MS, rules)
         for device, kept in self.devices.items():
             kept += minutes[device]
+        self.sum_up(last_turn_ms(end_ms, rules.window_minutes), end_ms, rules)
+        for kept in self.devices.values():
             del kept[: -rules.window_minutes * MINUTE_BYTES]
+        for device, own in () if is_measured else minutes.items():
+            self.hour.note_work(device, unpack(own).marks, end_ms)
 
-    def follow(self, tracks: list[Track]) -> None:
+    def sum_up(self, until_ms: int, end_ms: int, rules: Rules) -> None:
+        """Adds its minutes up to `until_ms` to the hour. Its last minute ends at `end_ms`.
+
+        That is done once for each turn of the window, which is many times cheaper than each minute.
+        """
+        if until_ms <= self.hour.until_ms:
+            return
+        held = self.minutes()
+        low, high = (max(0, held - (end_ms - ms) // MINUTE_MS) for ms in (self.hour.until_ms, until_ms))
+        self.hour.until_ms = until_ms
+        if low < high:
+            rows = slice(low * MINUTE_BYTES, high * MINUTE_BYTES)
+            self.hour.add(
+                {key: unpack(own[rows]) for key, own in self.devices.items()}, until_ms, rules.threshold
+            )
+
+    def follow(self, tracks: list[Track], now_ms: int, rules: Rules) -> None:
         """Starts anew, unless these are the devices that it has."""
+        if {track.device for track in tracks} == self.devices.keys():
+            return
+        self.sum_up(now_ms, now_ms, rules)
         # What held for every card that a replica could be on holds for the one that now names it.
         if len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
             self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
@@ -192,6 +218,11 @@ class UtilisationWindow(Struct):
             )
             for device, minutes in zip(self.devices, map(unpack, self.devices.values()), strict=True)
         ]
+
+
+def last_turn_ms(time_ms: int, window_minutes: int) -> int:
+    """A window is summed up at these times, before any minute leaves it and at each hour's end."""
+    return max(floor_to(time_ms, window_minutes * MINUTE_MS), floor_to(time_ms, HOUR_MS))
 
 
 def _enough_activity_ms(threshold: float, window_minutes: int) -> int:

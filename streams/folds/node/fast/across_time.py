@@ -129,6 +129,7 @@ def _fold_run(
     out.sort(key=lambda record: record.time_ms)
     if end_ms % HOUR_MS == 0:
         out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
+        out += state.close_hour(node, end_ms - MINUTE_MS, end_ms, rules)
         state.books = None
     for key, device in state.devices.items():
         plain[key].catch_up(device, run)
@@ -158,9 +159,9 @@ def _findings(
     records = []
     for low, high in pairwise([0, *(np.flatnonzero(may_change) + 1).tolist()]):
         minutes = {device: own[low * MINUTE_BYTES : high * MINUTE_BYTES] for device, own in summaries.items()}
-        holding.window.take(minutes, tracks, rules, is_measured=len(devices) == len(tracks))
-        worked = any(unpack(own[-MINUTE_BYTES:]).marks[0] & WORKED for own in minutes.values())
         end_ms = stretch.start_ms + high * MINUTE_MS
+        holding.window.take(minutes, tracks, end_ms, rules, is_measured=len(devices) == len(tracks))
+        worked = any(unpack(own[-MINUTE_BYTES:]).marks[0] & WORKED for own in minutes.values())
         for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules, labelled):
             records.append(FindingRecord(time_ms=end_ms - MINUTE_MS, event=event))
     return records

@@ -18,7 +18,7 @@ from streams.folds.node.devices import Device
 from streams.folds.node.minute_summary import MinuteSummary, Span
 from streams.folds.node.occupancy import Occupancy, Stretch
 from streams.folds.node.usage import UsageWeights
-from streams.folds.node.utilisation_window import MINUTE_BYTES, SPINNING, UtilisationWindow
+from streams.folds.node.utilisation_window import MINUTE_BYTES, SPINNING, UtilisationWindow, last_turn_ms
 from streams.rules.work import WORKED, filled, pulse_of
 
 Settled = tuple[Stretch, dict[str, list[Track]]]
@@ -72,7 +72,9 @@ class SteadyNode:
             [self._numbers[track.device] for _, track, _ in self._measured], np.int64
         )
         self.track_thresholds = np.array([own.threshold for _, _, own in self._measured], float)
-        self._longest_window = max((own.window_minutes for _, _, own in self._pods), default=0)
+        self._window_lengths = {own.window_minutes for _, _, own in self._pods}
+        self._longest_window = max(self._window_lengths, default=0)
+        self._partly_measured: list[tuple[int, UtilisationWindow, str]] = []  # tracks that no window keeps
         self._windows: list[tuple[UtilisationWindow, bytearray, int]] = []  # for each measured track
         self._moods: list[int] | None = None
         self._calm_minutes = 0  # for which no track's mood has changed, or been SPINNING
@@ -97,13 +99,19 @@ class SteadyNode:
     def take(self, minutes: bytes, watts: list[float], moods: list[int], end_ms: int) -> list[FindingRecord]:
         """Takes each measured track's minute, peak power and mood, and sets `books` and `weights`."""
         if moods != self._moods:
-            self._change(moods)
+            self._change(moods, end_ms - MINUTE_MS)
         at = 0
         for (window, kept, most_bytes), peak_watts in zip(self._windows, watts, strict=True):
             kept += minutes[at : (at := at + MINUTE_BYTES)]
             del kept[:-most_bytes]
             if peak_watts > window.peak_power_watts:
                 window.peak_power_watts = peak_watts
+        for minutes_long in self._window_lengths:
+            if last_turn_ms(end_ms, minutes_long) == end_ms:
+                for holding, _, rules in self._pods:
+                    holding.window.sum_up(last_turn_ms(end_ms, rules.window_minutes), end_ms, rules)
+        for number, window, device in self._partly_measured:
+            window.hour.note_work(device, moods[number : number + 1], end_ms)
         self._calm_minutes += self._is_calm
         if self._calm_minutes > self._longest_window:
             return []  # each window is like the last
@@ -115,10 +123,15 @@ class SteadyNode:
             )
         return [FindingRecord(time_ms=end_ms - MINUTE_MS, event=event) for event in events]
 
-    def _change(self, moods: list[int]) -> None:
+    def _change(self, moods: list[int], start_ms: int) -> None:
         if self._moods is None:
-            for holding, tracks, _ in self._pods:
-                holding.window.follow(tracks if all(track.spans for track in tracks) else [])
+            for holding, tracks, rules in self._pods:
+                holding.window.follow(tracks if all(track.spans for track in tracks) else [], start_ms, rules)
+            self._partly_measured = [
+                (number, holding.window, track.device)
+                for number, (holding, track, _) in enumerate(self._measured)
+                if not holding.window.devices
+            ]
             self._windows = [
                 (
                     holding.window,
