@@ -261,6 +261,53 @@ channels:
           - delete
           retention.ms: 2592000000
         bindingVersion: 0.5.0
+  advice:
+    address: '{prefix}.events.advice'
+    description: What to change and what that is worth, keyed by the item's id.
+    parameters:
+      prefix:
+        description: kafka.prefix, which is fallow.CLUSTER by default.
+    messages:
+      AdviceOpened:
+        name: fallow.advice.opened
+        contentType: application/cloudevents+json
+        summary: A change is advised. The `subject` is the item's id.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.advice.v1.json#/$defs/AdviceOpened
+      AdviceUpdated:
+        name: fallow.advice.updated
+        contentType: application/cloudevents+json
+        summary: The item stands, and its change or worth is another. It also comes once a week.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.advice.v1.json#/$defs/AdviceUpdated
+      AdviceClosed:
+        name: fallow.advice.closed
+        contentType: application/cloudevents+json
+        summary: The item was taken or dismissed, or its evidence no longer holds.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.advice.v1.json#/$defs/AdviceClosed
+      AdviceReviewed:
+        name: fallow.advice.reviewed
+        contentType: application/cloudevents+json
+        summary: It follows each hour's items.
+        payload:
+          schemaFormat: application/schema+json;version=draft-07
+          schema:
+            $ref: json/events.advice.v1.json#/$defs/AdviceReviewed
+    bindings:
+      kafka:
+        partitions: 1
+        topicConfiguration:
+          cleanup.policy:
+          - delete
+          retention.ms: 2592000000
+        bindingVersion: 0.5.0
   budget:
     address: '{prefix}.events.budget'
     description: Budgets that have reached a stated share, or are forecast to be passed, keyed by id.
@@ -461,6 +508,10 @@ operations:
     action: send
     channel:
       $ref: '#/channels/actions'
+  send-advice:
+    action: send
+    channel:
+      $ref: '#/channels/advice'
   send-budget:
     action: send
     channel:

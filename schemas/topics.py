@@ -39,6 +39,7 @@ class Topics:
         self.stranded_events = f"{prefix}.events.stranded"
         self.consolidation_events = f"{prefix}.events.consolidation"
         self.action_events = f"{prefix}.events.actions"
+        self.advice_events = f"{prefix}.events.advice"
         self.budget_events = f"{prefix}.events.budget"  # by the ledger role, and not by a fold
         self.control = f"{prefix}.control"
         self.jobs = f"{prefix}.jobs"
@@ -47,7 +48,13 @@ class Topics:
         self.node_checkpoints = f"{prefix}.checkpoints.node"
         self.fleet_checkpoints = f"{prefix}.checkpoints.fleet"
         self.consolidation_checkpoints = f"{prefix}.checkpoints.consolidation"
-        self.events = [self.idle_events, self.stranded_events, self.consolidation_events, self.action_events]
+        self.events = [
+            self.idle_events,
+            self.stranded_events,
+            self.consolidation_events,
+            self.action_events,
+            self.advice_events,
+        ]
 
     def of_event(self, type_name: str) -> str:
         family = type_name.split(".")[1]

@@ -8,6 +8,7 @@ import msgspec
 import yaml
 
 from schemas.events.actions import ActionEvent
+from schemas.events.advice import AdviceEvent
 from schemas.events.budgets import BudgetEvent
 from schemas.events.cloudevents import CloudEvent
 from schemas.events.consolidation import ConsolidationEvent
@@ -38,6 +39,7 @@ _CHANNELS = {
     "events.stranded": "Jobs that wait although enough GPUs are free, keyed by namespace/name.",
     "events.consolidation": "GPU nodes that could go, are kept from it, or have gone.",
     "events.actions": "Warnings, plans and actions, keyed by namespace/owner.",
+    "events.advice": "What to change and what that is worth, keyed by the item's id.",
     "events.budget": "Budgets that have reached a stated share, or are forecast to be passed, keyed by id.",
     "jobs": "GPU jobs that were placed or have ended, keyed by namespace/name.",
     "ledger": "All that the ledger is built from.",
@@ -69,6 +71,7 @@ MESSAGE_TYPES: dict[str, Any] = {
     "events.stranded": StrandedEvent,
     "events.consolidation": ConsolidationEvent,
     "events.actions": ActionEvent,
+    "events.advice": AdviceEvent,
     "events.budget": BudgetEvent,
     "control": ControlRecord,
     "jobs": JobEvent,

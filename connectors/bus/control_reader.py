@@ -10,7 +10,7 @@ from common.bus import Bus
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS
 from connectors.bus.reader import read_topic
-from schemas.records.control import Acted, ControlRecord, Declined, ReclaimNow, Snoozed, Undone
+from schemas.records.control import Acted, ControlRecord, Declined, Dismissed, ReclaimNow, Snoozed, Undone
 from schemas.records.dead_letters import DeadLetter, Reject
 from schemas.records.objects import Relayed, Reported
 from schemas.topics import Topics
@@ -67,7 +67,7 @@ def relayed(record: ControlRecord, now_ms: int) -> Relayed | Reported | None:
             until_ms = min(record.sent_ms, now_ms) + _DECLINE_LASTS_MS
         case Acted() if now_ms < record.sent_ms + _PREPARED_LASTS_MS:
             return Reported(time_ms=now_ms, control=record)
-        case Undone():  # however old, since the saving that it ends may still be running
+        case Undone() | Dismissed():  # however old, since the saving or the item may still stand
             return Reported(time_ms=now_ms, control=record)
         case _:
             return None

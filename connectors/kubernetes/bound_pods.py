@@ -11,7 +11,7 @@ from connectors.kubernetes.interning import shared
 from connectors.kubernetes.needs import Claimed, needs_of, under_layer
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.objects import PodObject, instant, true_condition
-from connectors.kubernetes.requests import spec_as_held
+from connectors.kubernetes.requests import gpu_container, spec_as_held
 from connectors.kubernetes.sharing import reservations
 from schemas.events.ledger import PodOutcome
 from schemas.records.lifecycle import MOST_SHARE_PARTS, Pod
@@ -54,6 +54,7 @@ def bound_pod_record(pod: PodObject, gpus: Pod | None, bound_ms: int, workload: 
         else None,
         ownership=gpus.ownership if gpus else None,
         attempt=gpus.attempt if gpus else 0,
+        gpu_container=gpu_container(pod) if gpus else "",
         deletion_cost=int(cost) if cost.removeprefix("-").isdecimal() and len(cost) < 12 else 0,
         terminating=metadata.deletion_timestamp is not None,
         ready=not any(each.type == "Ready" and not each.holds for each in pod.status.conditions),

@@ -14,6 +14,7 @@ from schemas.records.scheduling import CORDON_TAINTS, DRAIN_TAINTS, UNREADY_TAIN
 
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 _KARPENTER_POOL = "karpenter.sh/nodepool"
+_NO_POOL = "unnamed"
 _USUAL_POD_SLOTS = 110  # for an object that was written by hand; a kubelet always says
 
 
@@ -69,12 +70,14 @@ def host_record(node: NodeObject, gpus: Node | None, at_ms: int) -> NodeInfo:
             gpus.price,
         )
         host.proven_cards, host.is_open, host.card_hour = gpus.proven_cards, gpus.is_open, gpus.card_hour
-        host.layer = gpus.layer
+        host.layer, host.gpu_model, host.card_memory_mib = gpus.layer, gpus.gpu_model, gpus.card_memory_mib
         host.reserved = purchase_of(labels) == "committed"
         host.allocatable |= {resource: pool.allocatable for resource, pool in gpus.pools.items()}
         if _KARPENTER_POOL not in labels:
             host.group = cluster_autoscaler.group_of(node, ready=ready)
             host.do_not_disrupt = annotations.get(cluster_autoscaler.SCALE_DOWN_DISABLED) == "true"
+        named = gpus.node_pool or (host.group.name if host.group else "")
+        host.pool = named or gpus.instance_type or gpus.gpu_model or _NO_POOL
     return host
 
 

@@ -1,13 +1,13 @@
 """A Pod object as a pod record: who pays for it, its attempts, and when it holds its GPUs."""
 
 from connectors.kubernetes.dra.holdings import HeldDevices
-from connectors.kubernetes.objects import Container, ContainerStatus, Object, PodObject, instant
+from connectors.kubernetes.objects import ContainerStatus, Object, PodObject, instant
 from connectors.kubernetes.owners.chain import Owners
 from connectors.kubernetes.owners.companions import Companions
 from connectors.kubernetes.owners.ownership import OwnershipResolver
+from connectors.kubernetes.requests import asks_for_gpus
 from connectors.kubernetes.sharing.reservations import asks_for_fraction
 from schemas.records.lifecycle import Pod
-from schemas.records.scheduling import is_gpu
 from schemas.settings.config import Settings
 from schemas.settings.ledger import Payer, assigned
 
@@ -120,15 +120,7 @@ def _gpu_statuses(pod: PodObject) -> list[ContainerStatus]:
         (spec.containers, status.container_statuses),
         (spec.init_containers, status.init_container_statuses),
     ):
-        sidecars = {each.name for each in containers if not _has_gpus(each)}
+        sidecars = {each.name for each in containers if not asks_for_gpus(each)}
         if len(sidecars) < len(containers):
             return [each for each in statuses if each.name not in sidecars]
     return status.container_statuses
-
-
-def _has_gpus(container: Container) -> bool:
-    asked = container.resources
-    if asked is None:
-        return False
-    amounts = asked.limits | asked.requests
-    return bool(asked.claims) or any(is_gpu(name) and str(amounts[name]) != "0" for name in amounts)

@@ -36,6 +36,22 @@ def gpu_requests(pod: PodObject) -> dict[str, int]:
     return {resource: units for resource, units in effective_requests(pod.spec).items() if is_gpu(resource)}
 
 
+def asks_for_gpus(container: Container) -> bool:
+    asked = container.resources
+    if asked is None:
+        return False
+    amounts = asked.limits | asked.requests
+    return bool(asked.claims) or any(is_gpu(name) and str(amounts[name]) != "0" for name in amounts)
+
+
+def gpu_container(pod: PodObject) -> str:
+    """Empty unless one main container asks for all its GPUs."""
+    asking = list(filter(asks_for_gpus, pod.spec.containers))
+    return (
+        asking[0].name if len(asking) == 1 and not any(map(asks_for_gpus, pod.spec.init_containers)) else ""
+    )
+
+
 def spec_as_held(pod: PodObject) -> PodSpec:
     """During a resize in place a container takes the larger size, or the old one if the new is infeasible."""
     status = pod.status

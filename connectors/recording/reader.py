@@ -142,7 +142,8 @@ class Recording:
     def changes(self, period: Period, settings: Settings) -> tuple[list[Change], list[Change]]:
         """The records of the lifecycle topic and of the objects topic, not yet clamped to the period."""
         joined = Records(settings)
-        joined.view.add(settings.fleet_rules(0))
+        rules = settings.fleet_rules(0)
+        joined.view.add(rules if self.usage else msgspec.structs.replace(rules, advice_period_ms=None))
         joined.view.add(self._fabric)
         for observation in self._in_order:
             joined.see(observation)

@@ -28,6 +28,7 @@ from fallow.offline.pipeline import (
 from fallow.report.html import write_report
 from fallow.report.page_extras import gather
 from fallow.report.summary import Summary
+from schemas.events.advice import Advice
 from schemas.events.idle import Event
 from schemas.events.ledger import Hour, LedgerEvent, LedgerHour, LedgerRemark, LedgerStatement, Statement
 from schemas.records.dead_letters import DeadLetter
@@ -37,9 +38,11 @@ from sinks.ledger.csv_file import LedgerCsv, Row, rows_of
 from sinks.ledger.totals import Totals
 from streams.folds.fleet.statements import entry_id
 from streams.rules.remarks import notes_over
+from streams.runtime.stage import ConsolidationStage
 
 EVENTS, JOBS, LEDGER, REPORT = "events.jsonl", "jobs.jsonl", "ledger.csv", "report.html"
-OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, DEAD_LETTERS
+ADVICE = "advice.json"
+OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, ADVICE, DEAD_LETTERS
 
 
 class _Run(NamedTuple):
@@ -131,11 +134,22 @@ async def write_outputs(
     own = Trial(done.period.end_ms)
     await _collect(done.bus, done.settings, done.scratch, summary, own, done.letters)
     done.letters.close()
+    summary.advice = await advice_of(done.bus, done.settings)
+    assert summary.advice, "a replay ends with a checkpoint"
+    (done.scratch / ADVICE).write_bytes(
+        msgspec.json.format(msgspec.json.encode(summary.advice.items)) + b"\n"
+    )
     summary.notes += [*notes, *_skipped(done.letters), *last_notes]
     write_report(summary, await gather(done, summary, own, progress), done.scratch / REPORT)
     for name in OUTPUTS:
         shutil.move(done.scratch / name, out / name)
     return summary
+
+
+async def advice_of(bus: Bus, settings: Settings) -> Advice | None:
+    """From the last fold's checkpoint, of a replay or of a running Fallow. None if there is none."""
+    checkpoint = await ConsolidationStage.saved(bus, settings.topics(), 0)
+    return checkpoint.fold.advisor.advice(checkpoint.fold.cluster) if checkpoint else None
 
 
 async def _collect(

@@ -13,6 +13,7 @@ from fallow.report.stranded import StrandedSpells
 from fallow.report.table import Table
 from fallow.report.words import format_minute
 from schemas.events.actions import ActionEvent, ActionMissed, ActionPlanned, ActionServed, ActionWithheld
+from schemas.events.advice import Advice
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.idle import Event, IdleClosed, IdleEvent, OpenFinding
 from schemas.events.jobs import JobEvent
@@ -67,6 +68,7 @@ class Summary:
     consolidations: Consolidations = field(default_factory=Consolidations)
     decisions: Decisions = field(default_factory=Decisions)
     notes: list[str] = field(default_factory=list)
+    advice: Advice | None = None
 
     def add_event(self, event: Event) -> None:
         if isinstance(event, IdleClosed):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from common.amounts import Amount
 from common.times import Timestamp
 from schemas.events.actions import ActionEvent
+from schemas.events.advice import AdviceEvent
 from schemas.events.cloudevents import CloudEvent
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.jobs import JobEvent
@@ -102,4 +103,4 @@ class IdleClosed(CloudEvent, tag="fallow.idle.closed"):
 
 
 IdleEvent = IdleOpened | IdleUpdated | IdleClosed
-Event = IdleEvent | StrandedEvent | ConsolidationEvent | ActionEvent | JobEvent | LedgerEvent
+Event = IdleEvent | StrandedEvent | ConsolidationEvent | ActionEvent | AdviceEvent | JobEvent | LedgerEvent

@@ -84,6 +84,13 @@ class Undone(Control, kw_only=True):
     how: Literal["restored", "reverted", "deleted"]
 
 
+class Dismissed(Control, kw_only=True):
+    """An item of advice is to stay away until its evidence changes. With no reason, it is to come back."""
+
+    item: Annotated[str, Meta(max_length=1000)]
+    reason: Annotated[str, Meta(max_length=500)]
+
+
 class Paused(Control, kw_only=True):
     """The reaper's pause switch. Switching it off also resets the breaker."""
 
@@ -115,5 +122,15 @@ class Kept(Control, kw_only=True):
 
 
 ControlRecord = (
-    Snoozed | ReclaimNow | Restore | Delivered | Declined | Acted | Undone | Paused | Edited | Kept
+    Snoozed
+    | ReclaimNow
+    | Restore
+    | Delivered
+    | Declined
+    | Acted
+    | Undone
+    | Dismissed
+    | Paused
+    | Edited
+    | Kept
 )

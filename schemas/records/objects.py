@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 
 from common.times import DAY_MS, Instant
 from schemas.events.ledger import PodOutcome
-from schemas.records.control import Acted, Declined, ReclaimNow, Snoozed, Undone
+from schemas.records.control import Acted, Declined, Dismissed, ReclaimNow, Snoozed, Undone
 from schemas.records.lifecycle import CardPrice, Change, Count, Pool, Positive, Signed, Stop, pool_of
 from schemas.records.node_groups import NodeGroup, Pin, Removal
 from schemas.records.ownership import Owner, Ownership
@@ -26,6 +26,7 @@ from schemas.records.scheduling import (
     Toleration,
     is_gpu,
 )
+from schemas.settings.owner_kinds import OwnerKind
 
 # How a pod, or one admission of a Kueue Workload, came to its end.
 Outcome = Literal["succeeded", "failed", "preempted", "retried", "stopped"]
@@ -70,6 +71,9 @@ class NodeInfo(Named, kw_only=True, tag="host"):
     reserved: bool = False  # its labels say that it is paid for whether it runs or not
     provider_id: str = ""
     group: NodeGroup | None = None  # of a GPU node that has no label of Karpenter's
+    pool: str = ""  # of a GPU node: its label's, or else its instance type or its cards' model
+    gpu_model: str = ""
+    card_memory_mib: Count = 0
     proven_cards: Count = 0  # these four are as in the lifecycle topic's record
     is_open: bool = False
     card_hour: CardPrice = "0"
@@ -124,6 +128,7 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     )
     ownership: Ownership | None = field(name="custody", default=None)  # of a pod that holds GPUs
     attempt: Count = 0  # how often its GPU containers have started over
+    gpu_container: str = ""  # the one that asks for all its GPUs, if one does
 
     @property
     def is_daemon(self) -> bool:
@@ -328,6 +333,8 @@ class FleetRules(Change, kw_only=True):
     acting_in: tuple[str, ...] = ()  # the namespaces, with wildcards, where the reaper is switched on
     savings_horizon_ms: Count = DAY_MS
     selected: tuple[str, ...] = ()  # the further namespaces where it is switched on, by their labels
+    advice_period_ms: Count | None = 7 * DAY_MS  # None in a replay, whose advice is of all of it, at its end
+    owner_kinds: tuple[OwnerKind, ...] = ()  # of the config
 
 
 class Fabric(Change, kw_only=True):
@@ -344,9 +351,9 @@ class Relayed(Change, kw_only=True):
 
 
 class Reported(Change, kw_only=True):
-    """What the reaper has done, for the savings. It too is relayed again at each start."""
+    """What the reaper has done, or a person has said of advice. It too is relayed again at each start."""
 
-    control: Acted | Undone
+    control: Acted | Undone | Dismissed
 
 
 Thing = (

@@ -35,6 +35,7 @@ class Bar(Struct, frozen=True, omit_defaults=True):
     words: str
     step: Literal["", "share", "reclaim"] = ""  # empty for both
     until_ms: Instant | None = None
+    remedy: str = ""  # a command that lifts it, where there is one
 
 
 class Allowance(Struct, frozen=True):

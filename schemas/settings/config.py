@@ -254,6 +254,8 @@ class Settings(Section):
     )
     """The fabric's [levels](stranded.md#where-a-job-fits): `eks`, `gke`, `nvlink`, or node labels, widest
     first."""
+    advice_period: Duration = Duration(7 * DAY_MS)
+    """How far back a running Fallow's [advice](advice.md) looks; `1d` to `31d`."""
     shapes: list[Shape] = field(default_factory=list)
     """[Jobs](stranded.md#which-jobs-wait) that the cluster should always be able to start."""
     fabric_file: str | None = None
@@ -271,6 +273,7 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         self._check_whole_minutes("window", "1d")
+        self._check_range("advice_period", "1d", "31d")
         self._check_range("max_sample_gap", "1s", "1h")
         percents = self.threshold_percent, *(each.threshold_percent for each in self.policies)
         if any(each and not each / 100 for each in percents):
@@ -354,4 +357,6 @@ class Settings(Section):
             shapes=shapes,
             acting_in=tuple(self.reaper.namespaces),
             savings_horizon_ms=self.ledger.savings_horizon.ms,
+            advice_period_ms=self.advice_period.ms,
+            owner_kinds=tuple(self.owner_kinds),
         )

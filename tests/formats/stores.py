@@ -158,7 +158,10 @@ async def read_checkpoints(folder):
         state = {kind.__name__: _plain(await kind.saved(bus, TOPICS, 0)) for kind in STAGES}
         await _fold(bus, END)
         assert await stored(bus, TOPICS.dead_letters) == []
-        topics = *TOPICS.events, TOPICS.jobs, TOPICS.ledger
+        # What a fixture must give was written down before there was advice.
+        topics = [
+            each for each in (*TOPICS.events, TOPICS.jobs, TOPICS.ledger) if each != TOPICS.advice_events
+        ]
         events = [json.loads(message.value) for topic in topics for message in await stored(bus, topic)]
     decided = "since", "finding", "reason", "due", "entries"
     told = [

@@ -1,8 +1,9 @@
 """The least number of replicas that an autoscaler is told to keep."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from common import kubectl
 from connectors.kubernetes.objects import Object
 from connectors.kubernetes.owners.objects import (
     KSERVE_COMPONENTS,
@@ -23,6 +24,7 @@ class Minimum(NamedTuple):
     holder: str  # the object that sets it
     least: int
     is_reached: bool = False  # there are no more replicas than that, so the ledger books them as standby
+    remedy: str = ""  # the command that sets it to 0. An HPA has none without a feature gate.
 
 
 def minimums(lineage: Sequence[Object], scalings: Sequence[Scaling]) -> list[Minimum]:
@@ -49,7 +51,12 @@ def _of_scalers(lineage: Sequence[Object], scalings: Sequence[Scaling]) -> Itera
             least = spec.min_replica_count if spec.idle_replica_count is None else spec.idle_replica_count
         counts = _counts([each for each in lineage if (each.kind, each.metadata.name) == target])
         counts += [other.status.current_replicas for other, same in scalings if same == target]
-        yield Minimum(_title(scaler), least, _is_reached(least, counts))
+        to_zero = {"spec.minReplicaCount": 0} | (
+            {} if spec.idle_replica_count is None else {"spec.idleReplicaCount": None}
+        )
+        yield Minimum(
+            _title(scaler), least, _is_reached(least, counts), _patch(scaler, to_zero) if keda else ""
+        )
 
 
 def _of_model_server(lineage: Sequence[Object]) -> Iterator[Minimum]:
@@ -67,7 +74,8 @@ def _of_model_server(lineage: Sequence[Object]) -> Iterator[Minimum]:
         if isinstance(each, OwnerObject) and path in each.fields and is_scaled:
             least = _number(each.fields[path])
             # Unset means 1. Outside Knative, the autoscaler that KServe makes says so itself.
-            yield Minimum(_title(each), int(is_under_knative(lineage)) if least is None else least)
+            least = int(is_under_knative(lineage)) if least is None else least
+            yield Minimum(_title(each), least, remedy=_patch(each, {path: 0}))
 
 
 def _of_ray(lineage: Sequence[Object]) -> Iterator[Minimum]:
@@ -90,6 +98,10 @@ def _is_reached(least: int, counts: Sequence[int | None]) -> bool:
 
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def _patch(obj: Object, fields: Mapping[str, object]) -> str:
+    return kubectl.patch(obj.kind, obj.metadata.namespace, obj.metadata.name, fields)
 
 
 def _title(obj: Object) -> str:

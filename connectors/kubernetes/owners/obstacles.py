@@ -25,11 +25,11 @@ def of_pod(pod: PodObject, lineage: Sequence[Object], owners: Owners) -> Iterato
     """Those that any pod of a workload puts up for all of it, whether or not it holds GPUs."""
     for exemption in filter(None, map(exemption_of, lineage)):
         yield Bar("exempt", f"it is {exemption.reason}", until_ms=exemption.until_ms)
-    for holder, least, is_reached in owners.minimums(pod):
+    for holder, least, is_reached, remedy in owners.minimums(pod):
         if is_reached:
-            yield Bar("standby", f"{holder} is at its minimum of {least}")
+            yield Bar("standby", f"{holder} is at its minimum of {least}", remedy=remedy)
         else:
-            yield Bar("standby", f"{holder} keeps a minimum of {least}", "reclaim")
+            yield Bar("standby", f"{holder} keeps a minimum of {least}", "reclaim", remedy=remedy)
     if until_ms := protected_until_ms(pod):
         yield Bar("do_not_disrupt", f"it is marked {DO_NOT_DISRUPT}", until_ms=until_ms)
     if pod.metadata.annotations.get(SAFE_TO_EVICT) == "false":

@@ -2,7 +2,8 @@
 
 It is called once for each minute, with all of that minute's records, in any order and with any
 repeats. Nodes are judged as the minute leaves them. The savings fold runs within it, since only here is
-it known why a node went, and what replaced it.
+it known why a node went, and what replaced it. So does the advisor, which needs the same cluster and which
+nothing else should wait for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from common.times import LATEST_MS, MINUTE_MS, ceil_to
+from schemas.events.advice import AdviceEvent
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.ledger import LedgerSaving
+from schemas.records.activity import NodeActivity
 from schemas.records.fleet import RelayRecord
 from schemas.records.karpenter import KarpenterLine
 from schemas.records.lifecycle import Change, Stop
 from schemas.records.objects import DisruptionBudget, Notice, Reported
+from streams.advice.advisor import Advisor
 from streams.cluster.state import Cluster, in_order
 from streams.folds.consolidation.advice import Waits
 from streams.folds.consolidation.disruptions import (
@@ -49,6 +53,7 @@ class ConsolidationFold(Struct):
     identities: NodeIdentities = field(name="roster", default_factory=NodeIdentities)
     waits: Waits = field(default_factory=Waits)
     savings: SavingsFold = field(default_factory=SavingsFold)
+    advisor: Advisor = field(default_factory=Advisor)
     unplaced: list[ObjectEvidence] = []  # of machines that are not known yet
     judged_until_ms: int = 0  # the verdicts hold until then, unless a record comes
     sees_budgets: bool = False  # a PodDisruptionBudget has been seen, so one that is missing does not exist
@@ -64,23 +69,18 @@ class ConsolidationFold(Struct):
             has_chores = has_chores or bool(machine.gone_ms or machine.empty_ms or not machine.uid)
         if has_chores:
             ends_ms.append(ceil_to(from_ms + 1, _CHORES_EVERY_MS))
-        return min(ceil_to(min(ends_ms), MINUTE_MS) - MINUTE_MS, self.savings.next_minute_ms())
+        own_ms = ceil_to(min(ends_ms), MINUTE_MS) - MINUTE_MS
+        return min(own_ms, self.savings.next_minute_ms(), self.advisor.next_minute_ms(from_ms))
 
     def step(
         self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]
-    ) -> list[ConsolidationEvent | LedgerSaving]:
+    ) -> list[ConsolidationEvent | LedgerSaving | AdviceEvent]:
         changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
         lines = {record.id: _not_ahead(record) for record in records if isinstance(record, KarpenterLine)}
-        if any(isinstance(change, Stop) for change in changes):
-            # A minute that a replay cuts short decides nothing.
-            self.cluster, self.identities, self.waits, self.unplaced = (
-                Cluster(),
-                NodeIdentities(),
-                Waits(),
-                [],
-            )
-            self.savings = SavingsFold()
+        if stop := next((change for change in changes if isinstance(change, Stop)), None):
+            self._stop(changes, stop.time_ms)
             return []
+        records = [record for record in records if not isinstance(record, NodeActivity)]
         end_ms = start_ms + MINUTE_MS
         disruptions = Disruptions(self.identities, end_ms)
         facts: list[Fact] = []
@@ -108,7 +108,23 @@ class ConsolidationFold(Struct):
         if end_ms % _FORGET_EVERY_MS == 0:
             self.identities.forget(self.cluster, end_ms)
             self.unplaced = [evidence for evidence in self.unplaced if end_ms < evidence.at_ms + LINGER_MS]
-        return [*cleared, *progress, *outlooks, *advice, *saved]
+        return [
+            *cleared,
+            *progress,
+            *outlooks,
+            *advice,
+            *saved,
+            *self.advisor.step(changes, self.cluster, end_ms),
+        ]
+
+    def _stop(self, changes: list[Change], stop_ms: int) -> None:
+        """A minute that a replay cuts short decides nothing. The cluster stays, for the replay's advice."""
+        for change in changes:
+            for transition in self.cluster.apply(change):
+                self.advisor.follow(transition, self.cluster)
+        self.advisor.step(changes, self.cluster, stop_ms, is_last=True)
+        self.cluster.rules, self.savings = None, SavingsFold()
+        self.identities, self.waits, self.unplaced = NodeIdentities(), Waits(), []
 
     def _take_in(
         self, changes: list[Change], lines: list[KarpenterLine], disruptions: Disruptions
@@ -119,6 +135,7 @@ class ConsolidationFold(Struct):
         for change in changes:
             for transition in self.cluster.apply(change):
                 self.identities.follow(transition)
+                self.advisor.follow(transition, self.cluster)
                 shown += evidence_of_change(transition)
                 facts += facts_of_change(transition)
                 self.sees_budgets |= isinstance(transition.after or transition.before, DisruptionBudget)

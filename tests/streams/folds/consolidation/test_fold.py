@@ -102,7 +102,7 @@ def test_state_stays_bounded_under_churn(monkeypatch):
     pool = NodePool(
         time_ms=ms(0), sequence=1, uid="p", name="gpu", policy="WhenEmpty", consolidate_after_ms=0
     )
-    fold.step(ms(0), [FleetRules(time_ms=ms(0), cluster="lab"), pool])
+    fold.step(ms(0), [FleetRules(time_ms=ms(0), cluster="lab", advice_period_ms=60 * MINUTE_MS), pool])
     for minute in range(1000, 1600):
         now_ms, last = ms(minute), f"n{minute - 1}"
         logged = {"time_ms": now_ms, "logged_ms": now_ms}
