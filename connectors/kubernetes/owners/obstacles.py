@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from connectors.kubernetes.bound_pods import protected_until_ms
+from connectors.kubernetes.cluster_autoscaler import SAFE_TO_EVICT
 from connectors.kubernetes.gangs.volcano import VolcanoJob
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT
 from connectors.kubernetes.objects import Object, PodObject
@@ -14,7 +15,6 @@ from connectors.kubernetes.owners.objects import CLAIMS, CONCURRENCY, GCS, Owner
 from schemas.records.ownership import Bar, Owner
 from schemas.settings.owner_kinds import OwnerKind
 
-SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 KEDA_PAUSED, KEDA_PAUSED_AT = "autoscaling.keda.sh/paused", "autoscaling.keda.sh/paused-replicas"
 KUBERAY_VERSION = "ray.io/kuberay-version"
 _SUSPENDS_SERVICES = (1, 7)  # an older KubeRay's API drops the field without a word
