@@ -9,6 +9,9 @@ from streams.advice.smaller import Part
 from streams.rules.obstacles import firm_obstacles, lacking_consents
 
 _POINT_READINGS = "Its GPUs give only point readings, which miss most short requests."
+# By benchmarks/regret.py.
+_SCALING_REGRET = "On a real serving trace, 3 of 3 servers that were advised so had work in its second half."
+_SMALLER_REGRET = "On a real serving trace, 0 of 7 that were advised so outgrew their slice's compute."
 _LOSSES = ("bare_pod", "empty_dir", "unsafe", "no_retries")
 
 STALLED: tuple[Risk, str] = (
@@ -28,7 +31,12 @@ def of_stopping(record: Record, pods: Sequence[Ownership], now_ms: int) -> tuple
 
 
 def of_scaling_to_zero(stopping: tuple[Risk, str]) -> tuple[Risk, str]:
-    return _together([stopping, ("medium", "The next request waits for a pod to start and load its model.")])
+    return _together(
+        [
+            stopping,
+            ("medium", f"The next request waits for a pod to start and load its model. {_SCALING_REGRET}"),
+        ]
+    )
 
 
 def of_fewer(record: Record) -> tuple[Risk, str]:
@@ -40,6 +48,7 @@ def of_smaller(record: Record, part: Part, *, is_reserved: bool) -> tuple[Risk, 
     found: list[tuple[Risk, str]] = [
         ("medium", f"Its speed on a {'slice' if part.is_mig else 'share'} has not been measured.")
     ]
+    found.append(("medium", _SMALLER_REGRET))
     if not part.is_mig:
         found.append(("medium", "Pods that share a card can take each other's memory."))
     if is_reserved:

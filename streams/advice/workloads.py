@@ -105,10 +105,10 @@ class _Workload:
         assert self._pod.ownership
         self._ownership, self._owner = self._pod.ownership, self._pod.ownership.owner
         self._now_ms = context.now_ms
-        held_minutes, self._unmeasured_minutes, self._working_cards = record.last_day(self._now_ms)
-        self._is_old = record.since_ms + DAY_MS <= self._now_ms
+        held_minutes, unmeasured_minutes, self._working_cards = record.last_day(self._now_ms)
+        self._is_known = record.since_ms + DAY_MS <= self._now_ms and 10 * unmeasured_minutes <= held_minutes
         # One that runs for a part of the day has not shown what it does for a day.
-        self._has_day = self._is_old and _is_enough(held_minutes, self._unmeasured_minutes)
+        self._has_day = self._is_known and _is_enough(held_minutes, unmeasured_minutes)
 
     def first_change(self, stalled: Collection[str]) -> _Change | None:
         return self._idle() or self._stalled(stalled) or self._fewer() or self._smaller()
@@ -202,7 +202,7 @@ class _Workload:
 
     def _smaller(self) -> _Change | None:
         if not (
-            self._is_old and self._whole.peak_mib >= 0 and (part := self._part_for(self._whole.peak_mib))
+            self._is_known and self._whole.peak_mib >= 0 and (part := self._part_for(self._whole.peak_mib))
         ):
             return None
         freed = [(host, cards - part.cards) for host, cards in self._all_cards]
