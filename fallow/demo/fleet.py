@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from schemas.records.scheduling import FabricTest
 
@@ -52,6 +52,8 @@ class SimulatedPod:
     phase: str | None = None  # that it ends in, if it is not deleted
     gang: str = ""
     owner: str = ""  # as Kind/name
+    unused: tuple[int, ...] = ()  # those of its devices that its code never touches
+    memory_mib: int | None = None  # its peak, if it takes only what it needs
 
     def runs_in(self, minute: int) -> bool:
         return self.start <= minute < (self.end or DAY_MINUTES)
@@ -124,6 +126,16 @@ def _karpenter(kind: str) -> dict[str, str]:
     return _instance(kind) | {"karpenter.sh/nodepool": "a10g", "karpenter.sh/initialized": "true"}
 
 
+def _grouped(name: str, pod: SimulatedPod) -> SimulatedNode:
+    """Of a node group that nothing scales."""
+    labels = _instance("g5.12xlarge") | {"eks.amazonaws.com/nodegroup": "inference"}
+    return SimulatedNode(name, "NVIDIA-A10G", 4, labels, [pod])
+
+
+def _served(deployment: str, devices: list[int], behaviour: Behaviour, **more: Any) -> SimulatedPod:
+    return SimulatedPod(f"{deployment}-6d8f-b5n", devices, behaviour, deployment=deployment, **more)
+
+
 def _racked(name: str, rack: str, pods: list[SimulatedPod]) -> SimulatedNode:
     return SimulatedNode(name, RACKED_PRODUCT, 4, {"fleet": "on-prem", RACK: rack}, pods)
 
@@ -172,7 +184,11 @@ TEAMS = {"research": "research", "notebooks": "data-science", "serving": "infere
 DEPLOYMENTS = {
     "serving/chat": "ScaledObject",
     "serving/embed": "HorizontalPodAutoscaler",
+    "serving/translate": "ScaledObject",
     "search/ranker": None,
+    "search/ranker-v1": None,
+    "search/ocr": None,
+    "research/evals": None,
 }
 
 FLEET = [
@@ -215,6 +231,20 @@ FLEET = [
             ),
         ],
     ),
+    # Nothing on it works all day, so it could go once its two workloads have.
+    SimulatedNode(
+        "a100-2",
+        "NVIDIA-A100-SXM4-40GB",
+        8,
+        _instance("p4d.24xlarge"),
+        [
+            _served("serving/translate", [0, 1, 2, 3], _working()),
+            _served("search/ranker-v1", [4, 5], _working()),
+        ],
+    ),
+    # Their pods would fit on one of them, and each asks for more than it uses.
+    _grouped("inference-1", _served("search/ocr", [0], _working((0, 24), percent=9), memory_mib=1800)),
+    _grouped("inference-2", _served("research/evals", [0, 1], _working((0, 24)), unused=(1,))),
     SimulatedNode(
         "a10g-1",
         "NVIDIA-A10G",

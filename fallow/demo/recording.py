@@ -7,7 +7,16 @@ from pathlib import Path
 
 from common.times import MINUTE_MS
 from connectors.fabric.store import add_tests
-from fallow.demo.fleet import CARD_MEMORY_MIB, CONFIG, DAY_MINUTES, FABRIC, FLEET, Load, SimulatedNode
+from fallow.demo.fleet import (
+    CARD_MEMORY_MIB,
+    CONFIG,
+    DAY_MINUTES,
+    FABRIC,
+    FLEET,
+    Load,
+    SimulatedNode,
+    SimulatedPod,
+)
 from fallow.demo.objects import START_MS, at, fleet_events
 from fallow.demo.scheduling import karpenter_log, scheduling_events
 
@@ -54,17 +63,21 @@ def exposition(node: SimulatedNode, minute: int, time_ms: int) -> Iterator[str]:
         if pod := holders.get(device):
             namespace, _, name = pod.name.partition("/")
             labels += f',container="main",namespace="{namespace}",pod="{name}"'
-        memory_mib = _memory_mib(node, device, pod.name) if pod else 0
-        values = _fields(pod.behaviour(minute) if pod else Load(0), minute, memory_mib)
+        load, memory_mib = Load(0), 0
+        if pod and device not in pod.unused:
+            load, memory_mib = pod.behaviour(minute), _memory_mib(node, device, pod, minute)
+        values = _fields(load, minute, memory_mib)
         if node.mig_profiles:
             del values["DEV_GPU_UTIL"]
         for field, value in values.items():
             yield f"DCGM_FI_{field}{{{labels}}} {value} {time_ms}\n"
 
 
-def _memory_mib(node: SimulatedNode, device: int, pod: str) -> int:
+def _memory_mib(node: SimulatedNode, device: int, pod: SimulatedPod, minute: int) -> int:
     """A model stays loaded, whether or not it works."""
-    share = {"research": 0.85, "serving": 0.7, "search": 0.45, "notebooks": 0.2}[pod.partition("/")[0]]
+    if pod.memory_mib:
+        return pod.memory_mib - 100 * (minute % 4)
+    share = {"research": 0.85, "serving": 0.7, "search": 0.45, "notebooks": 0.2}[pod.name.partition("/")[0]]
     if node.mig_profiles:
         return round(share * 1024 * int(node.mig_profiles[device].partition(".")[2].removesuffix("gb")))
     return round(share * CARD_MEMORY_MIB[node.product])
