@@ -1,5 +1,7 @@
 """Advice: what to change and what that is worth. It is never acted on."""
 
+from collections.abc import Iterable
+from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
@@ -50,6 +52,7 @@ class Item(Struct, kw_only=True):
     name: str  # of the top owner, or of the pool
     owner_kind: str | None = None
     team: str | None = None
+    person: str | None = None  # its owner, as chat knows them
     summary: str
     change: str  # the command or patch
     gpus: float  # the cards that it frees
@@ -64,6 +67,11 @@ class Item(Struct, kw_only=True):
     saving_per_month: Amount | None = None  # 0 for committed nodes
     saving_with_advice_per_month: Amount | None = None
     evidence: WorkloadEvidence | PoolEvidence
+
+
+def ranked(items: Iterable[Item]) -> list[Item]:
+    """By money, and then by cards. Those with no price come last."""
+    return sorted(items, key=lambda item: (-Decimal(item.per_month or -1), -item.gpus, item.id))
 
 
 class PoolUse(Struct, kw_only=True):

@@ -16,6 +16,8 @@ from schemas.records.ownership import Owner, Snooze, workload_key
 from schemas.settings.policies import Tuning
 from schemas.topics import Topics
 
+MOST_REASON_CHARS = 500
+
 
 class Control(Struct, kw_only=True, tag_field="type", tag=str.lower):
     id: str  # the same for a repeat
@@ -88,7 +90,7 @@ class Dismissed(Control, kw_only=True):
     """An item of advice is to stay away until its evidence changes. With no reason, it is to come back."""
 
     item: Annotated[str, Meta(max_length=1000)]
-    reason: Annotated[str, Meta(max_length=500)]
+    reason: Annotated[str, Meta(max_length=MOST_REASON_CHARS)]
 
 
 class Paused(Control, kw_only=True):
