@@ -126,10 +126,39 @@ class ClosedItem(Item, kw_only=True):
     note: str = ""  # who dismissed it, and why
 
 
+class Step(Struct, kw_only=True):
+    """Nodes that can go once some workloads' items are taken. Those of one pool and cell are alternatives."""
+
+    pool: str
+    cell: int  # a large pool is proved in parts
+    nodes: int
+    gpus: float  # of those nodes. The cards that `needs` free are among them.
+    saving_per_month: Amount | None
+    needs: list[str]  # the ids of those items
+    risk: Risk  # the highest of its own and theirs
+    risk_reason: str  # its own
+    change: str
+
+
 class Advice(Struct):
     items: list[Item]  # the largest `per_month` first
     review: Review
     dismissed: list[ClosedItem] = []
+    steps: list[Step] = []
+
+
+class Target(Struct, kw_only=True):
+    """The least risky way to save a share of the bill, or else the most that the evidence allows."""
+
+    summary: str
+    is_reached: bool
+    currency: str | None
+    wanted_per_month: Amount | None  # null if no node has a price
+    saving_per_month: Amount  # of the steps alone: what the items free is not money saved
+    saving_percent: float  # of the bill
+    risk: Risk | None  # null if there is nothing to do
+    items: list[Item]  # of workloads, to be taken first
+    steps: list[Step]  # the largest saving first
 
 
 class AdviceOpened(CloudEvent, tag="fallow.advice.opened"):
