@@ -15,7 +15,7 @@ _MOST_REPLICAS = 8
 # Usable MiB, which is less than a profile's name says and varies with the driver: these are the lower
 # figures that have been published. The smallest comes first, and the first model that matches counts.
 _PROFILES = {
-    "A100.*40GB|tesla-a100$": "1g.5gb 4864 1g.10gb 9856 2g.10gb 9856 3g.20gb 19968 4g.20gb 19968",
+    "A100.*40GB|tesla-a100 ": "1g.5gb 4864 1g.10gb 9856 2g.10gb 9856 3g.20gb 19968 4g.20gb 19968",
     "A100|A800": "1g.10gb 9728 1g.20gb 19968 2g.20gb 19968 3g.40gb 40192 4g.40gb 40192",
     "H100.NVL": "1g.12gb 11008 1g.24gb 22144 2g.24gb 22144",
     "H100|H800": "1g.10gb 9984 1g.20gb 20096 2g.20gb 20096 3g.40gb 40448 4g.40gb 40448",
@@ -43,9 +43,8 @@ class Part(NamedTuple):
 
 def parts_of(host: NodeInfo, labelled_mib: Mapping[str, int]) -> list[Part]:
     """The smallest first. `labelled_mib` has the profiles' sizes that nodes of this model give."""
-    if listed := next(
-        (each for cards, each in _PROFILES.items() if re.search(cards, host.gpu_model, re.I)), ""
-    ):
+    model = f"{host.gpu_model} {round(host.card_memory_mib / 1024)}GB"  # Karpenter's label says only a100
+    if listed := next((each for cards, each in _PROFILES.items() if re.search(cards, model, re.I)), ""):
         names, sizes = listed.split()[::2], map(int, listed.split()[1::2])
         return [
             Part(

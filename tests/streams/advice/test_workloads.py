@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+from schemas.records.lifecycle import Pool
+from schemas.records.objects import NodeInfo
+from streams.advice.smaller import parts_of
 from tests.support import objects
 from tests.support.objects import GPU
 from tests.support.scene import Scene
@@ -142,3 +145,26 @@ def test_a_stalled_job_needs_no_day(scene):
     scene.gpu("n1", 0, "ml/hung", 100, end=20, fields=fields)
     (item,) = (each for each in scene.replay(20).summary.advice.items if each.namespace)
     assert (item.kind, item.change, item.risk) == ("stalled", "kubectl -n ml delete pod hung", "high")
+
+
+@pytest.mark.parametrize(
+    ("model", "memory_mib", "smallest"),
+    [
+        ("a100", 40_960, "1g.5gb"),
+        ("a100", 81_920, "1g.10gb"),
+        ("nvidia-tesla-a100", 0, "1g.5gb"),
+        ("NVIDIA-GB200", 0, "1g.23gb"),
+        ("NVIDIA-A30", 24_576, "1g.6gb"),
+        ("Tesla-T4", 0, "1/8"),
+    ],
+)
+def test_a_cards_parts_go_by_its_model_and_memory(model, memory_mib, smallest):
+    named = {
+        "time_ms": 0,
+        "uid": "n1",
+        "name": "n1",
+        "labels": {},
+        "allocatable": {},
+        "pools": {GPU: Pool(1, 1)},
+    }
+    assert parts_of(NodeInfo(**named, gpu_model=model, card_memory_mib=memory_mib), {})[0].name == smallest
