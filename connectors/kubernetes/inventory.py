@@ -14,6 +14,7 @@ from connectors.kubernetes.gpu_labels import COUNT_LABEL, Labelled
 from connectors.kubernetes.objects import NodeObject
 from connectors.kubernetes.requests import gpu_units
 from connectors.kubernetes.sharing.registers import Register, register_of
+from schemas.records.gpu_resources import is_shared_by_name
 from schemas.records.lifecycle import Node, Pool
 from schemas.records.scheduling import DRA_PREFIX, GPU
 
@@ -35,7 +36,8 @@ def inventory(node: NodeObject, earlier: Node | None = None, offer: Offer | None
     """
     labelled = gpu_labels.read_labels(node.metadata.labels, offer.model if offer else "")
     register = register_of(node)
-    is_amd = labelled.is_amd or any(name.startswith("amd.com/") for name in gpu_units(node.status.capacity))
+    advertised = gpu_units(node.status.capacity)
+    is_amd = labelled.is_amd or any(name.startswith("amd.com/") for name in advertised)
     card_slices = mig.PARTITIONED_CARD_SLICES if is_amd else mig.card_slices(labelled.model)
     listed = max(len(register.cards) if register else 0, offer.cards if offer else 0)
     # Only the slices are certain of how many instances a card holds.
@@ -45,7 +47,8 @@ def inventory(node: NodeObject, earlier: Node | None = None, offer: Offer | None
 
     # Sharing or MIG shows in the resources before it does in the labels, and adds no card.
     is_settled = earlier is not None and earlier.cards == labelled.cards and _had_plugin(earlier)
-    lacks_replicas = labelled.is_shared and not gpu_labels.replicas(node.metadata.labels, GPU)
+    is_shared = labelled.is_shared or any(is_shared_by_name(name) for name in advertised if advertised[name])
+    lacks_replicas = is_shared and not gpu_labels.replicas(node.metadata.labels, GPU)
     is_sure = labelled.machine_cards or (labelled.cards and (is_settled or lacks_replicas))
     pools, filled = _plugin_pools(node, labelled, register, proven if is_sure else 0, card_slices)
 
@@ -58,7 +61,8 @@ def inventory(node: NodeObject, earlier: Node | None = None, offer: Offer | None
             cards = max(cards, earlier.cards)
     model = labelled.model or (register.model if register else "")
     pools |= offer.pools if offer else {}
-    return Inventory(cards, card_slices, pools, model, proven, is_open, register.layer if register else "")
+    layer = register.layer.name if register else ""
+    return Inventory(cards, card_slices, pools, model, proven, is_open, layer)
 
 
 def _agree(labelled: Labelled, pools: dict[str, Pool]) -> bool:
@@ -90,15 +94,16 @@ def _plugin_pools(
         is_in_use = units or not (is_relaid or any(allocatable.values()))
         present = listed if is_plain and is_in_use else units
         slices = mig.profile_slices(labelled.single_profile if is_plain else base)
-        replicas = 1
+        replicas, is_inferred = 1, False
         if register and is_plain:
-            slices, replicas = 0, register.sharers
+            slices, replicas, units = 0, register.sharers, min(units, register.healthy_units)
         # Where shared devices are renamed, the plain name is for whole ones. A name out of use stays, as 0.
         elif resource != base or not allocatable.get(f"{base}.shared"):
             # More units than the machine has cards can only be sharing, also where the labels miss it.
             implicit = ceil(present / sure_cards) if sure_cards and not slices else 1
-            replicas = max(gpu_labels.replicas(labels, base), implicit, 1) * mig.compute_instances(base)
-        pools[resource] = Pool(units, ceil(listed / replicas), replicas, slices)
+            stated = gpu_labels.replicas(labels, base) or 1
+            replicas, is_inferred = max(stated, implicit) * mig.compute_instances(base), implicit > stated
+        pools[resource] = Pool(units, ceil(listed / replicas), replicas, slices, is_inferred)
         size = Fraction(1, labelled.per_card) if is_plain else Fraction(slices, card_slices)
         filled += Fraction(present, replicas) * size
     return pools, filled

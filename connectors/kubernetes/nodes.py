@@ -9,10 +9,9 @@ from connectors.kubernetes.gpu_labels import card_memory_mib, first_label, uses_
 from connectors.kubernetes.inventory import inventory
 from connectors.kubernetes.objects import Condition, NodeObject, instant
 from connectors.prices.labels import NODE_POOL_LABELS, REGION_LABELS, capacity_type, instance_type
+from schemas.records.gpu_resources import AWS_VGPU
 from schemas.records.lifecycle import Node
 from schemas.records.scheduling import CORDON_TAINTS, DRA_PREFIX
-
-_MPS_RESOURCE = "k8s.amazonaws.com/vgpu"
 
 
 def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = None) -> Node | None:
@@ -42,7 +41,7 @@ def node_record(node: NodeObject, earlier: Node | None, offer: Offer | None = No
         capacity_type=capacity_type(labels),
         region=first_label(labels, REGION_LABELS),
         node_pool=first_label(labels, NODE_POOL_LABELS),
-        mps=uses_mps(labels) or _MPS_RESOURCE in pools,
+        mps=uses_mps(labels) or AWS_VGPU in pools,
         proven_cards=proven_cards,
         is_open=is_open,
         layer=layer,

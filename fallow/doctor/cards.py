@@ -30,7 +30,7 @@ def as_sampled(node: GpuNode, scrapes: Mapping[str, Sequence[Scrape]]) -> GpuNod
     record, shown = node.record, dict[str, Device]()
     for scrape in scrapes.get(record.node, ()):
         shown |= LastScrape(scrape.time_ms, bytes(scrape.devices), scrape.values).devices()
-    count = count_cards(record, 0, None, shown)
+    count = count_cards(record, record, None, shown)
     report = NodeReport(time_ms=0, node=record.node, uid=record.uid, count=count, faults=faults_of(shown))
     return node._replace(
         record=recounted(record, count) if count else record, host=reported(node.host, report)

@@ -5,6 +5,8 @@ import re
 # The folds know a GPU by its resource's name alone. So one that only the config names gets this before it.
 CONFIGURED_PREFIX = "gpu:"
 
+AWS_VGPU = "k8s.amazonaws.com/vgpu"
+
 _MODELS = (
     r"a(2|10|16|30|40|100|800|\d{4})|h(20|100|200|800)|b[123]00|g[bh]\d{2,3}"
     r"|l(2|4|20|40)|t4|v100|p(4|40|100)|k80|m60"
@@ -20,8 +22,12 @@ _NVIDIA = (
 _RESOURCES = (
     rf"(dra\.)?nvidia\.com/(?i:{'|'.join(_NVIDIA)})",
     r"amd\.com/(gpu|[sdtqc]px_nps\d)",
-    r"k8s\.amazonaws\.com/vgpu",
+    re.escape(AWS_VGPU),
     r"volcano\.sh/vgpu-number",
     rf"{CONFIGURED_PREFIX}.+",
 )
 GPU_RESOURCE = re.compile("|".join(_RESOURCES))
+
+
+def is_shared_by_name(resource: str) -> bool:
+    return resource.endswith(".shared") or resource == AWS_VGPU

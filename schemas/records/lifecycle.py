@@ -2,7 +2,7 @@
 
 from collections import Counter
 from fractions import Fraction
-from math import lcm
+from math import ceil, lcm
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -48,6 +48,13 @@ class Pool(Struct, frozen=True):
     devices: Count  # cards, MIG instances or partitions behind those units
     replicas: Positive = 1  # units for each device, under time-slicing or MPS
     slices: Count = 0  # of each MIG instance or partition; 0 for whole cards
+    is_inferred: bool = False  # no label gives its replicas: it has more units than there are cards
+
+    @property
+    def units(self) -> int:
+        """With those of failed devices. `devices` is rounded up where the replicas are not yet right."""
+        is_healthy = ceil(self.allocatable / self.replicas) >= self.devices
+        return self.allocatable if is_healthy else self.devices * self.replicas
 
     def share_of_card(self, card_slices: int) -> Fraction:
         """Of one unit."""

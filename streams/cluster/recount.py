@@ -34,5 +34,4 @@ def reported(host: NodeInfo, report: NodeReport | None) -> NodeInfo:
 
 
 def _like(pool: Pool, model: Pool) -> Pool:
-    devices = ceil(pool.devices * pool.replicas / model.replicas)
-    return Pool(pool.allocatable, devices, model.replicas, model.slices)
+    return replace(model, allocatable=pool.allocatable, devices=ceil(pool.units / model.replicas))

@@ -30,6 +30,7 @@ TARGETS = {
         texts.exposition,
         texts.prometheus_answers,
         texts.karpenter_log,
+        texts.sharing_annotations,
         texts.quantities,
         texts.selectors,
         texts.durations,

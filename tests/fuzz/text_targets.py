@@ -15,12 +15,18 @@ from connectors.dcgm.samples import Samples
 from connectors.karpenter.container_log import _split_stamp
 from connectors.karpenter.inbox import LineBuffer
 from connectors.karpenter.instances import add_instances
+from connectors.kubernetes.objects import Observation
+from connectors.kubernetes.parsing import parse_object
+from connectors.kubernetes.records import Records
 from fallow.options import parse_selector
 from schemas.records.karpenter import KarpenterLine
+from schemas.records.lifecycle import LifecycleRecord, Pod
+from schemas.records.objects import ObjectRecord
 from schemas.records.quantities import to_resources
 from schemas.records.samples import Scrape
 from schemas.records.scheduling import Resources, Selector, selects
 from tests.fuzz import cluster
+from tests.support import stacks
 
 FIELDS = fields_by_name()
 
@@ -89,6 +95,28 @@ def karpenter_log(mutator, _):
     for record in inbox.take_until(LATEST_MS):
         check_survives_the_bus(add_instances(record, cluster.cluster().settings), KarpenterLine)
     return not letters
+
+
+def sharing_annotations(mutator, _):
+    """Whatever a node's register and a pod's annotations say, their records are valid."""
+    form = mutator.rng.choice(["json", "seven", "nine", "volcano"])
+    asked = {"gpu-fraction": "0.25", "gpu-memory": "2000", "gpu-fraction-num-devices": "2"}
+    documents = [
+        stacks.layered_node("oak", 2, form),
+        stacks.reservation("oak", 0)[1],
+        stacks.layered_pod("lab/layered", "oak", [0, 1], 3000, 25, volcano=form == "volcano"),
+        stacks.sharer("lab/sharer", "oak", [0, 1], dict(mutator.rng.sample(sorted(asked.items()), 2))),
+    ]
+    said = mutator.rng.choice(documents)["metadata"]["annotations"]
+    said |= {key: mutator.data(text, 2).decode(errors="replace") for key, text in said.items()}
+    records = Records(cluster.cluster().settings)
+    for number, document in enumerate(documents):
+        document["metadata"]["uid"] = str(number)
+        records.see(Observation(parse_object(document), cluster.PERIOD.start_ms))
+    lifecycle, objects = records.drain()
+    check_survives_the_bus(lifecycle, list[LifecycleRecord])
+    check_survives_the_bus(objects, list[ObjectRecord])
+    return [len(each.devices) for each in lifecycle if isinstance(each, Pod)] == [2, 2]
 
 
 def _parsed(mutator, parse, *examples):

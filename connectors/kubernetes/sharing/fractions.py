@@ -21,7 +21,8 @@ _MOST_CARDS = 64  # of one pod
 def may_hold_gpus(pod: PodObject) -> bool:
     if reservations.is_placeholder(pod):
         return False
-    return bool(gpu_requests(pod)) or may_claim(pod) or reservations.asks_for_fraction(pod)
+    has_fraction = reservations.asks_for_fraction(pod) or registers.has_allocation(pod)
+    return has_fraction or bool(gpu_requests(pod)) or may_claim(pod)
 
 
 def layer_asked(spec: PodSpec) -> str:
@@ -84,14 +85,16 @@ class Fractions:
         own = self._nodes.setdefault(node, _OnNode())
         own.pods[pod.metadata.uid] = pod
         requests = gpu_requests(pod)
-        resource = max(requests, key=requests.__getitem__, default=GPU)
-        if not requests:
+        resource = max(
+            requests, key=requests.__getitem__, default=own.register.layer.cards if own.register else GPU
+        )
+        if not (requests or registers.has_allocation(pod)):
             devices = _of_groups(pod, own) if reservations.asks_for_fraction(pod) else []
         elif shares := registers.allocated_shares(pod, own.register, own.memory_mib):
             devices = [_fraction(card, card, share, resource, resource) for card, share in shares.items()]
         elif own.register:
             share, uid = registers.requested_share(pod, own.register), pod.metadata.uid
-            numbers = range(min(requests[resource], _MOST_CARDS))
+            numbers = range(min(requests.get(resource, 1), _MOST_CARDS))
             devices = [_fraction(f"{uid}/{number}", "", share, resource, resource) for number in numbers]
         else:
             return None

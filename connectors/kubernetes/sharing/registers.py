@@ -11,10 +11,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from connectors.dcgm.vendors.nvidia import card_uuid
-from connectors.kubernetes.objects import NodeObject, PodObject
+from connectors.kubernetes import gpu_labels
+from connectors.kubernetes.objects import Container, NodeObject, PodObject
 from connectors.kubernetes.requests import effective_requests, gpu_units
+from schemas.records.scheduling import GPU, is_gpu
 
 _Amount = Annotated[int, Meta(ge=1, le=10**9)]
+_Given = dict[str, tuple[int, int]]  # memory and cores, by the card's UUID
+# Under MIG, a slot in brackets follows the UUID.
+_GIVEN = re.compile(r"(?P<uuid>[^,\[]*)(\[[^,]*)?,[^,]*,(?P<memory>\d{1,9}),(?P<cores>\d{1,9})(,.*)?")
 
 
 class Card(Struct, frozen=True):
@@ -25,6 +30,7 @@ class Card(Struct, frozen=True):
     devmem: _Amount
     devcore: _Amount = 100
     type: str = ""
+    health: bool = False  # JSON leaves out what is false
 
 
 class Layer(NamedTuple):
@@ -33,6 +39,7 @@ class Layer(NamedTuple):
     fields: tuple[str, ...]  # the first of each entry in it, unless it is JSON
     allocation: str  # the annotation on a pod
     scheduler: str  # that only its pods have, if there is one
+    cards: str  # the resource for how many cards a pod touches
     memory: str  # these three are resources, for each card
     memory_percent: str
     cores_percent: str
@@ -46,29 +53,36 @@ LAYERS = (
     Layer(
         "HAMi",
         "hami.io/node-nvidia-register",
-        ("id", "count", "devmem", "devcore", "type"),
+        ("id", "count", "devmem", "devcore", "type", "numa", "health"),
         "hami.io/vgpu-devices-allocated",
         "hami-scheduler",
+        GPU,
         *("nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"),
     ),
     Layer(
         "Volcano vGPU",
         "volcano.sh/node-vgpu-register",
-        ("id", "count", "devmem", "type"),
+        ("id", "count", "devmem", "type", "health"),
         "volcano.sh/vgpu-ids-new",
         "",
+        "volcano.sh/vgpu-number",
         *("volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores"),
     ),
 )
+RESOURCES = frozenset(resource for layer in LAYERS for resource in layer.resources)
 
 
 class Register(NamedTuple):
-    layer: str
+    layer: Layer
     cards: dict[str, Card]  # by UUID
 
     @property
     def sharers(self) -> int:
         return max(card.count for card in self.cards.values())
+
+    @property
+    def healthy_units(self) -> int:
+        return self.sharers * sum(card.health for card in self.cards.values())
 
     @property
     def model(self) -> str:
@@ -79,11 +93,13 @@ class Register(NamedTuple):
 
 def register_of(node: NodeObject) -> Register | None:
     units = sum(gpu_units(node.status.capacity).values())
+    replicas = gpu_labels.replicas(node.metadata.labels, GPU) or 1
     for layer in LAYERS:
         if cards := _cards(layer, node.metadata.annotations.get(layer.register, "")):
-            register = Register(layer.name, cards)
-            # The annotation outlives the layer. A plain device plugin then advertises one unit for a card.
-            if not 0 < units <= len(cards) < register.sharers * len(cards):
+            register = Register(layer, cards)
+            # The annotation outlives the layer. NVIDIA's plugin then advertises cards, or their replicas.
+            is_nvidias = 0 < units <= len(cards) or units == replicas * len(cards)
+            if units == register.sharers * len(cards) or not is_nvidias:
                 return register
     return None
 
@@ -96,9 +112,15 @@ def unreadable_registers(node: NodeObject) -> list[str]:
 def layer_of(pod_resources: Callable[[str], bool], scheduler: str) -> Layer | None:
     """The one that a pod's spec asks of. `pod_resources` says whether it names a resource."""
     for layer in LAYERS:
-        if (scheduler and scheduler == layer.scheduler) or any(map(pod_resources, layer.resources)):
+        own = {*layer.resources, layer.cards} - {GPU}
+        if (scheduler and scheduler == layer.scheduler) or any(map(pod_resources, own)):
             return layer
     return None
+
+
+def has_allocation(pod: PodObject) -> bool:
+    """Memory or cores alone get a pod a card. Volcano then adds no GPU resource to its spec."""
+    return bool(_allocation_text(pod)) and not RESOURCES.isdisjoint(effective_requests(pod.spec))
 
 
 def allocated_shares(pod: PodObject, register: Register | None, memory_mib: int) -> dict[str, Fraction]:
@@ -112,8 +134,7 @@ def allocated_shares(pod: PodObject, register: Register | None, memory_mib: int)
 
 def requested_share(pod: PodObject, register: Register) -> Fraction:
     """Of each card, for a pod of which the layer has no record. With no memory named, it has all."""
-    layer = next(each for each in LAYERS if each.name == register.layer)
-    memory, percent, cores = (effective_requests(pod.spec).get(name, 0) for name in layer.resources)
+    memory, percent, cores = (effective_requests(pod.spec).get(name, 0) for name in register.layer.resources)
     card = min(register.cards.values(), key=lambda each: each.id)
     of_memory = Fraction(memory, card.devmem) or Fraction(percent, 100) or Fraction(1)
     return _share(of_memory, Fraction(cores, card.devcore))
@@ -130,34 +151,47 @@ def _cards(layer: Layer, text: str) -> dict[str, Card] | None:
         if text.lstrip().startswith("["):
             cards = msgspec.json.decode(text, type=list[Card])
         else:
-            rows = [dict(zip(layer.fields, entry.split(","), strict=False)) for entry in _entries(text)]
+            said = (dict(zip(layer.fields, entry.split(","), strict=False)) for entry in _entries(text))
+            rows = [{"health": "true"} | each for each in said]
             cards = msgspec.convert(rows, list[Card], strict=False)
     except (msgspec.DecodeError, RecursionError):
         return None
     return {card_uuid(card.id): card for card in cards}
 
 
-def _allocation(pod: PodObject) -> dict[str, tuple[int, int]]:
-    """Memory and cores by card, added over the containers. Empty if it cannot be read."""
-    text = next(filter(None, (pod.metadata.annotations.get(layer.allocation) for layer in LAYERS)), "")
-    given: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
-    for segment in _running_segments(pod, text.removesuffix(";").split(";")):
-        for entry in _entries(segment):
-            if not (match := re.fullmatch(r"([^,\[]+)[^,]*,[^,]*,(\d{1,9}),(\d{1,9})(,.*)?", entry)):
-                return {}
-            memory, cores = given[uuid := card_uuid(match[1])]
-            given[uuid] = memory + int(match[2]), cores + int(match[3])
-    return given
-
-
-def _running_segments(pod: PodObject, segments: list[str]) -> list[str]:
-    """From v2.9, HAMi has a segment for each init container too. One that has ended holds nothing more."""
+def _allocation(pod: PodObject) -> _Given:
+    """The most that its containers have at any one time. Empty if it cannot be read."""
+    segments = _allocation_text(pod).removesuffix(";").split(";")
     inits = pod.spec.init_containers
-    if len(segments) != len(inits) + len(pod.spec.containers):
-        return segments
-    lasting = [each.restart_policy == "Always" for each in inits] + [True] * len(pod.spec.containers)
-    running = [segment for segment, lasts in zip(segments, lasting, strict=True) if lasts and segment]
-    return running or segments
+    # From v2.9, HAMi has a segment for each container, init containers first. Earlier counts are erratic.
+    is_aligned = len(segments) == len(inits) + len(pod.spec.containers)
+    passing = {place for place, each in enumerate(inits) if is_aligned and _passes_with_gpus(each)}
+    given = _given(":".join(each for place, each in enumerate(segments) if place not in passing))
+    if pod.status.phase == "Pending" or not given:  # an init container may be at work, on another card
+        for place in sorted(passing):
+            for uuid, (memory, cores) in _given(segments[place]).items():
+                given[uuid] = max(given[uuid][0], memory), max(given[uuid][1], cores)
+    is_readable = all(map(_GIVEN.fullmatch, _entries(":".join(segments))))
+    return given if is_readable else {}
+
+
+def _allocation_text(pod: PodObject) -> str:
+    return next(filter(None, (pod.metadata.annotations.get(layer.allocation) for layer in LAYERS)), "")
+
+
+def _passes_with_gpus(init: Container) -> bool:
+    asked = init.resources.limits | init.resources.requests if init.resources else {}
+    return init.restart_policy != "Always" and any(is_gpu(name) or name in RESOURCES for name in asked)
+
+
+def _given(text: str) -> _Given:
+    """Older releases write an entry with no UUID for a container that has no card."""
+    given: _Given = defaultdict(lambda: (0, 0))
+    for match in map(_GIVEN.fullmatch, _entries(text)):
+        if match and match["uuid"]:
+            memory, cores = given[uuid := card_uuid(match["uuid"])]
+            given[uuid] = memory + int(match["memory"]), cores + int(match["cores"])
+    return given
 
 
 def _entries(text: str) -> Iterator[str]:

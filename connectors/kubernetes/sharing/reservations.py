@@ -15,6 +15,7 @@ ANNOTATIONS = (_CARD, _FRACTION, _MEMORY, _ALLOCATED)
 
 _SCHEDULERS = ("kai-scheduler", "runai-scheduler")
 _NAMESPACES = ("kai-resource-reservation", "runai-reservation")
+_NAMES = ("gpu-reservation-", "runai-reservation-gpu-")
 _CONTAINERS = ("resource-reservation", "runai-reservation")
 # Their pods only make an autoscaler add nodes for fractions.
 _STAND_IN_NAMESPACES = ("kai-scale-adjust", "runai-scale-adjust")
@@ -25,7 +26,9 @@ def is_placeholder(pod: PodObject) -> bool:
     metadata = pod.metadata
     if metadata.namespace in _NAMESPACES + _STAND_IN_NAMESPACES or _CARD in metadata.annotations:
         return True
-    return _GROUP in metadata.labels and any(each.name in _CONTAINERS for each in pod.spec.containers)
+    if _GROUP not in metadata.labels or asks_for_fraction(pod):
+        return False
+    return metadata.name.startswith(_NAMES) or any(each.name in _CONTAINERS for each in pod.spec.containers)
 
 
 def reserved_card(pod: PodObject) -> str:
@@ -53,7 +56,7 @@ def cards_asked(pod: PodObject) -> int:
 
 
 def share_of(pod: PodObject, memory_mib: int) -> Fraction:
-    """Of each of its cards. Where nothing gives it a size, it splits the card evenly with the others."""
+    """Of each of its cards. Where nothing gives it a size, it asks for all of the card."""
     of_memory = _number(pod, _MEMORY) / memory_mib if memory_mib else Fraction(0)
     share = _number(pod, _FRACTION) or of_memory or _number(pod, _ALLOCATED) / cards_asked(pod)
     return min(Fraction(1), share or Fraction(1))

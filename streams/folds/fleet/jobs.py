@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, format_time
+from common.words import counted
 from schemas.events.cloudevents import envelope
 from schemas.events.jobs import Finished, JobEnded, JobEvent, JobStarted, Started, Wait
 from schemas.records.objects import BoundPod, Named, Outcome, Removed, Workload
@@ -107,8 +108,8 @@ class Jobs(Struct):
 
 
 def _running(thing: Named | None) -> BoundPod | Workload | None:
-    if isinstance(thing, BoundPod) and thing.needs.gpus and not (thing.workload or thing.is_daemon):
-        return thing
+    if isinstance(thing, BoundPod) and (thing.needs.gpus or thing.fraction):
+        return None if thing.workload or thing.is_daemon else thing
     if (
         isinstance(thing, Workload)
         and thing.state == "admitted"
@@ -149,7 +150,8 @@ def _pod_sets(job: BoundPod | Workload) -> tuple[PodSet, ...]:
 
 
 def _about(job: BoundPod | Workload, what: str) -> dict[str, Any]:
-    shape = shape_of(_pod_sets(job))
+    fraction = job.fraction if isinstance(job, BoundPod) else None
+    shape = f"1 x {counted(fraction[0] / fraction[1], 'GPU')}" if fraction else shape_of(_pod_sets(job))
     return {
         "summary": f"{job.key} ({shape}) {what}.",
         "kind": "workload" if isinstance(job, Workload) else "pod",

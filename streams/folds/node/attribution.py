@@ -15,6 +15,7 @@ from functools import reduce
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from schemas.records.gpu_resources import is_shared_by_name
 from schemas.records.lifecycle import Claimed, Node, Pod, Pool, Rules
 from schemas.records.samples import Holder, card_of
 from streams.folds.node.devices import Device
@@ -98,7 +99,7 @@ class Attribution:
                 tracks += [Track(resource, count, key, own[key]) for key, count in counts.items()]
                 named = {key: spans for key, spans in named.items() if key not in counts}
             if missing > 0:
-                spans = self._true_of_all(pool, node, start_ms, end_ms) if pool.replicas > 1 else []
+                spans = self._true_of_all(resource, node, start_ms, end_ms) if pool.replicas > 1 else []
                 tracks.append(Track(resource, missing, resource, spans))
                 speaking.update(key for key in self._spans if spans and self._is_from(key, pool))
         if (
@@ -169,8 +170,9 @@ class Attribution:
                     where.replicas[key] = counts[key]
         return counts
 
-    def _true_of_all(self, pool: Pool, node: Node, start_ms: int, end_ms: int) -> list[Span]:
+    def _true_of_all(self, resource: str, node: Node, start_ms: int, end_ms: int) -> list[Span]:
         """Spans for a replica that may be on any of the pool's devices, if those all agree."""
+        pool = node.pool(resource)
         candidates = [key for key in self._spans if self._is_from(key, pool)]
         # Devices of a pool that looks the same must not make up the number.
         lookalikes = [
@@ -181,6 +183,10 @@ class Attribution:
         each = [_clip(self._spans[key], start_ms, end_ms) for key in candidates]
         busy = {any(span.activity >= self._rules.threshold for span in spans) for spans in each}
         if len(busy) != 1 or not pool.devices or len(candidates) < sum(other.devices for other in lookalikes):
+            return []
+        # The surplus units may be cards that the exporter leaves out. The pod's card would name some pod.
+        is_doubtful = pool.is_inferred and not is_shared_by_name(resource) and busy == {False}
+        if is_doubtful and not any(self._devices[key].holders for key in candidates):
             return []
         return reduce(_busier_where_both, each)
 

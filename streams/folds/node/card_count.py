@@ -7,65 +7,96 @@ from collections import defaultdict
 from collections.abc import Mapping
 from math import ceil
 
+from msgspec.structs import replace
+
 from schemas.records.fleet import CardCount
+from schemas.records.gpu_resources import is_shared_by_name
 from schemas.records.lifecycle import MOST_NODE_PARTS, Node, Pool
 from schemas.records.samples import card_of
 from schemas.records.scheduling import DRA_PREFIX
 from streams.cluster.recount import recounted
 from streams.folds.node.devices import Device
 
+Pools = dict[str, Pool]
+
+# Devices that were read this close together exist together. No card is swapped or cut anew so fast.
+_TOGETHER_MS = 25_000
+
 
 def count_cards(
-    stated: Node, proven_cards: int, earlier: CardCount | None, shown: Mapping[str, Device]
+    stated: Node, known: Node, earlier: CardCount | None, shown: Mapping[str, Device]
 ) -> CardCount | None:
     """None where Kubernetes has it right and for certain, or nothing else is known.
 
-    `proven_cards` is the most that the node has been known to have, and `shown` has the exporter's devices.
+    `known` is the node as it was last counted, with the count `earlier`. `shown` has the exporter's devices.
     """
-    cards = max(proven_cards, stated.proven_cards)
+    cards = max(known.proven_cards, stated.proven_cards)
+    sizes = known.pools if stated.is_open and not known.is_guess else {}
+    # Pods go on holding units of the old size while a plugin restarts, and after a resource is withdrawn.
+    withdrawn = {name: sizes[name] for name, p in stated.pools.items() if name in sizes and not p.allocatable}
     if stated.is_open and shown:
-        count = _by_exporter(stated, cards, earlier.pools if earlier else {}, shown)
-    elif stated.is_open and earlier:
-        count = CardCount(cards, earlier.pools)
-    elif cards > stated.cards:
-        count = CardCount(cards)
-    else:
+        cards, pools = _by_exporter(stated, cards, sizes, _by_card(shown))
+    elif stated.is_guess and not earlier and cards <= stated.cards:
         return None
-    node = recounted(stated, count)
+    else:
+        pools = earlier.pools if earlier and stated.is_open else {}
+        cards = cards if stated.is_guess else max(cards, stated.cards)
+    pools = {name: replace(pool, allocatable=0, devices=0) for name, pool in (pools | withdrawn).items()}
+    node = recounted(stated, count := CardCount(cards, pools))
     is_news = stated.is_guess or (node.cards, node.pools) != (stated.cards, stated.pools)
     return count if is_news and node.cards * node.parts_per_card <= MOST_NODE_PARTS else None
 
 
-def _by_exporter(
-    stated: Node, proven_cards: int, earlier: dict[str, Pool], shown: Mapping[str, Device]
-) -> CardCount:
-    by_card: dict[str, list[Device]] = defaultdict(list)
+def _by_card(shown: Mapping[str, Device]) -> list[list[Device]]:
+    since_ms = max(each.read_ms for each in shown.values()) - _TOGETHER_MS
+    by_card = defaultdict(list)
     for key, device in shown.items():
-        by_card[card_of(key)].append(device)
-    cards = max(proven_cards, len(by_card))
-    cut = [own for own in by_card.values() if any(each.is_instance for each in own)]
-    in_use = {name: pool for name, pool in stated.pools.items() if pool.devices}
-    plain = {name: p for name, p in in_use.items() if not (p.slices or name.startswith(DRA_PREFIX))}
+        if device.read_ms >= since_ms:
+            by_card[card_of(key)].append(device)
+    return list(by_card.values())
+
+
+def _by_exporter(
+    stated: Node, proven_cards: int, sizes: Pools, shown: list[list[Device]]
+) -> tuple[int, Pools]:
+    """The cards, and the pools whose units are of another size than stated. `sizes` are those up to now."""
+    cards = max(proven_cards, len(shown))
+    cut = [own for own in shown if any(each.is_instance for each in own)]
+    # Capacity keeps the resources of an earlier layout.
+    in_use = {name: pool for name, pool in stated.pools.items() if pool.allocatable} or {
+        name: pool for name, pool in stated.pools.items() if pool.devices and name not in sizes
+    }
+    whole = {name: p for name, p in in_use.items() if not (p.slices or name.startswith(DRA_PREFIX))}
     pieces = {name: pool for name, pool in in_use.items() if pool.slices}
 
     # The exporter says how large the units are where no name or label does, and for partitions always.
-    if len(cut) == len(by_card) and not pieces:
-        unsized = plain
+    if len(cut) == len(shown) and not pieces:
+        unsized = whole
     else:
         unsized = pieces if any(each.partitions for own in cut for each in own) else {}
-    sizes = {size for own in cut for size in _slices(own, stated.card_slices)}
-    pools = {}
-    if len(unsized) == len(sizes) == 1:
-        ((name, pool),), slices = unsized.items(), sizes.pop()
-        room = cards * (stated.card_slices // slices)
-        units = pool.devices * pool.replicas
-        pools[name] = Pool(0, 0, pool.replicas if pool.slices else _replicas(units, room), slices)
-    whole = {name: pool for name, pool in plain.items() if name not in pools}
-    if whole and (room := cards - len(cut) * bool(pieces)):
-        pools |= _shared_out(whole, earlier, len(by_card) - len(cut), room)
-        devices = sum(ceil(p.devices * p.replicas / pools.get(name, p).replicas) for name, p in whole.items())
-        cards += max(0, devices - room)
-    return CardCount(cards, pools)
+    pools = _sized(unsized, cut, cards, stated.card_slices)
+    whole = {name: pool for name, pool in whole.items() if name not in pools}
+
+    # Where shared devices are renamed, the plain name is for cards that are not shared.
+    shared = {name: pool for name, pool in whole.items() if is_shared_by_name(name)} or whole
+    unshared = sum(pool.units for name, pool in whole.items() if name not in shared)
+    if shared and (room := cards - unshared - len(cut) * bool(pieces)) > 0:
+        pools |= _shared_out(shared, sizes, len(shown) - unshared - len(cut), room)
+        # Cut cards are not added, since the plugin may still advertise one whole that the exporter shows cut.
+        devices = sum(ceil(pool.units / pools.get(name, pool).replicas) for name, pool in shared.items())
+        cards = max(cards, unshared + devices)
+    return cards, pools
+
+
+def _sized(unsized: Pools, cut: list[list[Device]], cards: int, card_slices: int) -> Pools:
+    """Empty unless there is one such pool, and all the instances or partitions are alike."""
+    sizes = {size for own in cut for size in _slices(own, card_slices)}
+    if not len(unsized) == len(sizes) == 1:
+        return {}
+    ((name, pool),), slices = unsized.items(), sizes.pop()
+    if pool.slices:
+        return {name: replace(pool, slices=slices)}
+    return {name: replace(_with(pool, _replicas(pool.units, cards * (card_slices // slices))), slices=slices)}
 
 
 def _slices(devices: list[Device], card_slices: int) -> set[int]:
@@ -75,19 +106,27 @@ def _slices(devices: list[Device], card_slices: int) -> set[int]:
     return {min(card_slices, each.slices or even) for each in instances}
 
 
-def _shared_out(pools: dict[str, Pool], earlier: dict[str, Pool], shown: int, room: int) -> dict[str, Pool]:
+def _shared_out(pools: Pools, sizes: Pools, shown: int, room: int) -> Pools:
     """For pools of whole cards that have `room` cards between them, of which `shown` are seen now."""
-    units = sum(pool.devices * pool.replicas for pool in pools.values())
+    units = sum(pool.units for pool in pools.values())
     # When a shared card fails, the units that are left may well divide among all the cards.
-    for replicas in {pool.replicas for name, pool in earlier.items() if name in pools and not pool.slices}:
+    is_labelled = any(pool.replicas > 1 and not pool.is_inferred for pool in pools.values())
+    earlier = [each for name, each in sizes.items() if name in pools and each.is_inferred and not each.slices]
+    for replicas in () if is_labelled else sorted(each.replicas for each in earlier):
         if units % replicas == 0 and shown <= units // replicas <= room:
-            return dict.fromkeys(pools, Pool(0, 0, replicas))
-    if (devices := sum(pool.devices for pool in pools.values())) <= room and devices >= min(shown, units):
+            return {name: _with(pool, replicas) for name, pool in pools.items()}
+    if min(shown, units) <= sum(pool.devices for pool in pools.values()) <= room:
         return {}
-    unhealthy = sum(max(0, p.devices * p.replicas - p.allocatable) for p in pools.values() if p.allocatable)
+    unhealthy = sum(pool.units - pool.allocatable for pool in pools.values() if pool.allocatable)
     replicas = _replicas(units, room)
     # A card fails with all its replicas, so fewer failed units than that are cards which the exporter lacks.
-    return dict.fromkeys(pools, Pool(0, 0, 1 if unhealthy % replicas else replicas))
+    return {name: _with(pool, 1 if unhealthy % replicas else replicas) for name, pool in pools.items()}
+
+
+def _with(pool: Pool, replicas: int) -> Pool:
+    if replicas == pool.replicas:
+        return pool
+    return replace(pool, replicas=replicas, is_inferred=replicas > 1)
 
 
 def _replicas(units: int, devices: int) -> int:

@@ -83,7 +83,7 @@ class NodeLife(Life):
             if stated.is_open
             else {}
         )
-        count = count_cards(stated, self.node.proven_cards, self.count, shown)
+        count = count_cards(stated, self.node, self.count, shown)
         if count != self.count or stated is not (self.stated or self.node):
             self.node, self.stated, self.count = (
                 (recounted(stated, count), stated, count) if count else (stated, None, None)

@@ -39,8 +39,8 @@ SETUPS = {
     "two models": (gfd(1), 3, {GPU: Pool(3, 3)}),
     "no labels": ({}, 4, {GPU: Pool(4, 4)}),
     "no device plugin": ({TYPE: "p4d.24xlarge"}, 8, {}),
-    "shared, by instance type": ({TYPE: "g5.xlarge"}, 1, {GPU: Pool(4, 1, 4)}),
-    "shared, unknown to discovery": (gfd(1) | {TYPE: "g5.xlarge"}, 1, {GPU: Pool(4, 1, 4)}),
+    "shared, by instance type": ({TYPE: "g5.xlarge"}, 1, {GPU: Pool(4, 1, 4, is_inferred=True)}),
+    "shared, unknown to discovery": (gfd(1) | {TYPE: "g5.xlarge"}, 1, {GPU: Pool(4, 1, 4, is_inferred=True)}),
     "the node outranks the table": (gfd(4) | {TYPE: "g5.xlarge"}, 4, {GPU: Pool(4, 4)}),
     "Karpenter": ({"karpenter.k8s.aws/instance-gpu-count": "4"}, 4, {}),
     "another maker": (

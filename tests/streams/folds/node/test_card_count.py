@@ -161,3 +161,77 @@ def test_the_config_names_further_resources(scene):
     scene.config["kubernetes"] = {"gpu_resources": ["example.com/gpu-card"]}
     assert (result := scene.replay(3)).minutes() == {"busy": 3, "free": 3}
     assert "does not know" not in notes(result)
+
+
+@pytest.mark.parametrize("labels", [UNDISCOVERED, UNDISCOVERED | {TYPE: "g5.12xlarge"}])
+@pytest.mark.parametrize("replicas", [4, 10])
+def test_a_shared_card_that_goes_at_once_leaves_the_size_of_a_share(scene, labels, replicas):
+    advertise(scene, 2, scene.node("n1", labels=labels, resources={GPU: 4 * replicas}), {GPU: 3 * replicas})
+    scene.pod("ml/small", "n1")
+    for card in range(4):
+        scene.gpu("n1", card, None, 90, end=2 if card == 3 else 6)
+    result = scene.replay(6)
+    assert (result.cost(pod="small"), result.minutes()["unavailable"]) == (Decimal("0.1") / replicas, 4)
+
+
+@pytest.mark.parametrize(("labels", "sampled_until"), [({}, 6), ({TYPE: "g5.xlarge"}, 0)])
+def test_a_share_keeps_its_size_while_nothing_is_advertised(scene, labels, sampled_until):
+    advertise(scene, 2, scene.node("n1", labels=UNDISCOVERED | labels, resources={GPU: 4}), {GPU: 0})
+    scene.pod("ml/small", "n1")
+    scene.gpu("n1", 0, "ml/small", 90, end=sampled_until)
+    assert scene.replay(6).cost(pod="small") == Decimal("0.025")
+
+
+def test_a_resource_that_only_the_capacity_keeps_makes_no_replicas(scene):
+    node = objects.node("n1", 2, resources={GPU: 2, "nvidia.com/a100": 2})
+    node["status"]["allocatable"][GPU] = "0"
+    scene.add(node)
+    scene.pod("ml/train", "n1", {"nvidia.com/a100": 1})
+    scene.gpu("n1", 0, "ml/train", 90, end=3)
+    scene.gpu("n1", 1, None, 0, end=3)
+    assert scene.replay(3).minutes() == {"busy": 3, "free": 3}
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_card_that_leaves_mig_is_not_counted_twice(scene, lag):
+    half = "nvidia.com/mig-3g.20gb"
+    advertise(scene, 2, scene.node("n1", 4, resources={GPU: 3, half: 2}), {GPU: 4, half: 2}, {GPU: 4})
+    for number in range(2):
+        instance(scene, "n1", 0, number, "3g.20gb", None, 0, end=2 + lag)
+    for card in range(4):
+        scene.gpu("n1", card, None, 0, start=0 if card else 2 + lag, end=6)
+    assert scene.replay(6).cost() == Decimal("0.4")
+
+
+def test_a_card_that_is_swapped_is_not_counted_twice(scene):
+    scene.node("n1", labels=UNDISCOVERED, resources={GPU: 1})
+    scene.gpu("n1", 0, None, 0, end=2)
+    scene.gpu("n1", 1, None, 0, start=3, end=6)
+    assert scene.replay(6).minutes() == {"free": 6}
+
+
+def test_only_the_renamed_cards_are_shared(scene):
+    scene.node("n1", labels=UNDISCOVERED, resources={GPU: 1, f"{GPU}.shared": 8})
+    scene.pod("ml/whole", "n1")
+    scene.pod("ml/small", "n1", {f"{GPU}.shared": 1})
+    for card in range(3):
+        scene.gpu("n1", card, None, 0, end=4)
+    result = scene.replay(4)
+    assert [result.minutes(pod=pod) for pod in ("whole", "")] == [{"unmeasured": 4}, {"free": 7}]
+
+
+def test_a_resource_that_is_shared_by_its_name_leaves_the_count_to_the_label(scene):
+    scene.node("n1", 1, resources={"k8s.amazonaws.com/vgpu": 10})
+    assert scene.replay(3).minutes() == {"free": 3}
+
+
+@pytest.mark.parametrize(
+    ("resource", "named", "state"),
+    [(GPU, None, "unmeasured"), (GPU, "ml/other", "idle"), ("k8s.amazonaws.com/vgpu", None, "idle")],
+)
+def test_a_quiet_card_that_names_no_pod_does_not_speak_for_surplus_units(scene, resource, named, state):
+    """The node may have two whole cards, with the pod at work on one that the exporter leaves out."""
+    scene.node("n1", labels=UNDISCOVERED, resources={resource: 2})
+    scene.pod("ml/unseen", "n1", {resource: 1})
+    scene.gpu("n1", 0, named, 0, end=4)
+    assert scene.replay(4).minutes(pod="unseen") == {state: 2}

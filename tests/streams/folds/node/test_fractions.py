@@ -56,6 +56,53 @@ def test_containers_add_up_but_an_init_container_holds_nothing_more(scene):
     assert scene.replay(4).minutes(pod="two") == {"unmeasured": 2}
 
 
+def given(pod, *cards):
+    """A segment for each container, with a quarter of that card. A text stands as it is."""
+    segments = (each if isinstance(each, str) else f"{uuid('n1', each)},NVIDIA,10000,0:" for each in cards)
+    pod["metadata"]["annotations"]["hami.io/vgpu-devices-allocated"] = ";".join(segments) + ";"
+
+
+@pytest.mark.parametrize(
+    ("init", "phase", "segments"),
+    [
+        ({GPU: 1}, "Pending", [1, 0, ""]),  # the init container still runs
+        ({"cpu": 1}, "Running", [1, 0, ""]),  # before v2.9, with a segment too many
+        ({"cpu": 1}, "Running", [0, ",,0,0:", 1, ",,0,0:"]),
+    ],
+)
+def test_no_card_on_which_a_container_may_work_is_left_out(scene, init, phase, segments):
+    scene.add(layered_node("n1", 2))
+    pod = layered_pod("ml/two", "n1", [0], 10_000)
+    pod["spec"]["containers"] *= 2
+    pod["spec"]["initContainers"], pod["status"]["phase"] = [objects.container(init, "warm")], phase
+    given(pod, *segments)
+    scene.add(pod)
+    for card in range(2):
+        scene.gpu("n1", card, None, 90 * card, end=4)
+    assert scene.replay(4).minutes(pod="two") == {"busy": 1, "idle": 1}
+
+
+def test_memory_alone_gets_a_pod_a_card(scene):
+    scene.add(layered_node("n1", 1, "volcano"))
+    pod = layered_pod("ml/small", "n1", [0], 10_000, volcano=True)
+    pod["spec"]["containers"] = [objects.container({"volcano.sh/vgpu-memory": 10_000})]
+    scene.add(pod)
+    scene.gpu("n1", 0, None, 90, end=4)
+    assert scene.replay(4).minutes() == {"busy": 1, "free": 3}
+
+
+@pytest.mark.parametrize("form", ["json", "seven", "nine", "volcano"])
+def test_a_card_that_its_register_calls_unhealthy_is_unavailable(scene, form):
+    node = layered_node("n1", 2, form)
+    ((key, text),) = node["metadata"]["annotations"].items()
+    node["metadata"]["annotations"][key] = text.replace(', "health": true', "", 1).replace(
+        ",true", ",false", 1
+    )
+    scene.add(node)
+    assert (result := scene.replay(2)).minutes() == {"free": 2, "unavailable": 2}
+    assert "marked unhealthy" in " ".join(result.summary.notes)
+
+
 def test_a_pod_of_which_the_layer_has_no_record_is_not_joined_by_a_label(scene):
     scene.add(layered_node("n1", 1))
     scene.pod("ml/lost", "n1", {GPU: 1, "nvidia.com/gpumem-percentage": 50})
@@ -64,13 +111,14 @@ def test_a_pod_of_which_the_layer_has_no_record_is_not_joined_by_a_label(scene):
     assert (result.minutes(pod="lost"), result.story()) == ({"unmeasured": 6}, [])
 
 
-def test_a_register_that_outlives_its_layer_is_ignored(scene):
-    node = layered_node("n1", 2)
-    node["status"] |= {"capacity": {GPU: "2"}, "allocatable": {GPU: "2"}}
+@pytest.mark.parametrize("replicas", [1, 4])
+def test_a_register_that_outlives_its_layer_is_ignored(scene, replicas):
+    node = layered_node("n1", 2, labels={f"{GPU}.replicas": str(replicas)})
+    node["status"]["capacity"] = node["status"]["allocatable"] = {GPU: str(2 * replicas)}
     scene.add(node)
     scene.pod("ml/train", "n1")
     scene.gpu("n1", 0, "ml/train", 90, end=2)
-    assert scene.replay(2).minutes() == {"busy": 2, "free": 2}
+    assert scene.replay(2).minutes() == {"busy": 2 / replicas, "free": 4 - 2 / replicas}
 
 
 def test_a_register_that_cannot_be_read_is_named(scene):
@@ -121,6 +169,24 @@ def test_a_sharer_is_unmeasured_until_its_reservation_names_the_card(scene):
     scene.see(2, "MODIFIED", pod)
     scene.see(3, "DELETED", pod)
     assert scene.replay(4).minutes(pod="half") == {"idle": 2}
+
+
+def test_a_reservation_in_any_namespace_is_known_before_it_names_the_card(scene):
+    scene.node("n1")
+    scene.pod("ops/gpu-reservation-0123456789abcdef", "n1", labels={"runai-gpu-group": "n1-0"})
+    assert scene.replay(2).minutes() == {"free": 2}
+
+
+def test_every_sharer_is_a_job_of_its_own_size(scene):
+    scene.node("n1")
+    scene.add(reservation("n1", 0)[1])
+    scene.add(sharer("a/first", "n1", [0], HALF), 1, 7)
+    scene.add(sharer("a/second", "n1", [0], {"gpu-fraction": "0.25"}), 2, 14)
+    ended = [each for each in scene.replay(15).told("job") if "gpu_hours" in each]
+    assert [(each["shape"], each["gpu_hours"]) for each in ended] == [
+        ("1 x 0.5 GPUs", 0.05),
+        ("1 x 0.25 GPUs", 0.05),
+    ]
 
 
 def pending(name, resources):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from streams.folds.node import fold
+from streams.runtime import checkpoints, stage
 from tests.support import objects, stacks
 from tests.support.objects import GPU
 from tests.support.stacks import COUNT, MEMORY_MIB, PRODUCT, REPLICAS, UNDISCOVERED
@@ -137,6 +138,19 @@ class Machine:
         return minutes
 
 
+def restarting(step):
+    """Takes up each minute from a checkpoint of the one before."""
+
+    def restarted(self, start_ms, records):
+        table = {}
+        for key, value in checkpoints.save(table, 0, start_ms, self.fold, []):
+            checkpoints.apply(table, key, value)
+        self.fold = checkpoints.load(table, 0, self.fold_type)
+        return step(self, start_ms, records)
+
+    return restarted
+
+
 STACKS = Machine.whole, Machine.time_sliced, Machine.mig, Machine.amd, Machine.layered, Machine.reserved
 
 
@@ -161,6 +175,7 @@ def test_every_card_is_booked_once_and_to_its_pods(scene, seed, monkeypatch):
             )
 
     monkeypatch.setattr(fold, "steady_node_of", lambda *_: None)
+    monkeypatch.setattr(stage.Stage, "_step", restarting(stage.Stage._step))
     by_sample = scene.replay(MINUTES)
     assert (by_sample.rows, by_sample.events, by_sample.summary.notes) == (
         result.rows,
