@@ -5,19 +5,18 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from connectors.kubernetes.objects import NodeObject
-from connectors.kubernetes.sharing.registers import LAYERS, unreadable_registers
+from connectors.kubernetes.sharing.registers import RESOURCES, unreadable_registers
 from schemas.records.scheduling import is_gpu
 
 _ACCELERATOR = re.compile(
-    r"gpu|(?<![a-z])v?([intx]pu|mlu|dcu|gcu|ppu)|neuron|gaudi|habana|ascend|cuda|fpga|xilinx|accelerator|tenstorrent"
-    r"|^(nvidia|amd)\.com/",
+    r"gpu|(?<![a-z])v?([intx]pu|mlu|dcu|gcu|ppu)|neuron|gaudi|habana|ascend|cuda|fpga|xilinx|accelerator"
+    r"|tenstorrent|furiosa|rebellions|qaic|spyre"
+    # Whatever else the GPUs' makers offer, but for the ports and functions of their network cards.
+    r"|^(nvidia|amd)\.com/(?!.*(mlx|(?<![a-z])(res)?(ib|vf|pf)))",
     re.IGNORECASE,
 )
-# Network cards share their makers' domains, and some are named after the GPUs that they serve.
-_NETWORK = re.compile(
-    r"rdma|roce|sriov|hostdev|mlnx|mlx|nic|net|gpudirect|compute-domain|imex|(?<![a-z])(res)?(ib|vf|pf)", re.I
-)
-_OF_LAYERS = {resource for layer in LAYERS for resource in layer.resources}
+# Some network cards are named after the GPUs that they serve. A domain may have `nic` or `net` by chance.
+_NETWORK = re.compile(r"rdma|(?<!p)roce|sriov|hostdev|mlnx|gpudirect|compute-domain|imex|/.*(nic|net)", re.I)
 
 
 def unknown_accelerators(node: NodeObject, drivers: Iterable[str]) -> tuple[str, ...]:
@@ -28,5 +27,5 @@ def unknown_accelerators(node: NodeObject, drivers: Iterable[str]) -> tuple[str,
 
 @lru_cache(maxsize=1024)
 def is_unknown_accelerator(name: str) -> bool:
-    is_known = is_gpu(name) or name in _OF_LAYERS
+    is_known = is_gpu(name) or name in RESOURCES
     return not is_known and bool(_ACCELERATOR.search(name)) and not _NETWORK.search(name)

@@ -26,18 +26,16 @@ class Reporter(Struct, omit_defaults=True):
         """`last_left_ms` is when a pod last left the node. The exporter shows its work a little longer."""
         noted = self.unrequested_until_ms.items()
         kept = {key: ms for key, ms in noted if end_ms < ms and (key in left.devices or key not in spans)}
-        found = working(left, spans, last_left_ms + rules.max_sample_gap_ms)
+        found = working(left, spans, last_left_ms + rules.max_sample_gap_ms, kept)
         self.unrequested_until_ms = kept | dict.fromkeys(found, end_ms + rules.window_minutes * MINUTE_MS)
 
-    def carries_on(
-        self, devices: Collection[str], last_left_ms: int, start_ms: int, end_ms: int, rules: Rules
-    ) -> bool:
-        """For the fast paths: just these devices worked with no request in every minute from `start_ms` on.
+    def carries_on(self, devices: Collection[str], end_ms: int, rules: Rules) -> bool:
+        """For the fast paths: just these devices worked with no request in every minute up to `end_ms`.
 
         Returns whether that is as before, and notes it only then.
         """
         noted = self.unrequested_until_ms
-        if noted.keys() != set(devices) or (noted and start_ms < last_left_ms + 2 * rules.max_sample_gap_ms):
+        if noted.keys() != set(devices):
             return False
         self.unrequested_until_ms = dict.fromkeys(noted, end_ms + rules.window_minutes * MINUTE_MS)
         return True
@@ -45,11 +43,8 @@ class Reporter(Struct, omit_defaults=True):
     def report(
         self, name: str, machine: NodeLife | None, shown: dict[str, Device], start_ms: int
     ) -> list[NodeReport]:
-        report, earlier, cards = (
-            NodeReport(time_ms=0, node=name, uid=""),
-            self.last,
-            len(set(map(card_of, shown))),
-        )
+        report, earlier = NodeReport(time_ms=0, node=name, uid=""), self.last
+        cards = len(set(map(card_of, shown)))
         if machine:
             report.uid, report.count = machine.node.uid, machine.count
             report.unrequested = tuple(sorted(self.unrequested_until_ms))

@@ -1,7 +1,5 @@
 """One node's state, and a minute of it sample by sample: from spans to tracks, books and findings."""
 
-from collections.abc import Collection
-
 from msgspec import Struct, field
 
 from common.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to
@@ -94,11 +92,6 @@ class NodeState(Struct, dict=True):
     def report(self, name: str, start_ms: int, rules: Rules) -> list[NodeReport]:
         shown = still_shown(self.devices, start_ms, rules)
         return self.reporter.report(name, self.occupancy.machine, shown, start_ms)
-
-    def carries_on(self, devices: Collection[str], start_ms: int, end_ms: int, rules: Rules) -> bool:
-        return self.reporter.carries_on(
-            devices, self.occupancy.last_left_ms(start_ms), start_ms, end_ms, rules
-        )
 
     def close_hour(self, name: str, start_ms: int, end_ms: int, rules: Rules) -> list[NodeActivity]:
         """`start_ms` starts the deciding minute."""

@@ -34,11 +34,13 @@ def unclaimed(
     )
 
 
-def working(left: Unclaimed, spans: Mapping[str, list[Span]], since_ms: int) -> list[str]:
-    """A reading from before `since_ms` may be of a pod that has just gone."""
+def working(
+    left: Unclaimed, spans: Mapping[str, list[Span]], since_ms: int, known: Collection[str]
+) -> list[str]:
+    """A reading from before `since_ms` may be of a pod that has just gone, unless the device is `known`."""
     found = [
         key
         for key in left.devices
-        if any(each.marks & WORKED and each.read_ms >= since_ms for each in spans[key])
+        if any(each.marks & WORKED and (key in known or each.read_ms >= since_ms) for each in spans[key])
     ]
     return found if len(found) > left.allowance else []

@@ -64,7 +64,7 @@ def _fold(
     for number in np.flatnonzero(is_fit & (is_unexplained | was_unexplained)):
         _, state, steady_node, _ = nodes[number]
         found = list(compress(steady_node.keys, works[firsts[number] :])) if is_unexplained[number] else []
-        is_fit[number] = state.carries_on(found, start_ms, start_ms + MINUTE_MS, rules)
+        is_fit[number] = state.reporter.carries_on(found, start_ms + MINUTE_MS, rules)
 
     nodes = list(compress(nodes, is_fit))
     firsts, is_moving = firsts[is_fit], is_moving[is_fit]

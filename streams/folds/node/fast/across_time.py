@@ -112,7 +112,7 @@ def _fold_run(
     worked = {key: plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices}
     is_unexplained = sum(worked.values()) > left.allowance
     found = {key: own for key in worked if (own := worked[key] & is_unexplained).any()}
-    if not (all(own.all() for own in found.values()) and state.carries_on(found, start_ms, end_ms, rules)):
+    if not (all(own.all() for own in found.values()) and state.reporter.carries_on(found, end_ms, rules)):
         return None
 
     def counted(track: Track) -> Track:

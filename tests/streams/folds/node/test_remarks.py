@@ -39,6 +39,15 @@ def test_work_that_a_pod_may_explain_is_not(scene):
     assert WORKS not in notes(scene.replay(8))
 
 
+def test_a_pod_that_leaves_does_not_hide_work_that_is_known(scene):
+    scene.node("n1", 2, labels={"eks.amazonaws.com/nodegroup": "gpu"})
+    scene.pod("ml/done", "n1", end=7)
+    scene.gpu("n1", 0, "ml/done", 90, end=7)
+    scene.gpu("n1", 1, None, lambda minute: 40 * (minute % 8 == 0), end=16)
+    result = scene.replay(16)
+    assert result.told("consolidation.blocked") and not result.told("consolidation.candidate")
+
+
 def test_an_xid_error_is_named_beside_an_idle_card(scene):
     scene.node("n1")
     scene.pod("ml/train", "n1")
@@ -90,12 +99,10 @@ def test_cards_that_only_the_exporter_shows_are_named(scene):
             "unknown",
             "tencent.com/vcuda-core cambricon.com/mlu370 hygon.com/dcunum nvidia.com/big",
         ),
-        ("other", "nvidia.com/hostdev nvidia.com/rdma_p0 nvidia.com/resibp24s0 amd.com/nic"),
-        ("unknown", "aliyun.com/gpu-mem volcano.sh/gpu-memory"),
-        (
-            "other",
-            "compute-domain.nvidia.com",
-        ),
+        ("other", "nvidia.com/hostdev nvidia.com/rdma_p0 nvidia.com/resibp24s0 amd.com/nic rdma/gpu0"),
+        ("unknown", "aliyun.com/gpu-mem volcano.sh/gpu-memory alpha.kubernetes.io/nvidia-gpu"),
+        ("unknown", "example.net/gpu gpu.example.net furiosa.ai/rngd amd.com/gpu_vf"),
+        ("other", "compute-domain.nvidia.com"),
         (
             "other",
             "nvidia.com/gpumem volcano.sh/vgpu-cores cpu hugepages-2Mi example.com/output rdma/hca_shared",
