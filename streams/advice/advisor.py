@@ -4,13 +4,14 @@ A running Fallow reviews its items each hour. A replay only gathers, and is aske
 """
 
 from collections.abc import Sequence
-from decimal import Decimal
+from fractions import Fraction
 
 from msgspec import Struct, field
 
-from common.times import HOUR_MS, LATEST_MS, MINUTE_MS, floor_to, format_time
+from common.amounts import to_money
+from common.times import DAY_MS, HOUR_MS, LATEST_MS, MINUTE_MS, floor_to, format_time
 from common.words import counted
-from schemas.events.advice import Advice, AdviceEvent, AdviceReviewed, Item, Review
+from schemas.events.advice import Advice, AdviceEvent, AdviceReviewed, Item, PoolEvidence, Review, ranked
 from schemas.events.cloudevents import envelope
 from schemas.events.idle import IdleClosed
 from schemas.records.activity import NodeActivity
@@ -21,12 +22,15 @@ from schemas.records.objects import FleetRules, Reported, key_of
 from streams.advice.evidence import Evidence
 from streams.advice.follow_up import FollowUp
 from streams.advice.history import History
+from streams.advice.pool_history import PoolHistory, pools_of
+from streams.advice.pool_use import cost_per_month, use_of
+from streams.advice.pools import item_id, judge_pools
 from streams.advice.workloads import Proposal, judge_workloads
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster, Transition
 
-_MOST_LISTED = 50  # of leads and of taken items, so that a review stays a small event
+_MOST_LISTED = 50  # of pools, leads and taken items, so that a review stays a small event
 
 
 class Advisor(Struct):
@@ -35,6 +39,8 @@ class Advisor(Struct):
     evidence: Evidence = field(default_factory=Evidence)
     follow_up: FollowUp = field(default_factory=FollowUp)
     stalled: Register[bool] = {}  # pods with that finding open, by UID
+    pool_items: list[Item] = []  # their proof takes seconds, so a running Fallow makes it once a day
+    pools_due_ms: int = 0
 
     def next_minute_ms(self, from_ms: int) -> int:
         return floor_to(from_ms, HOUR_MS) + HOUR_MS - MINUTE_MS if self.history.nodes else LATEST_MS
@@ -68,13 +74,20 @@ class Advisor(Struct):
 
     def advice(self, cluster: Cluster) -> Advice:
         """As of the last hour's end, or of a replay's."""
-        proposals, review = self._judge(cluster)
-        items = [each.item for each in proposals if not self.follow_up.is_dismissed(each.item)]
-        return Advice(ranked(items), self._summed_up(review, items), self.follow_up.dismissed())
+        proposals, review = self._judge(cluster, pools := pools_of(self.history))
+        proposals = self._undismissed(proposals)
+        items, steps = judge_pools(pools, self.history.shapes, proposals, cluster, with_steps=True)
+        dismissed = {item.id for item in items if self.follow_up.is_dismissed(item)}
+        items = ranked(
+            [*(each for each in items if each.id not in dismissed), *(each.item for each in proposals)]
+        )
+        steps = [step for step in steps if item_id(step.pool) not in dismissed]
+        return Advice(items, self._summed_up(review, items), self.follow_up.dismissed(), steps)
 
     def _has_begun(self, cluster: Cluster, time_ms: int) -> bool:
         if cluster.rules and self.rules is None:
             self.history.begin(cluster, time_ms)
+            self.pools_due_ms = time_ms + DAY_MS
         self.rules = cluster.rules or self.rules
         return self.rules is not None
 
@@ -89,20 +102,28 @@ class Advisor(Struct):
         busy = ((stay, activities[uid]) for uid, stay in stays if uid in activities)
         history.note_busy(((stay.node_uid, stay.cards * own.busy_minutes / 60) for stay, own in busy), end_ms)
 
-    def _judge(self, cluster: Cluster) -> tuple[list[Proposal], Review]:
+    def _judge(self, cluster: Cluster, pools: Sequence[PoolHistory]) -> tuple[list[Proposal], Review]:
         history, kinds = self.history, self.rules.owner_kinds if self.rules else ()
         proposals, leads = judge_workloads(cluster, self.evidence, self.stalled, kinds, history.until_ms)
-        prices = (life.host.price for life in history.nodes.values())
+        prices = sorted(life.host.price.currency for life in history.nodes.values() if life.host.price)
+        costs = {pool.name: cost_per_month(pool) for pool in pools}
+        advised = {each.workload for each in self._undismissed(proposals)}
         review = Review(
             summary="",
             since=format_time(history.since_ms),
             until=format_time(history.until_ms),
-            currency=next((price.currency for price in prices if price), None),
-            bill_per_month=None,
-            pools=[],
+            currency=prices[0] if prices else None,
+            bill_per_month=to_money(sum(costs.values(), Fraction(0))) if prices else None,
+            pools=[
+                use_of(pool, history.busy_cards.get(pool.name, ()), advised)
+                for pool in sorted(pools, key=lambda pool: -costs[pool.name])[:_MOST_LISTED]
+            ],
             leads=leads[:_MOST_LISTED],
         )
         return proposals, review
+
+    def _undismissed(self, proposals: Sequence[Proposal]) -> list[Proposal]:
+        return [each for each in proposals if not self.follow_up.is_dismissed(each.item)]
 
     def _summed_up(self, review: Review, items: Sequence[Item]) -> Review:
         review.taken = self.follow_up.taken()[:_MOST_LISTED]
@@ -110,16 +131,21 @@ class Advisor(Struct):
         return review
 
     def _review(self, cluster: Cluster, name: str, end_ms: int) -> list[AdviceEvent]:
-        proposals, review = self._judge(cluster)
-        items = ranked([each.item for each in proposals])
+        proposals, review = self._judge(cluster, pools := pools_of(self.history))
+        if end_ms >= self.pools_due_ms:
+            taken, self.pools_due_ms = self._undismissed(proposals), end_ms + DAY_MS
+            self.pool_items, _ = judge_pools(pools, self.history.shapes, taken, cluster, with_steps=False)
+        self.pool_items = [item for item in self.pool_items if not _names_a_lost_node(item, cluster)]
+        items = ranked([*self.pool_items, *(each.item for each in proposals)])
         events = list(self.follow_up.update(items, lambda item: _cards_now(item, cluster), name, end_ms))
         review = self._summed_up(review, [each.item for each in self.follow_up.open.values()])
         return [*events, AdviceReviewed(**envelope(AdviceReviewed, (), name, end_ms, name), data=review)]
 
 
-def ranked(items: Sequence[Item]) -> list[Item]:
-    """By money, and then by cards. Those with no price come last."""
-    return sorted(items, key=lambda item: (-Decimal(item.per_month or -1), -item.gpus, item.id))
+def _names_a_lost_node(item: Item, cluster: Cluster) -> bool:
+    return isinstance(item.evidence, PoolEvidence) and any(
+        name not in cluster.hosts for name in item.evidence.node_names
+    )
 
 
 def _cards_now(item: Item, cluster: Cluster) -> float:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from common.ids import derive_id
-from common.times import HOUR_MS, LATEST_MS, floor_to
+from common.times import HOUR_MS, LATEST_MS, MINUTE_MS, floor_to
 from schemas.records.objects import BoundPod, NodeInfo, PodGroup, Removed
 from schemas.records.scheduling import HOSTNAME, Needs, Requirement, is_gpu
 from streams.cluster.pod_index import PodIndex, owner_key
@@ -14,6 +14,7 @@ from streams.cluster.registers import Register
 from streams.cluster.state import Cluster, Transition
 
 MOST_STAYS = 100_000  # of a running Fallow. Past that, its period gets shorter.
+_LISTING_MS = 5 * MINUTE_MS  # in which the nodes that were there at the start are first told of
 _ZONE = "topology.kubernetes.io/zone"
 _VOLUMES, _SCHEDULER = "persistent volumes", "the rules of scheduler "
 
@@ -115,7 +116,8 @@ class History(Struct):
         return [each for each in stays if each[1].start_ms < end_ms]
 
     def _see_node(self, host: NodeInfo, time_ms: int) -> None:
-        life = self.nodes.get(host.uid) or NodeLife(host, time_ms)
+        was_there = host.created_ms <= self.since_ms and time_ms < self.since_ms + _LISTING_MS
+        life = self.nodes.get(host.uid) or NodeLife(host, self.since_ms if was_there else time_ms)
         closed_ms, offered, most = list(life.closed_ms), _offered(host), _offered(life.host)
         if closed_ms and closed_ms[-1][1] == LATEST_MS:
             closed_ms[-1] = closed_ms[-1][0], time_ms
