@@ -1,4 +1,4 @@
-"""Snooze, reclaim and restore: the records that chat's buttons send.
+"""Snooze, reclaim, restore and dismiss: the records that chat's buttons send.
 
 What is refused here spares somebody a wait. It is the fold and the reaper that keep a working pod safe.
 """
@@ -9,13 +9,13 @@ from aiohttp import web
 
 from common.times import SECOND_MS, format_time
 from fallow.dashboard.access import session_of
-from fallow.dashboard.changes import Accepted, SnoozeRequest, WorkloadRequest
+from fallow.dashboard.changes import Accepted, DismissRequest, ItemRequest, SnoozeRequest, WorkloadRequest
 from fallow.dashboard.context import MODEL, SETTINGS
 from fallow.dashboard.responses.control import WorkloadQuery
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
 from fallow.dashboard.sending import accepted, send, signature
-from schemas.records.control import ReclaimNow, Restore, Snoozed
+from schemas.records.control import Dismissed, ReclaimNow, Restore, Snoozed
 from schemas.records.ownership import Owner
 
 api = Routes()
@@ -64,6 +64,33 @@ async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
     record = Restore(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
     await send(request, record, f"{record.by} asked to restore {_title(body)}")
     return accepted(request, record, f"Asked to restore {_title(body)}.", _outlook(request, body))
+
+
+@api.post("/advice/dismiss")
+async def dismiss(request: web.Request, body: DismissRequest) -> Accepted:
+    """Keep an item of advice away until its evidence changes"""
+    if not (reason := body.reason.strip()):
+        raise HttpError(HTTPStatus.BAD_REQUEST, "give a reason, for whoever reads the advice next")
+    _require(request, body, "open")
+    record = Dismissed(**signature(request), item=body.item, reason=reason)
+    await send(request, record, f"{record.by} dismissed the advice {body.item}: {reason}")
+    return Accepted(record.id, record.by, "Dismissed. It stays away until its evidence changes.")
+
+
+@api.post("/advice/bring-back")
+async def bring_back(request: web.Request, body: ItemRequest) -> Accepted:
+    """Undo the dismissal of an item of advice"""
+    _require(request, body, "dismissed")
+    record = Dismissed(**signature(request), item=body.item, reason="")
+    await send(request, record, f"{record.by} brought back the advice {body.item}")
+    return Accepted(record.id, record.by, "Brought back. The next hour's review checks that it still holds.")
+
+
+def _require(request: web.Request, body: ItemRequest, status: str) -> None:
+    if (state := request.app[MODEL].item(body.item)) is None:
+        raise HttpError(HTTPStatus.NOT_FOUND, f"there is no item of advice {body.item}")
+    if state.status != status:
+        raise HttpError(HTTPStatus.CONFLICT, f"the item {body.item} is {state.status}, and not {status}")
 
 
 async def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from common.times import Timestamp
+from schemas.records.control import MOST_REASON_CHARS
 from schemas.settings.policies import Priority
 
 _Name = Annotated[str, Meta(min_length=1, max_length=253)]
@@ -21,6 +22,14 @@ class WorkloadRequest(Struct, forbid_unknown_fields=True):
 class SnoozeRequest(WorkloadRequest):
     seconds: Annotated[int, Meta(ge=60, le=7 * 86400)]
     reason: Annotated[str, Meta(max_length=200)] = ""
+
+
+class ItemRequest(Struct, forbid_unknown_fields=True):
+    item: Annotated[str, Meta(min_length=1, max_length=1000)]  # the `id` of an item of advice
+
+
+class DismissRequest(ItemRequest):
+    reason: Annotated[str, Meta(max_length=MOST_REASON_CHARS)]
 
 
 class ResetRequest(Struct, forbid_unknown_fields=True):

@@ -13,6 +13,7 @@ from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
 from connectors.clock import now_ms
 from fallow.dashboard.attention import Attention
+from fallow.dashboard.queries.advice import advice_overview, item_of
 from fallow.dashboard.queries.checkpoint import Checkpoint
 from fallow.dashboard.queries.control import chart_of, framework_rows, pod_page, with_last_hour
 from fallow.dashboard.queries.freshness import SourceName, freshness_of
@@ -23,6 +24,7 @@ from fallow.dashboard.queries.ranges import within_pod_history
 from fallow.dashboard.queries.snapshot import MinuteSnapshot, draw
 from fallow.dashboard.queries.tables import in_order, matching, page_of
 from fallow.dashboard.queries.topology import topology
+from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery
 from fallow.dashboard.responses.common import Freshness, Page, Range
 from fallow.dashboard.responses.control import (
     Frameworks,
@@ -53,6 +55,7 @@ from fallow.dashboard.responses.topology import (
 )
 from schemas.records.ownership import Owner, workload_key
 from schemas.settings.config import Settings
+from sinks.advice_items import ItemState
 from sinks.view.view import ReadModel
 
 _POLL_SECONDS = 1.0
@@ -162,7 +165,8 @@ class Model:
     async def workload(self, query: WorkloadQuery) -> WorkloadDetail:
         """Raises NotFoundError."""
         picture, range_ = self._picture, within_pod_history(query.range)
-        if not (group := picture.groups.get(workload_key(query.namespace, Owner(query.kind, query.name)))):
+        key = workload_key(query.namespace, Owner(query.kind, query.name))
+        if not (group := picture.groups.get(key)):
             raise NotFoundError(f"no {query.kind} {query.namespace}/{query.name} holds or waits for a GPU")
         return WorkloadDetail(
             freshness=await self.freshness(),
@@ -170,7 +174,14 @@ class Model:
             workload=group.row,
             chart=chart_of(group.holders, range_, picture, self._view),
             pods=pod_page(group.holders, query, picture, self._view),
+            advice=item_of(self._view.advice, key),
         )
+
+    async def advice(self, query: AdviceQuery) -> AdviceOverview:
+        return advice_overview(self._view.advice, query, await self.freshness())
+
+    def item(self, item_id: str) -> ItemState | None:
+        return self._view.advice.state_of(item_id)
 
     def is_selected(self, namespace: str) -> bool:
         """Whether its labels switch the reaper on."""

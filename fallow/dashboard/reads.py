@@ -11,6 +11,7 @@ from aiohttp import web
 from fallow.dashboard.context import MODEL
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.queries.ledger_reader import BusyError
+from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery
 from fallow.dashboard.responses.common import Freshness
 from fallow.dashboard.responses.control import (
     Frameworks,
@@ -62,6 +63,12 @@ async def freshness(request: web.Request) -> Freshness:
 async def overview(request: web.Request, query: OverviewQuery) -> Overview:
     """Nodes and cards: how many are allocated, and how much they are used"""
     return await request.app[MODEL].overview(query)
+
+
+@api.get("/advice")
+async def advice(request: web.Request, query: AdviceQuery) -> AdviceOverview:
+    """What to change, ranked by money, with the pools, the leads, and what was taken or dismissed"""
+    return await request.app[MODEL].advice(query)
 
 
 @api.get("/nodes")

@@ -8,7 +8,16 @@ from msgspec import Struct
 
 from common.times import SECOND_MS, floor_to, format_time, parse_time
 from schemas.events.actions import ActionEvent
-from schemas.records.control import AboutWorkload, ControlRecord, Edited, Paused, ReclaimNow, Restore, Snoozed
+from schemas.records.control import (
+    AboutWorkload,
+    ControlRecord,
+    Dismissed,
+    Edited,
+    Paused,
+    ReclaimNow,
+    Restore,
+    Snoozed,
+)
 from schemas.records.ownership import workload_title
 from sinks.reaper.pause import original
 
@@ -83,7 +92,7 @@ class Log:
                     record.owner.kind,
                     record.owner.name,
                 )
-            if isinstance(record, Snoozed | Paused):
+            if isinstance(record, Snoozed | Paused | Dismissed):
                 entry.reason = record.reason or None
             if isinstance(record, Edited):
                 entry.rule = record.rule
@@ -126,6 +135,10 @@ def _told(record: ControlRecord) -> tuple[str, str] | None:
             return verb, f"{who} {verb} the reaper{why}."
         case Edited():
             return "edited", record.summary()
+        case Dismissed(reason=""):
+            return "brought_back", f"{who} brought back the advice {record.item}."
+        case Dismissed():
+            return "dismissed", f"{who} dismissed the advice {record.item}: {record.reason}."
     return None
 
 

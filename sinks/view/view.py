@@ -2,11 +2,13 @@
 
 from common.bus import Bus
 from schemas.events.actions import ActionEvent
+from schemas.events.advice import AdviceEvent
 from schemas.events.jobs import JobEvent
 from schemas.records.batches import Batch
-from schemas.records.control import ControlRecord
+from schemas.records.control import ControlRecord, Dismissed
 from schemas.records.usage import Census, Consumption, NodeUsage
 from schemas.topics import Topics
+from sinks.view.advice import StandingAdvice
 from sinks.view.feed import Feed
 from sinks.view.jobs import JobHistory
 from sinks.view.log import Log
@@ -19,13 +21,16 @@ class ReadModel:
     def __init__(self, bus: Bus, topics: Topics) -> None:
         self.usage, self.trend = Usage(topics.partitions), Trend(topics.partitions)
         self.resources, self.jobs, self.log, self.standing = Resources(), JobHistory(), Log(), Standing()
+        self.advice = StandingAdvice()
         self._usage = Feed(bus, topics.usage, Batch[NodeUsage], self.usage.take)
         self._census = Feed(bus, topics.census, Batch[Census], self.trend.take)
         self._resources = Feed(bus, topics.resources, Batch[Consumption], self.resources.take)
         self._control = Feed(bus, topics.control, ControlRecord, self._take_record)
         self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event)
         self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take)
-        feeds = self._usage, self._census, self._resources, self._control, self._actions, self._jobs
+        self._advice = Feed(bus, topics.advice_events, AdviceEvent, self.advice.take_event)
+        self._events = self._advice, self._actions, self._jobs
+        feeds = self._usage, self._census, self._resources, self._control, *self._events
         self.topics = [feed.topic for feed in feeds]
 
     @property
@@ -38,7 +43,7 @@ class ReadModel:
             self.usage.forget_what_has_gone()
         while minute_ms and self._usage.has_older and self.usage.reach.from_ms > minute_ms:
             await self._usage.read_older()
-        for feed in self._census, self._actions, self._jobs:
+        for feed in self._census, *self._events:
             await feed.read_newer()
         has_changed = await self._control.read_newer()
         while self._control.has_older:
@@ -56,11 +61,13 @@ class ReadModel:
     def _unfinished(self) -> list[Feed]:
         # Kafka drops only whole segments, so it may have a week of usage, where a day is shown.
         usage = [] if self.usage.has_whole_history else [self._usage]
-        return [feed for feed in (self._census, *usage, self._actions, self._jobs) if feed.has_older]
+        return [feed for feed in (self._census, *usage, *self._events) if feed.has_older]
 
     def _take_record(self, record: ControlRecord) -> None:
         self.log.take_record(record)
         self.standing.take_record(record)
+        if isinstance(record, Dismissed):
+            self.advice.take_request(record)
 
     def _take_event(self, event: ActionEvent) -> None:
         self.log.take_event(event)

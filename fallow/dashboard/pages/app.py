@@ -12,6 +12,7 @@ from fallow.dashboard.guard import SIGN_IN
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.pages.rendering import add_assets, read, render
 from fallow.dashboard.policies import policies
+from fallow.dashboard.responses.advice import AdviceQuery
 from fallow.dashboard.responses.control import FrameworksQuery, PodQuery, PodsQuery, WorkloadQuery
 from fallow.dashboard.responses.costs import ActionsQuery, CostsQuery
 from fallow.dashboard.responses.overview import NodesQuery, OverviewQuery, WorkloadsQuery
@@ -19,6 +20,7 @@ from fallow.dashboard.responses.topology import ShapesQuery, TopologyQuery, Wait
 from fallow.dashboard.routes import HttpError
 
 _JOBS_ON_A_PAGE = 10  # each comes with its plan
+_FIRST_ITEMS = 3
 
 _pages = web.RouteTableDef()
 
@@ -42,11 +44,19 @@ async def overview(request: web.Request) -> web.Response:
         request,
         "overview",
         answer=await model.overview(read(request, OverviewQuery)),
+        costs=await model.costs(CostsQuery()),
+        advice=await model.advice(AdviceQuery(page_size=_FIRST_ITEMS)),
         nodes=(await model.nodes(nodes_query)).nodes,
         nodes_query=nodes_query,
         workloads=(await model.workloads(workloads_query)).workloads,
         workloads_query=workloads_query,
     )
+
+
+@_pages.get("/advice")
+async def advice(request: web.Request) -> web.Response:
+    query = read(request, AdviceQuery)
+    return render(request, "advice", answer=await request.app[MODEL].advice(query), query=query)
 
 
 @_pages.get("/control")

@@ -5,12 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from common.times import MINUTE_MS, format_time, parse_time
 from common.words import counted
 from fallow.dashboard.pages.formats import number
 from fallow.dashboard.responses.common import Line, UsageChart
 from fallow.dashboard.responses.control import FrameworkRow
 from fallow.dashboard.responses.costs import Costs, TeamCosts
 from fallow.dashboard.responses.overview import FleetChart, FreeNodes
+from schemas.events.advice import PoolUse
 
 _MOST_SERIES = 8  # there are no more colours that stay apart
 
@@ -71,6 +73,16 @@ def by_framework(frameworks: Sequence[FrameworkRow]) -> Chart:
 def free_nodes(chart: FleetChart, groups: Sequence[FreeNodes]) -> Chart:
     series = [(f"{counted(each.free_cards, 'card')} free", each.trend) for each in groups]
     return Chart("areas", " nodes", chart.times, chart.step_seconds, _few(series, "More free"))
+
+
+def pool_use(pool: PoolUse) -> Chart:
+    start_ms, step_ms = parse_time(pool.since), pool.step_minutes * MINUTE_MS
+    times = [format_time(start_ms + index * step_ms) for index in range(len(pool.size_gpus))]
+    lines = {"Busy": pool.busy_gpus, "Held": pool.held_gpus, "Size": pool.size_gpus}
+    if pool.floor_gpus:
+        lines["Floor"] = [pool.floor_gpus] * len(times)
+    series: list[tuple[str, Line]] = [(name, [*values]) for name, values in lines.items()]
+    return Chart("lines", " cards", times, 60 * pool.step_minutes, series)
 
 
 def by_team(

@@ -47,6 +47,11 @@ def money(amount: str | None) -> str:
     return UNKNOWN if amount is None else f"{Decimal(amount):,.2f}"
 
 
+def whole_money(amount: str | float) -> str:
+    """For a projection, whose cents would claim too much. A small amount keeps them."""
+    return f"{Decimal(amount):,.{2 if 0 < abs(Decimal(amount)) < 100 else 0}f}"
+
+
 def span(seconds: float | None) -> str:
     """A length of time that has passed, in its two largest units."""
     if seconds is None:
@@ -103,7 +108,7 @@ def trail(percents: Line) -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
     for each in (
-        *(number, fixed, counted, percent, share, size, money),
+        *(number, fixed, counted, percent, share, size, money, whole_money),
         *(span, setting, moment, level, words, prose, sentence, trail),
     )
 }

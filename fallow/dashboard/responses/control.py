@@ -14,6 +14,7 @@ from fallow.dashboard.responses.common import (
     UsageChart,
 )
 from fallow.dashboard.responses.overview import WorkloadRow, WorkloadStatus
+from schemas.events.advice import Item
 from schemas.events.idle import Finding
 from schemas.events.ledger import State
 
@@ -115,6 +116,7 @@ class WorkloadDetail(Struct):
     workload: WorkloadRow
     chart: UsageChart  # of its present pods, weighted by their cards
     pods: Page[PodRow]
+    advice: Item | None  # its open item
 
 
 class PodDetail(Struct):

@@ -23,7 +23,16 @@ ActionType = Literal[
     "served",
     "missed",
 ]
-RequestType = Literal["snoozed", "reclaim_requested", "restore_requested", "paused", "resumed", "edited"]
+RequestType = Literal[
+    "snoozed",
+    "reclaim_requested",
+    "restore_requested",
+    "paused",
+    "resumed",
+    "edited",
+    "dismissed",
+    "brought_back",
+]
 
 
 class CostsQuery(Struct, frozen=True, kw_only=True):

@@ -14,6 +14,8 @@ from schemas.records.ownership import Owner
 from sinks.ledger.sink import book_topic
 from sinks.ledger.store import Ledger
 from tests.fallow.dashboard.visits import ADMIN, bearer, configured, visiting
+from tests.support.advice import item as workload_item
+from tests.support.advice import message, pool_item
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
 from tests.support.scene import at, ms
@@ -21,6 +23,11 @@ from tests.support.scene import at, ms
 RULE = {"name": "lab", "window": "2m", "reclaim_after": "4m", "evict_bare_pods": True}
 IDLE = {"namespace": "lab", "kind": "Pod", "name": "idle"}
 STOPPED = {"namespace": "lab", "kind": "Deployment", "name": "stopped"}
+ADVICE = [
+    ("opened", workload_item("web")),
+    ("opened", pool_item("a")),
+    ("closed", workload_item("old", reason="dismissed")),
+]
 REQUIRED = IDLE | {"month": at(0)[:7]}  # a value for each parameter that a route cannot do without
 
 
@@ -38,6 +45,7 @@ async def visitor(pipeline, tmp_path, monkeypatch):
     prepared = {"spell": "s", "action": "reclaim", "did": "stopped it", "pod_uids": []}
     acted = Acted(id="a", sent_ms=ms(60), namespace="lab", owner=Owner("Deployment", "stopped"), **prepared)
     await bus.send([acted.message(settings.topics())])
+    await bus.send([message(settings.topics(), ms(60), *each) for each in ADVICE])
     with closing(Ledger(ledger_location(settings))) as ledger:
         await book_topic(bus, settings.topics(), ledger)
     await (model := Model(settings, bus)).catch_up()
@@ -100,6 +108,8 @@ async def test_every_change_takes_and_answers_what_it_says(visitor):
         "actions/reclaim": IDLE,
         "actions/snooze": IDLE | {"seconds": 60},
         "actions/restore": STOPPED,
+        "advice/dismiss": {"item": "reclaim/shop/Deployment/web", "reason": "a launch"},
+        "advice/bring-back": {"item": "reclaim/shop/Deployment/old"},
         "policies/edit": {"rule": "lab", "priority": 9000, "idle_threshold_seconds": 60},
         "policies/reset": {"rule": "lab"},
     }

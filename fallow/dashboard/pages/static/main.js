@@ -1,5 +1,6 @@
 import { offerChanges } from "./changes.js";
 import { drawCharts } from "./charts.js";
+import { offerCopying } from "./copy.js";
 import { keepFresh } from "./refresh.js";
 
 const theme = document.getElementById("theme");
@@ -13,4 +14,5 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts
 
 keepFresh();
 offerChanges();
+offerCopying();
 drawCharts();

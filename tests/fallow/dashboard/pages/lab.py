@@ -36,6 +36,7 @@ _MEMORY_MIB = 16_000
 
 PAGES = [
     "/",
+    "/advice",
     "/control",
     "/workload?namespace=speech&kind=StatefulSet&name=notebook",
     "/pods?node=n1",

@@ -306,7 +306,7 @@ async def test_stale_data_is_announced_on_every_page(own_lab, monkeypatch):
 
 async def test_before_any_data_each_page_says_so(own_lab):
     _, tab = await own_lab(is_read=False)
-    for path in ("/", "/control", "/pods", "/topology", "/costs", "/actions"):
+    for path in ("/", "/advice", "/control", "/pods", "/topology", "/costs", "/actions"):
         assert await tab.visit(path) == 200
         assert (await tab.text("#stale")).startswith("Fallow is waiting for its first data."), path
 
