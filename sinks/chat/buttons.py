@@ -10,10 +10,10 @@ from msgspec import Meta, Struct
 from common.bus import Bus
 from common.ids import derive_id
 from common.times import SECOND_MS
-from schemas.records.control import AboutWorkload, ReclaimNow, Restore, Snoozed
+from schemas.records.control import MOST_REASON_CHARS, Control, Dismissed, ReclaimNow, Restore, Snoozed
 from schemas.topics import Topics
 from sinks.chat.clock import Clock
-from sinks.chat.notice import Button, Notice
+from sinks.chat.notice import Button, Dismissal, Notice
 from sinks.chat.people import People
 from sinks.chat.send_queues import Failure, backoff_ms, describe
 from sinks.chat.slack_api import SlackApi
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _REPLY_ATTEMPTS = 3
 _OUTDATED = "That button is out of date, so nothing was done. See the latest message about this workload."
 _FORBIDDEN = "Only this workload's owner, its team or an admin may do that. Nothing was done."
+_NO_REASON = "Give a reason to dismiss it. Nothing was done."
 _IN_DOUBT = "Fallow could not check with Slack whether you may do that. Nothing was done; please try again."
 _FAILED = "Fallow could not pass that on. Please try again."
 
@@ -39,6 +40,12 @@ class _Container(Struct):
 
 class _Action(Struct):
     action_id: str
+    action_ts: str = ""
+    value: str | None = None  # what was typed into a field
+
+    @property
+    def reason(self) -> str:
+        return (self.value or "").strip()[:MOST_REASON_CHARS]
 
 
 class Press(Struct):
@@ -89,32 +96,37 @@ class Buttons:
         if not (found := await self._find(press)):
             return _OUTDATED
         notice, button = found
-        if not await self._people.may_answer(press.user.id, notice.audience):
+        audience = button.audience if isinstance(button, Dismissal) else notice.audience
+        if not await self._people.may_answer(press.user.id, audience):
             log.warning("refused %r by %s on %r", button.label, press.user.id, notice.title)
             return _FORBIDDEN
+        if isinstance(button, Dismissal) and not press.actions[0].reason:
+            return _NO_REASON
         if not await self._find(press):  # Slack may have taken its time
             return _OUTDATED
         await self._bus.send([self._record(press, notice, button).message(self._topics)])
         log.info("%s pressed %r on %r", press.user.id, button.label, notice.title)
         return None
 
-    async def _find(self, press: Press) -> tuple[Notice, Button] | None:
+    async def _find(self, press: Press) -> tuple[Notice, Button | Dismissal] | None:
         notice = await self._notice_at(press.container.channel_id, press.container.message_ts)
         if notice is None:
             return None
-        return next(
-            ((notice, each) for each in notice.buttons if each.id == press.actions[0].action_id), None
-        )
+        offered: list[Button | Dismissal] = [*notice.buttons, *notice.dismissals]
+        return next(((notice, each) for each in offered if each.id == press.actions[0].action_id), None)
 
-    def _record(self, press: Press, notice: Notice, button: Button) -> AboutWorkload:
+    def _record(self, press: Press, notice: Notice, button: Button | Dismissal) -> Control:
         now_ms, user = self._clock.now_ms(), press.user
         common: dict[str, Any] = {
-            "id": derive_id(press),  # the same if Slack delivers it again
+            "id": derive_id(user, press.container, button.id),  # the same if Slack delivers it again
             "sent_ms": now_ms,
             "by": f"{user.username} (Slack {user.id})" if user.username else f"Slack {user.id}",
-            "namespace": notice.audience.namespace,
-            "owner": button.owner,
         }
+        if isinstance(button, Dismissal):
+            # The same reason may be given again, for an item that has come back.
+            common["id"] = derive_id(press)
+            return Dismissed(**common, item=button.item, reason=press.actions[0].reason)
+        common |= {"namespace": notice.audience.namespace, "owner": button.owner}
         if button.verb == "snooze":
             return Snoozed(**common, until_ms=now_ms + int(button.value), reason=f"asked by {common['by']}")
         return ReclaimNow(**common) if button.verb == "reclaim" else Restore(**common)

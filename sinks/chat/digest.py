@@ -48,7 +48,7 @@ class Digest:
         """Those of the latest edition, which is written now if it is due. Missed days are skipped."""
         if self._chat.digest_at == "never":
             return
-        if (due_ms := self._last_due_ms(now_ms)) > self._editions["latest"].due_ms:
+        if (due_ms := last_due_ms(self._chat, now_ms)) > self._editions["latest"].due_ms:
             self._editions["latest"] = Edition(due_ms, self._write())
         edition = self._editions["latest"]
         for channel, lines in edition.lines.items():
@@ -60,13 +60,6 @@ class Digest:
                 lines=lines,
                 alarms={"digest"},
             )
-
-    def _last_due_ms(self, now_ms: int) -> int:
-        hour, minute = map(int, self._chat.digest_at.split(":"))
-        today = datetime.fromtimestamp(now_ms // SECOND_MS, self._zone).date()
-        days = (today, today - timedelta(days=1))
-        times_ms = (to_ms(datetime.combine(day, time(hour, minute), self._zone)) for day in days)
-        return next((time_ms for time_ms in times_ms if time_ms <= now_ms), 0)
 
     def _write(self) -> dict[str, list[str]]:
         spells = [
@@ -102,6 +95,16 @@ class Digest:
                 yield f"{row} {advice.get(first.pod_uid) or ''}".rstrip()
             if rest := named[_MOST_ROWS:]:
                 yield f"• and {len(rest)} more, with {counted(sum(_gpus(pods) for _, pods in rest), 'GPU')}."
+
+
+def last_due_ms(chat: ChatSettings, now_ms: int, weekday: int | None = None) -> int:
+    """When `digest_at` last came, on any day or on that one."""
+    hour, minute = map(int, chat.digest_at.split(":"))
+    at, zone = time(hour, minute), ZoneInfo(chat.time_zone)
+    today = datetime.fromtimestamp(now_ms // SECOND_MS, zone).date()
+    days = (today - timedelta(days=back) for back in range(8))
+    times_ms = (to_ms(datetime.combine(day, at, zone)) for day in days if weekday in (None, day.weekday()))
+    return next((time_ms for time_ms in times_ms if time_ms <= now_ms), 0)
 
 
 def _gpus(pods: list[OpenFinding]) -> float:

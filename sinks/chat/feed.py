@@ -12,6 +12,7 @@ from common.bus import Bus, Position, Stored
 from common.times import DAY_MS, LATEST_MS, MINUTE_MS, SECOND_MS, parse_time
 from connectors.bus.reader import last_watermark_ms, read_topic
 from schemas.events.actions import ActionEvent, ActionRefused
+from schemas.events.advice import AdviceEvent
 from schemas.events.budgets import BudgetEvent
 from schemas.events.cloudevents import CloudEvent
 from schemas.events.consolidation import ConsolidationEvent
@@ -45,6 +46,7 @@ class ChatFeed:
             topics.stranded_events: (msgspec.json.Decoder(StrandedEvent), state.take_stranded),
             topics.consolidation_events: (msgspec.json.Decoder(ConsolidationEvent), state.take_consolidation),
             topics.action_events: (msgspec.json.Decoder(ActionEvent), state.take_action),
+            topics.advice_events: (msgspec.json.Decoder(AdviceEvent), state.take_advice),
             topics.budget_events: (msgspec.json.Decoder(BudgetEvent), state.take_budget),
             topics.control: (msgspec.json.Decoder(ControlRecord), state.take_control),
         }

@@ -9,7 +9,7 @@ from msgspec import Struct
 from common.ids import derive_id
 from schemas.records.ownership import Owner
 
-Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest", "budget"]
+Kind = Literal["workload", "stalled", "stranded", "blocked", "breaker", "digest", "advice", "budget"]
 
 
 class Audience(Struct, frozen=True):
@@ -31,6 +31,18 @@ class Button(Struct, frozen=True):
         return f"{self.verb}:{self.value}"
 
 
+class Dismissal(Struct, frozen=True):
+    """A field for the reason to dismiss an item of advice."""
+
+    item: str
+    label: str
+    audience: Audience  # the item's own, since a channel may hear of several teams' items
+
+    @property
+    def id(self) -> str:
+        return f"dismiss:{mark(self.item)}"
+
+
 @dataclass(kw_only=True)
 class Notice:
     """Its text is plain, and not yet safe for any chat.
@@ -44,6 +56,7 @@ class Notice:
     title: str
     lines: list[str]
     buttons: list[Button] = field(default_factory=list)
+    dismissals: list[Dismissal] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)  # for where there are no buttons
     is_open: bool = False  # its text will change again
     alarms: set[str] = field(default_factory=set)  # marks that need a new post, as an edit notifies nobody

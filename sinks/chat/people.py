@@ -27,6 +27,8 @@ def channel_of(audience: Audience, chat: ChatSettings) -> str | None:
 
 def members_of(audience: Audience, chat: ChatSettings) -> list[str]:
     """The Slack users and user groups that may press a button, besides the owner."""
+    if not audience.namespace:  # a pool, which no wildcard's members own
+        return chat.admins
     owning = next((route.members for route in _routes(audience, chat) if route.members), [])
     return [*owning, *chat.admins]
 

@@ -18,6 +18,7 @@ from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS
 from schemas.settings.chat import ChatSettings
 from schemas.settings.config import Settings
+from sinks.chat.advice import AdviceDigest
 from sinks.chat.alerts import alert_notices
 from sinks.chat.budgets import budget_notices
 from sinks.chat.buttons import Buttons
@@ -97,6 +98,7 @@ class Chat:
         self._state = ChatState(store)
         self._workloads = WorkloadNotices(settings, chat, self._state, began_ms)
         self._digest = Digest(store, self._state, chat, self._cluster, began_ms)
+        self._advice = AdviceDigest(store, self._state.advice, chat, self._cluster, began_ms)
         self._delivery = Delivery(store, chat, self._cluster, session, self._api, self._people, clock)
         self.feed = ChatFeed(bus, self._topics, store, self._state, clock)
         self.lanes = SendQueues(clock)
@@ -129,7 +131,10 @@ class Chat:
         await self.feed.read_to_end()
         notice_id, now_ms = self._delivery.notice_id_at(channel, ts), self._clock.now_ms()
         keys = (key for key in self._state.workloads if self._workloads.id_of(key) == notice_id)
-        return next((self._workloads.notice(key, now_ms) for key in keys), None)
+        if key := next(keys, None):
+            return self._workloads.notice(key, now_ms)
+        # While chat catches up, no new edition may be written.
+        return next((each for each in self._advice.written(now_ms) if each.id == notice_id), None)
 
     def _current_notices(self) -> dict[str, Notice]:
         now_ms = self._clock.now_ms()
@@ -139,6 +144,7 @@ class Chat:
                 *alert_notices(self._state, self._chat, self._cluster, now_ms),
                 *budget_notices(self._state, self._settings, self._chat),
                 *self._digest.notices(now_ms),
+                *self._advice.notices(now_ms),
             ]
             self._notices, self._notices_as_of = {notice.id: notice for notice in notices}, as_of
         return self._notices

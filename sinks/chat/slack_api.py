@@ -11,9 +11,10 @@ from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
 from common.times import DAY_MS, SECOND_MS
+from schemas.records.control import MOST_REASON_CHARS
 from schemas.settings.chat import SlackSettings
 from sinks.chat.clock import Clock
-from sinks.chat.notice import Button, Notice
+from sinks.chat.notice import Button, Dismissal, Notice
 from sinks.chat.send_queues import Failure, retry_after_ms
 from sinks.chat.wording import inert, inert_lines, shortened
 
@@ -158,6 +159,8 @@ def message_of(notice: Notice, *, with_buttons: bool) -> dict[str, Any]:
         blocks = _sections([title, *lines])
     if with_buttons and notice.buttons:
         blocks.append({"type": "actions", "elements": [_button(button) for button in notice.buttons]})
+    if with_buttons:
+        blocks += map(_field, notice.dismissals)
     return _message(title, blocks)
 
 
@@ -192,6 +195,18 @@ def _button(button: Button) -> dict[str, Any]:
         "style": "danger",
     }
     return element | {"style": "danger", "confirm": confirm}
+
+
+def _field(dismissal: Dismissal) -> dict[str, Any]:
+    element = {
+        "type": "plain_text_input",
+        "action_id": dismissal.id,
+        "placeholder": _plain("Give a reason, and press Enter"),
+        "max_length": MOST_REASON_CHARS,
+        "dispatch_action_config": {"trigger_actions_on": ["on_enter_pressed"]},
+    }
+    label = _plain(inert(dismissal.label))
+    return {"type": "input", "dispatch_action": True, "label": label, "element": element}
 
 
 def _plain(text: str) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from msgspec import Struct, field
 
 from common.times import DAY_MS, parse_time
 from schemas.events.actions import NO_EFFECT, Action, ActionEvent, ActionMissed, ActionServed
+from schemas.events.advice import AdviceEvent, AdviceReviewed
 from schemas.events.budgets import BudgetAlert, BudgetEvent
 from schemas.events.consolidation import ConsolidationAdvice, ConsolidationBlocked, ConsolidationEvent
 from schemas.events.idle import IS_LOW_USE, IdleClosed, IdleEvent, OpenFinding
 from schemas.events.stranded import StrandedClosed, StrandedEvent
-from schemas.records.control import ControlRecord, Delivered, Paused, ReclaimNow, Restore, Snoozed
+from schemas.records.control import ControlRecord, Delivered, Dismissed, Paused, ReclaimNow, Restore, Snoozed
 from schemas.records.ownership import workload_key
+from sinks.advice_items import AdviceItems, ItemState
 from sinks.chat.notice import Audience
 from sinks.chat.store import Store
 from sinks.deliveries import DRY_RUN, note_delivery
@@ -63,6 +65,7 @@ class ChatState:
         self.reclaims = store.shelf("reclaims", ReclaimNow)
         self.restores = store.shelf("restores", Restore)
         self.breaker_ms = store.shelf("breaker", int)  # when it last tripped, and was last reset
+        self.advice = AdviceItems(store.shelf("advice", ItemState), store.shelf("dismissals", Dismissed))
 
     def clear(self) -> None:
         for shelf in vars(self).values():
@@ -137,6 +140,10 @@ class ChatState:
         _check_times(event.data.as_of)
         self.budgets[event.id] = event.data
 
+    def take_advice(self, event: AdviceEvent) -> None:
+        if not isinstance(event, AdviceReviewed):
+            self.advice.take_event(event)
+
     def take_control(self, record: ControlRecord) -> None:
         match record:
             case Delivered():
@@ -147,6 +154,8 @@ class ChatState:
                 self.reclaims[workload_key(record.namespace, record.owner)] = record
             case Restore():
                 self.restores[workload_key(record.namespace, record.owner)] = record
+            case Dismissed():
+                self.advice.take_request(record)
             case Paused(paused=True) if is_trip(record):
                 self.breaker_ms["tripped"] = max(record.sent_ms, self.breaker_ms.get("tripped", 0))
             case Paused(paused=False):
@@ -159,6 +168,7 @@ class ChatState:
         return spell.stage in ("warned", "planned", "refused")
 
     def expire(self, now_ms: int) -> None:
+        self.advice.expire(now_ms)
         ended_before_ms = now_ms - _ENDED_KEPT_MS
         for key, workload in self.workloads.items():
             kept = {

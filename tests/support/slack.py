@@ -32,6 +32,11 @@ class Posted:
         elements = (each for block in self.body["blocks"] for each in block.get("elements", []))
         return {element["text"]["text"]: element for element in elements}
 
+    @property
+    def fields(self):
+        """By label."""
+        return {block["label"]["text"]: block for block in self.body["blocks"] if block["type"] == "input"}
+
 
 @dataclass
 class Hooked:
@@ -83,13 +88,23 @@ class Slack:
 
     def press_of(self, message, label, user):
         """The payload that Slack would send, given the message as it is now."""
+        return self._action(message, user, message.buttons[label])
+
+    def entry_of(self, message, label, user, text):
+        """The same for Enter in a field."""
+        block = message.fields[label]
+        assert block["dispatch_action"]
+        action = {key: block["element"][key] for key in ("type", "action_id")}
+        return self._action(message, user, action | {"value": text})
+
+    def _action(self, message, user, action):
         return {
             "type": "block_actions",
             "user": {"id": user, "username": user.lower(), "team_id": "T1"},
             "container": {"type": "message", "channel_id": message.channel, "message_ts": message.ts},
             "channel": {"id": message.channel},
             "message": {"ts": message.ts, **message.body},
-            "actions": [{**message.buttons[label], "action_ts": self._ts()}],
+            "actions": [{**action, "action_ts": self._ts()}],
         }
 
     async def push(self, payload):
