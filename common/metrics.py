@@ -94,7 +94,17 @@ CONSOLIDATION = Metric(
 CONSOLIDATION_SAVING = Metric(
     "gauge", "fallow_consolidation_saving_per_hour", ("verdict", "currency"), "What their going would save."
 )
-FLEET = (CARDS, COST, UNPRICED, FINDINGS, STRANDED_JOBS, FRAGMENTATION, CONSOLIDATION, CONSOLIDATION_SAVING)
+ADVICE = Metric("gauge", "fallow_advice_items", ("kind",), "Open items of advice.")
+ADVICE_WORTH = Metric(
+    "gauge", "fallow_advice_freed_per_month", ("kind", "currency"), "The price of the cards that they free."
+)
+ADVICE_SAVING = Metric(
+    "gauge", "fallow_advice_saving_per_month", ("currency",), "What they would take off the bill now."
+)
+FLEET = (
+    *(CARDS, COST, UNPRICED, FINDINGS, STRANDED_JOBS, FRAGMENTATION),
+    *(CONSOLIDATION, CONSOLIDATION_SAVING, ADVICE, ADVICE_WORTH, ADVICE_SAVING),
+)
 
 # The sinks. Each keeps its next offset in `READ_OFFSETS`, by its role and the topic's whole name.
 READ_OFFSETS: dict[tuple[str, str], int] = {}

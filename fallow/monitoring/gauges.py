@@ -14,6 +14,7 @@ from common.metrics import Labels, Metric
 from connectors.bus.reader import read_backwards
 from connectors.kubernetes.gpu_labels import first_label
 from connectors.prices.labels import NODE_POOL_LABELS
+from schemas.events.advice import AdviceKind
 from schemas.events.idle import Finding
 from schemas.events.ledger import STATES, State
 from schemas.events.stranded import JobKind
@@ -144,7 +145,19 @@ def consolidation_gauges(fold: ConsolidationFold) -> Gauges:
             nodes[verdict,] += 1
             if told.saving_per_hour and machine.price:
                 savings[verdict, machine.price.currency] += float(told.saving_per_hour)
-    return {metrics.CONSOLIDATION: nodes, metrics.CONSOLIDATION_SAVING: savings}
+    return {metrics.CONSOLIDATION: nodes, metrics.CONSOLIDATION_SAVING: savings} | _advice(fold)
+
+
+def _advice(fold: ConsolidationFold) -> Gauges:
+    items: dict[Labels, float] = {(kind,): 0 for kind in get_args(AdviceKind)}
+    freed: dict[Labels, float] = defaultdict(float)
+    savings: dict[Labels, float] = defaultdict(float)
+    for item in (each.item for each in fold.advisor.follow_up.open.values()):
+        items[item.kind,] += 1
+        if item.currency:
+            freed[item.kind, item.currency] += float(item.per_month or 0)
+            savings[item.currency,] += float(item.saving_per_month or 0)
+    return {metrics.ADVICE: items, metrics.ADVICE_WORTH: freed, metrics.ADVICE_SAVING: savings}
 
 
 def _findings(fold: FleetFold) -> Mapping[Labels, float]:

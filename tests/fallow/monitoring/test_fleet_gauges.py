@@ -65,6 +65,17 @@ def test_an_empty_node_could_go(scene):
     assert metrics.CONSOLIDATION_SAVING.values == {("candidate", "USD"): 4, ("blocked", "USD"): 0}
 
 
+def test_open_advice_is_counted_and_priced(scene):
+    start, end = history.last_minutes(25 * 60)
+    scene.node("gpu-1", 1, start=start)
+    scene.pod("lab/notebook", "gpu-1", start=start)
+    scene.gpu("gpu-1", 0, "lab/notebook", 0, start=start, end=end, every=1)
+    count(scene, start, end)
+    assert sums(metrics.ADVICE, "kind")["reclaim"] == 1
+    assert metrics.ADVICE_WORTH.values["reclaim", "USD"] == 730
+    assert metrics.ADVICE_SAVING.values == {("USD",): 0}
+
+
 def test_series_are_bounded_whatever_things_are_named(scene):
     start, end = history.last_minutes(2)
     for number in range(nodes := 2 * MOST_GROUPS):
