@@ -43,6 +43,8 @@ class State(NamedTuple):
 
 
 class Packing:
+    _spare: Ints  # of the kept nodes together, by resource and slot
+
     def __init__(self, nodes: Nodes, pods: Pods) -> None:
         self._nodes, self._pods, self.steps = nodes, pods, 0
         points_ms = _peaks_ms(pods.start_ms, pods.end_ms)
@@ -168,8 +170,7 @@ class Packing:
         return int((~kept).sum()), round(float(self._nodes.saving[~kept].sum()), 6)
 
     def _count_spare(self) -> None:
-        """By resource and slot."""
-        self._spare: Ints = self._free.sum(axis=0, where=self._kept[:, None, None])
+        self._spare = self._free.sum(axis=0, where=self._kept[:, None, None])
 
     def _fill(self, rows: Ints) -> bool:
         """From nothing, with a further node only for a pod that fits none so far."""
