@@ -24,7 +24,7 @@ from schemas.records.control import Dismissed
 from streams.cluster.registers import Register
 
 FOLLOWED_MS = 30 * DAY_MS
-_TOLD_AGAIN_MS = 7 * DAY_MS  # so that a reader of the topic's last weeks has every open item
+_TOLD_AGAIN_MS = 7 * DAY_MS  # so that a reader of the topic's last weeks has every open or dismissed item
 _SAME_WORTH = 0.25  # a smaller change in the cards that an item frees is no news
 
 Holds = Callable[[Item], float]  # the cards that an item's workload or pool has now
@@ -39,6 +39,7 @@ class _Open(Struct):
 class _Dismissal(Struct):
     said: Dismissed
     item: Item | None  # as it was then; None once the evidence has changed, or it was asked back
+    told_ms: int = 0
 
 
 class _Followed(Struct):
@@ -61,7 +62,7 @@ class FollowUp(Struct):
             return
         standing = self.open.pop(said.item, None) if said.reason else None
         item = standing.item if standing else earlier.item if earlier and said.reason else None
-        self.dismissals[said.item] = dismissal = _Dismissal(said, item)
+        self.dismissals[said.item] = dismissal = _Dismissal(said, item, end_ms)
         if standing:
             yield _event(AdviceClosed, _closed(dismissal), cluster, end_ms)
 
@@ -78,6 +79,13 @@ class FollowUp(Struct):
         for key, dismissal in list(self.dismissals.items()):
             if dismissal.item and not (key in now and self.is_dismissed(now[key])):
                 self.dismissals[key] = _Dismissal(dismissal.said, None)
+                if key not in now:
+                    yield _event(
+                        AdviceClosed, ClosedItem(**asdict(dismissal.item), reason="lapsed"), cluster, end_ms
+                    )
+            elif dismissal.item and dismissal.told_ms + _TOLD_AGAIN_MS <= end_ms:
+                self.dismissals[key] = _Dismissal(dismissal.said, dismissal.item, end_ms)
+                yield _event(AdviceClosed, _closed(dismissal), cluster, end_ms)
             elif not dismissal.item and dismissal.said.sent_ms + 2 * FOLLOWED_MS < end_ms:
                 del self.dismissals[key]  # the control topic has long forgotten it
         for key, standing in sorted(self.open.items()):

@@ -27,11 +27,11 @@ def of_stopping(record: Record, pods: Sequence[Ownership], now_ms: int) -> tuple
     for each in (*firm_obstacles(pods, "reclaim", now_ms), *lacking_consents(pods, "reclaim", (), now_ms)):
         if each.reason != "standby":
             found.append(("high" if each.reason in _LOSSES else "medium", f"Mind that {each.words}."))
-    return _together(found or [("low", "No work ever showed, and it can be started again.")])
+    return together(found or [("low", "No work ever showed, and it can be started again.")])
 
 
 def of_scaling_to_zero(stopping: tuple[Risk, str]) -> tuple[Risk, str]:
-    return _together(
+    return together(
         [
             stopping,
             ("medium", f"The next request waits for a pod to start and load its model. {_SCALING_REGRET}"),
@@ -41,7 +41,7 @@ def of_scaling_to_zero(stopping: tuple[Risk, str]) -> tuple[Risk, str]:
 
 def of_fewer(record: Record) -> tuple[Risk, str]:
     found: list[tuple[Risk, str]] = [("medium", _POINT_READINGS)] * record.point_readings
-    return _together([*found, ("low", "Its pods restart, and fail if their code asks for a card by number.")])
+    return together([*found, ("low", "Its pods restart, and fail if their code asks for a card by number.")])
 
 
 def of_smaller(record: Record, part: Part, *, is_reserved: bool) -> tuple[Risk, str]:
@@ -53,10 +53,10 @@ def of_smaller(record: Record, part: Part, *, is_reserved: bool) -> tuple[Risk, 
         found.append(("medium", "Pods that share a card can take each other's memory."))
     if is_reserved:
         found.append(("medium", "Its memory never changed, so it may be only reserved, as vLLM's is."))
-    return _together(found + [("high", _POINT_READINGS)] * record.point_readings)
+    return together(found + [("high", _POINT_READINGS)] * record.point_readings)
 
 
-def _together(found: Sequence[tuple[Risk, str]]) -> tuple[Risk, str]:
+def together(found: Sequence[tuple[Risk, str]]) -> tuple[Risk, str]:
     return max((risk for risk, _ in found), key=RISKS.index), " ".join(
         dict.fromkeys(words for _, words in found)
     )

@@ -122,6 +122,7 @@ class _Workload:
             name=owner.name,
             owner_kind=owner.kind,
             team=self._pod.team or None,
+            person=self._ownership.person or None,
             summary=f"{workload_title(namespace, owner)} {change.what}.",
             change=change.command,
             gpus=round(float(sum(cards for _, cards in change.freed)), 6),

@@ -112,7 +112,13 @@ def test_a_dismissed_item_stays_away_until_its_evidence_changes(advised):
     advised.run(1)
     advised.dismiss("kept for the launch", sent_hour=26)  # relayed again after a restart
     advised.run(1)
-    assert advised.told == [(26, "dismissed"), (219, "opened")]
+    assert advised.told == [(26, "dismissed"), (195, "dismissed"), (219, "opened")]
+
+
+def test_a_dismissed_item_lapses_too(advised):
+    advised.dismiss("kept for the launch")
+    advised.run(2, works=True)
+    assert advised.told == [(26, "dismissed"), (27, "lapsed")]
 
 
 def test_a_dismissal_can_be_taken_back(advised):
