@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from fallow.commands import fabric, ledger
+from fallow.commands.advice import advise, dismiss
 from fallow.commands.demo import demo
 from fallow.commands.fleet import explain, fit, jobs, nodes, tail
 from fallow.commands.history import audit, backtest
@@ -61,9 +62,9 @@ def _options(
 
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Start here": [demo, audit, doctor, run],
+    "Start here": [demo, audit, advise, doctor, run],
     "Look at the fleet": [nodes, tail, explain, fit, jobs],
-    "Reclaim": [backtest, snooze, restore, pause, resume],
+    "Reclaim": [backtest, dismiss, snooze, restore, pause, resume],
     "Recordings and simulations": [record, replay, rehearse, simulate],
     "Costs and set-up": [prices, topics],
 }

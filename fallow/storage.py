@@ -38,6 +38,15 @@ async def has_topics(settings: Settings) -> bool:
     return topics_file(settings).exists()
 
 
+async def require_fallow(settings: Settings, otherwise: str = "") -> None:
+    if not await has_topics(settings):
+        place = settings.kafka.brokers or topics_file(settings)
+        raise FallowError(
+            f"found no Fallow for cluster {settings.cluster} at {place}. "
+            f"Pass the config of `fallow run`{otherwise}."
+        )
+
+
 async def require_topics(settings: Settings) -> None:
     if not await has_topics(settings):
         brokers, advice = (

@@ -115,7 +115,7 @@ def audit(
     """Report where the GPU money went, from Prometheus's history. Changes nothing in the cluster."""
     from fallow.offline import audit as auditing
     from fallow.offline.audit import history_of
-    from fallow.offline.replay import EVENTS, JOBS, LEDGER, REPORT
+    from fallow.offline.replay import ADVICE, EVENTS, JOBS, LEDGER, REPORT
     from fallow.progress import shown_progress
     from fallow.report.summary import Summary
     from fallow.report.terminal import print_summary
@@ -156,7 +156,7 @@ def audit(
             publish_now(settings, ledger)
     summary.notes += settings.notices()
     print_summary(summary, Console())
-    print(f"Wrote {out / REPORT}, with {LEDGER}, {EVENTS} and {JOBS} beside it.")
+    print(f"Wrote {out / REPORT}, with {ADVICE}, {LEDGER}, {EVENTS} and {JOBS} beside it.")
     for line in booked:
         print(line)
 

@@ -57,15 +57,10 @@ def resume(config: Config = None, kafka: Kafka = None) -> None:
 
 async def _switch(settings: Settings, reason: str, *, paused: bool) -> str:
     from connectors.clock import now_ms
-    from fallow.storage import has_topics, open_bus, topics_file
+    from fallow.storage import open_bus, require_fallow
     from schemas.records.control import Paused
 
-    # A pause that went to the wrong place would be worse than none.
-    if not await has_topics(settings):
-        place = settings.kafka.brokers or topics_file(settings)
-        raise FallowError(
-            f"found no Fallow for cluster {settings.cluster} at {place}. Pass the config of `fallow run`."
-        )
+    await require_fallow(settings)  # a pause that went to the wrong place would be worse than none
     record = Paused(id=uuid4().hex, sent_ms=now_ms(), by=user_name(), paused=paused, reason=reason[:200])
     async with open_bus(settings) as bus:
         await bus.send([record.message(settings.topics())])

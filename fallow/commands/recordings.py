@@ -71,7 +71,7 @@ def replay(
 def run_replay(job: "Replay", settings: Settings) -> None:
     from rich.progress import Progress
 
-    from fallow.offline.replay import EVENTS, JOBS, LEDGER, REPORT, replay
+    from fallow.offline.replay import ADVICE, EVENTS, JOBS, LEDGER, REPORT, replay
     from fallow.report.terminal import print_summary
 
     errors = Console(stderr=True)
@@ -81,7 +81,7 @@ def run_replay(job: "Replay", settings: Settings) -> None:
         raise FallowError("interrupted. Nothing was written.")
     summary.notes += settings.notices()
     print_summary(summary, Console())
-    print(f"Wrote {job.out / REPORT}, with {LEDGER}, {EVENTS} and {JOBS} beside it.")
+    print(f"Wrote {job.out / REPORT}, with {ADVICE}, {LEDGER}, {EVENTS} and {JOBS} beside it.")
 
 
 class Policy(StrEnum):

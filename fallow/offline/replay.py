@@ -128,17 +128,15 @@ async def write_outputs(
 
     `notes` say what was read. They come before the notes on dead letters, and `last_notes` after those.
     """
+    advice = await advice_of(done.bus, done.settings)
+    assert advice, "a replay ends with a checkpoint"
     summary = Summary(
-        done.settings.cluster, done.period, done.recording.is_simulated, Totals(done.settings.ledger)
+        done.settings.cluster, done.period, advice, done.recording.is_simulated, Totals(done.settings.ledger)
     )
     own = Trial(done.period.end_ms)
     await _collect(done.bus, done.settings, done.scratch, summary, own, done.letters)
     done.letters.close()
-    summary.advice = await advice_of(done.bus, done.settings)
-    assert summary.advice, "a replay ends with a checkpoint"
-    (done.scratch / ADVICE).write_bytes(
-        msgspec.json.format(msgspec.json.encode(summary.advice.items)) + b"\n"
-    )
+    (done.scratch / ADVICE).write_bytes(msgspec.json.format(msgspec.json.encode(advice.items)) + b"\n")
     summary.notes += [*notes, *_skipped(done.letters), *last_notes]
     write_report(summary, await gather(done, summary, own, progress), done.scratch / REPORT)
     for name in OUTPUTS:

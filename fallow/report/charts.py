@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from math import ceil
 from typing import Any, NamedTuple
 
 import pygal  # type: ignore[import-untyped]
 from markupsafe import Markup
 from pygal.etree import etree  # type: ignore[import-untyped]
 
-from common.times import DAY_MS, HOUR_MS, parse_time
+from common.times import DAY_MS, HOUR_MS, MINUTE_MS, floor_to, parse_time
+from connectors.recording.period import Period
 from fallow.report.axis import Axis
 from fallow.report.traces import Trace
 from fallow.report.words import format_clock, format_day
+from schemas.events.advice import PoolUse
 from schemas.events.ledger import STATES, State
 from sinks.ledger.totals import Totals
 
@@ -33,6 +36,14 @@ class _Layer(NamedTuple):
     is_filled: bool = True
 
 
+class _FromStart(Axis):
+    """Its steps are counted from the period's first hour, whatever their length."""
+
+    def start_ms(self, index: int) -> int:
+        start_ms = floor_to(self.period.start_ms, HOUR_MS) + index * self.step_ms
+        return min(max(start_ms, self.period.start_ms), self.period.end_ms)
+
+
 def fleet_chart(totals: Totals, axis: Axis) -> Chart:
     """The mean number of GPUs in each state. The axis has steps of whole hours."""
     gpus = [dict.fromkeys(STATES, 0.0) for _ in range(axis.steps)]
@@ -42,6 +53,17 @@ def fleet_chart(totals: Totals, axis: Axis) -> Chart:
         for state, total in breakdown.states.items():
             gpus[index][state] += float(total.gpu_hours) / hours
     return _draw(_stack(gpus), axis, 860, 230, ticks=8, include_x_axis=True, min_scale=2, max_scale=6)
+
+
+def pool_chart(pool: PoolUse, period: Period) -> Chart | None:
+    """The mean number of GPUs that it had, that were held, and that were busy."""
+    axis = _FromStart(period, pool.step_minutes * MINUTE_MS)
+    if not any(pool.size_gpus):
+        return None
+    layers = [_Layer("size", pool.size_gpus), _Layer("idle", pool.held_gpus), _Layer("busy", pool.busy_gpus)]
+    most = ceil(max(pool.size_gpus))
+    labels = [{"value": gpus, "label": f"{gpus:,}"} for gpus in dict.fromkeys((0, most // 2, most))]
+    return _draw(layers, axis, 420, 110, ticks=6, range=(0, most), y_labels=labels)
 
 
 def pod_chart(trace: Trace) -> Chart:

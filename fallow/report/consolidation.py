@@ -94,7 +94,7 @@ class Consolidations:
     def _candidates(self) -> Table:
         rows = [[each.node, each.reason, _expected(each), _saving([each])] for each in self.candidates()]
         columns = ["Node", "Reason", "Autoscaler acts (UTC)", "Saving an hour"]
-        return Table("Nodes that could go, at the end", columns, rows, 3)
+        return Table("Candidates for consolidation, as the last minute left them", columns, rows, 3)
 
     def _blocked(self) -> Table:
         rows = [

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from common.words import counted
-from fallow.report.lines import Line
 from fallow.report.page_extras import PageExtras
-from fallow.report.spare import SpareNode
 from fallow.report.spend import Spend
 from fallow.report.summary import Summary
 from fallow.report.words import format_length, format_share
+from schemas.events.advice import Item
 from schemas.events.ledger import State
 
 _HELD_QUIET: tuple[State, ...] = ("idle", "standby")
@@ -28,11 +27,11 @@ class Headline(NamedTuple):
     tiles: list[Tile]
 
 
-def headline_of(summary: Summary, spare: list[SpareNode], evidence: PageExtras) -> Headline:
+def headline_of(summary: Summary, evidence: PageExtras) -> Headline:
     spend, length = summary.spend, format_length(summary.period.end_ms - summary.period.start_ms)
     if not spend.whole.exact.gpu_seconds:
         return Headline("No GPU time was booked.", ["The notes below say what was read."], [])
-    tiles = [_idle(spend), _unheld(spend), _spare(spend, spare), _released(spend, evidence)]
+    tiles = [_idle(spend), _unheld(spend), _removable(summary.advice.items), _released(spend, evidence)]
     return Headline(_sentence(spend, length), _doubts(spend), tiles)
 
 
@@ -68,7 +67,7 @@ def _idle(spend: Spend) -> Tile:
         return Tile("pods", title, "Unknown", "No pod's GPU was measured.")
     remark = f"{spend.share('idle')} of the total."
     if standby.exact.gpu_seconds:
-        remark += f" Another {spend.brief(standby)} was kept on standby."
+        remark += f" Another {spend.brief(standby)} sat unused on standby."
     return Tile("pods", title, spend.brief(idle), remark)
 
 
@@ -80,13 +79,12 @@ def _unheld(spend: Spend) -> Tile:
     return Tile("stranded", "Held by no pod", spend.brief(unheld), remark)
 
 
-def _spare(spend: Spend, spare: list[SpareNode]) -> Tile:
-    remark = "None was found."
-    if spare:
-        verb = "cost" if spend.is_priced else "had"
-        together = Line.sum("", [each.line for each in spare])
-        remark = f"{'They' if spare[1:] else 'It'} {verb} {spend.brief(together)} in this period."
-    return Tile("nodes", "Nodes that could go", f"{len(spare):,}", remark)
+def _removable(items: list[Item]) -> Tile:
+    today, later = sum(item.nodes or 0 for item in items), sum(item.nodes_with_advice or 0 for item in items)
+    remark = "Every pod would still have fitted." if today else "No pool was shown to have one to spare."
+    if later > today:
+        remark = f"{later:,} once the workloads are changed."
+    return Tile("nodes", "Nodes that could go", f"{today:,}", remark)
 
 
 def _released(spend: Spend, evidence: PageExtras) -> Tile:

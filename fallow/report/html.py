@@ -3,25 +3,27 @@
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from common.times import HOUR_MS
 from common.words import counted, printable
-from fallow.report import words
+from fallow.report import advice, words
 from fallow.report.axis import Axis
-from fallow.report.charts import fleet_chart, pod_chart
+from fallow.report.charts import fleet_chart, pod_chart, pool_chart
 from fallow.report.headline import headline_of
 from fallow.report.lines import Line
 from fallow.report.page_extras import LEAST_IDLE_PERCENT, PageExtras
-from fallow.report.spare import MOST_NEEDED_PERCENT, peak_percent, spare_nodes
+from fallow.report.spend import peak_percent
 from fallow.report.summary import Summary
 from schemas.events.ledger import State
 
 MOST_ROWS = 15
+_MOST_POOLS = 12
 _MOST_CHARACTERS = 600  # of any one text, which leaves room for the longest of notes
 _MEANINGS: dict[State, str] = {
     "busy": "Held by a pod, and working",
     "idle": "Held by a pod, with little or no work",
-    "standby": "Idle on purpose: kept warm, or exempt",
+    "standby": "Unused, but kept by an autoscaler's minimum or an exemption",
     "unmeasured": "Held by a pod, with no reading to trust",
     "free": "Held by no pod",
     "stranded": "Free, but no waiting job fits",
@@ -30,14 +32,18 @@ _MEANINGS: dict[State, str] = {
 
 
 def write_report(summary: Summary, evidence: PageExtras, path: Path) -> None:
-    spend, spare = summary.spend, spare_nodes(summary)
+    spend, items, review = summary.spend, summary.advice.items, summary.advice.review
+    ordered = advice.in_reading_order(items)
     axis = Axis.over(summary.period, HOUR_MS)
     page = _PAGES.get_template("report.html.jinja").render(
         summary=summary,
         spend=spend,
         evidence=evidence,
-        headline=headline_of(summary, spare, evidence),
-        spare=spare,
+        headline=headline_of(summary, evidence),
+        first_things=ordered[: advice.FIRST],
+        shown_items=ordered[:MOST_ROWS],
+        removals={item.name: item for item in items if item.kind == "remove_nodes"},
+        pool_charts=[(pool, pool_chart(pool, summary.period)) for pool in review.pools[:_MOST_POOLS]],
         waits=summary.stranded.waits(summary.period.end_ms),
         step_ms=axis.step_ms,
         fleet_chart=fleet_chart(summary.totals, axis) if spend.whole.exact.gpu_seconds else None,
@@ -54,6 +60,11 @@ def _bounded(value: object) -> object:
     return shown + "\N{HORIZONTAL ELLIPSIS}" * (len(value) > _MOST_CHARACTERS)
 
 
+def _whole(command: str) -> Markup:
+    """A command that was cut short would be another command."""
+    return Markup("\n").join(map(printable, command.split("\n")))
+
+
 _PAGES = Environment(
     loader=PackageLoader("fallow.report"),
     autoescape=True,
@@ -64,6 +75,7 @@ _PAGES = Environment(
 )
 _PAGES.filters |= {
     "counted": counted,
+    "whole": _whole,
     "share_of": words.format_share,
     "lasting": words.format_length,
     "moment": words.format_moment,
@@ -71,9 +83,16 @@ _PAGES.filters |= {
 }
 _PAGES.globals |= {
     "MOST_ROWS": MOST_ROWS,
-    "MOST_NEEDED_PERCENT": MOST_NEEDED_PERCENT,
     "LEAST_IDLE_PERCENT": LEAST_IDLE_PERCENT,
     "MEANINGS": _MEANINGS,
     "peak_percent": peak_percent,
     "sum_of": Line.sum,
+    "title_of": advice.title_of,
+    "why_of": advice.why_of,
+    "worth_of": advice.worth_of,
+    "evidence_of": advice.evidence_of,
+    "outlook_of": advice.outlook_of,
+    "marks_of": advice.marks_of,
+    "use_of": advice.use_of,
+    "cost_of": advice.cost_of,
 }

@@ -17,7 +17,7 @@ _FRAMEWORKS = {"notebook": "notebooks", "serving": "model servers", "training": 
 _SPARED = {
     "bare_pod": "nothing would start them again",
     "empty_dir": "they would lose data on a temporary disk",
-    "standby": "they are kept ready on purpose",
+    "standby": "an autoscaler's minimum keeps them, used or not",
     "exempt": "they are exempt",
     "snoozed": "their owners asked for more time",
     "system": "they are part of the cluster itself",

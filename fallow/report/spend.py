@@ -1,17 +1,16 @@
 """Where the money went, by state, team and pod. Every table's rows add up to the lines that they share."""
 
 from decimal import Decimal
+from math import ceil
 from typing import NamedTuple
 
-from fallow.report.lines import Line, percents
-from fallow.report.words import NO_BREAK, format_share
+from fallow.report.lines import HOUR_DIGITS, Line, percents
+from fallow.report.words import format_amount, format_share
 from schemas.events.ledger import STATES, State
 from sinks.ledger.amounts import NANOS
 from sinks.ledger.overhead import RULES
 from sinks.ledger.report import in_cents
 from sinks.ledger.totals import Breakdown, PodName, Total, Totals
-
-_WHOLE_FROM = 10  # a sentence gives amounts of this size with no decimals
 
 
 class Team(NamedTuple):
@@ -72,10 +71,17 @@ class Spend:
 
     def brief(self, line: Line) -> str:
         """For a sentence."""
-        by_cost = self.is_priced and not line.is_unpriced
-        amount, unit = (line.cost, self.currency) if by_cost else (line.gpu_hours, "GPU-hours")
-        figure = f"{amount:,.0f}" if amount >= _WHOLE_FROM or not amount else f"{amount:,}"
-        return f"{figure}{NO_BREAK}{unit}"
+        if self.is_priced and not line.is_unpriced:
+            return format_amount(line.cost, self.currency)
+        return format_amount(line.gpu_hours, "GPU-hours", HOUR_DIGITS)
 
     def _largest_first(self, total: Total) -> tuple[Decimal, Decimal]:
         return -self.weight(total), -total.gpu_seconds
+
+
+def peak_percent(totals: Totals, *states: State) -> int:
+    """The largest share of an hour's GPU time that was in these states, rounded up."""
+    return max(
+        ceil(100 * sum(hour.states[state].gpu_seconds for state in states) / hour.total.gpu_seconds)
+        for hour in totals.hours.values()
+    )

@@ -60,6 +60,7 @@ class Decisions:
 class Summary:
     cluster: str
     period: Period
+    advice: Advice
     simulated: bool = False
     totals: Totals = field(default_factory=Totals)
     findings: dict[str, OpenFinding] = field(default_factory=dict)  # those still open, by pod UID
@@ -68,7 +69,6 @@ class Summary:
     consolidations: Consolidations = field(default_factory=Consolidations)
     decisions: Decisions = field(default_factory=Decisions)
     notes: list[str] = field(default_factory=list)
-    advice: Advice | None = None
 
     def add_event(self, event: Event) -> None:
         if isinstance(event, IdleClosed):
@@ -93,11 +93,14 @@ class Summary:
         whole, idle = self.spend.whole, self.spend.states["idle"]
         if not whole.exact.gpu_seconds:
             return "No GPU time was booked."
-        if self.totals.currency is None:
-            return f"{whole.gpu_hours:,.1f} unpriced GPU-hours. Pods held {idle.gpu_hours:,.1f} of them idle."
+        standby, currency = self.spend.states["standby"].gpu_hours, self.totals.currency
+        held = f"Pods held {idle.gpu_hours:,.1f} of them idle"
+        more = f" Another {standby:,.1f} sat unused on standby." * bool(standby)
+        if currency is None:
+            return f"{whole.gpu_hours:,.1f} unpriced GPU-hours. {held}.{more}"
         return (
-            f"{whole.gpu_hours:,.1f} GPU-hours cost {whole.cost:,.2f} {self.totals.currency}. "
-            f"Pods held {idle.gpu_hours:,.1f} of them idle, for {idle.cost:,.2f} {self.totals.currency}."
+            f"{whole.gpu_hours:,.1f} GPU-hours cost {whole.cost:,.2f} {currency}. "
+            f"{held}, for {idle.cost:,.2f} {currency}.{more}"
         )
 
     def caveats(self) -> list[str]:
@@ -130,8 +133,8 @@ class Summary:
             self._open_findings(),
             *self.decisions.tables(),
             *self.stranded.tables(),
-            *self.shapes.tables(),
             *self.consolidations.tables(),
+            *self.shapes.tables(),
         ]
         return [table.shortened(most_rows) for table in tables if table.rows]
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from common.words import printable
 from fallow.report.summary import Summary
 from fallow.report.table import Table
+from fallow.report.terminal_advice import print_first_things
 
 _MOST_ROWS = 8
 _WRAP_AT = 12  # in a column of numbers, between words
@@ -21,6 +22,8 @@ def print_summary(summary: Summary, console: Console) -> None:
         console.print(Text("SIMULATED DATA: this fleet does not exist.", "bold yellow"))
     console.print(Text(f"Cluster {summary.cluster}, {summary.period}", "dim"))
     console.print(Text(summary.headline(), "bold"), soft_wrap=True)
+    if summary.spend.whole.exact.gpu_seconds:
+        print_first_things(summary.advice, console)
     for table in summary.tables(_MOST_ROWS):
         print_table(table, console)
     console.print()

@@ -6,8 +6,15 @@ from common.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, format_time
 from common.words import counted
 
 NO_BREAK = "\N{NO-BREAK SPACE}"
+_WHOLE_FROM = 10  # a sentence gives amounts of this size with no decimals
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _UNITS = (("day", DAY_MS), ("hour", HOUR_MS), ("minute", MINUTE_MS), ("second", SECOND_MS))
+
+
+def format_amount(amount: Decimal, unit: str | None, digits: int = 2) -> str:
+    """For a sentence."""
+    figure = f"{amount:,.0f}" if amount >= _WHOLE_FROM or not amount else f"{amount:,.{digits}f}"
+    return f"{figure}{NO_BREAK}{unit}"
 
 
 def format_share(part: Decimal | int, whole: Decimal | int) -> str:

@@ -7,12 +7,14 @@ import pty
 import re
 import subprocess
 from contextlib import closing, suppress
+from typing import get_args
 
 import pytest
 
 from common.bus import Message
 from connectors.bus.sqlite import SqliteBus
 from fallow.demo.recording import write_demo
+from schemas.events.advice import AdviceKind
 from schemas.events.ledger import STATES
 from tests.support.command import FALLOW, environment, eventually, fallow, running
 from tests.support.scene import Result, at
@@ -49,6 +51,9 @@ def test_the_demo_shows_every_kind_of_waste_and_says_that_it_is_simulated(tmp_pa
             )
         )
     assert result.cost(node="h100-1") == 924
+    items = json.loads((result.folder / "advice.json").read_text())
+    assert {item["kind"] for item in items} == set(get_args(AdviceKind))
+    assert "1. Give back 1 node of the pool inference" in done.stdout
 
 
 def test_the_demo_keeps_an_edited_config_and_its_recording_stays_simulated(tmp_path):

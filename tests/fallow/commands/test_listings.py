@@ -22,7 +22,7 @@ from tests.support.scene import Scene
 # These act or write files. What they print is a receipt.
 NOT_LISTINGS = {
     *("demo", "audit", "replay", "record", "run", "simulate", "snooze", "restore", "pause", "resume"),
-    *("ledger export", "ledger import", "ledger rebuild", "ledger undo"),
+    *("dismiss", "ledger export", "ledger import", "ledger rebuild", "ledger undo"),
 }
 DRY = "--month 2026-09 --reason test --dry-run"
 # With their arguments, and words that the answer must hold.
@@ -31,6 +31,7 @@ LISTINGS = {
     "tail": ("--no-follow", "fallow.idle.opened"),
     "topics": ("", "fallow.lab.samples"),
     "explain": ("lab/a recording", "lab/a"),
+    "advise": ("recording", "lab"),
     "backtest": ("recording", "lab"),
     "fit": ("recording --gpus 1", "n1"),
     "jobs": ("", "shape"),

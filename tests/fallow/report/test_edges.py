@@ -71,23 +71,6 @@ def test_a_period_of_seconds(scene):
     assert list(report.pod_charts()) == ["ml/n1"]
 
 
-def test_only_a_node_that_is_still_there_and_had_its_chance_could_go(scene):
-    scene.node("spare")
-    scene.node("gone", end=50)
-    scene.node("new", start=45)
-    scene.node("cordoned", spec={"unschedulable": True})
-    hold(scene, "forgotten", 0)
-    hold(scene, "used", lambda minute: 90 * (minute < 3))
-    hold(scene, "unmeasured", 0, end=30)
-    whys = {name: row["Why"] for name, row in Report(scene.replay()).rows("nodes").items()}
-    assert whys == {
-        "cordoned": "Mostly out of service",
-        "forgotten": "Mostly held by idle pods",
-        "spare": "Mostly free",
-        "Total": "",
-    }
-
-
 def test_names_stay_text_and_nothing_is_fetched(scene):
     markup = '"><img src=x onerror=alert(1)></svg><script>x</script>{{7*7}}'
     scene.config["policies"] = [{"match": {"labels": {"team": markup}}, "reclaim_after": "20m"}]
@@ -113,7 +96,7 @@ def test_a_large_fleet_gets_as_many_rows_as_a_small_one_and_they_still_add_up(sc
         scene.pod(f"ml/p{index}", f"n{index}", labels={"team": f"team-{index}"})
         scene.gpu(f"n{index}", 0, f"ml/p{index}", 0, end=20, every=1)
     report = Report(scene.replay(20))
-    for section in ("teams", "pods", "nodes"):
+    for section in ("teams", "pods"):
         *rows, rest, total = report.rows(section).items()
         assert (len(rows), rest[0]) == (15, f"105 other {section}")
         assert (

@@ -73,7 +73,6 @@ def test_the_headline(report):
         ("states", 4, lambda name: {"state": name.lower()}),
         ("teams", 4, lambda name: {"pod": ""} if name == "(platform)" else {"team": name}),
         ("pods", 6, lambda name: {"state": "idle", "pod": name.removeprefix("ml/")}),
-        ("nodes", 2, lambda name: {"node": name}),
     ],
 )
 def test_each_row_is_the_ledgers_and_the_rows_add_up(report, result, section, count, selects):
