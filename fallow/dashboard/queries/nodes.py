@@ -151,7 +151,9 @@ def _holder(pod: BoundPod, usage: PodUsage, fold: FleetFold, used: Consumptions,
         started=format_time(pod.bound_ms),
         age_seconds=max(0, until_ms - pod.bound_ms) // SECOND_MS,
         cards=in_cards(sum(usage.cards.values())),
-        requests={name: units for name, units in pod.needs.requests.items() if is_gpu(name)},
+        requests={
+            name: units for name, units in pod.needs.requests.items() if is_gpu(name) and not pod.fraction
+        },
         gpu_percent=usage.gpu_percent,
         gpu_memory_percent=usage.memory_percent,
         gpu_memory_mib=usage.memory_mib,

@@ -13,6 +13,7 @@ from schemas.records.usage import Consumption
 from tests.fallow.dashboard.pages.lab import END_MS, PAGES
 from tests.support.objects import GPU, kube
 from tests.support.queues import waiting_pod
+from tests.support.stacks import sharer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -190,6 +191,7 @@ async def test_a_shared_card_is_divided_by_state(own_lab):
         labels = {f"{GPU}.replicas": "4", f"{GPU}.sharing-strategy": "time-slicing"}
         scene.node("sliced", 1, labels=labels, resources={GPU: 4})
         scene.pod("lab/small", "sliced", {GPU: 1})
+        scene.add(sharer("lab/half", "n3", [0], {"gpu-fraction": "0.5"}), 40)
 
     _, tab = await own_lab(more=share)
     await tab.visit("/topology?search=sliced")
@@ -199,6 +201,8 @@ async def test_a_shared_card_is_divided_by_state(own_lab):
         await tab.page.locator(each).bounding_box() for each in (".divided", ".divided .unmeasured")
     ]
     assert held["width"] / whole["width"] == pytest.approx(0.25, abs=0.02)
+    await tab.visit("/pod?namespace=lab&name=half")
+    assert "a share of a card" in await tab.text("main")
 
 
 async def test_no_state_is_told_by_colour_alone(tab):
