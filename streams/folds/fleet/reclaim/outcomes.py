@@ -45,7 +45,13 @@ class Outcomes(Struct):
     passed_over_until_ms: dict[str, int] = {}
 
     def expect(self, action: Action, end_ms: int) -> None:
+        """An earlier decision on the same pods has not been carried out, so it has no end."""
+        uids = {pod.uid for pod in action.pods}
         if action.for_job:
+            earlier = self.awaited.items()
+            self.awaited = {
+                key: each for key, each in earlier if all(pod.uid not in uids for pod in each.action.pods)
+            }
             self.awaited[action.spell] = Awaited(action, action.for_job, end_ms)
 
     def passed_over(self, now_ms: int) -> Set[str]:

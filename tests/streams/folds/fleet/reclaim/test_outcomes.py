@@ -142,3 +142,12 @@ def test_a_miss_is_told_in_the_report_the_dashboards_log_and_explain(scene, job)
             asyncio.run(from_recording(scene.recording, ms(13), None, settings, "lab", name)), settings
         )
         assert story.history[-1].endswith(words)
+
+
+def test_a_pod_that_goes_for_a_second_job_has_not_missed_the_first(scene):
+    running(scene, "lab/a", end=8.5)
+    scene.add(waiting_pod("prod/withdrawn", {GPU: 1}, spec={"priority": 9500}), end=6.5)
+    bind(scene, urgent_pod(scene), 8.6)
+    result = scene.replay(end=15)
+    assert [each["for_job"]["name"] for each in result.told("action.planned")] == ["withdrawn", "next"]
+    assert ends(result) == [(9, "served", "started")]
