@@ -6,6 +6,7 @@ from copy import copy
 from functools import cached_property
 
 from schemas.records.objects import BoundPod, ClusterQueue, Cohort, PodGroup, Quota, Workload
+from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster
 from streams.placement.demand import Demand
 from streams.placement.gangs import Gang, Part
@@ -69,6 +70,17 @@ class Quotas:
         workloads = {each.uid: each for each in map(self._cluster.workload_of, pods) if each}
         quotas = self._with_usage(self._usage - _usage_of(workloads.values())) if workloads else self
         return quotas._with_groups(self._groups.without(pods))
+
+    def hoped_for(self) -> "Quotas":
+        """With what may come back by itself: the quota of pods that are ending, or that are not there."""
+        cluster, pods_of = self._cluster, self._cluster.view(PodIndex).of_workload
+        empty = (
+            workload
+            for key, workload in cluster.workloads.items()
+            if all(pod.terminating for pod in pods_of.get(key, {}).values())
+        )
+        groups = self._groups.without(pod for pod in cluster.bound_pods.values() if pod.terminating)
+        return self._with_usage(self._usage - _usage_of(empty))._with_groups(groups)
 
     def less(self, job: Demand, gangs: Iterable[Gang]) -> "Quotas":
         """Once the job has been admitted, with these as its parts."""

@@ -4,6 +4,7 @@ OUTCOMES = {
     "plain": ["served"],
     "deployment": ["served"],
     "borrow": ["served"],
+    "quota-alone": ["served"],
     "two-victims": ["served", "served"],
     "no-retry": ["missed: not_retried"],
     "vip": ["withheld: priority"],

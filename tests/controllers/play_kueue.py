@@ -74,6 +74,9 @@ def set_up(scene):
         case "borrow":  # quota is borrowed, and the idler's is needed too
             scene.queue(4, cohortName="shared")
             scene.cluster.create(gpu_queue("lender", {"borrow": 4}, cohortName="shared"))
+        case "quota-alone":  # a third rack is empty
+            scene.cluster.create(gpu_node("quota-alone-c", {"scene": scene.name, RACK: "c"}))
+            scene.queue(8)
         case "over-quota":
             scene.queue(4)
         case "no-host-level":

@@ -1,5 +1,6 @@
 """Picks the idle workloads to reclaim for jobs that wait, only where a job would then really start."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 
@@ -9,6 +10,7 @@ from streams.folds.fleet.reclaim.workloads import OwnedPods
 from streams.placement.admission import Room, first_taker
 from streams.placement.demand import Demand
 from streams.placement.plans import unblock
+from streams.placement.quota import Quotas
 from streams.placement.releases import Releases, groups_of
 from streams.placement.survey import Survey
 
@@ -37,12 +39,12 @@ def choose(
     sure = [job for job in jobs if not (job.unmodelled or job.undecided or job.uid in not_for)]
     victims: dict[str, Demand] = {}
     for job in sure[:MOST_JOBS]:
-        if job.uid in admitted or room.has_room(job):
+        if job.uid in admitted:
             continue
         outranked = [each for each in candidates if each.key not in victims and _outranks(job, each)]
         for workloads in planner.plans(room, job, outranked):
-            pods = [member.pod for workload in workloads for member in workload.members]
-            if served := _serve(room, job, pods, [each for each in jobs if each.uid not in admitted]):
+            waiting = [each for each in jobs if each.uid not in admitted]
+            if served := _serve(room, job, _pods_of(workloads), waiting):
                 room, admitted = served[0], admitted | served[1]
                 victims |= {workload.key: job for workload in workloads}
                 break
@@ -101,17 +103,56 @@ class _Planner:
 
     def plans(self, room: Room, job: Demand, workloads: Sequence[OwnedPods]) -> Iterator[list[OwnedPods]]:
         """The least that will do of the earlier choice, then of the workloads up to each priority in turn."""
-        capacity, narrowed = room.of(job), room.quotas.narrowed(job).parts
         earlier = [workload for workload in workloads if self._chosen_for.get(workload.key) == job.uid]
         tiers = (
             [workload for workload in workloads if workload.standing <= top]
             for top in sorted({workload.standing for workload in workloads})
         )
         for allowed in filter(None, chain([earlier], tiers)):
-            if (keys := tuple(workload.key for workload in allowed)) not in self._releases:
-                groups = [tuple(member.pod for member in workload.members) for workload in allowed]
-                self._releases[keys] = Releases(capacity.layout, groups, self._now_ms)
-            # On a flavor where it has no quota, the workloads may give theirs back.
-            for parts in [narrowed] + [job.parts] * (narrowed != job.parts):
-                if released := {pod.uid for pod in unblock(capacity, parts, self._releases[keys]).pods}:
-                    yield [workload for workload in allowed if workload.members[0].pod.uid in released]
+            for chosen in self._for_room(room, job, allowed):
+                if chosen := _with_quota(room.quotas, job, chosen, allowed):
+                    yield chosen
+
+    def _for_room(self, room: Room, job: Demand, allowed: list[OwnedPods]) -> Iterator[list[OwnedPods]]:
+        if room.has_room(job):
+            yield []
+            return
+        capacity, narrowed = room.of(job), room.quotas.narrowed(job).parts
+        if (keys := tuple(workload.key for workload in allowed)) not in self._releases:
+            groups = [tuple(member.pod for member in workload.members) for workload in allowed]
+            self._releases[keys] = Releases(capacity.layout, groups, self._now_ms)
+        # On a flavor where it has no quota, the workloads may give theirs back.
+        for parts in [narrowed] + [job.parts] * (narrowed != job.parts):
+            if released := {pod.uid for pod in unblock(capacity, parts, self._releases[keys]).pods}:
+                yield [workload for workload in allowed if workload.members[0].pod.uid in released]
+
+
+def _with_quota(
+    quotas: Quotas, job: Demand, chosen: list[OwnedPods], allowed: list[OwnedPods]
+) -> list[OwnedPods]:
+    """Adds those whose quota the job needs too, with none to spare. Empty if all of them would not do."""
+    if quotas.allowed_parts(job) is not None:
+        return chosen
+    hoped_for = quotas.hoped_for()
+
+    def suffice(workloads: list[OwnedPods]) -> bool:
+        return hoped_for.without(_pods_of(workloads)).allowed_parts(job) is not None
+
+    def fewest(first: list[OwnedPods], more: list[OwnedPods]) -> int:
+        return bisect_left(range(len(more) + 1), True, key=lambda count: suffice(first + more[:count]))
+
+    keys = {each.key for each in chosen}
+    rest = sorted(
+        (each for each in allowed if each.key not in keys),
+        key=lambda each: (each.standing, len(each.members)),
+    )
+    if not suffice(chosen + rest):
+        return []
+    # The last of the shortest run that will do is needed. Those before it may not be.
+    while count := fewest(chosen, rest):
+        chosen, rest = [*chosen, rest[count - 1]], rest[: count - 1]
+    return chosen
+
+
+def _pods_of(workloads: list[OwnedPods]) -> list[BoundPod]:
+    return [member.pod for workload in workloads for member in workload.members]

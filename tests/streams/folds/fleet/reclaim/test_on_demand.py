@@ -11,6 +11,7 @@ from tests.support.queues import (
     cluster_queue,
     flavor,
     local_queue,
+    no_flavor,
     pod_set,
     queues,
     refused,
@@ -20,6 +21,7 @@ from tests.support.queues import (
 )
 
 URGENT = {"priority": 9000}
+IN_USE = f"insufficient unused quota for {GPU} in flavor gpu, 1 more needed"
 
 
 @pytest.fixture(autouse=True)
@@ -312,3 +314,30 @@ def test_a_job_ahead_that_kueue_alone_would_admit_takes_the_room(scene):
     scene.add(workload("lab/next", pod_set(2), **URGENT))
     scene.add(workload("lab/ahead", pod_set(1, {GPU: 2}), queueName="pool", priority=9500), end=8)
     assert story(scene.replay(end=9)) == [(9, "warned")]
+
+
+@pytest.fixture
+def out_of_quota(scene):
+    """A queue of three GPUs, an empty node, and an idle pod that holds no quota."""
+    for each in queues([HOST], quotas={"gpu": 3}):
+        scene.add(each)
+    scene.node("spare", 4)
+    running(scene, "lab/a-stranger", until=9)
+    return scene
+
+
+@pytest.mark.parametrize(("pods", "victims"), [(1, {"x-0"}), (2, {"x-0", "y-0"}), (4, set())])
+def test_for_quota_alone_only_those_go_whose_quota_is_needed(out_of_quota, pods, victims):
+    for name in "xyz":
+        out_of_quota.node(f"n{name}")
+        queued(out_of_quota, name, node=f"n{name}")
+    out_of_quota.add(workload("lab/next", pod_set(pods), status=refused(no_flavor(IN_USE)), **URGENT))
+    assert planned(out_of_quota.replay(end=9)).keys() == victims
+
+
+def test_no_second_victim_while_the_first_ones_workload_keeps_its_quota(out_of_quota):
+    for name in "xyz":
+        out_of_quota.node(f"n{name}")
+        queued(out_of_quota, name, node=f"n{name}", end=6.1 if name == "x" else None)
+    out_of_quota.add(workload("lab/next", pod_set(1), status=refused(no_flavor(IN_USE)), **URGENT))
+    assert [each["pod"] for each in out_of_quota.replay(end=9).told("action.warned")] == ["x-0"]
