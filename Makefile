@@ -46,6 +46,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.stranded
 	$(BIN)/python -m benchmarks.openb
 	$(BIN)/python -m benchmarks.regret
+	$(BIN)/python -m benchmarks.pools
 	$(BIN)/python -m benchmarks.ledger
 	$(BIN)/python -m benchmarks.forecast
 	$(BIN)/python -m benchmarks.audit

@@ -25,6 +25,7 @@ class NodeLife(Struct):
     until_ms: int = LATEST_MS
     # The times in which a pod could not have started there: it was cordoned, not ready, or short of cards.
     closed_ms: list[tuple[int, int]] = []
+    unrequested_ms: int = 0  # until when it last had work that no pod asked for
 
     @property
     def is_there(self) -> bool:
@@ -130,7 +131,10 @@ class History(Struct):
             closed_ms.append((closed_ms.pop()[0] if is_still else time_ms, LATEST_MS))
         host = host if offered == most else replace(host, allocatable=host.allocatable | most)
         self.nodes[host.uid] = NodeLife(
-            host, life.since_ms, closed_ms=[each for each in closed_ms if each[0] < each[1]]
+            host,
+            life.since_ms,
+            closed_ms=[each for each in closed_ms if each[0] < each[1]],
+            unrequested_ms=LATEST_MS if host.unrequested else min(life.unrequested_ms, time_ms),
         )
 
     def _see_pod(self, pod: BoundPod, host: NodeInfo, cluster: Cluster) -> None:

@@ -90,7 +90,7 @@ class Packing:
             found.append(self._without_empty_nodes(earlier.at if earlier else self._at_home(rows)))
         if not found:
             return None
-        self.load(max(reversed(found), key=lambda state: self._score(state.kept)))
+        self.load(max(reversed(found), key=lambda state: self.score(state.kept)))
         self._close_some()
         # With one more node of another kind, two may go, or a dearer one.
         kinds, saving = self._nodes.kinds, self._nodes.saving
@@ -103,7 +103,7 @@ class Packing:
             self._journal.clear()
             self.keep(node)
             self._close_some(but=kinds[node])
-            if self._score(self._kept) <= self._score(before):
+            if self.score(self._kept) <= self.score(before):
                 self._undo(0)
                 self._kept = before
                 self._count_spare()
@@ -146,16 +146,6 @@ class Packing:
         self._spare = spare
         return True
 
-    def drains(self, rows: Ints, kept: Bools) -> bool:
-        """Whether those of these pods that are on other nodes find room while the rest stay as they are."""
-        at = self._at_home(rows)
-        moving = rows[~kept[at[rows]]]
-        at[moving] = NOWHERE
-        if len(moving):
-            self.load(State(at, kept))
-        self.steps = self._free.size + len(moving)
-        return self._settle(moving.tolist(), 0)
-
     def _at_home(self, rows: Ints) -> Ints:
         at = np.full(len(self._at), NOWHERE)
         at[rows] = self._pods.home[rows]
@@ -166,7 +156,7 @@ class Packing:
         kept[at[at != NOWHERE]] = True
         return State(at.copy(), kept)
 
-    def _score(self, kept: Bools) -> tuple[int, float]:
+    def score(self, kept: Bools) -> tuple[int, float]:
         return int((~kept).sum()), round(float(self._nodes.saving[~kept].sum()), 6)
 
     def _count_spare(self) -> None:
@@ -299,6 +289,18 @@ class Packing:
         if node != NOWHERE:
             self._free[node, :, first:last] -= asks
         self._at[pod] = node
+
+
+def drains(nodes: Nodes, pods: Pods, rows: Ints, kept: Bools) -> bool:
+    """Of pods that run together: whether those on nodes that go find room while the rest stay as they are."""
+    free, stays = nodes.room * kept[:, None], kept[pods.home[rows]]
+    np.subtract.at(free, pods.home[rows[stays]], pods.asks[rows[stays]])
+    for pod in sorted(rows[~stays].tolist(), key=lambda each: -pods.cards[each]):
+        (fits,) = (pods.allowed[pods.rule[pod]] & (free >= pods.asks[pod]).all(axis=1)).nonzero()
+        if not len(fits):
+            return False
+        free[fits[0]] -= pods.asks[pod]
+    return True
 
 
 def _peaks_ms(start_ms: Ints, end_ms: Ints) -> Ints:

@@ -60,8 +60,8 @@ class _Pool:
         self.is_fixed = pool.autoscaler is None or bool(self._node_pool and self._node_pool.static)
         empty = Capacity.of(Layout(pool.hosts))
         self._waiting = sum(
-            bool((empty.layout.usable(pod.needs) & (empty.slots(pod.needs.requests) > 0)).any())
-            for pod in cluster.pending_pods.values()
+            any((empty.layout.usable(needs) & (empty.slots(needs.requests) > 0)).any() for needs in job)
+            for job in _waiting_jobs(cluster)
         )
 
     def item(self, today: Outcome, best: Outcome, *, is_exact: bool) -> Item:
@@ -140,7 +140,7 @@ class _Pool:
         if self._waiting:
             yield (
                 "high",
-                f"{counted(self._waiting, 'waiting pod')} could use this pool, which the proof leaves out.",
+                f"{counted(self._waiting, 'waiting job')} could use this pool, which the proof leaves out.",
             )
         if outcome.restarts:
             yield (
@@ -151,6 +151,17 @@ class _Pool:
             yield "medium", "Pods on the nodes that stay may have to move too, to make room."
         if outcome.changes_model:
             yield "high", "Some pods would get another kind of GPU, which their selectors allow."
+
+
+def _waiting_jobs(cluster: Cluster) -> Iterator[list[Needs]]:
+    """What each asks for that has GPUs."""
+    queued = [each for each in cluster.workloads.values() if each.state == "pending"]
+    for pod_sets in (
+        *(each.pod_sets for each in queued),
+        *(each.pod_sets for each in cluster.pod_groups.values()),
+    ):
+        yield [each.needs for each in pod_sets if each.needs.gpus]
+    yield from ([pod.needs] for pod in cluster.pending_pods.values() if not cluster.group_of(pod))
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:

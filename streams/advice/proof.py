@@ -15,7 +15,7 @@ from schemas.records.columns import Bools
 from schemas.records.objects import BoundPod, NodeInfo
 from schemas.records.scheduling import CORDON_TAINTS, MAX_AMOUNT, UNREADY_TAINTS, Needs, is_gpu
 from streams.advice.history import NodeLife, Stay
-from streams.advice.packing import NOWHERE, Nodes, Packing, Pods, State
+from streams.advice.packing import NOWHERE, Nodes, Packing, Pods, State, drains
 from streams.advice.pool_history import PoolHistory, saving_an_hour
 from streams.advice.workloads import Proposal
 from streams.cluster.pod_index import PodIndex
@@ -85,7 +85,9 @@ class Cell:
         self._since_ms[later[: len(lost)]] = 0  # each stands in for one that was lost
         changes_ms = {each for life in lives for span in life.closed_ms for each in span}
         self._changes_ms = sorted({*changes_ms, *self._since_ms.tolist()})
-        self._takes_pods = np.array([not (host.unrequested or host.deleting) for host in self.hosts])
+        self._takes_pods = np.array(
+            [each.unrequested_ms <= pool.since_ms and not each.host.deleting for each in lives]
+        )
 
         self._rows: list[_Row] = []
         self._asks: dict[tuple[str, int], int] = {}  # by shape and parts of its GPU resource, if those change
@@ -106,8 +108,8 @@ class Cell:
         self.pods = len(self._real)
 
         daemons = (pod for pods in on_node.values() for pod in pods if pod.is_daemon)
-        self._table, nodes = self._in_numbers(Capacity.of(self._layout, daemons))
-        self._packing, self._saving = Packing(nodes, self._table), nodes.saving
+        self._table, self._nodes = self._in_numbers(Capacity.of(self._layout, daemons))
+        self._packing, self._saving = Packing(self._nodes, self._table), self._nodes.saving
         del self._rows
 
     def prove(self, steps: int, *, with_ladder: bool) -> tuple[Outcome, Outcome, list[Outcome], bool]:
@@ -116,17 +118,20 @@ class Cell:
         found = self._packing.shrink(self._real, steps)
         is_exact, today = found is not None and self._packing.is_fewest(), found or nothing
         best = self._with(list(self.items), found, steps) or today
-        if best.kept.sum() > today.kept.sum():
-            best = today
-        outcomes = self._outcome(today, []), self._outcome(best, list(self.items) * (best is not today))
+        if self._packing.score(best.kept) <= self._packing.score(today.kept):
+            now = self._outcome(today, [])
+            return now, now, [], is_exact
+        fewest = next(self._descend(best, list(self.items), -1, steps))
+        outcomes = self._outcome(today, []), self._outcome(*fewest)
         ladder: list[Outcome] = []
         floor, tried = self._saving[~today.kept].sum(), 0
-        for most in range(len(RISKS)) if with_ladder and best is not today else ():
+        for most in range(len(RISKS)) if with_ladder else ():
             taken = [key for key, item in self.items.items() if RISKS.index(item.risk) <= most]
             if len(taken) > tried:
                 tried = len(taken)
                 if state := best if tried == len(self.items) else self._with(taken, found, steps):
-                    ladder += self._descend(state, taken, floor, steps)
+                    rungs = self._descend(state, taken, floor, steps)
+                    ladder += [self._outcome(*rung) for rung in rungs]
                     floor = max(floor, self._saving[~state.kept].sum())
         return *outcomes, ladder, is_exact
 
@@ -141,9 +146,11 @@ class Cell:
             today = State(at, today.kept)
         return self._packing.shrink(rows, steps, today)
 
-    def _descend(self, state: State, taken: list[str], floor: float, steps: int) -> list[Outcome]:
+    def _descend(
+        self, state: State, taken: list[str], floor: float, steps: int
+    ) -> Iterator[tuple[State, list[str]]]:
         """Puts back the workloads that there is room for, the riskiest first, and again with each node."""
-        packing, items, rungs = self._packing, self.items, []
+        packing, items = self._packing, self.items
         packing.load(state)
         packing.steps = steps
         taken = sorted(taken, key=lambda key: (-RISKS.index(items[key].risk), items[key].gpus, key))
@@ -152,12 +159,11 @@ class Cell:
                 before, after = zip(*self._changed[key], strict=True)
                 if packing.exchange([row for row in after if row != NOWHERE], before):
                     taken.remove(key)
-            rungs.append(self._outcome(packing.state(), taken, check_drain=False))
+            yield packing.state(), list(taken)
             packing.keep(min(np.flatnonzero(~state.kept).tolist(), key=lambda node: self._saving[node]))
             state = packing.state()
-        return rungs
 
-    def _outcome(self, state: State, taken: Sequence[str], *, check_drain: bool = True) -> Outcome:
+    def _outcome(self, state: State, taken: Sequence[str]) -> Outcome:
         table, placed = self._table, state.at != NOWHERE
         running = np.flatnonzero(placed & (table.end_ms == LATEST_MS) & (table.home != NOWHERE))
         models: dict[Hashable, int] = {}
@@ -169,7 +175,7 @@ class Cell:
             ),
             needs=[self.items[key] for key in sorted(taken)],
             restarts=int((~state.kept[table.home[running]]).sum()),
-            moves_others=check_drain and not self._packing.drains(running, state.kept),
+            moves_others=not drains(self._nodes, table, running, state.kept),
             changes_model=bool((model[state.at[moved]] != model[table.home[moved]]).any()),
         )
 
