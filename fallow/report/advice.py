@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import compress
 from statistics import fmean
 
 from common.times import DAY_MS, parse_time
@@ -117,7 +118,7 @@ def outlook_of(advice: Advice) -> list[str]:
     pools = [item for item in advice.items if item.kind == "remove_nodes"]
     workloads = [item for item in advice.items if item.kind != "remove_nodes"]
     said = [] if advice.items else ["No change is advised."]
-    if saved := saving_of(pools, advice.review):
+    if saved := _saving_of(pools, advice.review):
         said.append(saved)
     if workloads:
         priced = [item for item in workloads if item.per_month]
@@ -128,11 +129,12 @@ def outlook_of(advice: Advice) -> list[str]:
     return said + too_short(advice.review)
 
 
-def saving_of(pools: Sequence[Item], review: Review) -> str:
+def _saving_of(pools: Sequence[Item], review: Review) -> str:
     """Empty if these items save nothing."""
     today = sum((Decimal(item.saving_per_month or 0) for item in pools), Decimal(0))
-    later = sum((Decimal(item.saving_with_advice_per_month or 0) for item in pools), Decimal(0))
-    saving = [item for item in pools if Decimal(item.saving_with_advice_per_month or 0)]
+    # The later saving is null if one of its further nodes has no price.
+    bests = [Decimal(item.saving_with_advice_per_month or item.saving_per_month or 0) for item in pools]
+    later, saving = sum(bests, Decimal(0)), list(compress(pools, bests))
 
     def of_bill(amount: Decimal) -> str:
         bill = Decimal(review.bill_per_month or 0)

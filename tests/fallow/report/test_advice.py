@@ -88,6 +88,8 @@ def test_a_small_saving_leads_and_one_that_must_wait_comes_last(result):
     assert (worth_of(waiting)[0], worth_of(unpriced)[1]) == ("Saves nothing yet", "with no price")
     saving, freed = outlook_of(replace(advice, items=[waiting, warm, unpriced]))
     assert "but only once" in saving
+    partly_priced = replace(pool, saving_with_advice_per_month=None)
+    assert outlook_of(replace(advice, items=[partly_priced]))[0].endswith("a month (20% of the bill).")
     assert "4 GPUs, worth at least 1,460" in freed
 
 
