@@ -45,13 +45,13 @@ import sys
 sys.modules["pyarrow"] = sys.modules["pandas"] = None
 import polars as pl
 import fallow.offline.audit
-from connectors.bills.bill import read_bill
+from connectors.bills.bill import read_parts
 from pathlib import Path
 from sinks.ledger.exports.tabular import write_parquet
 from tests.connectors.bills.simulated import focus
 
 with open("bill.parquet", "wb") as file:
     write_parquet(iter([pl.DataFrame([focus("1.5")])]), file)
-print(read_bill([Path("bill.parquet")], ()).total_nanos)
+print(read_parts([Path("bill.parquet")], ())[0].billed_nanos)
 """
     assert python(tmp_path, code) == "1500000000\n"

@@ -28,6 +28,7 @@ from sinks.ledger.budgets.standings import read_standings
 from sinks.ledger.store import Ledger
 from tests.sinks.ledger.statements import booked, statement
 from tests.sinks.view.lab import folded_scene
+from tests.streams.advice.running import Run
 from tests.support.objects import GPU
 from tests.support.queues import waiting_pod
 from tests.support.scene import at, ms
@@ -95,6 +96,11 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
         Message(topics.budget_events, 0, None, msgspec.json.encode(it))
         for it in alerts_of(budget, standing, "lab")
     ]
+    (advised := Run()).scale(1)
+    advised.run(24)
+    advised.scale(0)
+    advised.run(1)
+    sent += [Message(topics.advice_events, 0, None, msgspec.json.encode(it)) for it in advised.events]
     for topic in MESSAGE_TYPES:
         own = (
             each for each in sent if each.topic.endswith(f".{topic}") and ".checkpoints." not in each.topic

@@ -89,7 +89,8 @@ def pipeline(day, kafka, tmp_path, monkeypatch):
         eventually(lambda: len(booked()) >= len(wanted), "the whole ledger")
         assert booked() == wanted
         for topic in (*topics.events, topics.jobs):
-            check_events(topic)
+            if topic != topics.advice_events:  # a recording gives none
+                check_events(topic)
         assert read_json(kafka.brokers, topics.dead_letters) == []
 
     (tmp_path / "fallow-state").mkdir()

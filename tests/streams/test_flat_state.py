@@ -2,8 +2,12 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from benchmarks.fleet import Fleet
 from benchmarks.week import reachable, running, size_bytes
+from common.times import MINUTE_MS
+from schemas.settings.config import Settings
 
 
 async def states(folder):
@@ -25,7 +29,12 @@ async def states(folder):
     return looks
 
 
-def test_no_part_keeps_anything_of_pods_that_have_gone(tmp_path):
+def test_no_part_keeps_anything_of_pods_that_have_gone(tmp_path, monkeypatch):
+    """Advice remembers them for its period, which is cut short here."""
+    rules = Settings.fleet_rules
+    monkeypatch.setattr(
+        Settings, "fleet_rules", lambda *given: replace(rules(*given), advice_period_ms=MINUTE_MS)
+    )
     (first, first_texts, _), (_, _, early), (later, _, _), (_, texts, late) = asyncio.run(states(tmp_path))
     gone = first - later
     assert len(gone) > 40

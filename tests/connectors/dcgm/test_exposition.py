@@ -55,7 +55,12 @@ def test_agrees_with_prometheus_client(lines):
     def locate(series, _):
         return f"on {series.hostname}"
 
-    assert parse(lines, locate) == (expected.scrapes(locate, START_MS), [])
+    def read(scrapes):
+        """Not as bytes, in which 0 and -0 differ."""
+        return [(each.time_ms, each.node, each.readings()) for each in scrapes]
+
+    scrapes, letters = parse(lines, locate)
+    assert (read(scrapes), letters) == (read(expected.scrapes(locate, START_MS)), [])
 
 
 @given(st.text(), st.integers(0, 70))

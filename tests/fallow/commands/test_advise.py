@@ -21,7 +21,7 @@ from streams.runtime.checkpoints import read_table
 from streams.runtime.stage import ConsolidationStage
 from tests.fallow.offline.stores import stored
 from tests.fallow.report.advised import DAY, advised_fleet
-from tests.streams.advice.test_follow_up import ITEM, MONDAY_MS, Run
+from tests.streams.advice.running import ITEM, MONDAY_MS, Run
 from tests.support.command import write_config
 from tests.support.scene import Scene, at
 

@@ -101,11 +101,17 @@ def test_a_kind_that_fallow_can_run_without_is_only_a_warning(check, account):
     assert (checks["rbac.kubernetes"].status, checks["rbac.owners"].status) == ("ok", "warning")
 
 
-def test_the_rules_printed_for_an_account_with_none_are_enough_for_the_connector(check, account, tmp_path):
+def test_the_rules_printed_for_an_account_with_none_are_enough_for_the_connector(
+    check, account, cluster, tmp_path
+):
     checks = check("kubernetes", kubernetes=account.section, dashboard=NO_DASHBOARD)
     assert checks.unwell() == {"rbac.kubernetes": "fault", "rbac.owners": "warning"}
     assert checks["nodes"].status == "skipped"
-    assert "watch jobsets.jobset.x-k8s.io" not in checks["rbac.kubernetes"].subjects  # it is not installed
+    # Another test on this control plane may have installed it.
+    groups = {each["name"] for each in cluster.request("GET", "/apis")["groups"]}
+    assert ("watch jobsets.jobset.x-k8s.io" in checks["rbac.kubernetes"].subjects) == (
+        "jobset.x-k8s.io" in groups
+    )
     account.grant(yaml.safe_load(checks["rbac.kubernetes"].paste))
     settings = load_settings(tmp_path / "fallow.yaml", {})
 

@@ -17,6 +17,7 @@ def test_the_released_ledger_keeps_its_figures_and_takes_a_bill(new_location, tm
     location = new_location()
     with monkeypatch.context() as patch:
         patch.setattr(store, "REVISION", "3")
+        patch.setattr("sinks.ledger.report.remarks_in", lambda *_: ())  # that format has none
         with (
             closing(store.Ledger(tmp_path / "released" / "ledger.db")) as released,
             closing(store.Ledger(location)) as old,

@@ -215,7 +215,9 @@ async def test_metering_changes_no_event_and_no_statement(scene):
     for usage in False, True:
         async with folded_scene(scene, 300, usage=usage) as (settings, bus):
             topics = settings.topics()
-            outputs.append([await stored(bus, each) for each in (*topics.events, topics.jobs, topics.ledger)])
+            # Advice is reviewed each hour only where there is a dashboard to show it.
+            told = [each for each in topics.events if each != topics.advice_events]
+            outputs.append([await stored(bus, each) for each in (*told, topics.jobs, topics.ledger)])
             answer = await (await model_of(settings, bus)).overview(OverviewQuery(range="1h"))
     assert outputs[0] == outputs[1]
     assert (answer.chart.allocated_cards, answer.cards.by_state.unmeasured) == ([6.5] * 60, 6.5)

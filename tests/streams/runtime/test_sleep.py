@@ -84,7 +84,7 @@ def written(ledger_topic):
         hour: {state: total for state, total in each.states.items() if total.gpu_seconds}
         for hour, each in totals.hours.items()
     }
-    return file.getvalue(), totals.overall, totals.teams, totals.estimated, by_hour
+    return file.getvalue(), totals.overall, totals.teams(), totals.estimated, by_hour
 
 
 @some
@@ -125,7 +125,7 @@ def test_a_sleeping_node_wakes_for_an_end_that_it_was_told_of_hours_before(scene
     assert scene.replay(end=800).minutes() == {"unmeasured": noticed, "free": 240}
 
 
-def test_a_quiet_month_takes_a_step_an_hour_in_the_fleet_fold_and_a_few_in_the_others(scene):
+def test_a_quiet_month_takes_a_step_an_hour_in_the_cluster_folds_and_a_few_in_the_node_fold(scene):
     def counted(fold):
         return patch.object(fold, "step", autospec=True, side_effect=fold.step)
 
@@ -135,6 +135,6 @@ def test_a_quiet_month_takes_a_step_an_hour_in_the_fleet_fold_and_a_few_in_the_o
         result = scene.replay(end=30 * 1440)
     assert result.minutes() == {"unmeasured": 20 * 1440 + 30, "free": 40 * 1440 - 30}
     assert len({row["id"] for row in result.rows}) == len(result.rows) == 720 + 481
-    assert max(nodes.call_count, last.call_count, fleet.call_count - 720) < 10
+    assert max(nodes.call_count, last.call_count - 720, fleet.call_count - 720) < 10
     hours = result.summary.totals.hours
     assert (len(hours), {each.total.gpu_hours for each in hours.values()}) == (720, {2})

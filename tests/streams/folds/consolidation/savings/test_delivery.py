@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from common.times import DAY_MS, HOUR_MS, floor_to, parse_time
+from common.times import DAY_MS, HOUR_MS, LATEST_MS, floor_to, parse_time
 from schemas.events.ledger import LedgerSaving
 from schemas.records.fleet import FindingRecord
 from schemas.records.lifecycle import Stop
@@ -93,7 +93,10 @@ def test_a_node_never_releases_more_than_it_had_nor_realises_while_it_is_there(f
         assert abs(Fraction(each.amount) - Fraction(each.gpu_seconds) * 7 / 4 / 3600) < Fraction(2, 10**9)
 
 
-def test_a_running_saving_needs_one_minute_an_hour_and_none_once_it_is_over(farm):
+def test_a_running_saving_needs_one_minute_an_hour_and_none_once_it_is_over(farm, monkeypatch):
+    monkeypatch.setattr(
+        "streams.advice.advisor.Advisor.next_minute_ms", lambda *_: LATEST_MS
+    )  # it wakes hourly
     farm.scene.config["ledger"] = {}
     farm.node("n", labels={"karpenter.sh/nodepool": None})
     farm.reclaimed("a", "n", 30)
