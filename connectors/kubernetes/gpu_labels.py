@@ -78,7 +78,10 @@ def read_labels(labels: dict[str, str], fallback_model: str) -> Labelled:
         devices=number(labels, COUNT_LABEL),
         machine_cards=max(machine.cards if machine else 0, *(number(labels, key) for key in _CARD_LABELS))
         * is_known,
-        has_cards=bool(named) or labels.get(f"{GPU}.present") == "true",
+        # A count of 0 is taken at its word, but for an invalid MIG layout, which has that count too.
+        has_cards=(bool(named) and labels.get(COUNT_LABEL) != "0")
+        or profile == "INVALID"
+        or labels.get(f"{GPU}.present") == "true",
     )
 
 

@@ -37,6 +37,7 @@ SETUPS = {
     "MIG mixed, shared": (gfd(1, A100, 0) | {f"{MIG_1G}.replicas": "2"}, 1, {MIG_1G: Pool(14, 7, 2, 1)}),
     "MIG with media engines": (gfd(1, A100, 0), 1, {f"{MIG_1G}.me": Pool(1, 1, 1, 1)}),
     "two models": (gfd(1), 3, {GPU: Pool(3, 3)}),
+    "counted as none": (gfd(0), 0, {}),
     "no labels": ({}, 4, {GPU: Pool(4, 4)}),
     "no device plugin": ({TYPE: "p4d.24xlarge"}, 8, {}),
     "shared, by instance type": ({TYPE: "g5.xlarge"}, 1, {GPU: Pool(4, 1, 4, is_inferred=True)}),
