@@ -1,7 +1,8 @@
 """Times every page and API route of `fallow run --role dashboard`, on Kafka, with a simulated fleet.
 
 The present goes through the real connector code and folds. The history repeats one of its minutes: a day of
-each pod's use and 30 days of the fleet's, with 30 days of jobs and actions and two months of the ledger.
+each pod's use and 30 days of the fleet's, with 30 days of jobs, actions and advice, and two months of the
+ledger.
 """
 
 import argparse
@@ -42,14 +43,14 @@ from sinks.ledger.booking import book
 from sinks.ledger.store import Ledger
 from streams.runtime.local_runner import run_local
 from streams.runtime.stage import FleetStage, NodeStage
-from tests.support import objects
+from tests.support import advice, objects
 from tests.support.command import running, write_config
 from tests.support.kafka import run_kafka
 from tests.support.queues import waiting_pod
 
 CARDS, RACK_NODES, RACK = 8, 16, "example.com/rack"
 OTHER_PODS_A_NODE = 10
-GPUS_A_WAITING_JOB = 50
+GPUS_A_WAITING_JOB, GPUS_AN_ITEM, GPUS_A_POOL = 50, 2, 500
 JOBS_A_GPU_DAY, ACTIONS_A_GPU_DAY, SHAPES = 1, 0.25, 30
 FIRST_MINUTES, NEW_MINUTES = 6, 5
 START_MS = month.END_MS - 6 * HOUR_MS
@@ -61,6 +62,8 @@ ROUTES = [
     f"/workload?{LARGEST}",
     "/pods",
     "/pod?namespace=namespace-0&name=pretrain-0",
+    "/advice",
+    "/advice?search=train-4&risk=low",
     "/costs",
     "/costs?month=2026-08",
     "/actions",
@@ -69,6 +72,7 @@ ROUTES = [
     *(f"/api/v1/{name}?page_size=500" for name in ("nodes", "workloads", "pods", "topology", "waiting")),
     "/api/v1/workloads/namespace-0/PyTorchJob/pretrain",
     "/api/v1/pods/namespace-0/pretrain-0",
+    "/api/v1/advice?page_size=500",
     "/api/v1/costs",
     "/api/v1/actions?page_size=500&search=team-7",
     "/api/v1/freshness",
@@ -242,6 +246,18 @@ def earlier_jobs(topic, gpus):
             yield Message(topic, 0, None, msgspec.json.encode(event))
 
 
+def earlier_advice(topics, gpus):
+    """Each item once a week, and a review each hour."""
+    use = {name: [0.5 * hour for hour in range(7 * 24)] for name in ("size_gpus", "held_gpus", "busy_gpus")}
+    use |= {"step_minutes": 60, "cost_per_month": "730", "floor_gpus": 8, "floor_per_month": "73"}
+    for hour, time_ms in enumerate(spread(24)):
+        for number in range(hour % (7 * 24), gpus // GPUS_AN_ITEM, 7 * 24):
+            yield advice.message(topics, time_ms, "updated", advice.item(f"train-{number}", str(number)))
+        since = format_time(time_ms - 7 * DAY_MS)
+        pools = [use | {"name": f"pool-{number}", "since": since} for number in range(gpus // GPUS_A_POOL)]
+        yield advice.message(topics, time_ms, "reviewed", advice.review(time_ms, pools=pools))
+
+
 def spread(a_day):
     return range(START_MS - 30 * DAY_MS, START_MS, round(DAY_MS / a_day))
 
@@ -261,6 +277,7 @@ async def write_history(bus, pipeline, gpus):
         earlier_minutes(present[topics.census], Census, 30 * DAY_MS),
         earlier_actions(present[topics.action_events], gpus),
         earlier_jobs(topics.jobs, gpus),
+        earlier_advice(topics, gpus),
     ):
         # About a minute at a time, since larger batches would compress better than live ones do.
         while messages := list(islice(history, topics.partitions)):

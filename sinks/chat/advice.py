@@ -115,6 +115,8 @@ def _worth(item: Item) -> str:
     if item.namespace:
         price = f", priced at {monthly(item.per_month)}" if item.per_month else ""
         return f"It frees {counted(item.gpus, 'GPU')}{price}."
+    if item.saving_with_advice_per_month and not Decimal(item.saving_with_advice_per_month):
+        return "Those nodes are already paid for, so it saves nothing."
     if item.nodes:
         return f"It takes {monthly(item.saving_per_month)} off the bill."
     return f"After the workloads' items, it takes {monthly(item.saving_with_advice_per_month)} off the bill."

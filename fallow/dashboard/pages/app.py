@@ -18,9 +18,9 @@ from fallow.dashboard.responses.costs import ActionsQuery, CostsQuery
 from fallow.dashboard.responses.overview import NodesQuery, OverviewQuery, WorkloadsQuery
 from fallow.dashboard.responses.topology import ShapesQuery, TopologyQuery, WaitingQuery
 from fallow.dashboard.routes import HttpError
+from fallow.report.advice import FIRST
 
 _JOBS_ON_A_PAGE = 10  # each comes with its plan
-_FIRST_ITEMS = 3
 
 _pages = web.RouteTableDef()
 
@@ -45,7 +45,7 @@ async def overview(request: web.Request) -> web.Response:
         "overview",
         answer=await model.overview(read(request, OverviewQuery)),
         costs=await model.costs(CostsQuery()),
-        advice=await model.advice(AdviceQuery(page_size=_FIRST_ITEMS)),
+        advice=await model.advice(AdviceQuery(page_size=FIRST)),
         nodes=(await model.nodes(nodes_query)).nodes,
         nodes_query=nodes_query,
         workloads=(await model.workloads(workloads_query)).workloads,

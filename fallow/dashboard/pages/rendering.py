@@ -19,6 +19,7 @@ from fallow.dashboard.pages import charts
 from fallow.dashboard.pages.formats import FILTERS
 from fallow.dashboard.responses.control import FrameworkRow, RuleInUse
 from fallow.dashboard.routes import HttpError
+from fallow.report import advice
 from fallow.report.budgets import percent_used, status_of
 
 _PLOTLY = distribution("plotly")  # found and not imported, since only its copy of plotly.js is wanted
@@ -120,5 +121,6 @@ def _environment() -> Environment:
         "rules_of": rules_of,
         "options": options,
         "plotly_url": PLOTLY_URL,
+        "wording": advice,
     }
     return environment

@@ -10,6 +10,7 @@ from common.times import HOUR_MS, format_time, parse_time
 from fallow.dashboard.queries.tables import in_cards, matching, page_of
 from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery, DismissedRow, Worth
 from fallow.dashboard.responses.common import Freshness
+from fallow.report.advice import in_reading_order
 from schemas.events.advice import AdviceKind, Item
 from sinks.view.advice import StandingAdvice
 
@@ -17,7 +18,9 @@ from sinks.view.advice import StandingAdvice
 def advice_overview(advice: StandingAdvice, query: AdviceQuery, freshness: Freshness) -> AdviceOverview:
     ranking, review = advice.ranking(), advice.review
     items = [
-        each for each in ranking.open if query.kind in (None, each.kind) and query.risk in (None, each.risk)
+        each
+        for each in in_reading_order(ranking.open)
+        if query.kind in (None, each.kind) and query.risk in (None, each.risk)
     ]
     dismissed = [DismissedRow(each.item, format_time(each.time_ms), each.note) for each in ranking.dismissed]
     return AdviceOverview(

@@ -41,6 +41,6 @@ class AdviceOverview(Struct):
     freshness: Freshness
     evidence_hours: int  # most items need 24
     worth: Worth
-    items: Page[Item]  # the largest `per_month` first
+    items: Page[Item]  # the largest saving first, and then by worth
     dismissed: Page[DismissedRow]  # the latest first
     review: Review | None  # null before the first, at the end of Fallow's first hour

@@ -48,13 +48,13 @@ async def test_from_the_first_page_to_an_item_that_is_copied_dismissed_and_broug
         "Wasted: held, not working": "4.52 USD 21%",
         "Wasted: held by nobody": "7.48 USD 34%",
     }
-    assert len(await tab.texts("#first .item")) == 2
+    assert [each.split()[0] for each in await tab.texts("#first .worth")] == ["Saves", "Frees"]
     await tab.follow("All advice (2)")
     assert list((await tab.figures("#worth")).values()) == [
         "8,030 USD at the period's mean",
         "1,460 USD 1 node",
         "2,920 USD 2 nodes",
-        "2 GPUs priced at 1,500 USD a month",
+        "2 GPUs worth 1,500 USD a month",
     ]
     lines = {"Busy": [2, 1.5], "Held": [5.5, 5], "Size": [11, 11], "Floor": [3, 3]}
     assert await tab.series("#pool-1") == lines
@@ -67,10 +67,10 @@ async def test_from_the_first_page_to_an_item_that_is_copied_dismissed_and_broug
     await tab.page.wait_for_function("() => document.documentElement.scrollWidth == 360")
 
     await tab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    await press(tab, "Copy")
+    await tab.page.get_by_role("button", name="Copy").last.click()
     assert await tab.page.evaluate("navigator.clipboard.readText()") == NOTEBOOK["change"]
 
-    await tab.follow("speech/notebook")
+    await tab.follow("Stop speech/notebook")
     await press(tab, "Dismiss the advice for speech/notebook")
     await tab.page.locator("#dismiss").get_by_label("Reason").fill(MARKUP)
     assert (await confirm(tab, "Dismiss")).startswith("Dismissed.")
