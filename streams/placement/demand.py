@@ -181,8 +181,8 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     unmodelled = [each for pod_set in pod_sets for each in pod_set.needs.unmodelled]
     groups = [each.group for each in pod_sets if each.group]
     unmodelled += [f"pod set group {group}, whose pods differ" for group in groups if groups.count(group) > 1]
-    for pod_set in pod_sets:
-        flavors = _flavors(cluster, workload, pod_set)
+    offers = [_flavors(cluster, workload, pod_set) for pod_set in pod_sets]
+    for pod_set, flavors in zip(pod_sets, offers, strict=True):
         if flavors is None:
             unmodelled.append("its queue's flavors and quota, which are not known")
             parts.append([gang_of(pod_set, known_paths(cluster))._replace(by_kueue=True)])
@@ -191,7 +191,7 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
             parts.append(list(_on_flavors(cluster, pod_set, flavors)) or [gang_of(nowhere)])
     # Kueue gives out places in the order of the pod sets. Elsewhere nobody knows the order.
     parts.sort(key=lambda part: (0, 0) if part[0].topology else (1, _most_gpus_first(part[0].pod_set)))
-    unmodelled += _where_kueue_may_differ(pod_sets, parts)
+    unmodelled += _where_kueue_may_differ(pod_sets, offers, parts)
     return Demand(
         kind="workload",
         name=workload.name,
@@ -207,12 +207,15 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     )
 
 
-def _where_kueue_may_differ(pod_sets: list[PodSet], parts: list[Part]) -> Iterator[str]:
+def _where_kueue_may_differ(
+    pod_sets: list[PodSet], offers: list[list[Flavor] | None], parts: list[Part]
+) -> Iterator[str]:
     gangs = [gang for part in parts for gang in part]
     if any(gang.topology and gang.topology[-1] != HOSTNAME for gang in gangs):
         yield "a Topology without the host level, where Kueue pools a domain's nodes"
-    # Kueue moves all the pod sets on to their next flavors at once, so it misses some combinations.
-    if sum(len(part) > 1 for part in parts) > 1 and any(gang.topology for gang in gangs):
+    # Kueue moves all the pod sets on to their next flavors at once, even one that no other flavor suits.
+    move_on = sum(len(flavors or ()) > 1 for flavors in offers)
+    if move_on > 1 and any(len(part) > 1 for part in parts) and any(gang.topology for gang in gangs):
         yield "several pod sets with a choice of flavors"
     names = {gang.pod_set.name for gang in gangs if gang.topology}
     placed = [each for each in pod_sets if each.name in names]
