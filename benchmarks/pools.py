@@ -50,6 +50,7 @@ def measure(period, pods, hours):
     _, gathering = cpu_seconds(lambda: period.run(hours))
     advice, advising = cpu_seconds(lambda: period.advisor.advice(period.cluster))
     period.advisor.history.forget_before(0)
+    period.advisor.pools_due_ms = 0
     _, daily = cpu_seconds(
         lambda: period.advisor._review(period.cluster, "lab", period.advisor.history.until_ms)
     )

@@ -84,7 +84,7 @@ class Packing:
         `earlier` is a placement of them to improve on. By default that is where they ran.
         """
         self.steps, found = steps, []
-        if self._fill(rows):
+        if (earlier is None or len(rows) <= steps) and self._fill(rows):
             found.append(self._without_empty_nodes(self._at))
         if earlier or (self._pods.home[rows] != NOWHERE).all():
             found.append(self._without_empty_nodes(earlier.at if earlier else self._at_home(rows)))

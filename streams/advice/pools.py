@@ -13,7 +13,7 @@ from streams.advice.pool_changes import MOST_NAMED, give_back
 from streams.advice.pool_history import KARPENTER, PoolHistory, is_committed, saving_an_hour
 from streams.advice.pool_use import peak_held_gpus
 from streams.advice.proof import Cell, Outcome, cells_of
-from streams.advice.risks import together as together
+from streams.advice.risks import together
 from streams.advice.workloads import Proposal, price_per_month
 from streams.cluster.state import Cluster
 from streams.placement.capacity import Capacity
