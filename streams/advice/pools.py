@@ -17,6 +17,7 @@ from streams.advice.risks import together
 from streams.advice.workloads import Proposal, price_per_month
 from streams.cluster.state import Cluster
 from streams.placement.capacity import Capacity
+from streams.placement.demand import waiting_jobs
 from streams.placement.layout import Layout
 
 MOST_STEPS = 20_000  # of one search of all pools, which they share by their nodes
@@ -154,14 +155,9 @@ class _Pool:
 
 
 def _waiting_jobs(cluster: Cluster) -> Iterator[list[Needs]]:
-    """What each asks for that has GPUs."""
-    queued = [each for each in cluster.workloads.values() if each.state == "pending"]
-    for pod_sets in (
-        *(each.pod_sets for each in queued),
-        *(each.pod_sets for each in cluster.pod_groups.values()),
-    ):
-        yield [each.needs for each in pod_sets if each.needs.gpus]
-    yield from ([pod.needs] for pod in cluster.pending_pods.values() if not cluster.group_of(pod))
+    """What each asks for that has GPUs, on the flavors that its queue offers."""
+    for job in waiting_jobs(cluster, held_too=True):
+        yield [gang.pod_set.needs for part in job.parts for gang in part if gang.pod_set.needs.gpus]
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:

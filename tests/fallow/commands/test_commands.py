@@ -54,6 +54,8 @@ def test_the_demo_shows_every_kind_of_waste_and_says_that_it_is_simulated(tmp_pa
     items = json.loads((result.folder / "advice.json").read_text())
     assert {item["kind"] for item in items} == set(get_args(AdviceKind))
     assert "1. Give back 1 node of the pool inference" in done.stdout
+    # A job waits for the flavor of one pool alone.
+    assert [item["name"] for item in items if "waiting job" in item["risk_reason"]] == ["NVIDIA-L40S"]
 
 
 def test_the_demo_keeps_an_edited_config_and_its_recording_stays_simulated(tmp_path):
