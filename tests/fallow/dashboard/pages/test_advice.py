@@ -72,7 +72,7 @@ async def test_from_the_first_page_to_an_item_that_is_copied_dismissed_and_broug
 
     await tab.follow("Stop speech/notebook")
     await press(tab, "Dismiss the advice for speech/notebook")
-    await tab.page.locator("#dismiss").get_by_label("Reason").fill(MARKUP)
+    await tab.page.get_by_label("Why it does not apply").fill(MARKUP)
     assert (await confirm(tab, "Dismiss")).startswith("Dismissed.")
     await lab.model.catch_up()
     await tab.follow("Advice", "header.top")
