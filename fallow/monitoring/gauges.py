@@ -145,13 +145,15 @@ def consolidation_gauges(fold: ConsolidationFold) -> Gauges:
             nodes[verdict,] += 1
             if told.saving_per_hour and machine.price:
                 savings[verdict, machine.price.currency] += float(told.saving_per_hour)
-    return {metrics.CONSOLIDATION: nodes, metrics.CONSOLIDATION_SAVING: savings} | _advice(fold)
+    advice = _advice(fold, {currency for _, currency in savings})
+    return {metrics.CONSOLIDATION: nodes, metrics.CONSOLIDATION_SAVING: savings} | advice
 
 
-def _advice(fold: ConsolidationFold) -> Gauges:
+def _advice(fold: ConsolidationFold, currencies: Collection[str]) -> Gauges:
+    """With no item, each series reads as 0."""
     items: dict[Labels, float] = {(kind,): 0 for kind in get_args(AdviceKind)}
-    freed: dict[Labels, float] = defaultdict(float)
-    savings: dict[Labels, float] = defaultdict(float)
+    freed = defaultdict[Labels, float](float, dict.fromkeys(product(get_args(AdviceKind), currencies), 0))
+    savings = defaultdict[Labels, float](float, {(currency,): 0 for currency in currencies})
     for item in (each.item for each in fold.advisor.follow_up.open.values()):
         items[item.kind,] += 1
         if item.currency:

@@ -63,6 +63,7 @@ def test_an_empty_node_could_go(scene):
     count(scene, start, end)
     assert metrics.CONSOLIDATION.values == {("candidate",): 1, ("blocked",): 0}
     assert metrics.CONSOLIDATION_SAVING.values == {("candidate", "USD"): 4, ("blocked", "USD"): 0}
+    assert metrics.ADVICE_WORTH.values["reclaim", "USD"] == metrics.ADVICE_SAVING.values["USD",] == 0
 
 
 def test_open_advice_is_counted_and_priced(scene):
