@@ -26,6 +26,7 @@ _SPARED = {
     "replica_not_idle": "another part of them was not known to be idle",
     "replica_has_no_rule": "no policy covers another part of them",
     "owned_by_pod": "another pod would only start them again",
+    "card_presumed": "the exporter does not name their cards",
     "too_large": "they have too many pods",
     "shared_workload": "other owners' pods would stop too",
     "no_retries": "a resume would fail their Volcano Job",

@@ -44,6 +44,7 @@ class Evidence(Struct):
     basis: Basis | None = None  # `profiling` only if every device had it throughout
     under_threshold: bool = False  # every reading was
     any_card: bool = False  # the pod can work on any card of its node, so the others were looked at too
+    card_is_presumed: bool = False  # the pod may be on a card that the exporter has never shown
 
     def devices_to_check(self) -> list[str]:
         """A resource's name stands for all devices of the node."""

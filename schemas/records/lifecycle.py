@@ -86,6 +86,7 @@ class Node(Change, kw_only=True):
     mps: bool = False  # its shared cards are behind one MPS server
     proven_cards: Count = 0  # it has at least these
     is_open: bool = False  # the exporter's cards decide the count, and what a unit is
+    by_exporter_alone: bool = False  # nothing else gives that many cards; only a node fold knows this
     card_hour: CardPrice = "0"  # what each card adds to the price, where that goes by the card
     layer: str = ""  # the sharing layer that hands out its cards
 

@@ -21,6 +21,7 @@ from schemas.events.idle import (
     IdleUpdated,
     OpenFinding,
 )
+from schemas.records.gpu_resources import is_shared_by_name
 from schemas.records.lifecycle import Node, Pod, Rules
 from streams.folds.node.devices import Device
 from streams.folds.node.occupancy import Holding, cards_held, standby_reason
@@ -97,10 +98,17 @@ def decide(
         return []
     facts = _facts(pod, node, sharers, faults, end_ms)
     is_same = facts == msgspec.convert(standing, _Facts, from_attributes=True)
-    if is_same and not has_turned and evidence.any_card == pod.sees_all_cards(node):
+    reach = pod.sees_all_cards(node), _is_presumed(holding, node)
+    if is_same and not has_turned and (evidence.any_card, evidence.card_is_presumed) == reach:
         return []
     holding.finding = _describe(holding, node, verdict, standing.since, facts, rules)
     return [IdleUpdated(**_envelope(IdleUpdated, holding.finding, end_ms, rules))]
+
+
+def _is_presumed(holding: Holding, node: Node) -> bool:
+    """Pods on cards that the exporter leaves out look like unnamed sharers of those that it shows."""
+    unnamed = (name for name in holding.window.devices if name in node.pools and not is_shared_by_name(name))
+    return node.by_exporter_alone and any(node.pools[name].is_inferred for name in unnamed)
 
 
 def _is_outdated(finding: OpenFinding, rules: Rules, *, is_resent: bool) -> bool:
@@ -183,6 +191,7 @@ def _describe(
             basis=verdict.basis,
             under_threshold=verdict.under_threshold,
             any_card=pod.sees_all_cards(node),
+            card_is_presumed=_is_presumed(holding, node),
         ),
         **msgspec.structs.asdict(facts),
     )

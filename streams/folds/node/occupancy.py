@@ -88,6 +88,8 @@ class NodeLife(Life):
             self.node, self.stated, self.count = (
                 (recounted(stated, count), stated, count) if count else (stated, None, None)
             )
+            if count and stated.proven_cards < count.cards:
+                self.node.by_exporter_alone = True
             self.terms = terms_of(self.node)
 
 

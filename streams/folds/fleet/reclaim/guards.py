@@ -51,6 +51,9 @@ def obstacles(workload: OwnedPods, step: Step, rule: Rule, now_ms: int) -> Itera
     )
     if restless:
         yield Obstacle("replica_not_idle", f"its pod {restless[0]} is not known to be idle")
+    if any(each.quiet and each.quiet.finding.evidence.card_is_presumed for each in members):
+        words = "the exporter does not name its pod, which may be on a card that the exporter leaves out"
+        yield Obstacle("card_presumed", words, "Run GPU feature discovery, whose labels count the cards.")
     if others := [each.pod.name for each in members if each.rule is None]:
         yield Obstacle("replica_has_no_rule", f"no rule applies to its pod {others[0]}")
     if workload.lacks_profiling(step):

@@ -235,3 +235,14 @@ def test_a_quiet_card_that_names_no_pod_does_not_speak_for_surplus_units(scene, 
     scene.pod("ml/unseen", "n1", {resource: 1})
     scene.gpu("n1", 0, named, 0, end=4)
     assert scene.replay(4).minutes(pod="unseen") == {state: 2}
+
+
+@pytest.mark.parametrize(("labels", "outcome"), [(UNDISCOVERED, "card_presumed"), ({COUNT: "1"}, "idle")])
+def test_a_pod_that_may_be_on_a_card_that_was_never_shown_is_not_reclaimed(scene, labels, outcome):
+    scene.config["policies"] = [{"reclaim_after": "10m", "evict_bare_pods": True}]
+    scene.node("n1", labels=labels, resources={GPU: 2})
+    scene.pod("ml/named", "n1")
+    scene.pod("ml/unnamed", "n1")
+    scene.gpu("n1", 0, "ml/named", 0, end=12)
+    last = {each["pod"]: each["reason"] for each in scene.replay(12).told("action.")}
+    assert last == {"named": "idle", "unnamed": outcome}
