@@ -79,7 +79,8 @@ def _line(row: BillRow) -> BillLine | None:
         purchase=purchase if line_type == "usage" else "committed",
         gpu_type=gpu_type(row.text("product_instance_type"), usage_type),
         # A later version may cover the same use by a commitment.
-        share=row.text("line_item_operation") + ("" if line_type in _USAGE else line_type),
+        share=("" if instance else row.text("line_item_operation"))
+        + ("" if line_type in _USAGE else line_type),
         pool=block_pool(usage_type),
         reservation=reservation_id(resource, row.text(_RESERVATION)),
     )

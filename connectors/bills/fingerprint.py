@@ -77,7 +77,8 @@ class Fingerprinter:
 
     def add(self, line: BillLine, cost_nanos: int, billed_nanos: int, *, is_of_gpus: bool) -> None:
         # No end: that of a month's line moves on while the month lasts.
-        name = f"{line.kind.name}|{line.resource.lower()}|{line.start_ms}|{line.meter}|{line.share}"
+        resource = line.project + line.instance if line.instance else line.resource.lower()
+        name = f"{line.kind.name}|{resource}|{line.start_ms}|{line.meter}|{line.share}"
         name += "" if line.resource else line.account
         amounts = f"{line.end_ms}|{cost_nanos}|{billed_nanos}|{line.used_ms}|{line.covered.normalize()}"
         self.digest += _hash(f"{name}|{amounts}")

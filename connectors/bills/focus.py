@@ -3,6 +3,8 @@
 The rows into which 1.3 splits a charge take its place and keep its ResourceId, so they are simply summed.
 """
 
+import re
+
 from connectors.bills.commitments import (
     Credits,
     block_pool,
@@ -31,6 +33,7 @@ _KINDS = {
     "adjustment": LineKind.CREDIT,
 }
 _PURCHASES: dict[str, Purchase] = {"committed": "committed", "dynamic": "spot"}
+_PRICE = re.compile(r"^\$[\d.,]+ ")  # with which AWS begins a description, and which a reissue changes
 
 
 def _line(row: BillRow) -> BillLine:
@@ -65,13 +68,14 @@ def _line(row: BillRow) -> BillLine:
         resource=resource,
         instance=instance or "",
         project=project,
-        meter=row.text("SkuId") or description,
+        meter=row.text("SkuId") or _PRICE.sub("", description),
         quantity=quantity,
         unit=unit,
         used_ms=used_ms,
         purchase=_PURCHASES.get(row.text("PricingCategory").lower(), "on-demand"),
         gpu_type=gpu_type(details, description, usage_type) if instance else "",
-        share=row.text("AllocatedResourceId") + row.text("Tags") + details,
+        # A later version may give an instance other tags.
+        share=row.text("AllocatedResourceId") + ("" if instance else row.text("Tags") + details),
         pool=fee or credits.pool or block_pool(usage_type),
         reservation=reservation_id(resource, row.text("CapacityReservationId")),
         covered=credits.covered,

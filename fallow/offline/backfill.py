@@ -74,6 +74,8 @@ async def _ledger_events(done: Folded) -> AsyncIterator[list[LedgerEvent]]:
 
 def _in_words(booked: Booked, adjustment: Adjustment, *, dry_run: bool) -> Iterator[str]:
     yield f"{'Would book' if dry_run else 'Booked'} {booked.new.total():,} node-hours that were missing."
+    if booked.new.total():
+        yield "Those are usage and no adjustment, so `fallow ledger undo` cannot take them back."
     if booked.late:
         yield f"{booked.late:,} of them are of a closed month, and land in {min(booked.new)}."
     if booked.change.looked_at:

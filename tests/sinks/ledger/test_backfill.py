@@ -47,7 +47,8 @@ def test_it_ends_where_the_live_run_began_in_mid_hour(ledger, scene):
     scene.node("n1", 3)
     live = statement(40, start=at(80), price="30", held=[])
     booked(ledger, live, replace(hour(at(60)), period_start=at(80)))
-    assert "Would book 2 node-hours" in filled(ledger, scene, end=120, dry_run=True)
+    said = filled(ledger, scene, end=120, dry_run=True)
+    assert "Would book 2 node-hours" in said and "cannot take them back" in said
     assert costs(ledger, "cluster") == {"lab": "20.00"}
     assert ["Booked 2 node-hours" in filled(ledger, scene, end=120) for _ in range(2)] == [True, False]
     assert (costs(ledger, "cluster"), verdict_of(ledger).gaps) == ({"lab": "24.00"}, [])

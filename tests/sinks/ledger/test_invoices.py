@@ -88,6 +88,23 @@ def test_a_file_that_could_be_either_needs_a_flag(desk, second, as_part, as_reis
     assert desk.costs() == as_reissue
 
 
+@pytest.mark.parametrize(
+    ("row", "changed"),
+    [
+        (focus, {"Tags": '{"team": "blue"}'}),
+        (focus, {"ChargeDescription": "$3 per Instance Hour"}),
+        (cur, {"line_item_operation": "RunInstances"}),
+        (cur, {"line_item_resource_id": "arn:aws:ec2:us-east-1:1:instance/i-n1"}),
+    ],
+)
+def test_a_reissue_that_describes_its_lines_otherwise_is_not_added(sqlite_desk, row, changed):
+    booked(sqlite_desk.ledger, *hours(0))
+    usual = {"ChargeDescription": "$2 per Instance Hour"} if row is focus else {}
+    sqlite_desk.give([row("2", 0, 1, "i-n1") | usual])
+    sqlite_desk.give([row("3", 0, 1, "i-n1") | usual | changed])
+    assert sqlite_desk.costs() == ["3"]
+
+
 def test_a_month_to_date_export_grows_and_its_older_version_is_a_repeat(desk):
     three_hours(desk)
     desk.give([line("3")]), desk.give([line("2"), line("2", 1)])

@@ -7,6 +7,7 @@ from sinks.ledger.remarks import remarks_in
 from sinks.ledger.selection import Selection
 from streams.cluster.state import Transition
 from streams.folds.fleet.node_remarks import NodeRemarks
+from tests.sinks.ledger.statements import report_of
 
 START_MS = parse_time("2026-09-17T00:00:00Z")
 
@@ -43,3 +44,5 @@ def test_a_report_has_the_remarks_of_its_period(ledger):
 
     assert [nodes(0, 2), nodes(2, 3), nodes(3, 4), nodes(4, 9)] == [["late"], [], ["brief", "tpu"], ["tpu"]]
     assert nodes(0, 9, ("other",)) == []
+    (note,) = report_of(ledger, "team", start="2026-09-17T04:00:00Z").doubts
+    assert "google.com/tpu" in note
