@@ -50,7 +50,7 @@ def _line(row: BillRow) -> BillLine:
     else:
         instance = aws_instance(resource) or azure_instance(resource, details)
         project, used_ms = "", running_ms(quantity, unit)
-    usage_type, region = row.text("x_UsageType"), row.text("RegionId")
+    usage_type, region = _usage_type(row), row.text("RegionId")
     fee = block_pool(usage_type) if is_block_fee(usage_type) else google_fee(description, resource, region)
     kind = _kind(row, instance, unit, is_fee=bool(fee))
     credits = google_credits(row, description, region) if google else Credits()
@@ -86,6 +86,11 @@ def _line(row: BillRow) -> BillLine:
     return line
 
 
+def _usage_type(row: BillRow) -> str:
+    """AWS has a column of its own for it in FOCUS 1.0, and none in 1.2."""
+    return row.text("x_UsageType") or row.text("SkuMeter")
+
+
 def _kind(row: BillRow, instance: str | None, unit: str, *, is_fee: bool) -> LineKind:
     category = row.required("ChargeCategory").lower()
     kind = LineKind.OTHER if category == "usage" else _KINDS.get(category, LineKind.UNKNOWN)
@@ -94,7 +99,7 @@ def _kind(row: BillRow, instance: str | None, unit: str, *, is_fee: bool) -> Lin
     statuses = row.text("CommitmentDiscountStatus").lower(), row.text("CapacityReservationStatus").lower()
     if kind is LineKind.OTHER and "unused" in statuses:
         kind, instance = LineKind.UNUSED, None
-    described = row.text("x_SkuDetails"), row.text("ChargeDescription"), row.text("x_UsageType")
+    described = row.text("x_SkuDetails"), row.text("ChargeDescription"), _usage_type(row)
     if instance is None and kind in (LineKind.UNUSED, LineKind.CREDIT):
         return kind if may_be_of_gpus(row.text("ServiceName"), *described) else LineKind.OTHER
     if instance is None or kind not in (LineKind.OTHER, LineKind.CREDIT):
@@ -119,7 +124,7 @@ FOCUS = BillFormat(
         *("ConsumedQuantity", "ConsumedUnit", "PricingQuantity", "PricingUnit", "PricingCategory"),
         *("ResourceName", "SkuId", "AllocatedResourceId", "Tags", "x_SkuDetails"),
         *("BilledCost", "BillingAccountId", "BillingPeriodStart", "ProviderName", "HostProviderName"),
-        *("ServiceName", "RegionId", "CapacityReservationId", "x_UsageType", "x_Credits"),
+        *("ServiceName", "RegionId", "CapacityReservationId", "x_UsageType", "SkuMeter", "x_Credits"),
     ),
     resource_column="ResourceId",
     to_get_resources="Export by resource. On Google Cloud, base it on the detailed usage cost export.",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.connectors.bills.simulated import a2, at, block_fee, commitment, covered
+from tests.connectors.bills.simulated import a2, at, block_fee, commitment, covered, focus
 from tests.sinks.ledger.reconciling import GOOGLE_NODE, held, line
 from tests.sinks.ledger.statements import booked, costs, watched
 
@@ -87,6 +87,14 @@ def test_a_blocks_fee_may_come_by_the_hour(desk):
     booked(desk.ledger, *held(0, 1, **IN_BLOCK))
     desk.give([block_fee("20", hour, 1) for hour in range(3)])
     assert desk.tied() == {"teams": "40", "platform": "20"}
+
+
+@pytest.mark.parametrize("column", ["x_UsageType", "SkuMeter"])
+def test_a_blocks_fee_is_found_in_focus(desk, column):
+    booked(desk.ledger, *held(0, 1, **IN_BLOCK))
+    fee = {"ChargeCategory": "Purchase", column: "USE2-CapacityBlockFee:g5.xlarge"}
+    desk.give([focus("40", 0, 2, "cr-0bb", ProviderName="AWS", **fee)])
+    assert desk.costs() == ["20", "20"]
 
 
 def test_a_licence_alone_is_not_a_blocks_cost(desk):
