@@ -32,6 +32,7 @@ Meant = Literal["part", "reissue"] | None
 
 UTC = Calendar("UTC")
 _PIECE_BYTES = 2**19  # a message must stay under Kafka's limit
+_ROUNDING_MS = 1000
 _LONGEST_BLOCK_MS = (8 * 7 + 182) * DAY_MS  # from its purchase to its end
 
 
@@ -153,6 +154,7 @@ def distinct_parts(parts: Sequence[BillPart], named: Sequence[Path], contents: C
                 continue
             twin = max(twins, key=lambda each: prints[part].is_within(prints[each]))
             is_same = prints[part].is_within(prints[twin]) and prints[twin].is_within(prints[part])
+            is_same = is_same and not _could_add(twin, [part], contents)
             if not (is_same and part.file in places and twin.file in places):
                 raise FallowError(
                     f"{part.file} and {twin.file} have the same lines, which would count twice. "
@@ -180,7 +182,10 @@ def file_parts(given: Sequence[BillPart], invoices: Invoices, contents: Contents
         rivals = [] if meant == "part" else rivals_of(new, others, contents)
         if meant == "reissue":
             rivals = rivals or [old for old in others if old.invoice in {each.invoice for each in new}]
-        elif not all(contents[old].fingerprint.is_within(prints) for old in rivals):
+        elif any(
+            not contents[old].fingerprint.is_within(prints) or _could_add(old, new, contents)
+            for old in rivals
+        ):
             if outdated.issuperset(part.digest for part in new):
                 continue  # a repeat of what a fuller version has replaced
             raise _unclear(new, rivals)
@@ -198,6 +203,29 @@ def rivals_of(new: Sequence[BillPart], stored: Iterable[BillPart], contents: Con
         if _month_of(old) == _month_of(new[0])
         and (any(_is_other_export(old, each) for each in new) or prints.overlaps(contents[old].fingerprint))
     ]
+
+
+def _could_add(old: BillPart, new: Iterable[BillPart], contents: Contents) -> bool:
+    """Whether the new lines could be the rest of the same hours, where a commitment covered some of each."""
+    charges = {
+        (name, each.start_ms): each
+        for name, instance in contents[old].sums.instances.items()
+        for each in instance.charges
+    }
+    pairs = [
+        (first, second)
+        for part in new
+        for name, instance in contents[part].sums.instances.items()
+        for second in instance.charges
+        if (first := charges.get((name, second.start_ms)))
+    ]
+    return bool(pairs) and all(
+        first.purchase != second.purchase
+        and first.used_ms
+        and second.used_ms
+        and first.used_ms + second.used_ms <= first.end_ms - first.start_ms + _ROUNDING_MS
+        for first, second in pairs
+    )
 
 
 def _unclear(new: list[BillPart], rivals: list[BillPart]) -> FallowError:

@@ -105,6 +105,26 @@ def test_a_reissue_that_describes_its_lines_otherwise_is_not_added(sqlite_desk, 
     assert sqlite_desk.costs() == ["3"]
 
 
+def test_the_covered_and_the_uncovered_half_of_an_hour_do_not_replace_each_other(desk):
+    booked(desk.ledger, *hours(0))
+    plan = {"kind": "SavingsPlanCoveredUsage", "savings_plan_savings_plan_effective_cost": "0.6"}
+    covered, rest = [line("1", used=0.5, **plan)], [line("1", used=0.5)]
+    with pytest.raises(FallowError, match="--part"):
+        desk.give(covered, rest)
+    desk.give(covered)
+    with pytest.raises(FallowError, match="--part"):
+        desk.give(rest)
+    desk.give(rest, meant="part")
+    assert desk.costs() == ["1.6"]
+
+
+def test_an_hour_that_a_later_version_covers_whole_is_reissued(desk):
+    booked(desk.ledger, *hours(0))
+    desk.give([line("2")])
+    desk.give([line("2", kind="SavingsPlanCoveredUsage", savings_plan_savings_plan_effective_cost="1.2")])
+    assert desk.costs() == ["1.2"]
+
+
 def test_a_month_to_date_export_grows_and_its_older_version_is_a_repeat(desk):
     three_hours(desk)
     desk.give([line("3")]), desk.give([line("2"), line("2", 1)])
