@@ -28,11 +28,12 @@ _DISTRUST_MS = HOUR_MS
 class Awaited(Struct):
     action: Action  # as it was planned
     job: WaitingJob
-    open_ms: int  # when the decision last stood
+    open_ms: int  # when the decision last stood, or one of its pods was last seen to end
     gone_ms: int | None = None  # when the last of its pods went
     was_admitted: bool = False
     minutes_with_room: int = 0
     node: str = ""  # where the job last had room
+    has_begun: bool = False  # some of its pods have ended or are ending. A StatefulSet's go one at a time.
 
     def has_passed_up_room(self) -> bool:
         """A single minute may have ended just before the scheduler gave the room away."""
@@ -45,12 +46,13 @@ class Outcomes(Struct):
     passed_over_until_ms: dict[str, int] = {}
 
     def expect(self, action: Action, end_ms: int) -> None:
-        """An earlier decision on the same pods has not been carried out, so it has no end."""
+        """An earlier decision on the same pods has no end, unless it is being carried out."""
         uids = {pod.uid for pod in action.pods}
         if action.for_job:
-            earlier = self.awaited.items()
             self.awaited = {
-                key: each for key, each in earlier if all(pod.uid not in uids for pod in each.action.pods)
+                key: each
+                for key, each in self.awaited.items()
+                if each.has_begun or all(pod.uid not in uids for pod in each.action.pods)
             }
             self.awaited[action.spell] = Awaited(action, action.for_job, end_ms)
 
@@ -76,7 +78,10 @@ class Outcomes(Struct):
         events = []
         for spell, each in sorted(self.awaited.items()):
             each.was_admitted |= each.job.uid in admitted
-            each.open_ms = end_ms if spell in open_spells else each.open_ms
+            is_ending = any(pod.terminating for pod in left[spell])
+            is_ending = is_ending or any(pod.uid in ended_ms for pod in each.action.pods)
+            each.has_begun |= is_ending
+            each.open_ms = end_ms if is_ending or spell in open_spells else each.open_ms
             if not all(pod.terminating for pod in left[spell]):
                 if end_ms >= each.open_ms + _LATE_MS:
                     del self.awaited[spell]

@@ -11,7 +11,7 @@ from fallow.explain.story import story_of
 from schemas.events.actions import ActionMissed
 from sinks.view.log import Log
 from tests.streams.folds.fleet.reclaim.cast import BARE, running
-from tests.support.objects import GPU
+from tests.support.objects import GPU, kube
 from tests.support.queues import (
     HOST,
     admitted,
@@ -151,3 +151,18 @@ def test_a_pod_that_goes_for_a_second_job_has_not_missed_the_first(scene):
     result = scene.replay(end=15)
     assert [each["for_job"]["name"] for each in result.told("action.planned")] == ["withdrawn", "next"]
     assert ends(result) == [(9, "served", "started")]
+
+
+@pytest.mark.parametrize("has_second_job", [False, True])
+def test_pods_that_end_one_after_another_are_followed_to_the_last(scene, has_second_job):
+    """As a StatefulSet's do. The first makes the room, so the decision closes long before the last ends."""
+    owner = scene.add(kube("apps/v1", "StatefulSet", "lab/s"))
+    for name, minute in ("a", 6.5), ("b", 9.5), ("c", 12.5):
+        pod = running(scene, f"lab/{name}", end=minute + 3, until=16, owner=owner)
+        pod["metadata"]["deletionTimestamp"] = at(minute + 3)
+        scene.see(minute, "MODIFIED", pod)
+    bind(scene, urgent_pod(scene), 9.6)
+    if has_second_job:
+        scene.add(waiting_pod("prod/other", {GPU: 1}, spec={"priority": 9000}), start=7)
+    served = scene.replay(end=16).told("action.served")
+    assert [(each["minute"], each["for_job"]["name"]) for each in served] == [(13, "next")]
