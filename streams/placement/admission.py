@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from msgspec.msgpack import encode
@@ -13,7 +13,7 @@ from schemas.records.objects import BoundPod
 from schemas.records.scheduling import GPU, HOSTNAME
 from streams.placement.capacity import Capacity
 from streams.placement.demand import Demand
-from streams.placement.gangs import Gang, place_all
+from streams.placement.gangs import Gang, Seats, place_all
 from streams.placement.quota import Quotas
 from streams.placement.survey import Survey
 
@@ -27,20 +27,27 @@ class Room:
     plain: Capacity
     by_kueue: Capacity
     quotas: Quotas
+    given: dict[str, list[tuple[Gang, Seats]]] = field(default_factory=dict)  # by the UID of an admitted job
+
+    @classmethod
+    def present(cls, survey: Survey) -> Self:
+        return cls(survey.capacity.copy(), survey.unreserved.copy(), Quotas(survey.cluster))
 
     @classmethod
     def coming(cls, survey: Survey) -> Self:
         """With the room of the pods that are terminating. Their Workloads may keep their quota."""
         leaving = [pod for pod in survey.cluster.bound_pods.values() if pod.terminating]
-        quotas = Quotas(survey.cluster)
-        room = cls(survey.capacity, survey.unreserved, quotas).without(leaving)
-        return cls(room.plain, room.by_kueue, quotas)
+        present = cls.present(survey)
+        room = present.without(leaving)
+        return cls(room.plain, room.by_kueue, present.quotas)
 
     def of(self, job: Demand) -> Capacity:
         return self.by_kueue if job.parts[0][0].by_kueue else self.plain
 
     def without(self, pods: Sequence[BoundPod]) -> Self:
-        room = type(self)(self.plain.copy(), self.by_kueue.copy(), self.quotas.without(pods))
+        room = type(self)(
+            self.plain.copy(), self.by_kueue.copy(), self.quotas.without(pods), dict(self.given)
+        )
         for pod in pods:
             if (node := room.plain.layout.index.get(pod.node)) is not None:
                 room._take(node, pod.needs.requests, -1)
@@ -55,9 +62,8 @@ class Room:
         parts = self.quotas.allowed_parts(job)
         if parts is None or (attempt := place_all(self.of(job), parts)).stuck is not None:
             return False
-        for gang, seats in attempt.placed:
-            for node, pods in seats.items():
-                self._take(node, gang.pod_set.needs.requests, pods)
+        self._seat(attempt.placed, 1)
+        self.given[job.uid] = attempt.placed
         self.quotas = self.quotas.less(job, [gang for gang, _ in attempt.placed])
         return True
 
@@ -89,6 +95,25 @@ class Room:
     def kind_of(self, job: Demand) -> bytes:
         """The same for jobs that are admitted under the same conditions."""
         return encode((job.parts, self.quotas.account_of(job)))
+
+    def usurpers(self, early: Self, job: Demand, promised: Iterable[Demand]) -> Iterator[Demand]:
+        """The `promised` jobs that would leave no room for `job`, if they were placed in `early` instead.
+
+        They have been admitted here, but to room that may come later than that.
+        """
+        for other in promised:
+            parts = early.quotas.allowed_parts(other)
+            if parts is not None and (attempt := place_all(early.of(other), parts)).stuck is None:
+                swapped = self.without([])
+                swapped._seat(self.given[other.uid], -1)
+                swapped._seat(attempt.placed, 1)
+                if not swapped.has_room(job):
+                    yield other
+
+    def _seat(self, placed: list[tuple[Gang, Seats]], sign: int) -> None:
+        for gang, seats in placed:
+            for node, pods in seats.items():
+                self._take(node, gang.pod_set.needs.requests, sign * pods)
 
     def _take(self, node: int, requests: dict[str, int], pods: int) -> None:
         self.plain.take(node, requests, pods)

@@ -44,6 +44,7 @@ class Demand(NamedTuple):
     held: bool = False  # it would not be admitted if there were room
     undecided: bool = False  # its scheduler has not said what it lacks, or is making room by itself
     pods: tuple[PendingPod, ...] = ()  # that wait, of a lone pod or a PodGroup
+    order_ms: int = 0  # where its place in the queue does not go by `since_ms`, as after a preemption
 
     @property
     def key(self) -> str:
@@ -59,7 +60,7 @@ def waiting_jobs(cluster: Cluster, *, held_too: bool = False) -> list[Demand]:
         for each in cluster.workloads.values()
         if is_waiting(each) and (held_too or each.uid not in held)
     ]
-    return sorted(jobs, key=lambda job: (-job.priority, job.since_ms, job.key, job.kind))
+    return sorted(jobs, key=lambda job: (-job.priority, job.order_ms or job.since_ms, job.key, job.kind))
 
 
 def is_waiting(workload: Workload) -> bool:
@@ -204,6 +205,7 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
         unmodelled=tuple(dict.fromkeys(unmodelled)),
         standing=workload.standing,
         undecided=workload.waits_for == "decision",
+        order_ms=workload.order_ms,
     )
 
 

@@ -1,6 +1,6 @@
 """Whether a Workload's queue has the quota for it, with what it may borrow from its cohort."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import cached_property
@@ -65,6 +65,31 @@ class Quotas:
         queue = workload and self._cluster.queue_of(workload)
         return (queue.name if queue else "", workload.said_over_quota) if workload else None
 
+    def overtaking(self, job: Demand, waiting: Sequence[Demand], pods: Sequence[BoundPod]) -> set[str]:
+        """The UIDs of other queues' Workloads that Kueue would try before the job, whatever their priority.
+
+        The end of the `pods`' Workloads wakes only their cohorts. Each round then takes the head of each
+        queue, and first those that need not borrow. `waiting` is in order, and has the job.
+        """
+        if not (own := self._queue(job)):
+            return set()
+        lines: dict[str, list[Demand]] = defaultdict(list)
+        for each in waiting:
+            if queue := self._queue(each):
+                lines[queue.name].append(each)
+        turn, borrows = [each.uid for each in lines.pop(own.name)].index(job.uid), self._borrows(own, job)
+        queues, ending = self._cluster.cluster_queues, filter(None, map(self._cluster.workload_of, pods))
+        woken = {self._top(queues[each.cluster_queue]) for each in ending if each.cluster_queue in queues}
+        sooner = set() if self._top(own) in woken else woken
+        return {
+            other.uid
+            for name, line in lines.items()
+            for place, other in enumerate(line)
+            if place < turn
+            or self._top(queues[name]) in sooner
+            or (borrows and not self._borrows(queues[name], other))
+        }
+
     def without(self, pods: Sequence[BoundPod]) -> "Quotas":
         """Once they and their Workloads have given their quota back."""
         workloads = {each.uid: each for each in map(self._cluster.workload_of, pods) if each}
@@ -127,6 +152,21 @@ class Quotas:
                 return True
             assumed += grant
         return False
+
+    def _borrows(self, queue: ClusterQueue, job: Demand) -> bool:
+        asked: Counter[Key] = Counter()
+        for part in self.narrowed(job).parts:
+            asked += self._grant(queue, part[0], asked) or Counter()
+        return any(self._usage[queue.name, key] + asked[key] > _quota(queue, key).nominal for key in asked)
+
+    def _top(self, queue: ClusterQueue) -> tuple[str, str]:
+        """The same for queues that can share quota."""
+        name = queue.cohort
+        for _ in range(_DEEPEST):
+            if not ((cohort := self._cluster.cohorts.get(name)) and cohort.cohort):
+                break
+            name = cohort.cohort
+        return name, "" if name else queue.name
 
     def _grant(self, queue: ClusterQueue, gang: Gang, assumed: Counter[Key]) -> Counter[Key] | None:
         """None if it lacks quota. What the gang's flavor does not cover comes from another resource group."""

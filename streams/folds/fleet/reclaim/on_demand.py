@@ -30,21 +30,24 @@ def choose(
     `jobs` are in the scheduler's order. `chosen_for` has the job's UID for each workload that was picked
     before; those stand for as long as they still do the job, so that a warning does not wander.
     """
-    room, planner = Room.coming(Survey(cluster, now_ms)), _Planner(chosen_for, now_ms)
+    survey, planner = Survey(cluster, now_ms), _Planner(chosen_for, now_ms)
+    room, present = Room.coming(survey), Room.present(survey)
     candidates = _that_free_their_gpus(candidates, cluster)
     # One that has been refused though it seems to fit is kept out by what is not modelled, and takes nothing.
-    jobs = [job for job in jobs if job.undecided or not (job.unmodelled and room.has_room(job))]
-    admitted = room.admit_all(jobs)
+    jobs = [job for job in jobs if job.undecided or not (job.unmodelled and present.has_room(job))]
+    admitted, starting = room.admit_all(jobs), present.admit_all(jobs)
+    still_waiting = [job for job in jobs if job.uid not in starting]
     # Of the others, nobody knows that they would start.
     sure = [job for job in jobs if not (job.unmodelled or job.undecided or job.uid in not_for)]
     victims: dict[str, Demand] = {}
     for job in sure[:MOST_JOBS]:
-        if job.uid in admitted:
+        if job.uid in admitted or job.uid in starting:
             continue
         outranked = [each for each in candidates if each.key not in victims and _outranks(job, each)]
         for workloads in planner.plans(room, job, outranked):
-            waiting = [each for each in jobs if each.uid not in admitted]
-            if served := _serve(room, job, _pods_of(workloads), waiting):
+            if _is_usurped(room, present, job, pods := _pods_of(workloads), still_waiting):
+                continue
+            if served := _serve(room, job, pods, [each for each in jobs if each.uid not in admitted]):
                 room, admitted = served[0], admitted | served[1]
                 victims |= {workload.key: job for workload in workloads}
                 break
@@ -59,10 +62,8 @@ def _serve(
     if not after.may_admit(job):
         return None
     takers = after.takers(waiting)
-    place = takers.index(job)
-    ahead, behind = takers[:place], takers[place + 1 :]
-    # Priorities order only one scheduler's jobs, and a lone pod is bound sooner than any gang.
-    first = ahead + [other for other in behind if job.kind not in ("pod", other.kind)]
+    behind = takers[takers.index(job) + 1 :]
+    first = _tried_first(after, job, pods, waiting, {each.uid for each in takers})
     admitted = after.admit_all(first)
     # Where Kueue alone would admit one of those, nobody knows which room it takes.
     if any(each.uid not in admitted and after.may_admit(each) and not room.may_admit(each) for each in first):
@@ -70,6 +71,30 @@ def _serve(
     if not after.admit(job) or first_taker(room, job, pods, takers):
         return None
     return after, {job.uid, *admitted, *after.admit_all(each for each in behind if each.uid not in admitted)}
+
+
+def _is_usurped(room: Room, present: Room, job: Demand, pods: list[BoundPod], waiting: list[Demand]) -> bool:
+    """By a job whose own room is yet to come, since these pods may end before the ones that it waits for."""
+    promised = [each for each in waiting if each.uid in room.given]
+    if not promised:
+        return False
+    early = present.without(pods)
+    first = _tried_first(early, job, pods, waiting, room.given) if early.may_admit(job) else promised
+    usurpers = room.without(pods).usurpers(early, job, promised)
+    return any(each in first or first_taker(present, job, pods, [each]) for each in usurpers)
+
+
+def _tried_first(
+    room: Room, job: Demand, pods: list[BoundPod], waiting: list[Demand], among: Collection[str]
+) -> list[Demand]:
+    """Of the jobs whose UIDs are `among`, those that are tried before the job once `pods` have gone."""
+    place = [each.uid for each in waiting].index(job.uid)
+    overtaking = room.quotas.overtaking(job, waiting, pods)
+    # Priorities order only one scheduler's jobs, and a lone pod is bound sooner than any gang.
+    sooner = (
+        each for each in waiting[place + 1 :] if job.kind not in ("pod", each.kind) or each.uid in overtaking
+    )
+    return [each for each in chain(waiting[:place], sooner) if each.uid in among]
 
 
 def _that_free_their_gpus(workloads: Sequence[OwnedPods], cluster: Cluster) -> list[OwnedPods]:

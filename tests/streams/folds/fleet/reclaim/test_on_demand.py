@@ -9,6 +9,7 @@ from tests.support.queues import (
     RACK,
     admitted,
     cluster_queue,
+    condition,
     flavor,
     local_queue,
     no_flavor,
@@ -19,6 +20,7 @@ from tests.support.queues import (
     waiting_pod,
     workload,
 )
+from tests.support.scene import at
 
 URGENT = {"priority": 9000}
 IN_USE = f"insufficient unused quota for {GPU} in flavor gpu, 1 more needed"
@@ -341,3 +343,74 @@ def test_no_second_victim_while_the_first_ones_workload_keeps_its_quota(out_of_q
         queued(out_of_quota, name, node=f"n{name}", end=6.1 if name == "x" else None)
     out_of_quota.add(workload("lab/next", pod_set(1), status=refused(no_flavor(IN_USE)), **URGENT))
     assert [each["pod"] for each in out_of_quota.replay(end=9).told("action.warned")] == ["x-0"]
+
+
+def test_a_workload_that_was_preempted_keeps_its_place_ahead(scene):
+    for each in queues([HOST]):
+        scene.add(each)
+    running(scene, "lab/a", until=9)
+    preempted = refused(None, "Pending", condition("Evicted", at(2), reason="Preempted"))
+    scene.add(workload("lab/older", pod_set(1), status=preempted, **URGENT))
+    scene.add(workload("lab/newer", pod_set(1), **URGENT), start=1)
+    assert planned(scene.replay(end=9)) == {"a": "older"}
+
+
+@pytest.mark.parametrize("why", ["", "borrows", "is not first in its queue", "is not woken"])
+def test_priority_does_not_settle_which_of_two_queues_gets_the_room(scene, why):
+    own = cluster_queue(
+        "own", {"gpu": 9 * (why != "borrows")}, cohortName="x" + "y" * (why == "is not woken")
+    )
+    for each in (*queues([HOST], cohortName="x"), own, local_queue("lab/own", "own")):
+        scene.add(each)
+    scene.node("n1")
+    queued(scene, "old", node="n1")
+    scene.add(workload("lab/small", pod_set(1)))
+    scene.add(workload("lab/next", pod_set(1), queueName="own", **URGENT))
+    if why == "is not first in its queue":
+        scene.add(workload("lab/huge", pod_set(9), queueName="own", priority=9500))
+    assert planned(scene.replay(end=9)) == ({} if why else {"old-0": "next"})
+
+
+@pytest.mark.parametrize("is_leaving", [False, True])
+@pytest.mark.parametrize("is_confined", [False, True])
+def test_a_job_whose_own_room_has_yet_to_come_may_take_anothers(scene, is_leaving, is_confined):
+    """If lab/a ended before lab/0, the small job would split n1."""
+    slow = running(scene, "lab/0", until=9)
+    if is_leaving:
+        slow["metadata"]["deletionTimestamp"] = at(20)
+        scene.see(1, "MODIFIED", slow)
+    two_idle_on_one_node(scene)
+    confined = {"nodeSelector": {HOST: "n-0"}} if is_confined else {}
+    scene.add(waiting_pod("prod/small", {GPU: 1}, spec={"priority": 9500} | confined))
+    scene.add(waiting_pod("prod/wide", {GPU: 2}))
+    assert ("wide" in planned(scene.replay(end=9)).values()) is is_confined
+
+
+@pytest.mark.parametrize(("priority", "victims"), [(9500, {"0"}), (8999, {"0", "a", "b"})])
+def test_such_a_job_takes_a_whole_plan_only_if_it_is_ahead(scene, priority, victims):
+    slow = running(scene, "lab/0", gpus=2, until=9)
+    slow["metadata"]["deletionTimestamp"] = at(20)
+    scene.see(6.5, "MODIFIED", slow)
+    two_idle_on_one_node(scene)
+    scene.add(waiting_pod("other/anywhere", {GPU: 2}, spec={"priority": priority}))
+    scene.add(waiting_pod("prod/next", {GPU: 2}, spec=URGENT | {"nodeSelector": {HOST: "n1"}}), start=7)
+    assert planned(scene.replay(end=9)).keys() == victims
+
+
+def test_unlike_jobs_that_could_swap_their_rooms_are_served_at_once(scene):
+    for name in "ab":
+        running(scene, f"lab/{name}", until=9)
+    scene.add(waiting_pod("prod/first", {GPU: 1}, spec={"tolerations": [{"key": "x", "operator": "Exists"}]}))
+    scene.add(waiting_pod("prod/second", {GPU: 1}))
+    assert planned(scene.replay(end=9)) == {"a": "first", "b": "second"}
+
+
+def test_a_job_with_a_volume_may_take_the_room_of_a_pod_that_is_ending(scene):
+    scene.node("n1", 2)
+    running(scene, "lab/a", node="n1", until=9)
+    slow = running(scene, "lab/b", node="n1", first_card=1, until=9)
+    slow["metadata"]["deletionTimestamp"] = at(20)
+    scene.see(1, "MODIFIED", slow)
+    scene.add(waiting_pod("other/small", {GPU: 1}, spec={"volumes": [{"name": "v", "ephemeral": {}}]}))
+    scene.add(waiting_pod("prod/wide", {GPU: 2}, spec=URGENT))
+    assert planned(scene.replay(end=9)) == {}
