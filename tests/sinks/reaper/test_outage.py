@@ -28,7 +28,7 @@ async def test_nothing_stale_follows_from_a_day_without_the_worker(bench, pipeli
     assert (chat.slack.messages, bench.kube_events()) == ([], [])
 
     pipeline.start_worker()
-    await pipeline.run(3)
+    await pipeline.run(4)  # the first brings the last old events, after which chat waits
     (message,) = chat.slack.messages
     assert "forgotten" in message.text and "It will be reclaimed" in message.text
     assert len(bench.pods()) == 2  # the owner's time to answer starts only now
