@@ -43,7 +43,7 @@ def count_cards(
         cards = cards if stated.is_guess else max(cards, stated.cards)
     pools = {name: replace(pool, allocatable=0, devices=0) for name, pool in (pools | withdrawn).items()}
     node = recounted(stated, count := CardCount(cards, pools))
-    is_news = stated.is_guess or (node.cards, node.pools) != (stated.cards, stated.pools)
+    is_news = stated.is_guess or node.cards != stated.cards or (pools and node.pools != stated.pools)
     return count if is_news and node.cards * node.parts_per_card <= MOST_NODE_PARTS else None
 
 

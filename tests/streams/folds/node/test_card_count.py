@@ -4,6 +4,8 @@ from decimal import Decimal
 
 import pytest
 
+from schemas.records.lifecycle import Node, Pool
+from streams.folds.node.card_count import count_cards
 from tests.support import objects
 from tests.support.objects import GPU
 from tests.support.stacks import COUNT, PRODUCT, TYPE, UNDISCOVERED, advertise, amd_device, instance
@@ -246,3 +248,11 @@ def test_a_pod_that_may_be_on_a_card_that_was_never_shown_is_not_reclaimed(scene
     scene.gpu("n1", 0, "ml/named", 0, end=12)
     last = {each["pod"]: each["reason"] for each in scene.replay(12).told("action.")}
     assert last == {"named": "idle", "unnamed": outcome}
+
+
+def test_a_node_whose_count_is_certain_gets_no_other_from_rounding():
+    pools = {GPU: Pool(allocatable=10, devices=3, replicas=3)}
+    node = Node(
+        time_ms=0, node="n", uid="n", cards=3, card_slices=7, pools=pools, schedulable=True, price=None
+    )
+    assert count_cards(node, node, None, {}) is None
