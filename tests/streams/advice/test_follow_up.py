@@ -55,6 +55,40 @@ def test_a_dismissed_item_lapses_too(advised):
     assert advised.told == [(26, "dismissed"), (27, "lapsed")]
 
 
+def test_a_dismissal_outlasts_a_restart_over_the_hours_end(advised):
+    advised.dismiss("kept for the launch")
+    advised.scale(0)
+    advised.run(1)
+    advised.scale(2)
+    advised.run(2)
+    assert advised.told == [(26, "dismissed"), (27, "lapsed"), (28, "dismissed")]
+
+
+def test_a_dismissal_does_not_outlast_new_work(advised):
+    advised.dismiss("kept for the launch")
+    advised.run(1, works=True)
+    advised.run(24)
+    assert advised.told == [(26, "dismissed"), (27, "lapsed"), (51, "opened")]
+
+
+def test_a_dismissal_outlasts_a_risk_that_changes_with_time_alone():
+    run = Run(period_ms=DAY_MS)
+    run.scale(1)
+    run.run(1, works=True)
+    run.run(25)
+    run.dismiss("kept for the launch")
+    run.run(24)
+    assert run.told == [(25, "opened"), (26, "dismissed")]
+
+
+def test_a_restart_over_the_hours_end_has_freed_nothing(advised):
+    advised.scale(0)
+    advised.run(1)
+    advised.scale(2)
+    advised.run(1)
+    assert [each for each in advised.review.taken if each.item.namespace] == []
+
+
 def test_a_dismissal_can_be_taken_back(advised):
     advised.dismiss("a mistake")
     advised.run(1)
