@@ -98,7 +98,7 @@ class Advisor(Struct):
         history.until_ms = end_ms
         activities = {pod.uid: pod for record in records for pod in record.pods}
         stays = history.close_hour(end_ms)
-        self.evidence.close_hour(stays, activities, start_ms, end_ms)
+        self.evidence.close_hour(stays, activities, history.nodes, start_ms, end_ms)
         busy = ((stay, activities[uid]) for uid, stay in stays if uid in activities)
         history.note_busy(((stay.node_uid, stay.cards * own.busy_minutes / 60) for stay, own in busy), end_ms)
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from common.times import DAY_MS, HOUR_MS, MINUTE_MS, floor_to
 from schemas.records.activity import PodActivity
-from streams.advice.history import Stay
+from streams.advice.history import NodeLife, Stay
 from streams.cluster.registers import Register
 
 _HOUR = Packing(
@@ -37,6 +37,16 @@ class Record(Struct, array_like=True):
     point_readings: bool = False
     hours: bytes = b""  # the last ones, oldest first
     days: list[Day] = []
+    sizes: tuple[tuple[str, float], ...] = ()  # its pods' GPU models and cards, in the last hour that had any
+    resized_ms: int = 0  # when those were last others
+
+    def note_sizes(self, sizes: set[tuple[str, float]], end_ms: int) -> None:
+        """Activity on other cards, or on a slice of another size, says nothing of that on these."""
+        if sizes and self.sizes and sizes != set(self.sizes):
+            self.resized_ms = end_ms
+            for day in self.days:
+                day.levels = ()
+        self.sizes = tuple(sorted(sizes)) or self.sizes
 
     def last_day(self, now_ms: int) -> tuple[int, int, int]:
         """The three figures of an hour, over the hours that reach into the last day."""
@@ -61,6 +71,7 @@ class Evidence(Struct):
         self,
         stays: Iterable[tuple[str, Stay]],
         activities: Mapping[str, PodActivity],
+        nodes: Mapping[str, NodeLife],
         start_ms: int,
         end_ms: int,
     ) -> None:
@@ -74,7 +85,9 @@ class Evidence(Struct):
             if key not in self.records and any(stay.end_ms >= end_ms for stay, _ in pods):
                 self.records[key] = Record(max(start_ms, min(stay.start_ms for stay, _ in pods)))
         for key, record in list(self.records.items()):
-            _add_hour(record, by_workload.get(key, []), start_ms, end_ms)
+            _add_hour(record, pods := by_workload.get(key, []), start_ms, end_ms)
+            ran = (stay for stay, _ in pods if stay.end_ms > start_ms and stay.node_uid in nodes)
+            record.note_sizes({(nodes[stay.node_uid].host.gpu_model, stay.cards) for stay in ran}, end_ms)
             self.records[key] = record
             if end_ms - record.held_until_ms > min(DAY_MS, record.held_until_ms - record.since_ms):
                 del self.records[key]

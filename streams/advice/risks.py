@@ -12,6 +12,7 @@ _POINT_READINGS = "Its GPUs give only point readings, which miss most short requ
 # By benchmarks/regret.py.
 _SCALING_REGRET = "On a real serving trace, 3 of 3 servers that were advised so had work in its second half."
 _SMALLER_REGRET = "On a real serving trace, 0 of 7 that were advised so outgrew their slice's compute."
+_MOST_UNSEEN_MINUTES = 15  # restarts cost a few
 _LOSSES = ("bare_pod", "empty_dir", "unsafe", "no_retries")
 
 STALLED: tuple[Risk, str] = (
@@ -24,10 +25,12 @@ def of_stopping(record: Record, pods: Sequence[Ownership], now_ms: int) -> tuple
     found: list[tuple[Risk, str]] = [("medium", _POINT_READINGS)] * record.point_readings
     if record.worked_ms > record.since_ms:
         found.append(("medium", "It worked earlier in the period, so it may be wanted again."))
+    if (unmeasured_minutes := record.last_day(now_ms)[1]) > _MOST_UNSEEN_MINUTES:
+        found.append(("medium", f"A pod went unmeasured for {unmeasured_minutes} minutes of the last day."))
     for each in (*firm_obstacles(pods, "reclaim", now_ms), *lacking_consents(pods, "reclaim", (), now_ms)):
         if each.reason != "standby":
             found.append(("high" if each.reason in _LOSSES else "medium", f"Mind that {each.words}."))
-    return together(found or [("low", "No work ever showed, and it can be started again.")])
+    return together(found or [("low", "No work showed in the period, and it can be started again.")])
 
 
 def of_scaling_to_zero(stopping: tuple[Risk, str]) -> tuple[Risk, str]:

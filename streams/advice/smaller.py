@@ -15,8 +15,8 @@ _MOST_REPLICAS = 8
 # Usable MiB, which is less than a profile's name says and varies with the driver: these are the lower
 # figures that have been published. The smallest comes first, and the first model that matches counts.
 _PROFILES = {
-    "A100.*40GB|tesla-a100 ": "1g.5gb 4864 1g.10gb 9856 2g.10gb 9856 3g.20gb 19968 4g.20gb 19968",
-    "A100|A800": "1g.10gb 9728 1g.20gb 19968 2g.20gb 19968 3g.40gb 40192 4g.40gb 40192",
+    r"A[18]00\b.*\b40GB|tesla-a100 ": "1g.5gb 4864 1g.10gb 9856 2g.10gb 9856 3g.20gb 19968 4g.20gb 19968",
+    r"A[18]00\b": "1g.10gb 9728 1g.20gb 19968 2g.20gb 19968 3g.40gb 40192 4g.40gb 40192",
     "H100.NVL": "1g.12gb 11008 1g.24gb 22144 2g.24gb 22144",
     "H100|H800": "1g.10gb 9984 1g.20gb 20096 2g.20gb 20096 3g.40gb 40448 4g.40gb 40448",
     r"\bH200": "1g.18gb 16384 1g.35gb 33024 2g.35gb 33024 3g.71gb 71168 4g.71gb 71168",

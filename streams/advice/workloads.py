@@ -109,6 +109,7 @@ class _Workload:
         self._is_known = record.since_ms + DAY_MS <= self._now_ms and 10 * unmeasured_minutes <= held_minutes
         # One that runs for a part of the day has not shown what it does for a day.
         self._has_day = self._is_known and _is_enough(held_minutes, unmeasured_minutes)
+        self._has_kept_size = record.resized_ms + DAY_MS <= self._now_ms
 
     def first_change(self, stalled: Collection[str]) -> _Change | None:
         return self._idle() or self._stalled(stalled) or self._fewer() or self._smaller()
@@ -185,7 +186,7 @@ class _Workload:
 
     def _fewer(self) -> _Change | None:
         to = self._working_cards
-        if not (self._has_day and to and self._resource):
+        if not (self._has_day and self._has_kept_size and to and self._resource):
             return None
         freed = [
             (host, host.cards_in(self._resource, pod.needs.gpus - to))
@@ -227,6 +228,8 @@ class _Workload:
         if not (
             resource and self._p99 is not None and _is_enough(whole.held_minutes, whole.unmeasured_minutes)
         ):
+            return None
+        if not self._has_kept_size:
             return None
         alike = {(pod.needs.gpus, host.gpu_model, host.cards_in(resource, 1)) for pod, host in self._held}
         if len(alike) > 1 or self._pod.needs.gpus > 1:

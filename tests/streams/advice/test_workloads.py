@@ -60,6 +60,7 @@ def advice(tmp_path_factory):
     fleet.pod("woke", [lambda minute: 50 * (minute == 70)], used_mib=70_000)
     fleet.pod("young", [0], start=70)
     fleet.pod("blind", [0], read=(0, END - 150))
+    fleet.pod("dim", [0], read=(0, END - 120))
     fleet.pod("exempt", [0], used_mib=70_000, annotations={"fallow/exempt": "a demo"})
     fleet.pod("warm", [0])
     spec = {"scaleTargetRef": {"name": "warm"}, "minReplicaCount": 1}
@@ -70,6 +71,11 @@ def advice(tmp_path_factory):
     fleet.pod("uneven-b", [90], of="uneven")
     fleet.pod("greedy-a", [90, 90, 0], of="greedy", end=720)
     fleet.pod("greedy-b", [90, 0, 0], of="greedy", start=720)
+    # Neither has shown for a day what it does with the cards that it has now.
+    fleet.pod("shrunk-a", [90, 90], of="shrunk", end=END - 20)
+    fleet.pod("shrunk-b", [3], of="shrunk", start=END - 20)
+    fleet.pod("grown-a", [90], of="grown", end=END - 20)
+    fleet.pod("grown-b", [90, 0], of="grown", start=END - 20)
     fleet.pod("edge", [lambda minute: 95 if minute % 200 == 0 else 10], used_mib=8320)
     fleet.pod("over", [10.1], used_mib=lambda minute: {"DEV_FB_USED": 4000 + minute})
     fleet.pod("sliced", [9], model=A10G, used_mib=1800)
@@ -86,6 +92,7 @@ def test_each_workload_has_the_first_item_that_holds(advice):
     found = {name: (item["kind"], item["to"], round(item["gpus"], 3)) for name, item in advice[0].items()}
     assert found == {
         "idle": ("reclaim", None, 1),
+        "dim": ("reclaim", None, 1),
         "warm": ("scale_to_zero", None, 1),
         "restarted": ("reclaim", None, 1),
         "greedy": ("fewer_gpus", 2, 1),
@@ -104,6 +111,10 @@ def test_memory_that_never_changes_is_said_to_be_reserved(advice):
     assert [items[name]["evidence"]["memory_is_reserved"] for name in ("edge", "over")] == [True, False]
     assert "vLLM" in items["edge"]["risk_reason"] and "has not been measured" in items["over"]["risk_reason"]
     assert [lead.name for lead in review.leads if "vLLM" in lead.summary] == ["woke"]
+
+
+def test_stopping_is_not_low_in_risk_after_hours_without_samples(advice):
+    assert [advice[0][name]["risk"] for name in ("idle", "dim")] == ["low", "medium"]
 
 
 def test_the_minimum_is_lifted_where_it_is_set(advice):
@@ -156,6 +167,8 @@ def test_a_stalled_job_needs_no_day(scene):
         ("NVIDIA-GB200", 0, "1g.23gb"),
         ("NVIDIA-A30", 24_576, "1g.6gb"),
         ("Tesla-T4", 0, "1/8"),
+        ("NVIDIA-RTX-A1000", 8188, "1/8"),
+        ("NVIDIA-A800-40GB-Active", 40_960, "1g.5gb"),
     ],
 )
 def test_a_cards_parts_go_by_its_model_and_memory(model, memory_mib, smallest):
