@@ -165,21 +165,17 @@ def use_of(pool: PoolUse, currency: str | None) -> str:
     size, held, busy = (fmean(each or [0]) for each in (pool.size_gpus, pool.held_gpus, pool.busy_gpus))
     said = f"On average {_tenths(held)} of {counted(round(size, 1), 'GPU')} held, and {_tenths(busy)} busy."
     if pool.floor_gpus:
-        cost = (
-            f" ({format_amount(Decimal(pool.floor_per_month), currency)} a month)"
-            if pool.floor_per_month
-            else ""
-        )
+        floor = pool.floor_per_month
+        cost = f" ({marked(floor, currency, is_listed=pool.list_price)} a month)" if floor else ""
         said += f" A steady floor of {counted(pool.floor_gpus, 'GPU')}{cost} would be worth a commitment."
     return said
 
 
 def cost_of(pool: PoolUse, currency: str | None) -> str:
-    return (
-        f"about {format_amount(Decimal(pool.cost_per_month), currency)} a month"
-        if pool.cost_per_month
-        else "unpriced"
-    )
+    if not pool.cost_per_month:
+        return "unpriced"
+    cost = marked(pool.cost_per_month, currency, is_listed=pool.list_price)
+    return f"{'' if pool.list_price else 'about '}{cost} a month"
 
 
 def taken_table(review: Review) -> Table:
@@ -200,10 +196,13 @@ def taken_table(review: Review) -> Table:
     return Table(f"What taken items have freed{unit}", columns, rows, 2)
 
 
+def marked(amount: Decimal | str, currency: str | None, *, is_listed: bool) -> str:
+    """As in the report's tables, if it rests on list prices."""
+    return "≈" * is_listed + format_amount(Decimal(amount), currency)
+
+
 def _monthly(amount: Decimal | str, *items: Item) -> str:
-    """Marked as in the report's tables, if it rests on list prices."""
-    mark = "≈" * any(item.list_price for item in items)
-    return f"{mark}{format_amount(Decimal(amount), items[0].currency)} a month"
+    return f"{marked(amount, items[0].currency, is_listed=any(item.list_price for item in items))} a month"
 
 
 def _tenths(figure: float) -> str:

@@ -1,7 +1,6 @@
 """Prints advice. No line is broken, so that a command can be copied."""
 
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from statistics import fmean
 
 from rich.console import Console
@@ -10,7 +9,7 @@ from rich.text import Text
 from common.times import MINUTE_MS
 from common.words import counted, printable
 from fallow.report import advice as words
-from fallow.report.words import NO_BREAK, format_amount, format_length
+from fallow.report.words import NO_BREAK, format_length
 from schemas.events.advice import Advice, Item, PoolUse, Review, Target
 
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " .,:-=+*#"
@@ -60,8 +59,9 @@ def print_items(items: Sequence[Item], console: Console) -> None:
 def print_target(target: Target, review: Review, console: Console) -> None:
     heading(console, target.summary)
     if review.bill_per_month and target.wanted_per_month:
+        is_listed = any(pool.list_price for pool in review.pools)
         bill, wanted = (
-            format_amount(Decimal(each), review.currency)
+            words.marked(each, review.currency, is_listed=is_listed)
             for each in (review.bill_per_month, target.wanted_per_month)
         )
         say(console, f"The GPU nodes cost {bill} a month, and the target is {wanted}.")
@@ -72,7 +72,7 @@ def print_target(target: Target, review: Review, console: Console) -> None:
     print_items(target.items, console)
     for number, step in enumerate(target.steps, len(target.items) + 1):
         heading(console, f"{number}. Give back {counted(step.nodes, 'node')} of the pool {step.pool}")
-        saving = format_amount(Decimal(step.saving_per_month or 0), target.currency)
+        saving = words.marked(step.saving_per_month or "0", target.currency, is_listed=step.list_price)
         say(console, f"{_INDENT}Saves {saving} a month off the bill. {step.risk.capitalize()} risk.")
         _print_facts({"After": ", ".join(step.needs), "Risk": step.risk_reason}, console)
         _print_change(step.change, console)

@@ -86,6 +86,7 @@ class PoolUse(Struct, kw_only=True):
     cost_per_month: Amount | None  # at the period's mean size
     floor_gpus: int  # held for nine tenths of the time by workloads that have no item: worth a commitment
     floor_per_month: Amount | None
+    list_price: bool = False
 
 
 class Lead(Struct):
@@ -134,6 +135,7 @@ class Step(Struct, kw_only=True):
     nodes: int
     gpus: float  # of those nodes. The cards that `needs` free are among them.
     saving_per_month: Amount | None
+    list_price: bool = False
     needs: list[str]  # the ids of those items
     risk: Risk  # the highest of its own and theirs
     risk_reason: str  # its own

@@ -7,7 +7,7 @@ from common import kubectl
 from common.words import printable
 from schemas.records.objects import BoundPod
 from schemas.records.ownership import Bar, Owner
-from schemas.settings.owner_kinds import OwnerKind
+from schemas.settings.owner_kinds import OwnerKind, same_group
 
 _MOST_PODS = 20
 _TEMPLATE = "spec.template.spec"
@@ -20,16 +20,17 @@ _MERGED_BY_NAME = (
 def stop(namespace: str, owner: Owner, kind: OwnerKind | None, pods: Sequence[BoundPod]) -> str:
     if owner.kind == "Pod":
         return delete(pods)
+    resource = _resource_of(owner)
     if kind and kind.replicas_field:
-        return kubectl.patch(owner.kind, namespace, owner.name, {kind.replicas_field: 0})
+        return kubectl.patch(resource, namespace, owner.name, {kind.replicas_field: 0})
     if kind and kind.suspend_field:
-        return kubectl.patch(owner.kind, namespace, owner.name, {kind.suspend_field: True})
+        return kubectl.patch(resource, namespace, owner.name, {kind.suspend_field: True})
     if kind and kind.stop_annotation:
         value = kind.stop_value.replace("{time}", "true")
         return kubectl.command(
-            "annotate", owner.kind, namespace, owner.name, f"{kind.stop_annotation}={value}"
+            "annotate", resource, namespace, owner.name, f"{kind.stop_annotation}={value}", "--overwrite"
         )
-    look = kubectl.command("edit", owner.kind, namespace, owner.name)
+    look = kubectl.command("edit", resource, namespace, owner.name)
     return f"{_comment(f'Fallow does not know how a {owner.kind} is stopped.')}\n{look}"
 
 
@@ -42,7 +43,9 @@ def delete(pods: Sequence[BoundPod]) -> str:
 def lift(minimums: Sequence[Bar], stopping: str) -> str:
     """Where a minimum has no command, stopping the workload stands in."""
     lines = [each.remedy or _comment(f"Set the minimum to 0: {each.words}.") for each in minimums]
-    return "\n".join(dict.fromkeys(lines + [stopping] * (not all(each.remedy for each in minimums))))
+    if not all(each.remedy for each in minimums):
+        lines += [_comment("Or stop it with this, after which no request starts it again:"), stopping]
+    return "\n".join(dict.fromkeys(lines))
 
 
 def ask_for(
@@ -50,7 +53,7 @@ def ask_for(
 ) -> str:
     """An amount of None is taken out."""
     lines, resources = [_comment(note)] * bool(note), {"limits": amounts, "requests": amounts}
-    if owner.kind in _MERGED_BY_NAME and container:
+    if owner.kind in _MERGED_BY_NAME and same_group(owner.api_version, "apps/v1") and container:
         fields = {f"{_TEMPLATE}.containers": [{"name": container, "resources": resources}]}
         return "\n".join([*lines, kubectl.patch(owner.kind, namespace, owner.name, fields, "strategic")])
     kept = {name: amount for name, amount in amounts.items() if amount is not None}
@@ -59,6 +62,12 @@ def ask_for(
         _comment(f"In the manifest of {owner.kind} {namespace}/{owner.name}, as the GPUs of {where}:")
     )
     return "\n".join([*lines, f"resources: {json.dumps({'limits': kept})}"])
+
+
+def _resource_of(owner: Owner) -> str:
+    """Without its group, kubectl would take Volcano's Job for Kubernetes' own of that name."""
+    group = owner.api_version.rpartition("/")[0]
+    return owner.kind if group in ("", "apps", "batch") else f"{owner.kind}.{group}"
 
 
 def _comment(text: str) -> str:

@@ -18,12 +18,14 @@ def give_back(pool: PoolHistory, hosts: Sequence[NodeInfo], node_pool: NodePool 
     named, more = hosts[:MOST_NAMED], len(hosts) - MOST_NAMED
     names, left = [host.name for host in named], len(pool.hosts) - len(named)
     drain = shlex.join(["kubectl", "drain", *names, "--ignore-daemonsets"])  # it cordons them all first
+    # A drain fails on a bare pod, an emptyDir or a budget, and pasted lines would go on to end those pods.
+    drained = f"{drain} &&"
     delete = kubectl.command("delete", "node", "", *names)
     instances = [found[1] for host in named if (found := _EC2_INSTANCE.fullmatch(host.provider_id))]
     if node_pool and node_pool.static:
-        lines = [drain, kubectl.patch("NodePool", "", pool.name, {"spec.replicas": left})]
+        lines = [drained, kubectl.patch("NodePool", "", pool.name, {"spec.replicas": left})]
     elif pool.autoscaler == KARPENTER:
-        lines = [drain, delete, *_letting_go(node_pool)]
+        lines = [drained, delete, *_letting_go(node_pool)]
     elif pool.autoscaler:
         lines = [f"# Set the group's minimum size to {left} or less. {pool.autoscaler} then removes these."]
         lines.append(drain)
@@ -31,10 +33,10 @@ def give_back(pool: PoolHistory, hosts: Sequence[NodeInfo], node_pool: NodePool 
         terminate = (
             "aws autoscaling terminate-instance-in-auto-scaling-group --should-decrement-desired-capacity"
         )
-        lines = [f"# The group's minimum size must be {left} or less.", drain]
-        lines += [f"{terminate} --instance-id {each}" for each in instances]
+        lines = [f"# The group's minimum size must be {left} or less.", drained]
+        lines += " &&\n".join(f"{terminate} --instance-id {each}" for each in instances).splitlines()
     else:
-        lines = [drain, f"# Give those machines back, which leaves the pool with {left}. Then:", delete]
+        lines = [drained, delete, f"# Then give those machines back, which leaves the pool with {left}."]
     lines += [f"# and {more:,} more, which the advice names once these have gone"] * (more > 0)
     return "\n".join(printable(line) for line in lines)
 

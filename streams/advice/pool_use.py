@@ -66,6 +66,7 @@ def use_of(pool: PoolHistory, busy: Sequence[tuple[int, float]], advised: Collec
         cost_per_month=None if cost is None else to_money(cost),
         floor_gpus=floor,
         floor_per_month=to_money(cost * floor / cards) if cost is not None and cards else None,
+        list_price=any(life.host.price.list_price for life in pool.lives if life.host.price),
     )
 
 

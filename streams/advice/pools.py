@@ -69,6 +69,9 @@ class _Pool:
         pool, first = self._pool, today if today.hosts else best
         prices = [host.price for host in first.hosts if host.price]
         risk, reason = self._risk(first)
+        if riskier := [each.risk for each in first.needs if RISKS.index(each.risk) > RISKS.index(risk)]:
+            risk = max(riskier, key=RISKS.index)
+            reason += f" An item that it needs first has a {risk} risk."
         change = give_back(pool, first.hosts, self._node_pool)
         if not today.hosts:
             change = f"# First take {printable(first_few(each.id for each in best.needs))}.\n{change}"
@@ -111,6 +114,7 @@ class _Pool:
             nodes=len(outcome.hosts),
             gpus=float(sum(host.cards for host in outcome.hosts)),
             saving_per_month=_saving_per_month(outcome.hosts),
+            list_price=any(host.price.list_price for host in outcome.hosts if host.price),
             needs=[each.id for each in outcome.needs],
             risk=max([risk, *(each.risk for each in outcome.needs)], key=RISKS.index),
             risk_reason=reason,

@@ -53,7 +53,8 @@ def cells_of(pool: PoolHistory, *, is_fixed: bool) -> Iterator[tuple[list[NodeLi
     do without the nodes that it has lost, or one node would be given back for the same spare room each day.
     """
     lives = [each for each in pool.lives if pool.is_standing(each) or (is_fixed and each.is_there)]
-    lost = [each for each in pool.lives if is_fixed and each.since_ms + DAY_MS <= each.until_ms < LATEST_MS]
+    gone = [each for each in pool.lives if is_fixed and not each.is_there]
+    lost = [each for each in gone if (each.host.created_ms or each.since_ms) + DAY_MS <= each.until_ms]
     count = ceil(len(lives) / MOST_CELL_NODES)
     for cell in range(count):
         yield lives[cell::count], lost[cell::count]

@@ -24,10 +24,11 @@ def reach(advice: Advice, share: Fraction) -> Target:
     needed, saving = {key for step in steps for key in step.needs}, sum(map(_saving, steps), Fraction(0))
     percent = float(100 * saving / bill) if bill else 0.0
     risk = max((step.risk for step in steps), key=RISKS.index, default=None)
+    mark = "≈" * any(step.list_price for step in steps)
     how = (
         f"giving back {counted(sum(step.nodes for step in steps), 'node')}"
         + f" after {counted(len(needed), 'change')} to workloads" * bool(needed)
-        + f" saves {float(saving):,.0f} {currency} a month, {percent:.1f}% of the bill, at {risk} risk"
+        + f" saves {mark}{float(saving):,.0f} {currency} a month, {percent:.1f}% of the bill, at {risk} risk"
     )
     is_reached, aim = bool(bill) and saving >= wanted, f"{float(100 * share):g}%"
     if not bill:

@@ -6,11 +6,14 @@ from fractions import Fraction
 import msgspec
 import pytest
 
+from fallow.report.advice import cost_of
 from schemas.events.advice import AdviceClosed, AdviceOpened, AdviceReviewed
 from schemas.records.control import Dismissed
 from schemas.records.fleet import NodeReport
 from schemas.records.node_groups import NodeGroup, Pin
 from schemas.records.objects import NodePool, PendingPod, Workload
+from schemas.records.ownership import Bar
+from schemas.records.prices import Price
 from schemas.records.scheduling import GPU, Needs, PodSet, Taint
 from streams.advice import history, packing, proof
 from streams.advice.target import reach
@@ -100,14 +103,14 @@ def test_only_what_an_autoscaler_left_standing_counts():
     item = period.item()
     assert (item.nodes, item.evidence.autoscaler, item.evidence.pool_nodes) == (1, "Karpenter", 3)
     drain, delete, _, patch = item.change.splitlines()
-    assert (drain, delete) == ("kubectl drain n1 --ignore-daemonsets", "kubectl delete node n1")
+    assert (drain, delete) == ("kubectl drain n1 --ignore-daemonsets &&", "kubectl delete node n1")
     assert patch.endswith("""'{"spec":{"disruption":{"consolidationPolicy":"WhenEmptyOrUnderutilized"}}}'""")
 
 
 @pytest.mark.parametrize(
     ("node", "words"),
     [
-        ({}, "leaves the pool with 1. Then:\nkubectl delete node n1"),
+        ({}, "delete node n1\n# Then give those machines back, which leaves the pool with 1."),
         (
             {"provider_id": "aws:///us-east-1a/i-0abc"},
             "--should-decrement-desired-capacity --instance-id i-0abc",
@@ -127,6 +130,13 @@ def test_a_fixed_pool_does_not_give_back_the_same_room_twice():
     period.node("lost", end=30)
     period.pod("peak", "lost", 2, start=10, end=11)
     assert period.item(48) is None
+
+
+def test_an_old_node_that_was_lost_on_the_first_day_counts_too():
+    period = half_full()
+    period.node("lost", end=12, created_ms=ms(-100))
+    period.pod("peak", "lost", 2, start=10, end=11)
+    assert period.item() is None
 
 
 def test_a_replaced_node_answers_for_the_pods_of_the_one_before():
@@ -205,6 +215,17 @@ def test_a_target_takes_the_least_risky_items_and_no_more(wasteful):
     assert "stops short of 90%" in targets[-1].summary
 
 
+def test_list_prices_are_marked_in_a_target_and_in_a_pools_cost():
+    period = Period()
+    for name in "n0", "n1":
+        period.add(
+            msgspec.structs.replace(period.node(name), price=Price("10", "USD", "config", list_price=True))
+        )
+    advice = period.advice()
+    assert "saves ≈14,600 USD" in reach(advice, Fraction(1, 5)).summary
+    assert cost_of(advice.review.pools[0], "USD").startswith("≈14,600")
+
+
 def test_a_target_without_a_saving_or_a_bill_says_so():
     committed, unpriced = (
         reach(half_full(**node).advice(), Fraction(1, 5))
@@ -225,6 +246,15 @@ def test_an_item_that_waits_for_others_names_only_those_it_needs():
     item = period.item()
     assert (item.nodes, item.gpus, item.per_month, item.nodes_with_advice) == (0, 0, "0", 1)
     assert item.change.startswith("# First take reclaim/ml/Deployment/large.\n")
+
+
+def test_an_item_that_waits_for_others_has_their_risk():
+    period = Period()
+    period.node("n0"), period.node("n1")
+    period.pod("busy", "n0", 2)
+    period.pod("idle", "n1", 2, working=0, bars=(Bar("unsafe", "it would lose data"),))
+    item = period.item(168)
+    assert (item.nodes, item.nodes_with_advice, item.risk) == (0, 1, "high")
 
 
 def test_a_running_fallow_proves_pools_daily_and_follows_what_is_taken():
