@@ -144,18 +144,24 @@ def _of_group(cluster: Cluster, group: PodGroup, rival_queues: set[str]) -> Dema
         domain = {level: labels[level] for level in gang.levels[: gang.required_depth] if level in labels}
         needs = gang.pod_set.needs
         parts.append([gang.changed(needs=replace(needs, selector=needs.selector + selector_of(domain)))])
+    return _of_queued("podgroup", group, parts, unmodelled)
+
+
+def _of_queued(
+    kind: JobKind, job: Workload | PodGroup, parts: Iterable[Part], unmodelled: list[str]
+) -> Demand:
     return Demand(
-        kind="podgroup",
-        name=group.name,
-        uid=group.uid,
+        kind=kind,
+        name=job.name,
+        uid=job.uid,
         parts=list(parts),
-        namespace=group.namespace,
-        team=group.team,
-        priority=group.priority,
-        since_ms=group.queued_ms,
+        namespace=job.namespace,
+        team=job.team,
+        priority=job.priority,
+        since_ms=job.queued_ms,
         unmodelled=tuple(dict.fromkeys(unmodelled)),
-        standing=group.standing,
-        undecided=group.waits_for == "decision",
+        standing=job.standing,
+        undecided=job.waits_for == "decision",
     )
 
 
@@ -193,20 +199,7 @@ def of_workload(cluster: Cluster, workload: Workload) -> Demand:
     # Kueue gives out places in the order of the pod sets. Elsewhere nobody knows the order.
     parts.sort(key=lambda part: (0, 0) if part[0].topology else (1, _most_gpus_first(part[0].pod_set)))
     unmodelled += _where_kueue_may_differ(pod_sets, offers, parts)
-    return Demand(
-        kind="workload",
-        name=workload.name,
-        uid=workload.uid,
-        parts=parts,
-        namespace=workload.namespace,
-        team=workload.team,
-        priority=workload.priority,
-        since_ms=workload.queued_ms,
-        unmodelled=tuple(dict.fromkeys(unmodelled)),
-        standing=workload.standing,
-        undecided=workload.waits_for == "decision",
-        order_ms=workload.order_ms,
-    )
+    return _of_queued("workload", workload, parts, unmodelled)._replace(order_ms=workload.order_ms)
 
 
 def _where_kueue_may_differ(
