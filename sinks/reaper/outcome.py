@@ -81,6 +81,8 @@ class OutcomeWatch:
         except (Refusal, *CLUSTER_ERRORS) as error:
             refusal = Refusal.of(error)
             log.warning("cannot follow up on %s/%s: %s", action.namespace, action.owner.name, refusal.why)
+            if refusal.reason == "conflict":  # until it is taken back, the change may yet strike
+                it.next_ms = now
             if is_settled := refusal.reason not in BRIEF and it.is_overdue(now):
                 trouble = f"it cannot tell if the pods went, because {refusal.why}"
                 await self._give_up(it, namespace, f"{trouble}.{_how_to_undo(action)}")

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from schemas.events.actions import ActionClosed
+from sinks.reaper.departures import departures
 from sinks.reaper.publisher import Publisher
 from sinks.view.view import ReadModel
 from tests.sinks.reaper.bench import pod_spec, wait_for
@@ -78,6 +79,20 @@ async def test_a_move_with_no_room_in_the_pool_is_taken_back(bench):
     assert await bench.turn(1.1) == ["refused: no_effect"]
     assert bench.plane.get(web)["spec"]["template"] == web["spec"]["template"]
     assert ("NotShared", "Deployment") in bench.kube_events()
+
+
+async def test_taking_back_is_tried_again_in_the_next_turn_if_the_owner_changed_meanwhile(bench, monkeypatch):
+    owner, _, _ = await planned_cluster(bench)
+    assert await bench.turn() == []
+
+    async def changing_the_owner(*arguments):
+        bench.annotate(owner, {"touched": "yes"})
+        return await departures(*arguments)
+
+    monkeypatch.setattr("sinks.reaper.outcome.departures", changing_the_owner)
+    assert await bench.turn(6) == []
+    assert await bench.turn() == ["refused: no_effect"]
+    assert bench.plane.get(owner)["spec"] == {"suspend": False}
 
 
 async def test_a_move_is_applied_only_once_the_new_pod_has_a_node(bench):
