@@ -20,10 +20,10 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-def open_url(request, tls=None):
+def open_url(request, tls=None, timeout=30):
     """Like urlopen, but never through a proxy that the environment names."""
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-    return urllib.request.build_opener(*handlers).open(request, timeout=30)
+    return urllib.request.build_opener(*handlers).open(request, timeout=timeout)
 
 
 def run_to_end(*command, cwd=None):
