@@ -202,11 +202,13 @@ class ControlPlane:
     def start_api(self):
         self._api.start()
 
-    def compact(self):
+    def revision(self):
+        """Of a write of our own, so that it is newer than any that a client has seen."""
+        return self._etcd("kv/put", {"key": "dGljaw==", "value": ""})["header"]["revision"]
+
+    def compact(self, revision=None):
         """Drops etcd's history. Once the API server has restarted, older resource versions give 410."""
-        # A write of our own, so that the revision is newer than any that a client has seen.
-        revision = self._etcd("kv/put", {"key": "dGljaw==", "value": ""})["header"]["revision"]
-        self._etcd("kv/compaction", {"revision": revision, "physical": True})
+        self._etcd("kv/compaction", {"revision": revision or self.revision(), "physical": True})
 
     def clear(self):
         """Undoes `create`. Only a controller manager can finish off a Namespace, so those are left bare."""

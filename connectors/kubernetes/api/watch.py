@@ -23,6 +23,7 @@ _WATCH_SECONDS = 30
 _LATE_SECONDS = 10
 _CATCH_UP_MS = SECOND_MS  # for a resumed watch to deliver what it missed
 _LOOK_AGAIN_SECONDS = 60  # for a CRD that is not installed
+_QUIET_WATCHES = 3  # etcd keeps 5 minutes of history at the least
 _GONE = 410
 
 # Gets each observation, and the whole object if the server sent one.
@@ -71,6 +72,7 @@ class Watch:
         self._version: str | None = None
         self._healthy_from_ms: int | None = None
         self._heard_ms = 0
+        self._quiet_watches = 0  # in a row, that ended on the version that they began with
 
     @property
     def _path(self) -> str:
@@ -88,7 +90,7 @@ class Watch:
                 if not resuming and not await self._list():
                     await asyncio.sleep(_LOOK_AGAIN_SECONDS)
                     continue
-                await self._watch(self._heard_ms if resuming else None)
+                await self._watch_and_keep_up(self._heard_ms if resuming else None)
             except REQUEST_ERRORS as error:
                 if self.resource.dispensable and isinstance(error, ApiError) and error.status == 403:
                     self._do_without()
@@ -96,7 +98,7 @@ class Watch:
                     continue
                 self._on_error(error)
             # Also after a clean end, if it came at once: some proxies close every stream.
-            if now_ms() - began_ms < _WATCH_SECONDS * SECOND_MS / 2:
+            if not _has_lasted(began_ms):
                 self._healthy_from_ms = None
                 await backoff.wait()
             else:
@@ -174,6 +176,24 @@ class Watch:
                     return True
         return False
 
+    async def _watch_and_keep_up(self, left_off_ms: int | None) -> None:
+        """Events have no watch cache, and so no bookmarks: etcd would compact a quiet watch's version away.
+
+        Their watch comes straight from etcd. One that lasts and brings nothing thus shows that nothing had
+        happened by the time that it began. The same would not be true of a cache that lags.
+        """
+        version, present = self._version, None
+        if self.resource.kind == "Event" and self._quiet_watches >= _QUIET_WATCHES:
+            present = (await self._api.get(self._path, limit=1))["metadata"]["resourceVersion"]
+        began_ms = now_ms()
+        await self._watch(left_off_ms)
+        if self._version != version:
+            self._quiet_watches = 0
+        elif present and _has_lasted(began_ms):
+            self._version, self._quiet_watches = present, 0
+        else:
+            self._quiet_watches += 1
+
     async def _watch(self, left_off_ms: int | None) -> None:
         async with self._api.stream(
             self._path,
@@ -219,6 +239,10 @@ class Watch:
         else:
             self._objects[obj.metadata.uid] = obj
         self._listener(Observation(obj, now_ms(), deleted, missed_since_ms), whole)
+
+
+def _has_lasted(began_ms: int) -> bool:
+    return now_ms() - began_ms >= _WATCH_SECONDS * SECOND_MS / 2
 
 
 class _Listing(Watch):

@@ -114,6 +114,45 @@ async def test_list_then_watch(cluster, tmp_path, monkeypatch):
     assert output.letters == []
 
 
+async def test_a_quiet_watch_of_events_outlives_a_compaction(cluster, monkeypatch):
+    monkeypatch.setattr(watch, "_WATCH_SECONDS", 1)
+    monkeypatch.setattr(watch, "_QUIET_WATCHES", 1)
+    names, watches, stream = [], asyncio.Queue(), client.Kubernetes.stream
+
+    def counted(*arguments, **query):
+        watches.put_nowait(None)
+        return stream(*arguments, **query)
+
+    async def after_watches(count):
+        for _ in range(watches.qsize() + count):
+            await asyncio.wait_for(watches.get(), 60)
+
+    def post(name, source):
+        about = {"kind": "Node", "name": "n1"}
+        cluster.create(
+            kube("v1", "Event", f"default/{name}", involvedObject=about, source={"component": source})
+        )
+
+    monkeypatch.setattr(client.Kubernetes, "stream", counted)
+    resource = watch.Resource("Event", "v1", "events", field_selector="source=karpenter")
+    async with connect(KubernetesSettings(kubeconfig=str(cluster.kubeconfig))) as api:
+        it = watch.Watch(api, resource, lambda _, event: names.append(event["metadata"]["name"]), print)
+        task = asyncio.create_task(it.run())
+        await after_watches(1)
+        post("of-no-interest", "kubelet")
+        revision = cluster.revision()
+        await after_watches(4)
+        cluster.compact(revision)
+        monkeypatch.setattr(watch, "_QUIET_WATCHES", 1000)  # a busy server may take over a second to tell
+        await after_watches(2)
+        post("late", "karpenter")
+        async with asyncio.timeout(60):
+            while not names:
+                await after_watches(1)
+        task.cancel()
+    assert (names, it.lists) == (["late"], 1)
+
+
 async def test_an_outage_with_history_lost(cluster, tmp_path, caplog, monkeypatch):
     # Holds the watches back, so that the pod goes while the server is up and nobody watches.
     may_retry = asyncio.Event()
