@@ -1,13 +1,20 @@
 """Creates Fallow's topics on Kafka, and checks those that exist."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Any
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    InvalidConfigurationError,
+    InvalidRequestError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from common.errors import FallowError
 from common.times import HOUR_MS
@@ -16,19 +23,33 @@ from connectors.bus.kafka_auth import client_options
 from schemas.settings.config import KafkaSettings
 from schemas.topics import TopicSpec
 
+log = logging.getLogger(__name__)
+
 DEFAULT_REPLICATION = 3
 _APPEAR_TRIES = 100
+_IN_SYNC = "min.insync.replicas"
+# Recovery reads all that is not yet compacted, and the newest segment never is. These segments are the
+# smallest and the shortest that Confluent Cloud allows.
+_PROMPT_COMPACTION = {
+    "segment.bytes": str(50 * 1024 * 1024),
+    "segment.ms": str(4 * HOUR_MS),
+    "delete.retention.ms": str(HOUR_MS),
+}
+_TUNING = (*_PROMPT_COMPACTION, _IN_SYNC)
 
 
-def topic_config(spec: TopicSpec, replication: int) -> dict[str, str]:
-    config = {"min.insync.replicas": str(min(2, max(1, replication - 1)))}
+def topic_config(spec: TopicSpec, replication: int, *, without: Collection[str] = ()) -> dict[str, str]:
+    config = {_IN_SYNC: str(min(2, max(1, replication - 1)))}
     if spec.retention_ms is not None:
-        return config | {"cleanup.policy": "delete", "retention.ms": str(spec.retention_ms)}
-    config["cleanup.policy"] = "compact"
-    if spec.checkpoints:
-        # Recovery reads all that is not yet compacted, and the newest segment never is.
-        config |= {"segment.bytes": str(16 * 1024 * 1024), "delete.retention.ms": str(HOUR_MS)}
-    return config
+        config |= {"cleanup.policy": "delete", "retention.ms": str(spec.retention_ms)}
+    else:
+        config |= {"cleanup.policy": "compact"} | (_PROMPT_COMPACTION if spec.checkpoints else {})
+    return {key: value for key, value in config.items() if key not in without}
+
+
+def fixed_keys(brokers: str) -> Collection[str]:
+    """Those that these brokers are known, by their name, not to let anybody set."""
+    return _TUNING if ".kafka-serverless." in brokers else ()
 
 
 async def ensure_topics(settings: KafkaSettings, specs: list[TopicSpec]) -> None:
@@ -75,21 +96,45 @@ async def _admin(settings: KafkaSettings) -> AsyncIterator[Any]:
 async def _create(admin: Any, settings: KafkaSettings, specs: list[TopicSpec]) -> None:
     brokers = (await admin.describe_cluster())["brokers"]
     replication = settings.replication or min(DEFAULT_REPLICATION, len(brokers))
-    answer = await admin.create_topics(
-        [
-            NewTopic(spec.name, spec.partitions, replication, topic_configs=topic_config(spec, replication))
-            for spec in specs
-        ]
-    )
-    for name, code, reason in answer.topic_errors:
-        # Roles that start together race to create the same topics.
-        if code and for_code(code) is not TopicAlreadyExistsError:
-            raise FallowError(f"Kafka refused to create {name}: {reason or for_code(code).__name__}")
+    # A managed service may fix any of the tuning, and says which only in words. Durability is given up last.
+    wanted, objection = specs, ""
+    for without in ((), _PROMPT_COMPACTION, _TUNING):
+        refused = await _ask_to_create(admin, wanted, replication, without)
+        if without and len(refused) < len(wanted):
+            log.warning("Kafka took topics only without %s. It said: %s", ", ".join(without), objection)
+        if not (wanted := [spec for spec in wanted if spec.name in refused]):
+            break
+        objection = refused[wanted[0].name]
+    else:
+        raise FallowError(f"Kafka refused to create {wanted[0].name}: {objection}")
     for _ in range(_APPEAR_TRIES):
         if {spec.name for spec in specs} <= set(await admin.list_topics()):
             return
         await asyncio.sleep(0.1)
     raise FallowError("Kafka accepted the new topics but does not list them. Check its access rules.")
+
+
+async def _ask_to_create(
+    admin: Any, specs: list[TopicSpec], replication: int, without: Collection[str]
+) -> dict[str, str]:
+    """Returns why, for each topic whose config was refused."""
+    topics = [
+        NewTopic(
+            spec.name,
+            spec.partitions,
+            replication,
+            topic_configs=topic_config(spec, replication, without=without),
+        )
+        for spec in specs
+    ]
+    refused = {}
+    for name, code, reason in (await admin.create_topics(topics)).topic_errors:
+        error = for_code(code)
+        if error in (PolicyViolationError, InvalidConfigurationError, InvalidRequestError):
+            refused[name] = reason or error.__name__
+        elif code and error is not TopicAlreadyExistsError:  # roles that start together race to create them
+            raise FallowError(f"Kafka refused to create {name}: {reason or error.__name__}")
+    return refused
 
 
 async def _check(admin: Any, settings: KafkaSettings, specs: list[TopicSpec]) -> None:

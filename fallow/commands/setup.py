@@ -84,12 +84,15 @@ def _cells(rate: "Rate") -> list[str]:
 
 def topics(config: Config = None, kafka: Kafka = None, output: Output = Format.TEXT) -> None:
     """Print the commands that create Fallow's topics, for a site that creates its own."""
-    from connectors.bus.kafka_topics import DEFAULT_REPLICATION, topic_config
+    from connectors.bus.kafka_topics import DEFAULT_REPLICATION, fixed_keys, topic_config
     from fallow.storage import topic_specs
 
     settings = settings_of(config, kafka)
     brokers = settings.kafka.brokers = settings.kafka.brokers or "HOST:PORT"
     replication = settings.kafka.replication or DEFAULT_REPLICATION
+    configs = {
+        spec: topic_config(spec, replication, without=fixed_keys(brokers)) for spec in topic_specs(settings)
+    }
     if output is Format.JSON:
         echo_json(
             [
@@ -97,18 +100,14 @@ def topics(config: Config = None, kafka: Kafka = None, output: Output = Format.T
                     "name": spec.name,
                     "partitions": spec.partitions,
                     "replication_factor": replication,
-                    "config": topic_config(spec, replication),
+                    "config": own,
                 }
-                for spec in topic_specs(settings)
+                for spec, own in configs.items()
             ]
         )
         return
-    for spec in topic_specs(settings):
+    for spec, own in configs.items():
         words = ["kafka-topics.sh", "--bootstrap-server", brokers, "--create", "--topic", spec.name]
         words += ["--partitions", str(spec.partitions), "--replication-factor", str(replication)]
-        words += [
-            word
-            for key, value in topic_config(spec, replication).items()
-            for word in ("--config", f"{key}={value}")
-        ]
+        words += [word for key, value in own.items() for word in ("--config", f"{key}={value}")]
         print(shlex.join(words))

@@ -1,7 +1,9 @@
 """Topics are created right, and ones that are wrong are refused."""
 
 import asyncio
+import json
 import shlex
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -78,6 +80,75 @@ async def test_a_mismatch_is_named_and_nothing_is_created(settings, topic, parti
         assert [each for each in await admin.list_topics() if each.startswith(settings.kafka.prefix)] == [
             name
         ]
+
+
+def confluent_cloud(key, value):
+    return (
+        int(value) >= {"segment.bytes": 52_428_800, "segment.ms": 14_400_000}[key]
+        if "segment" in key
+        else True
+    )
+
+
+def msk_serverless(key, _value):
+    return key in (
+        "cleanup.policy",
+        "retention.ms",
+        "retention.bytes",
+        "max.message.bytes",
+        "compression.type",
+    )
+
+
+@pytest.fixture
+def policy(monkeypatch):
+    """The broker refuses each topic with a setting that `allows` does not. The others are in `taken`."""
+    create_topics = AIOKafkaAdminClient.create_topics
+    policy = SimpleNamespace(allows=None, taken={})
+
+    async def judged(admin, topics):
+        for topic in topics:
+            if all(policy.allows(*each) for each in topic.topic_configs.items()):
+                policy.taken[topic.name.partition(".")[2]] = set(topic.topic_configs)
+            else:
+                topic.topic_configs["not.allowed"] = "1"
+        return await create_topics(admin, topics)
+
+    monkeypatch.setattr(AIOKafkaAdminClient, "create_topics", judged)
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("allows", "kept"),
+    [
+        (confluent_cloud, {"min.insync.replicas", "segment.bytes", "segment.ms", "delete.retention.ms"}),
+        (lambda key, _: key != "segment.ms", {"min.insync.replicas"}),
+        (msk_serverless, set()),
+    ],
+)
+async def test_a_managed_service_gets_as_much_tuning_as_it_takes(settings, policy, caplog, allows, kept):
+    policy.allows = allows
+    await ensure_topics(settings.kafka, topic_specs(settings))
+    assert policy.taken["checkpoints.node"] == {"cleanup.policy", *kept}
+    assert policy.taken["samples"] == {"cleanup.policy", "retention.ms", *kept & {"min.insync.replicas"}}
+    assert ("took topics only without" in caplog.text) == (allows is not confluent_cloud)
+    settings.kafka.create_topics = False
+    await ensure_topics(settings.kafka, topic_specs(settings))
+
+
+async def test_compaction_is_never_given_up(settings, policy):
+    policy.allows = lambda _, value: value != "compact"
+    with pytest.raises(FallowError, match=r"refused to create .*\.ledger: Unknown topic config"):
+        await ensure_topics(settings.kafka, topic_specs(settings))
+
+
+@pytest.mark.parametrize(
+    ("brokers", "allows"),
+    [("pkc.example:9092", confluent_cloud), ("boot.c1.kafka-serverless.example:9098", msk_serverless)],
+)
+def test_the_printed_topics_suit_a_managed_service(brokers, allows):
+    printed = json.loads(fallow("topics", "--kafka", brokers, "--output", "json").stdout)
+    assert printed and all(allows(*each) for topic in printed for each in topic["config"].items())
 
 
 async def test_more_replicas_than_brokers_is_kafkas_own_error(settings):
