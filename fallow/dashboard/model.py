@@ -21,8 +21,9 @@ from fallow.dashboard.queries.jobs import shape_rows
 from fallow.dashboard.queries.ledger_reader import STILL_READING, LedgerReader
 from fallow.dashboard.queries.overview import overview
 from fallow.dashboard.queries.ranges import within_pod_history
+from fallow.dashboard.queries.search import matching, of_entry, of_node, of_workload
 from fallow.dashboard.queries.snapshot import MinuteSnapshot, draw
-from fallow.dashboard.queries.tables import in_order, matching, page_of
+from fallow.dashboard.queries.tables import in_order, page_of
 from fallow.dashboard.queries.topology import topology
 from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery
 from fallow.dashboard.responses.common import Freshness, Page, Range
@@ -127,23 +128,22 @@ class Model:
         return overview(self._picture, self._view, query.range, await self.freshness())
 
     async def nodes(self, query: NodesQuery) -> Nodes:
-        rows = [site.row for site in self._picture.sites if query.status in (None, site.row.status)]
-        rows = in_order(matching(rows, query.search, "name", "gpu_model"), query.sort, query.order)
-        return Nodes(await self.freshness(), page_of(rows, query))
+        sites = matching(self._picture.sites, query.search, of_node)
+        rows = [site.row for site in sites if query.status in (None, site.row.status)]
+        return Nodes(await self.freshness(), page_of(in_order(rows, query.sort, query.order), query))
 
     async def workloads(self, query: WorkloadsQuery) -> Workloads:
         """For the overview with `holding`, and for the control panel without."""
         rows = [
             row
-            for row, *_ in self._picture.groups.values()
+            for row, *_ in matching(list(self._picture.groups.values()), query.search, of_workload)
             if query.namespace in ("", row.namespace)
             and query.team in ("", row.team)
             and query.framework in ("", row.framework)
             and query.status in (None, row.status)
             and (row.pods or not query.holding)
         ]
-        found = matching(rows, query.search, "name", "kind", "namespace", "team")
-        return Workloads(await self.freshness(), page_of(in_order(found, query.sort, query.order), query))
+        return Workloads(await self.freshness(), page_of(in_order(rows, query.sort, query.order), query))
 
     async def frameworks(self, query: FrameworksQuery) -> Frameworks:
         rows = framework_rows(self._picture, self._view, query.range)
@@ -152,7 +152,7 @@ class Model:
     async def pods(self, query: PodsQuery) -> Pods:
         holders = [
             holder
-            for row, own, _ in self._picture.groups.values()
+            for row, own, *_ in self._picture.groups.values()
             if query.framework in ("", row.framework)
             and query.namespace in ("", row.namespace)
             and query.kind in ("", row.kind)
@@ -178,7 +178,7 @@ class Model:
         )
 
     async def advice(self, query: AdviceQuery) -> AdviceOverview:
-        return advice_overview(self._view.advice, query, await self.freshness())
+        return advice_overview(self._view.advice, self._picture.groups, query, await self.freshness())
 
     def item(self, item_id: str) -> ItemState | None:
         return self._view.advice.state_of(item_id)
@@ -221,8 +221,8 @@ class Model:
 
     async def actions(self, query: ActionsQuery) -> Actions:
         log, start_ms = self._view.log, self._start_ms(query.range)
-        entries = [entry for entry in log.after(start_ms) if query.type in (None, entry.type)]
-        page = page_of(matching(entries, query.search, "namespace", "name", "team", "by", "summary"), query)
+        found = matching(log.after(start_ms), query.search, of_entry)
+        page = page_of([entry for entry in found if query.type in (None, entry.type)], query)
         rows = [convert(asdict(each) | {"time": format_time(each.time_ms)}, ActionRow) for each in page.rows]
         return Actions(
             freshness=self._freshness("objects"),

@@ -1,13 +1,15 @@
 """The advice page."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import get_args
 
 from msgspec.structs import replace
 
 from common.times import HOUR_MS, format_time, parse_time
-from fallow.dashboard.queries.tables import in_cards, matching, page_of
+from fallow.dashboard.queries.search import matching, of_item
+from fallow.dashboard.queries.tables import in_cards, page_of
+from fallow.dashboard.queries.workloads import Group
 from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery, DismissedRow, Worth
 from fallow.dashboard.responses.common import Freshness
 from fallow.report.advice import in_reading_order
@@ -15,19 +17,24 @@ from schemas.events.advice import AdviceKind, Item
 from sinks.view.advice import StandingAdvice
 
 
-def advice_overview(advice: StandingAdvice, query: AdviceQuery, freshness: Freshness) -> AdviceOverview:
+def advice_overview(
+    advice: StandingAdvice, groups: Mapping[str, Group], query: AdviceQuery, freshness: Freshness
+) -> AdviceOverview:
     ranking, review = advice.ranking(), advice.review
     items = [
         each
-        for each in in_reading_order(ranking.open)
+        for each in matching(in_reading_order(ranking.open), query.search, lambda it: of_item(it, groups))
         if query.kind in (None, each.kind) and query.risk in (None, each.risk)
     ]
-    dismissed = [DismissedRow(each.item, format_time(each.time_ms), each.note) for each in ranking.dismissed]
+    dismissed = [
+        DismissedRow(each.item, format_time(each.time_ms), each.note)
+        for each in matching(ranking.dismissed, query.search, lambda it: of_item(it.item, groups))
+    ]
     return AdviceOverview(
         freshness=freshness,
         evidence_hours=(parse_time(review.until) - parse_time(review.since)) // HOUR_MS if review else 0,
         worth=_worth(ranking.open),
-        items=page_of(matching(items, query.search, "namespace", "name", "team"), query),
+        items=page_of(items, query),
         dismissed=page_of(dismissed, replace(query, page=query.dismissed_page)),
         review=review,
     )

@@ -7,13 +7,14 @@ from typing import get_args
 from msgspec.structs import replace
 
 from common.times import SECOND_MS
+from fallow.dashboard.queries import search
 from fallow.dashboard.queries.nodes import OTHER, Holder, total_load
 from fallow.dashboard.queries.ranges import steps_of, usage_chart
 from fallow.dashboard.queries.snapshot import MinuteSnapshot
-from fallow.dashboard.queries.tables import Paged, in_cards, page_of
+from fallow.dashboard.queries.tables import in_cards, page_of
 from fallow.dashboard.queries.workloads import Group, busiest
 from fallow.dashboard.responses.common import Page, Range, UsageChart
-from fallow.dashboard.responses.control import FrameworkRow, PodRow, RuleInUse
+from fallow.dashboard.responses.control import FrameworkRow, PodRow, PodsQuery, RuleInUse, WorkloadQuery
 from schemas.settings.policies import Framework
 from sinks.view.view import ReadModel
 
@@ -31,9 +32,9 @@ def framework_rows(picture: MinuteSnapshot, view: ReadModel, range_: Range) -> l
 
 
 def pod_page(
-    holders: Sequence[Holder], query: Paged, picture: MinuteSnapshot, view: ReadModel
+    holders: Sequence[Holder], query: PodsQuery | WorkloadQuery, picture: MinuteSnapshot, view: ReadModel
 ) -> Page[PodRow]:
-    page = page_of([holder.row for holder in holders], query)
+    page = page_of([each.row for each in search.matching(holders, query.search, search.of_pod)], query)
     return replace(page, rows=[with_last_hour(row, picture, view) for row in page.rows])
 
 

@@ -12,13 +12,14 @@ from fallow.dashboard.responses.overview import NodeRow, NodeStatus
 from schemas.events.ledger import State
 from schemas.records.objects import BoundPod, NodeInfo
 from schemas.records.ownership import Owner, Ownership
-from schemas.records.scheduling import UNREADY_TAINTS, is_gpu
+from schemas.records.scheduling import CORDON_TAINTS, UNREADY_TAINTS, Taint, is_gpu
 from schemas.records.usage import Consumption, Load, NodeUsage, PodUsage
 from streams.folds.fleet.fold import FleetFold
 from streams.rules.remarks import remarks_on
 
 OTHER = "other"  # the framework of what has none
 _BUSIEST_FIRST: tuple[State, ...] = ("busy", "unmeasured", "idle", "standby")
+_TOLD_AS_CONDITION = frozenset(CORDON_TAINTS + UNREADY_TAINTS)
 
 Consumptions = Mapping[tuple[str, str], Consumption]
 
@@ -84,6 +85,11 @@ def total_load(loads: Iterable[Load]) -> Load:
     return total
 
 
+def taint_in_words(taint: Taint) -> str:
+    """As kubectl writes it."""
+    return f"{taint.key}{'=' * bool(taint.value)}{taint.value}:{taint.effect}"
+
+
 def _unmeasured(host: NodeInfo, pods: list[BoundPod]) -> NodeUsage:
     """For a node of which the usage topic has nothing."""
     held = tuple(_unmeasured_pod(host, pod) for pod in pods)
@@ -115,6 +121,8 @@ def _row(host: NodeInfo, usage: NodeUsage, used: Consumption | None) -> NodeRow:
         memory_percent=percent(used.memory_bytes, memory_bytes) if used else None,
         layer=host.layer or None,
         remarks=remarks_on(host),
+        unavailable_cards=in_cards(usage.unavailable),
+        taints=[taint_in_words(each) for each in host.taints if each.key not in _TOLD_AS_CONDITION],
     )
 
 

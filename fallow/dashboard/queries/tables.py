@@ -1,4 +1,4 @@
-"""Searching, sorting and paging."""
+"""Sorting and paging."""
 
 from collections.abc import Iterable, Sequence
 from math import ceil
@@ -31,13 +31,6 @@ def in_order(rows: Iterable[Row], field: str, order: Order) -> list[Row]:
     for row in rows:
         (unknown if value_of(row) is None else known).append(row)
     return sorted(known, key=value_of, reverse=order == "desc") + unknown
-
-
-def matching(rows: Sequence[Row], search: str, *fields: str) -> Sequence[Row]:
-    if not (wanted := search.strip().lower()):
-        return rows
-    texts_of = attrgetter(*fields)
-    return [row for row in rows if wanted in "\n".join(filter(None, texts_of(row))).lower()]
 
 
 def percent(part: float, whole: float) -> float | None:

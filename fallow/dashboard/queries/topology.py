@@ -6,6 +6,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from fallow.dashboard.queries.nodes import Site, by_state
+from fallow.dashboard.queries.search import matching, of_node
 from fallow.dashboard.queries.snapshot import MinuteSnapshot
 from fallow.dashboard.queries.tables import page_of
 from fallow.dashboard.responses.common import Freshness
@@ -16,16 +17,15 @@ _CRUMB = 0.0001  # of a card: what rounding leaves over
 
 
 def topology(picture: MinuteSnapshot, query: TopologyQuery, freshness: Freshness) -> Topology:
-    levels, wanted = picture.levels, query.search.strip().lower()
+    levels = picture.levels
     domains: dict[tuple[str, ...], list[Site]] = defaultdict(list)
     for site in (site for site in picture.sites if site.row.cards):
         domains[tuple(site.host.labels.get(level, "") for level in levels)].append(site)
+    placed = [(path, site) for path in sorted(domains, key=_order) for site in domains[path]]
     found = [
         (path, site)
-        for path, sites in sorted(domains.items(), key=lambda each: _order(each[0]))
-        for site in sites
+        for path, site in matching(placed, query.search, lambda each: (_name(each[0]), *of_node(each[1])))
         if query.state is None or site.cards.get(query.state, 0) > _CRUMB
-        if wanted in "\n".join([site.row.name, site.row.gpu_model or "", _name(path)]).lower()
     ]
     page = page_of(found, query)
     shown: dict[tuple[str, ...], Domain] = {}

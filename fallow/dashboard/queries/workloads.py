@@ -31,6 +31,7 @@ class Group(NamedTuple):
     row: WorkloadRow
     holders: list[Holder]  # by name
     rules: list[Rule]  # one for each pod that has any
+    pending: list[PendingPod]
 
 
 @dataclass
@@ -60,7 +61,8 @@ def groups_of(
         if unit and unit.snooze and unit.snooze.until_ms > until_ms:
             snooze = max(unit.snooze, snooze or unit.snooze)
         rules = [member.rule for member in unit.members if member.rule] if unit else []
-        groups[key] = Group(_row(parts, unit, framework, snooze, until_ms), parts.holders, rules)
+        row = _row(parts, unit, framework, snooze, until_ms)
+        groups[key] = Group(row, parts.holders, rules, parts.pending)
     return groups
 
 

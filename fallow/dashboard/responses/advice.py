@@ -9,7 +9,7 @@ from schemas.events.advice import AdviceKind, Item, Review, Risk
 
 
 class AdviceQuery(Struct, frozen=True, kw_only=True):
-    search: Text = ""  # a part of the namespace, name or team, in any letter case
+    search: Text = ""  # for its title or workload, as in `workloads`. It also filters the dismissed.
     kind: AdviceKind | None = None
     risk: Risk | None = None
     page: PageNumber = 1

@@ -31,6 +31,7 @@ class PodsQuery(Struct, frozen=True, kw_only=True):
     kind: Text = ""
     name: Text = ""
     node: Text = ""
+    search: Text = ""  # for its namespace/name, workload, node, team or owner
     page: PageNumber = 1
     page_size: PageSize = 25
 
@@ -40,6 +41,7 @@ class WorkloadQuery(Struct, frozen=True, kw_only=True):
     kind: Text
     name: Text
     range: Range = "24h"  # pods' history is kept for a day, so a longer range gives that
+    search: Text = ""  # among its pods
     page: PageNumber = 1  # of its pods
     page_size: PageSize = 25
 

@@ -29,6 +29,7 @@ NodeSort = Literal[
     "cards",
     "allocated_cards",
     "free_cards",
+    "unavailable_cards",
     "gpu_pods",
     "gpu_percent",
     "gpu_memory_percent",
@@ -63,7 +64,7 @@ class OverviewQuery(Struct, frozen=True, kw_only=True):
 
 
 class NodesQuery(Struct, frozen=True, kw_only=True):
-    search: Text = ""  # a part of the name or the model, in any letter case
+    search: Text = ""  # for its name, model or taints, or a pod on it
     status: NodeStatus | None = None
     sort: NodeSort = "cards"
     order: Order = "desc"  # unknown values come last either way
@@ -72,7 +73,7 @@ class NodesQuery(Struct, frozen=True, kw_only=True):
 
 
 class WorkloadsQuery(Struct, frozen=True, kw_only=True):
-    search: Text = ""  # a part of the name, kind, namespace or team, in any letter case
+    search: Text = ""  # for its namespace/name, kind, team, rule or owner, or one of its pods or nodes
     namespace: Text = ""
     team: Text = ""
     framework: Text = ""
@@ -150,6 +151,7 @@ class GpuModel(Struct):
     allocated_cards: float
     free_cards: float
     unavailable_cards: float
+    stranded_cards: float  # among the free ones
     free_nodes: list[FreeNodes]  # from 1 free card up; only counts that occur now or in the range
 
 
@@ -184,6 +186,8 @@ class NodeRow(Struct):
     memory_percent: float | None
     layer: str | None  # the sharing layer that hands out its cards
     remarks: list[Remark]
+    unavailable_cards: float
+    taints: list[str]  # that keep pods off, but for those that `condition` stands for
 
 
 class Reclaimed(Struct):

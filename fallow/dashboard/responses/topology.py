@@ -13,7 +13,7 @@ from schemas.records.objects import Outcome
 
 
 class TopologyQuery(Struct, frozen=True, kw_only=True):
-    search: Text = ""  # a part of a node's name, model or domain, in any letter case
+    search: Text = ""  # for a node's name, model, taints or domain, or a pod on it
     state: State | None = None  # only nodes with some of a card in this state
     page: PageNumber = 1
     page_size: PageSize = 128  # nodes
