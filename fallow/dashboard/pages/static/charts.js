@@ -1,6 +1,6 @@
 // Draws each element's `data-chart`, a Chart of charts.py, with plotly.js.
 
-// Okabe and Ito's colours. Series also differ by dash or pattern.
+// Okabe and Ito's colours, in the order of `Colour` there. Series also differ by dash or pattern.
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8a939c"];
 const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
 const PATTERNS = ["", "/", ".", "\\", "-", "x", "|", "+"];
@@ -12,7 +12,10 @@ let loading;
 
 export async function drawCharts() {
   const elements = document.querySelectorAll("[data-chart]");
-  if (elements.length) await (loading ??= loadPlotly());
+  if (!elements.length && !drawn.size) return;
+  const isLoaded = await (loading ??= loadPlotly());
+  for (const element of elements) element.classList.toggle("undrawn", !isLoaded);
+  if (!isLoaded) return;
   // plotly listens on the window for each chart, which would keep a removed one in memory.
   for (const element of drawn) if (!element.isConnected && drawn.delete(element)) Plotly.purge(element);
   for (const element of elements) if (element.isConnected) draw(element);
@@ -21,11 +24,11 @@ export async function drawCharts() {
 function loadPlotly() {
   const script = Object.assign(document.createElement("script"), { src: document.body.dataset.plotly });
   document.head.append(script);
-  return new Promise((resolve, reject) => {
-    script.onload = resolve;
+  return new Promise((resolve) => {
+    script.onload = () => resolve(true);
     script.onerror = () => {
       loading = null; // the next refresh tries again
-      reject(new Error("plotly.js did not load"));
+      resolve(false);
     };
   });
 }
@@ -33,13 +36,13 @@ function loadPlotly() {
 function draw(element) {
   const chart = JSON.parse(element.dataset.chart);
   const style = getComputedStyle(element);
-  const traces = chart.series.map(([name, values], index) => ({
+  const traces = chart.series.map(([name, values, colour]) => ({
     name: plain(name),
     x: chart.times,
     y: values,
     visible: values.some((value) => value !== null),
     hovertemplate: `%{y:${chart.number_format}}${plain(chart.unit)}`,
-    ...{ lines, bars, areas }[chart.kind]({ values, index, chart, style }),
+    ...{ lines, bars, areas }[chart.kind]({ values, colour, chart, style }),
   }));
   drawn.add(element);
   Plotly.react(element, traces, layout(chart, style), CONFIG);
@@ -48,29 +51,29 @@ function draw(element) {
 // plotly reads tags, entities and %{templates} in labels. It decodes numeric entities after all of those.
 const plain = (text) => text.replace(/[<>&%$]/g, (char) => `&#${char.codePointAt(0)};`);
 
-function pattern(index, style) {
-  const [bgcolor, fgcolor] = [COLOURS[index], style.backgroundColor];
-  return { shape: PATTERNS[index], bgcolor, fgcolor, fgopacity: 0.5, size: 6, solidity: 0.15 };
+function pattern(colour, style) {
+  const [bgcolor, fgcolor] = [COLOURS[colour], style.backgroundColor];
+  return { shape: PATTERNS[colour], bgcolor, fgcolor, fgopacity: 0.5, size: 6, solidity: 0.15 };
 }
 
-function bars({ index, chart, style }) {
-  const marker = { color: COLOURS[index], pattern: pattern(index, style), line: { width: 0 } };
+function bars({ colour, chart, style }) {
+  const marker = { color: COLOURS[colour], pattern: pattern(colour, style), line: { width: 0 } };
   return { type: "bar", width: 800 * chart.step_seconds, marker };
 }
 
-function areas({ index, style }) {
-  const line = { color: COLOURS[index], width: 0, shape: "hv" };
-  return { mode: "lines", stackgroup: "all", line, fillcolor: line.color, fillpattern: pattern(index, style) };
+function areas({ colour, style }) {
+  const line = { color: COLOURS[colour], width: 0, shape: "hv" };
+  return { mode: "lines", stackgroup: "all", line, fillcolor: line.color, fillpattern: pattern(colour, style) };
 }
 
-function lines({ values, index }) {
+function lines({ values, colour }) {
   // A value between two gaps has no line to lie on, so it gets a dot.
   const size = values.map((_, at) => (values[at - 1] == null && values[at + 1] == null ? 5 : 0));
   const hasDots = size.some((each, at) => each && values[at] !== null);
   return {
     mode: hasDots ? "lines+markers" : "lines",
     marker: { size, opacity: 1, line: { width: 0 } },
-    line: { color: COLOURS[index], width: 2, dash: DASHES[index % DASHES.length] },
+    line: { color: COLOURS[colour], width: 2, dash: DASHES[colour % DASHES.length] },
     cliponaxis: false,
   };
 }

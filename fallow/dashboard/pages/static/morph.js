@@ -1,4 +1,5 @@
 // Brings a part of the page up to date in place. Elements that stay keep their scroll position.
+// One with `data-keep` is a script's to fill.
 
 export function morph(old, fresh) {
   if (old.isEqualNode(fresh)) return;
@@ -9,7 +10,7 @@ export function morph(old, fresh) {
   } else if (old.dataset.chart && fresh.dataset.chart) {
     old.ariaLabel = fresh.ariaLabel;
     old.dataset.chart = fresh.dataset.chart; // the rest of it is plotly's
-  } else {
+  } else if (!old.hasAttribute("data-keep")) {
     copyAttributes(old, fresh);
     const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
     freshes.forEach((child, index) => (olds[index] ? morph(olds[index], child) : old.append(child)));

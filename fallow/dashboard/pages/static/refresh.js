@@ -1,7 +1,9 @@
 // Loads the page again in place: on a timer, at a button, and for links and forms that stay on it.
 
 import { drawCharts } from "./charts.js";
+import { whyRefused, whyUnanswered } from "./failures.js";
 import { morph } from "./morph.js";
+import { labelCells } from "./tables.js";
 
 const PATIENCE_MS = 20_000;
 const OLD_AFTER_MS = 120_000; // past the time of the next refresh
@@ -22,8 +24,9 @@ export async function refresh() {
   if (mine.signal.aborted) return; // a later one has taken over
   byId("main").ariaBusy = null;
   if (problem && byId("unreachable")) {
-    byId("unreachable").querySelector("strong").textContent = problem;
+    byId("unreachable").querySelector("span").textContent = problem;
     byId("unreachable").hidden = false;
+    byId("old").hidden = true;
   }
   schedule();
 }
@@ -34,12 +37,13 @@ async function load(signal) {
   try {
     response = await fetch(location.href, { signal, redirect: "manual" });
     text = await response.text();
-  } catch {
-    return "Fallow cannot be reached.";
+  } catch (error) {
+    return whyUnanswered(error);
   }
   if (response.type === "opaqueredirect") return location.reload(); // to sign in again, here or at a proxy
   const fresh = new DOMParser().parseFromString(text, "text/html").getElementById("page");
-  if (!fresh || response.status >= 500) return `Fallow answered with error ${response.status}.`;
+  if (!fresh || response.status >= 500) return whyRefused(response, text);
+  labelCells(fresh);
   keepingFocus(() => morph(byId("page"), fresh));
   loadedAt = Date.now();
   showInterval();
@@ -79,7 +83,7 @@ export function keepFresh() {
   schedule();
 
   document.addEventListener("click", (event) => {
-    if (event.target.closest("#refresh")) refresh();
+    if (event.target.closest("#refresh, #retry")) refresh();
     const link = event.target.closest("#page a:not([href^='#'])");
     if (link?.pathname !== location.pathname || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
@@ -92,12 +96,16 @@ export function keepFresh() {
     }
     if (target.matches(".filter select")) target.form.requestSubmit();
   });
+  document.addEventListener("input", ({ target }) => {
+    const isFiltering = new URL(location.href).searchParams.has(target.name);
+    if (target.matches(".filter [type=search]") && !target.value.trim() && isFiltering) target.form.requestSubmit();
+  });
   document.addEventListener("submit", (event) => {
     if (!event.target.matches(".filter")) return;
     event.preventDefault();
     const url = new URL(location.pathname + location.search, location.href);
     for (const [name, value] of new FormData(event.target)) {
-      if (value) url.searchParams.set(name, value);
+      if (value.trim()) url.searchParams.set(name, value);
       else url.searchParams.delete(name);
     }
     go(url);

@@ -61,7 +61,7 @@ async def test_the_overview(tab):
         "Allocation rate": 45.5,
     }
     assert last(await tab.series("#gpu-memory")) == {"All cards": 23.3, "Running tasks": 35}
-    assert last(await tab.series("#free-nodes")) == {"1 card free": 2, "2 cards free": 1}
+    assert last(await tab.series("#free-nodes")) == {"1 card": 2, "2 cards": 1}
     assert await tab.rows("#models") == [
         "A10G | 9 | 5 | 4 | 2 | 1",
         "H100 | 2 | 0 | 0 | 0 | 0",
@@ -121,7 +121,7 @@ async def test_the_control_panel_leads_down_to_a_pod(tab):
     await expect(tab.page.locator("main button")).to_have_count(0)  # this is a viewer
 
     await tab.follow("training", "#frameworks")
-    assert last(await tab.series("#usage")) == {"GPU": 80, "GPU memory": 50}
+    assert last(await tab.series("#usage")) == {"training": 80, "GPU memory": 50}
     assert await tab.texts("#workloads td:first-child") == ["vision/trainer"]
 
     await tab.follow("vision/trainer")
