@@ -54,6 +54,7 @@ from fallow.dashboard.responses.topology import (
     Waiting,
     WaitingQuery,
 )
+from schemas.events.advice import Item
 from schemas.records.ownership import Owner, workload_key
 from schemas.settings.config import Settings
 from sinks.advice_items import ItemState
@@ -85,6 +86,10 @@ class Model:
         self._attention = Attention(may_rest=may_rest)
         self._awake = asyncio.Event()
         self._awake.set()
+
+    @property
+    def snapshot(self) -> MinuteSnapshot:
+        return self._picture
 
     async def run(self) -> None:
         """Follows the topics and the ledger for ever. The present comes first, and the history meanwhile."""
@@ -174,11 +179,14 @@ class Model:
             workload=group.row,
             chart=chart_of(group.holders, range_, picture, self._view),
             pods=pod_page(group.holders, query, picture, self._view),
-            advice=item_of(self._view.advice, key),
+            advice=self.advice_on(key),
         )
 
     async def advice(self, query: AdviceQuery) -> AdviceOverview:
         return advice_overview(self._view.advice, self._picture.groups, query, await self.freshness())
+
+    def advice_on(self, workload: str) -> Item | None:
+        return item_of(self._view.advice, workload)
 
     def item(self, item_id: str) -> ItemState | None:
         return self._view.advice.state_of(item_id)

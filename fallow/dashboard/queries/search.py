@@ -51,11 +51,10 @@ def of_pod(holder: Holder) -> Names:
 
 def of_workload(group: Group) -> Iterator[str | None]:
     row = group.row
-    yield from (*_of_owner(row.namespace, row.kind, row.name), row.team, row.framework, row.rule)
+    yield from (*_of_owner(row.namespace, row.kind, row.name), row.team, row.person, row.framework, row.rule)
     yield from (pod.key for pod in group.pending)
     for holder in group.holders:
-        pod = holder.bound_pod
-        yield from (pod.key, pod.node, pod.ownership.person if pod.ownership else None)
+        yield from (holder.bound_pod.key, holder.row.node)
 
 
 def of_node(site: Site) -> Iterator[str | None]:

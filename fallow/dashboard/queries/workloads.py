@@ -114,6 +114,7 @@ def _row(
         kind=parts.owner.kind,
         name=parts.owner.name,
         team=next(filter(None, teams), None),
+        person=next(filter(None, (pod.ownership.person for pod in bound_pods if pod.ownership)), None),
         framework=framework,
         status=busiest(states) or ("pending" if parts.pending else "reclaimed"),
         started=None if started_ms is None else format_time(started_ms),

@@ -206,6 +206,7 @@ class WorkloadRow(Struct):
     kind: str
     name: str
     team: str | None
+    person: str | None  # its owner, as chat knows them
     framework: str  # notebook, serving, training or other
     status: WorkloadStatus
     started: Timestamp | None  # when the first of its present pods was bound
