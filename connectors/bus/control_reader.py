@@ -60,7 +60,7 @@ def relayed(record: ControlRecord, now_ms: int) -> Relayed | Reported | None:
     """None if the fold has no use for the record, or no longer has."""
     match record:
         case Snoozed():
-            until_ms = record.until_ms
+            until_ms = record.kept_until_ms
         case ReclaimNow():
             until_ms = min(record.sent_ms, now_ms) + REQUEST_LASTS_MS
         case Declined():

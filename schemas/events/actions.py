@@ -8,6 +8,7 @@ from common.amounts import Amount
 from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
 from schemas.records.ownership import Owner
+from schemas.records.protections import Protections
 from schemas.settings.policies import Rule
 
 Step = Literal["notify", "share", "reclaim"]
@@ -72,6 +73,7 @@ class Action(Struct, kw_only=True):
     by: str | None = None  # who asked for it, or undid it
     will_retry: bool = False  # a refusal that may clear while the spell lasts
     selected: bool = False  # the reaper is switched on for its namespace by labels, and not by name
+    protections: Protections = Protections()  # its snoozes, and the caps on those and on an exemption
 
 
 class ActionWarned(CloudEvent, tag="fallow.action.warned"):

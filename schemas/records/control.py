@@ -4,19 +4,22 @@ Many processes write it, one record to a message. The Kubernetes connector relay
 needs into the objects topic, so that the fold meets each at a fixed minute.
 """
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from common.bus import Message
-from common.times import Instant
-from schemas.records.ownership import Owner, Snooze, workload_key
+from common.times import LATEST_MS, Instant
+from schemas.records.ownership import Owner, workload_key
+from schemas.records.protections import REPLACES_FOR_MS, Snooze
 from schemas.settings.policies import Tuning
 from schemas.topics import Topics
 
 MOST_REASON_CHARS = 500
+BY_THE_REAPER = "the reaper"
+_BACK_OFF = "/back-off"
 
 
 class Control(Struct, kw_only=True, tag_field="type", tag=str.lower):
@@ -35,17 +38,38 @@ class AboutWorkload(Control, kw_only=True):
 
 
 class Snoozed(AboutWorkload, kw_only=True):
+    """Of several, the one that ends last counts, unless one that was sent later replaces it."""
+
     until_ms: Instant
     reason: str = ""
+    replaces: bool = False  # the earlier ones. With an `until_ms` of `sent_ms`, it lifts them.
 
     @property
     def snooze(self) -> Snooze:
-        return Snooze(self.until_ms, self.reason)
+        if self.by == BY_THE_REAPER:
+            return Snooze(self.until_ms, self.reason, is_back_off=True)
+        return Snooze(self.until_ms, self.reason, self.sent_ms, self.replaces)
 
-    def keep_in(self, snoozes: MutableMapping[str, "Snoozed"]) -> None:
-        """By its workload's key, unless a later one is there."""
-        key = workload_key(self.namespace, self.owner)
-        snoozes[key] = max(snoozes.get(key, self), self, key=lambda each: each.snooze)
+    @property
+    def kept_until_ms(self) -> int:
+        """What it has replaced may be an annotation, which stays."""
+        return max(self.until_ms, min(self.sent_ms + REPLACES_FOR_MS, LATEST_MS - 1) if self.replaces else 0)
+
+    def keep_in(self, snoozes: MutableMapping[str, "Snoozed"]) -> "Snoozed":
+        """Returns the one that counts now. A back-off is kept apart, since nobody may lift it."""
+        new = self.snooze
+        key = workload_key(self.namespace, self.owner) + _BACK_OFF * new.is_back_off
+        if kept := snoozes.get(key):
+            old = kept.snooze
+            if kept.id == self.id or old.ends(new) or (old >= new and not new.ends(old)):
+                return kept
+        snoozes[key] = self
+        return self
+
+
+def snoozes_of(key: str, snoozes: Mapping[str, Snoozed]) -> list[Snooze]:
+    """A workload's, of those that `keep_in` has kept."""
+    return [snoozes[each].snooze for each in (key, key + _BACK_OFF) if each in snoozes]
 
 
 class ReclaimNow(AboutWorkload, kw_only=True):
@@ -123,6 +147,17 @@ class Kept(Control, kw_only=True):
     edit: Edited
 
 
+class SignedIn(Control, kw_only=True):
+    """A browser has traded a token for a cookie of the dashboard."""
+
+    session: Annotated[str, Meta(max_length=64)]  # a hash of the cookie
+    until_ms: Instant
+
+
+class SignedOut(SignedIn, kw_only=True):
+    """That cookie is void before its `until_ms`."""
+
+
 ControlRecord = (
     Snoozed
     | ReclaimNow
@@ -135,4 +170,6 @@ ControlRecord = (
     | Paused
     | Edited
     | Kept
+    | SignedIn
+    | SignedOut
 )

@@ -16,6 +16,7 @@ from schemas.records.lifecycle import CardPrice, Change, Count, Pool, Positive, 
 from schemas.records.node_groups import NodeGroup, Pin, Removal
 from schemas.records.ownership import Owner, Ownership
 from schemas.records.prices import Price
+from schemas.records.protections import Caps
 from schemas.records.scheduling import (
     FabricTest,
     Needs,
@@ -335,6 +336,7 @@ class FleetRules(Change, kw_only=True):
     selected: tuple[str, ...] = ()  # the further namespaces where it is switched on, by their labels
     advice_period_ms: Count | None = 7 * DAY_MS  # None in a replay, whose advice is of all of it, at its end
     owner_kinds: tuple[OwnerKind, ...] = ()  # of the config
+    caps: Caps = Caps()
 
 
 class Fabric(Change, kw_only=True):

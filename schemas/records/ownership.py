@@ -5,8 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from common.times import Instant
+from schemas.records.protections import Snooze
 
 SNOOZE_UNTIL, SNOOZE_REASON = "fallow/snooze-until", "fallow/snooze-reason"
+# From `fallow snooze`: when it set which end, as SET/UNTIL. An end that is then edited by hand has no date.
+SNOOZE_SET = "fallow/snooze-set"
 EXEMPT, EXEMPT_UNTIL = "fallow/exempt", "fallow/exempt-until"
 PERSON, FRAMEWORK = "fallow/owner", "fallow/framework"
 LAST_ACTIVITY = "notebooks.kubeflow.org/last-activity"
@@ -19,13 +22,6 @@ class Owner(Struct, frozen=True):
     name: str
     api_version: str = ""  # empty, like `uid`, where it is known only by name
     uid: str = ""
-
-
-class Snooze(Struct, frozen=True, order=True):
-    """Of two, the later counts."""
-
-    until_ms: Instant
-    reason: str = ""
 
 
 class Bar(Struct, frozen=True, omit_defaults=True):
@@ -52,7 +48,7 @@ class Ownership(Struct, frozen=True, omit_defaults=True):
     owner: Owner
     framework: str = ""
     person: str = ""  # from `fallow/owner`, JupyterHub's user, or Kubeflow's
-    snooze: Snooze | None = None
+    snooze: Snooze | None = None  # the longest that was written by hand
     empty_dirs: tuple[str, ...] = ()  # and ephemeral volumes, by name, that may hold somebody's data
     gitops: str = ""  # Argo CD or Flux, if it manages the owner
     system: bool = False  # in a system namespace, or of a system priority
@@ -60,6 +56,11 @@ class Ownership(Struct, frozen=True, omit_defaults=True):
     bars: tuple[Bar, ...] = ()
     allowances: tuple[Allowance, ...] = ()
     active_ms: Instant = 0  # when Kubeflow last saw the notebook in use, rounded up
+    dated_snooze: Snooze | None = None  # the last that `fallow snooze` has set
+
+    @property
+    def snoozes(self) -> list[Snooze]:
+        return [each for each in (self.snooze, self.dated_snooze) if each]
 
 
 def workload_key(namespace: str, owner: Owner) -> str:

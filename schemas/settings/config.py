@@ -9,6 +9,7 @@ from common.times import DAY_MS, MINUTE_MS, SECOND_MS, Duration
 from schemas.records.lifecycle import Rules
 from schemas.records.objects import FleetRules
 from schemas.records.prices import Currency, PriceRule
+from schemas.records.protections import Caps, Protection
 from schemas.records.quantities import Quantities, to_resources
 from schemas.records.scheduling import (
     GPU,
@@ -239,6 +240,12 @@ class Settings(Section):
     """Monthly [budgets](budgets.md)."""
     policies: list[Policy] = field(default_factory=list)
     """[Reclaim rules](reclaim.md#a-rule)."""
+    max_snooze: Duration | None = None
+    """The [cap](reclaim.md#caps) on how long snoozes keep a workload that stays idle; `1m` to `365d`."""
+    max_exemption: Duration | None = None
+    """The same for exemptions."""
+    uncapped_namespaces: list[str] = field(default_factory=list)
+    """Where neither cap holds, with wildcards."""
     shared_pool: SharedPool | None = None
     system_namespaces: list[str] = field(
         default_factory=lambda: ["kube-*", "*-system", "gpu-operator", "karpenter", "nvidia-*", "openshift-*"]
@@ -275,6 +282,9 @@ class Settings(Section):
         self._check_whole_minutes("window", "1d")
         self._check_range("advice_period", "1d", "31d")
         self._check_range("max_sample_gap", "1s", "1h")
+        for key in ("max_snooze", "max_exemption"):
+            if getattr(self, key):
+                self._check_range(key, "1m", "365d")
         percents = self.threshold_percent, *(each.threshold_percent for each in self.policies)
         if any(each and not each / 100 for each in percents):
             raise ValueError("threshold_percent is too small to tell from 0")
@@ -312,6 +322,15 @@ class Settings(Section):
         return [
             each.rule(index, self.threshold_percent, self.window) for index, each in enumerate(self.policies)
         ]
+
+    def caps(self) -> Caps:
+        lengths: dict[Protection, Duration | None] = {
+            "exemption": self.max_exemption,
+            "snooze": self.max_snooze,
+        }
+        return Caps(
+            {kind: each.ms for kind, each in lengths.items() if each}, tuple(self.uncapped_namespaces)
+        )
 
     def kinds(self) -> dict[str, OwnerKind]:
         return {each.kind: each for each in (*BUILT_IN, *self.owner_kinds)}
@@ -359,4 +378,5 @@ class Settings(Section):
             savings_horizon_ms=self.ledger.savings_horizon.ms,
             advice_period_ms=self.advice_period.ms,
             owner_kinds=tuple(self.owner_kinds),
+            caps=self.caps(),
         )

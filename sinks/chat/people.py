@@ -1,11 +1,10 @@
 """Which channel hears of a workload, who its owner is in Slack, and who else may answer for it."""
 
 import logging
-import re
-from fnmatch import fnmatchcase
 
 from common.times import HOUR_MS
-from schemas.settings.chat import ChatSettings, Route
+from schemas.settings.chat import ChatSettings
+from sinks.answering import address_of, entries_for, members_for
 from sinks.chat.clock import Clock
 from sinks.chat.notice import Audience
 from sinks.chat.send_queues import Failure
@@ -14,30 +13,23 @@ from sinks.chat.slack_api import SlackApi
 log = logging.getLogger(__name__)
 
 _KNOWN_FOR_MS = HOUR_MS
-_EMAIL = re.compile(r"[^\s@]+@[^\s@]+")
 _NOBODY = ("users_not_found", "user_not_found", "user_not_visible", "user_disabled", "cannot_dm_bot")
 _NOT_ALLOWED = ("missing_scope", "enterprise_is_restricted")
 
 
 def channel_of(audience: Audience, chat: ChatSettings) -> str | None:
     """For when there is no person to tell."""
-    channels = (audience.channel, *(route.channel for route in _routes(audience, chat)), chat.default_channel)
+    routes = entries_for(audience.team, audience.namespace, chat.teams, chat.namespaces)
+    channels = (audience.channel, *(route.channel for route in routes), chat.default_channel)
     return next(filter(None, channels), None)
 
 
 def members_of(audience: Audience, chat: ChatSettings) -> list[str]:
     """The Slack users and user groups that may press a button, besides the owner."""
-    if not audience.namespace:  # a pool, which no wildcard's members own
-        return chat.admins
-    owning = next((route.members for route in _routes(audience, chat) if route.members), [])
-    return [*owning, *chat.admins]
-
-
-def _routes(audience: Audience, chat: ChatSettings) -> list[Route]:
-    """The team's, then the namespace's by name, then by wildcard."""
-    routes = [chat.teams.get(audience.team or ""), chat.namespaces.get(audience.namespace)]
-    routes += [route for name, route in chat.namespaces.items() if fnmatchcase(audience.namespace, name)]
-    return [route for route in routes if route]
+    teams, namespaces = (
+        {name: route.members for name, route in routes.items()} for routes in (chat.teams, chat.namespaces)
+    )
+    return [*members_for(audience.team, audience.namespace, teams, namespaces), *chat.admins]
 
 
 class People:
@@ -93,6 +85,4 @@ class People:
             raise
 
     def _address(self, person: str) -> str | None:
-        domain = self._chat.email_domain
-        address = f"{person}@{domain}" if domain and "@" not in person else person
-        return address if _EMAIL.fullmatch(address) else None
+        return address_of(person, self._chat.email_domain)

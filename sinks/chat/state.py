@@ -191,7 +191,7 @@ class ChatState:
             if parse_time(budget.as_of) < now_ms - _BUDGET_KEPT_MS:
                 del self.budgets[key]
         for key, snooze in self.snoozes.items():
-            if snooze.until_ms < now_ms:
+            if snooze.kept_until_ms < now_ms:
                 del self.snoozes[key]
         for requests in (self.reclaims, self.restores):
             for key in requests:

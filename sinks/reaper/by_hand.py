@@ -5,14 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from common.errors import FallowError
-from common.times import SECOND_MS, floor_to, format_time
+from common.times import SECOND_MS, Duration, floor_to, format_time
 from common.user import user_name
 from connectors.clock import now_ms
 from connectors.kubernetes.api.access import signed_in_as
 from connectors.kubernetes.api.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
-from connectors.kubernetes.owners.ownership import snooze_of
 from connectors.kubernetes.parsing import parse_object
-from schemas.records.ownership import SNOOZE_REASON, SNOOZE_UNTIL
+from schemas.records.ownership import SNOOZE_REASON, SNOOZE_SET, SNOOZE_UNTIL
 from schemas.settings.config import Settings
 from sinks.reaper.live import LiveNamespace, LiveObject
 from sinks.reaper.patches import FieldPatch
@@ -22,23 +21,29 @@ from sinks.reaper.undo import in_force, pulled_patches, undo
 
 _TARGET = re.compile(r"([a-z0-9-]+)/(?:([A-Za-z0-9]+)/)?([a-z0-9][a-z0-9.-]*)")
 _TRIES = 5
-_NOT_LIFTED = "One that was made in chat, or is on a pod or the namespace, still runs to its end."
+_ELSEWHERE = "That replaces any from chat or the dashboard, but none that is on a pod or the namespace."
 
 
 async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -> str:
     """A length of 0 lifts a snooze, by moving its end to the present."""
-    until = format_time(floor_to(now_ms() + length_ms, SECOND_MS))
     async with _connected(settings, target) as (api, place, kind, name):
+        cap_ms = settings.caps().of(place).get("snooze")
+        if cap_ms and length_ms > cap_ms:
+            raise FallowError(f"--for may be at most {Duration(cap_ms)}, which is the config's max_snooze.")
         tops = await _tops(LiveNamespace(api, settings, place), kind, name)
         top = _only(tops, target)
-        own = snooze_of(parse_object(top.document))
-        if not (length_ms or (own and own.until_ms > now_ms())):
-            raise FallowError(f"nothing to lift: {top} in {place} has no snooze of its own. {_NOT_LIFTED}")
-        annotations = {SNOOZE_UNTIL: until, SNOOZE_REASON: reason or None}
+        set_ms = now_ms()
+        until = format_time(floor_to(set_ms + length_ms, SECOND_MS) if length_ms else set_ms)
+        annotations = {
+            SNOOZE_UNTIL: until,
+            SNOOZE_SET: f"{format_time(set_ms)}/{until}",
+            SNOOZE_REASON: reason or None,
+        }
         await api.patch(top.path, {"metadata": {"uid": top.uid, "annotations": annotations}})
     if length_ms:
-        return f"Snoozed {top} in {place} until {until}."
-    return f"Lifted the snooze that was on {top} in {place}. {_NOT_LIFTED}"
+        capped = f" Earlier snoozes count towards the cap of {Duration(cap_ms)}." if cap_ms else ""
+        return f"Snoozed {top} in {place} until {until}. {_ELSEWHERE}{capped}"
+    return f"Lifted the snooze of {top} in {place}, if it had one. {_ELSEWHERE} A new warning comes first."
 
 
 async def restore(settings: Settings, target: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.times import MINUTE_MS, format_time
+from common.times import MINUTE_MS, SECOND_MS, format_time
 from connectors.kubernetes.api.client import ApiError
 from connectors.kubernetes.kueue.objects import WorkloadObject
 from connectors.kubernetes.kueue.reasons import why_no_release_helps
@@ -16,7 +16,7 @@ from schemas.events.actions import Action, WaitingJob
 from sinks.reaper.gangs import check_gang_waits
 from sinks.reaper.live import PODS, WORKLOADS, LiveNamespace, LiveObject
 from sinks.reaper.refusal import Refusal
-from streams.rules.obstacles import firm_obstacles, lacking_consents
+from streams.rules.obstacles import firm_obstacles, lacking_consents, snoozed, under_caps
 
 
 @dataclass
@@ -73,9 +73,13 @@ def check_ownership(action: Action, workload: LiveWorkload, namespace: LiveNames
     for pod, ownership in zip(workload.pods, pods, strict=True):
         if ownership.system:
             raise Refusal("system", f"{pod.metadata.name} is a system pod", final=True)
-        if ownership.snooze and now_ms < ownership.snooze.until_ms:
-            raise Refusal("snoozed", f"it is snoozed until {format_time(ownership.snooze.until_ms)}")
-    for obstacle in firm_obstacles(pods, action.action, now_ms):
+    protections = action.protections.with_snoozes(snooze for each in pods for snooze in each.snoozes)
+    protections = protections.under(namespace.settings.caps().of(action.namespace))
+    if (snooze := protections.snooze()) and now_ms < snooze.until_ms:
+        raise Refusal("snoozed", snoozed(snooze, protections).words)
+    if snooze and now_ms < snooze.until_ms + action.lead_seconds * SECOND_MS:
+        raise Refusal("snoozed", "its snooze has only just ended, so its owner gets a new warning first")
+    for obstacle in under_caps(firm_obstacles(pods, action.action, now_ms), protections, now_ms):
         reason = "standby" if obstacle.reason == "exempt" else obstacle.reason
         raise Refusal(reason, obstacle.words, final=reason in ("unknown_owner", "not_shareable"))
     for obstacle in lacking_consents(pods, action.action, action.rule.consents, now_ms):

@@ -10,7 +10,7 @@ from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to, format_time
 from common.words import first_few
 from connectors.kubernetes.api.client import REQUEST_ERRORS
 from schemas.events.actions import STILL_TERMINATING, Action
-from schemas.records.control import Restore, Snoozed
+from schemas.records.control import BY_THE_REAPER, Restore, Snoozed, snoozes_of
 from schemas.records.ownership import workload_key
 from schemas.settings.config import Settings
 from sinks.reaper.departures import grace_ends_ms
@@ -54,13 +54,13 @@ class FollowUp:
         """As snoozes, so that the fold warns nobody of a step that the reaper would refuse."""
         for key, (action, time_ms, why) in list(self._memory.setbacks.items()):
             until_ms = ceil_to(time_ms + self._settings.reaper.back_off.ms, SECOND_MS)
-            snooze = self._memory.snoozes.get(key)
-            if until_ms > max(now_ms, snooze.until_ms if snooze else 0):
+            announced = (each for each in snoozes_of(key, self._memory.snoozes) if each.is_back_off)
+            if until_ms > max([now_ms, *(each.until_ms for each in announced)]):
                 await self._publisher.record(
                     Snoozed(
                         id=derive_id("back-off", action.spell, until_ms),
                         sent_ms=now_ms,
-                        by="the reaper",
+                        by=BY_THE_REAPER,
                         namespace=action.namespace,
                         owner=action.owner,
                         until_ms=until_ms,

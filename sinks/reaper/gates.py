@@ -3,12 +3,16 @@
 from collections.abc import Iterable
 
 from common.times import HOUR_MS, SECOND_MS, floor_to, format_time, parse_time
+from schemas.events.actions import Action
+from schemas.records.control import snoozes_of
 from schemas.records.ownership import workload_key
+from schemas.records.protections import Protections
 from schemas.settings.config import Settings
 from sinks.deliveries import DRY_RUN
 from sinks.reaper.quiet_hours import lead_ends_ms
 from sinks.reaper.refusal import Refusal
 from sinks.reaper.state import ReaperState, SpellState
+from streams.rules.obstacles import snoozed
 
 
 def is_current(watermark_ms: int, settings: Settings, now_ms: int) -> bool:
@@ -33,10 +37,17 @@ def check_gates(
     setback = memory.setbacks.get(key)
     if setback and now_ms < (until_ms := setback.time_ms + settings.reaper.back_off.ms):
         raise Refusal("backing_off", f"{setback.why}, so it is left alone until {format_time(until_ms)}")
-    if (snooze := memory.snoozes.get(key)) and now_ms < snooze.until_ms:
-        raise Refusal("snoozed", f"it is snoozed until {format_time(snooze.until_ms)}")
+    protections = _protections(action, memory, settings)
+    if (snooze := protections.snooze()) and now_ms < snooze.until_ms:
+        raise Refusal("snoozed", snoozed(snooze, protections).words)
     if action.trigger != "request":
         _check_warning(spell, memory, settings, now_ms)
+
+
+def _protections(action: Action, memory: ReaperState, settings: Settings) -> Protections:
+    """With the snoozes that the fold has not met yet."""
+    snoozes = snoozes_of(workload_key(action.namespace, action.owner), memory.snoozes)
+    return action.protections.with_snoozes(snoozes).under(settings.caps().of(action.namespace))
 
 
 def check_caps(namespace: str, acted: Iterable[tuple[int, str]], settings: Settings, now_ms: int) -> None:
@@ -60,6 +71,10 @@ def announced_ms(spell: SpellState, delivered_ms: int | None, settings: Settings
 
 def why_lapsed(spell: SpellState, memory: ReaperState, settings: Settings, now_ms: int) -> str | None:
     """Whatever held it up, people take a step that does not come for one that is off."""
+    snooze = _protections(spell.action, memory, settings).snooze()
+    if "snoozed" in spell.refused_ms or (snooze and snooze.until_ms > (spell.warned_ms or spell.planned_ms)):
+        is_request = spell.action.trigger == "request"
+        return "it has been snoozed since" + ", so its owner gets a new warning first" * (not is_request)
     time_ms = announced_ms(spell, memory.delivered_ms.get(spell.action.spell), settings)
     if now_ms <= time_ms + settings.reaper.warning_lasts.ms:
         return None

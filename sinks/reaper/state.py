@@ -153,7 +153,7 @@ class ReaperState:
         self.acted = {k: each for k, each in self.acted.items() if k in self.spells}
         self.undone = {k: each for k, each in self.undone.items() if k in self.spells}
         self.setbacks = {k: each for k, each in self.setbacks.items() if each.time_ms > oldest_ms}
-        self.snoozes = {k: each for k, each in self.snoozes.items() if each.until_ms > now_ms}
+        self.snoozes = {k: each for k, each in self.snoozes.items() if each.kept_until_ms > now_ms - DAY_MS}
         self.applied = [each for each in self.applied if each[0] > now_ms - HOUR_MS]
 
     def _read(self, offset: int, value: bytes) -> None:

@@ -2,8 +2,9 @@
 
 from common.times import parse_time
 from schemas.events.actions import ActionApplied, ActionEvent
-from schemas.records.control import Acted, ControlRecord, Snoozed, Undone
+from schemas.records.control import Acted, ControlRecord, Snoozed, Undone, snoozes_of
 from schemas.records.ownership import workload_key
+from schemas.records.protections import Protections
 from schemas.records.usage import FLEET_HISTORY_MS
 
 
@@ -11,7 +12,7 @@ class Standing:
     """An evicted bare pod is left out, since it can neither be restored nor come back."""
 
     def __init__(self) -> None:
-        self.snoozes: dict[str, Snoozed] = {}  # by workload, the one that ends last
+        self.snoozes: dict[str, Snoozed] = {}  # as their `keep_in` has them
         self._acted: dict[str, Acted] = {}  # by spell, like the next two
         self._undone_ms: dict[str, int] = {}
         self._frameworks: dict[str, tuple[int, str]] = {}
@@ -28,6 +29,10 @@ class Standing:
         if isinstance(event, ActionApplied) and event.data.framework:
             self._frameworks[event.data.spell] = parse_time(event.time), event.data.framework
 
+    def protections(self, key: str, folded: Protections | None) -> Protections:
+        """A workload's, with the snoozes that the fleet fold has not met yet."""
+        return (folded or Protections()).with_snoozes(snoozes_of(key, self.snoozes))
+
     def acted(self) -> dict[str, Acted]:
         """By workload, the latest."""
         in_order = sorted(self._acted.values(), key=lambda each: (each.sent_ms, each.spell))
@@ -43,7 +48,7 @@ class Standing:
     def forget_old(self, time_ms: int) -> None:
         """As the topics do, so that a restart changes nothing."""
         oldest_ms = time_ms - FLEET_HISTORY_MS
-        self.snoozes = {key: each for key, each in self.snoozes.items() if each.until_ms > time_ms}
+        self.snoozes = {key: each for key, each in self.snoozes.items() if each.kept_until_ms > time_ms}
         self._acted = {spell: each for spell, each in self._acted.items() if each.sent_ms > oldest_ms}
         self._undone_ms = {spell: ms for spell, ms in self._undone_ms.items() if ms > oldest_ms}
         self._frameworks = {spell: each for spell, each in self._frameworks.items() if each[0] > oldest_ms}

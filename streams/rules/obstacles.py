@@ -1,10 +1,12 @@
 """What stands against stopping or moving a workload. The fold and the reaper both go by this."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from common.times import SECOND_MS, floor_to, format_time
 from schemas.events.actions import Step
 from schemas.records.ownership import Bar, Ownership
+from schemas.records.protections import Protections, Snooze
 from schemas.settings.policies import Consent
 
 LOWER_PRIORITY = (
@@ -36,6 +38,30 @@ def firm_obstacles(pods: Sequence[Ownership], step: Step, now_ms: int) -> Iterat
     for bar in _in_force(pods, step, now_ms):
         if bar.reason != "do_not_disrupt":
             yield Obstacle(bar.reason, bar.words, _ADVICE.get(bar.reason))
+
+
+def under_caps(obstacles: Iterable[Obstacle], protections: Protections, now_ms: int) -> Iterator[Obstacle]:
+    """The same, with an exemption as its cap leaves it."""
+    for each in obstacles:
+        if each.reason != "exempt":
+            yield each
+        elif not protections.is_used_up("exemption", now_ms):
+            end_ms = protections.cut_short().get("exemption")
+            cut = (
+                f", until {protections.caps['exemption']} ends that at {format_time(end_ms)}"
+                if end_ms
+                else ""
+            )
+            yield each._replace(words=each.words + cut)
+
+
+def snoozed(snooze: Snooze, protections: Protections) -> Obstacle:
+    is_cut = snooze.until_ms == protections.cut_short().get("snooze")
+    cut = f", when it reaches {protections.caps['snooze']}" if is_cut else ""
+    until = format_time(floor_to(snooze.until_ms, SECOND_MS))
+    return Obstacle(
+        "snoozed", f"it is snoozed until {until}{cut}" + f": {snooze.reason}" * bool(snooze.reason)
+    )
 
 
 def lacking_consents(

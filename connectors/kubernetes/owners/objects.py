@@ -8,7 +8,15 @@ from typing import Any
 import msgspec
 
 from connectors.kubernetes.objects import Object, Part
-from schemas.records.ownership import EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
+from schemas.records.ownership import (
+    EXEMPT,
+    EXEMPT_UNTIL,
+    FRAMEWORK,
+    PERSON,
+    SNOOZE_REASON,
+    SNOOZE_SET,
+    SNOOZE_UNTIL,
+)
 from schemas.settings.owner_kinds import OwnerKind
 
 INFERENCE_SERVICE = "serving.kserve.io/inferenceservice"  # a label of its pods
@@ -22,7 +30,7 @@ TEMPLATE_ANNOTATIONS = "spec.template.metadata.annotations"
 FIELDS_KEY = "fallowFields"
 
 _SERVE_MINIMUM = re.compile(r"^[^#\n]*\bmin_replicas\"?: *([0-9]{1,9})", re.MULTILINE)
-_MARKS = EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_UNTIL
+_MARKS = EXEMPT, EXEMPT_UNTIL, FRAMEWORK, PERSON, SNOOZE_REASON, SNOOZE_SET, SNOOZE_UNTIL
 # Beside those that the table of kinds names.
 _READ = {
     "CronJob": [CONCURRENCY],

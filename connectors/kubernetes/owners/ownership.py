@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple, get_args
 
 from common.times import LATEST_MS, MINUTE_MS, ceil_to, parse_time
@@ -22,13 +23,14 @@ from schemas.records.ownership import (
     LAST_ACTIVITY,
     PERSON,
     SNOOZE_REASON,
+    SNOOZE_SET,
     SNOOZE_UNTIL,
     Allowance,
     Bar,
     Owner,
     Ownership,
-    Snooze,
 )
+from schemas.records.protections import Snooze
 from schemas.records.scheduling import MAX_AMOUNT, Selector, selects
 from schemas.settings.config import Settings
 from schemas.settings.owner_kinds import same_group
@@ -85,7 +87,7 @@ class DisruptionBudgets:
 class Marks(NamedTuple):
     """What one pod holds against stopping its whole workload."""
 
-    snooze: Snooze | None = None
+    snoozes: tuple[Snooze, ...] = ()
     empty_dirs: tuple[str, ...] = ()
     system: bool = False
     bars: tuple[Bar, ...] = ()
@@ -114,13 +116,17 @@ class OwnershipResolver:
         marks = list(dict.fromkeys([own, *companions]))
         bars = [bar for each in marks for bar in each.bars]
         bars += obstacles.of_owner(owner, kind, lineage, self._owners)
+        snoozes = [snooze for each in marks for snooze in each.snoozes]
         # No tool looks after a Job that a CronJob has made.
         applied = takewhile(lambda each: each.kind not in ("Namespace", *SCHEDULES), lineage)
         return Ownership(
             owner=owner,
             framework=self._framework(lineage, owner),
             person=_person(lineage, owner)[:_MOST_CHARS],
-            snooze=_longest([each.snooze for each in marks]),
+            snooze=max((each for each in snoozes if not each.set_ms), default=None),
+            dated_snooze=max(
+                (each for each in snoozes if each.set_ms), key=attrgetter("set_ms", "until_ms"), default=None
+            ),
             empty_dirs=tuple(dict.fromkeys(name for each in marks for name in each.empty_dirs)),
             gitops=next(filter(None, (gitops_of(each, self._owners.correcting) for each in applied)), ""),
             system=any(each.system for each in marks),
@@ -140,7 +146,7 @@ class OwnershipResolver:
 
     def _marks(self, pod: PodObject, lineage: list[Object]) -> Marks:
         return Marks(
-            snooze=_longest([snooze_of(each) for each in lineage]),
+            snoozes=tuple(filter(None, map(snooze_of, lineage))),
             empty_dirs=scratch_volumes(pod, self._settings.disposable_volumes),
             system=pod.spec.priority >= _SYSTEM_PRIORITY
             or is_placeholder(pod)
@@ -200,11 +206,13 @@ def snooze_of(obj: Object) -> Snooze | None:
             "%s %s: %s: %s. The snooze does not expire.", obj.kind, obj.metadata.name, SNOOZE_UNTIL, error
         )
         until_ms = LATEST_MS - 1
-    return Snooze(until_ms, annotations.get(SNOOZE_REASON, "")[:_MOST_CHARS])
-
-
-def _longest(snoozes: list[Snooze | None]) -> Snooze | None:
-    return max(filter(None, snoozes), default=None)
+    reason = annotations.get(SNOOZE_REASON, "")[:_MOST_CHARS]
+    set_at, _, set_until = annotations.get(SNOOZE_SET, "").partition("/")
+    # One on a namespace is not the word of any workload's owner, so it neither replaces nor is replaced.
+    if set_until == text and obj.kind != "Namespace":
+        with suppress(ValueError):
+            return Snooze(until_ms, reason, parse_time(set_at), replaces=True)
+    return Snooze(until_ms, reason)
 
 
 def _allowances(own: Marks, companions: Sequence[Marks]) -> tuple[Allowance, ...]:

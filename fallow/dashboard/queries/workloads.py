@@ -10,7 +10,8 @@ from fallow.dashboard.queries.tables import in_cards
 from fallow.dashboard.responses.overview import Reclaimed, WorkloadRow, WorkloadStatus
 from schemas.records.control import Acted
 from schemas.records.objects import PendingPod
-from schemas.records.ownership import Owner, Snooze, workload_key
+from schemas.records.ownership import Owner, workload_key
+from schemas.records.protections import Snooze
 from schemas.settings.owner_kinds import OwnerKind
 from schemas.settings.policies import Rule
 from sinks.view.standing import Standing
@@ -57,9 +58,7 @@ def groups_of(
             framework = (
                 (parts.acted and standing.framework_of(parts.acted)) or (kind and kind.framework) or OTHER
             )
-        snooze = standing.snoozes[key].snooze if key in standing.snoozes else None
-        if unit and unit.snooze and unit.snooze.until_ms > until_ms:
-            snooze = max(unit.snooze, snooze or unit.snooze)
+        snooze = standing.protections(key, unit.protections if unit else None).snooze_at(until_ms)
         rules = [member.rule for member in unit.members if member.rule] if unit else []
         row = _row(parts, unit, framework, snooze, until_ms)
         groups[key] = Group(row, parts.holders, rules, parts.pending)

@@ -132,7 +132,9 @@ async def test_an_exemption_ends_though_the_replica_set_keeps_its_copy(bench):
     await bench.plan(web)
     assert await bench.turn() == ["refused: snoozed"]
     bench.annotate(web, dict.fromkeys(marks))
-    assert await bench.turn(1) == ["applied: stopped"]
+    assert await bench.turn(1) == ["refused: lapsed"]
+    await bench.plan(web)
+    assert await bench.turn() == ["applied: stopped"]
     (below,) = bench.plane.request("GET", f"/apis/apps/v1/namespaces/{bench.namespace}/replicasets")["items"]
     assert marks.items() <= below["metadata"]["annotations"].items()
 

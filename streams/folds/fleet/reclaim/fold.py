@@ -7,21 +7,22 @@ from functools import cache
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from common.times import MINUTE_MS, parse_time
+from common.times import HOUR_MS, MINUTE_MS, parse_time
 from schemas.events.actions import Action, ActionEvent, ActionPlanned, Surge
 from schemas.events.idle import IdleClosed, IdleEvent, IdleOpened
 from schemas.records.control import Declined, ReclaimNow, Snoozed
 from schemas.records.fleet import FindingRecord, RuleAssigned
 from schemas.records.lifecycle import Change
 from schemas.records.objects import Relayed
-from schemas.records.ownership import Snooze, workload_key
+from schemas.records.ownership import workload_key
 from schemas.settings.policies import Rule
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster
 from streams.folds.fleet.reclaim import triggers
+from streams.folds.fleet.reclaim.cap_clocks import CapClocks
 from streams.folds.fleet.reclaim.outcomes import Outcomes
-from streams.folds.fleet.reclaim.spells import DueStep, Spells
+from streams.folds.fleet.reclaim.spells import DueStep, Spell, Spells
 from streams.folds.fleet.reclaim.timers import Timers
 from streams.folds.fleet.reclaim.workloads import OwnedPods, QuietPod, workloads_of
 from streams.rules.obstacles import Obstacle
@@ -38,10 +39,12 @@ class Reclaim(Struct):
     worker_left_ms: dict[str, int] = field(name="stirred_ms", default_factory=dict)  # by workload
     spells: Spells = field(default_factory=Spells)
     outcomes: Outcomes = field(default_factory=Outcomes)
+    snoozes: Register[Snoozed] = {}  # as their `keep_in` has them
+    cap_clocks: CapClocks = field(default_factory=CapClocks)
 
     def is_busy(self) -> bool:
         """Whether time alone may bring a step."""
-        if self.spells.open or self.spells.withheld or self.outcomes.awaited:
+        if self.spells.open or self.spells.withheld or self.outcomes.awaited or self.cap_clocks.running:
             return True
         return bool(self.assigned) and any(
             self.assigned[uid].rule for uid in self.findings if uid in self.assigned
@@ -50,21 +53,18 @@ class Reclaim(Struct):
     def workloads(self, cluster: Cluster, keys: Iterable[str] | None = None) -> dict[str, OwnedPods]:
         """By default, all."""
         keys = cluster.view(PodIndex).of_owner if keys is None else keys
-        snoozes = [
-            (workload_key(each.namespace, each.owner), Snooze(each.until_ms, each.reason))
-            for _, relayed in sorted(self.controls.items())
-            if isinstance(each := relayed.control, Snoozed)
-        ]
-        workloads = workloads_of(cluster, keys, self.findings, self.assigned, snoozes)
+        workloads = workloads_of(cluster, keys, self.findings, self.assigned, self.snoozes)
         for key, workload in workloads.items():
             workload.worker_left_ms = self.worker_left_ms.get(key, 0)
+            if cluster.rules and (lengths_ms := cluster.rules.caps.of(workload.namespace)):
+                workload.protections = self.cap_clocks.capped(workload, lengths_ms)
         return workloads
 
     def step(
         self, changes: Sequence[Change], cluster: Cluster, launching: Collection[str], end_ms: int
     ) -> list[ActionEvent]:
         """`cluster` has the changes already. `launching` has the UIDs of jobs that a node is coming for."""
-        snoozed = self._snoozed()
+        snoozed = self._take_snoozes(changes, end_ms)
         closings, requests, lapsed = self._take_in(changes, end_ms)
         if cluster.rules is None or not self.is_busy():
             self.not_idle, self.worker_left_ms = {}, {}
@@ -73,7 +73,7 @@ class Reclaim(Struct):
         outcomes = self.outcomes.follow(changes, cluster, self.spells, cluster.rules.cluster, end_ms)
         not_for = {*launching, *self.outcomes.passed_over(end_ms)}
         timers = cluster.view(Timers)
-        timers.add([*requests, *lapsed.values(), *(key for key, _ in snoozed ^ self._snoozed())])
+        timers.add([*requests, *lapsed.values(), *snoozed])
         keys = self._worth_a_look(timers, changes, cluster, end_ms)
         looked_at = {step_key for key in keys for step_key in triggers.step_keys_of(key)}
         selected = cluster.rules.selected
@@ -91,6 +91,7 @@ class Reclaim(Struct):
             if any(m.quiet for m in workload.members) and (rule := workload.rule)
         ]
         self._note_departures(keys, [workload for workload, _ in workloads], end_ms)
+        self._count_for_caps(keys, every_workload, closings, end_ms)
         offered = [(each, rule) for each, rule in workloads if each.key not in self.declined_until_ms]
         due_steps = {
             **triggers.timed(workloads, end_ms),
@@ -112,7 +113,8 @@ class Reclaim(Struct):
             )
             return Surge(alike, cluster.view(PodIndex).owned)
 
-        def why_over(action: Action, due: DueStep | None) -> Obstacle | str:
+        def why_over(spell: Spell, due: DueStep | None) -> Obstacle | str:
+            action = spell.action
             key = workload_key(action.namespace, action.owner)
             if reasons := [closings[pod.uid] for pod in action.pods if pod.uid in closings]:
                 return reasons[0]
@@ -120,6 +122,8 @@ class Reclaim(Struct):
                 return due.obstacle
             if key not in every_workload:
                 return "gone"
+            if spell.is_voided_by(every_workload[key].protections):
+                return "snoozed"
             if due is None and every_workload[key].active_ms > parse_time(action.since):
                 return "active"
             if action.trigger == "demand":
@@ -138,10 +142,31 @@ class Reclaim(Struct):
                 self.outcomes.expect(event.data, end_ms)
         return events + outcomes
 
-    def _snoozed(self) -> set[tuple[str, str]]:
-        """The key of the workload of each snooze, with the snooze's id."""
-        snoozes = (each for relayed in self.controls.values() if isinstance(each := relayed.control, Snoozed))
-        return {(workload_key(each.namespace, each.owner), each.id) for each in snoozes}
+    def _take_snoozes(self, changes: Sequence[Change], end_ms: int) -> list[str]:
+        """Returns the workloads that they are about."""
+        # A stored checkpoint may have some among the other controls.
+        controls = (each.control for each in (*self.controls.values(), *changes) if isinstance(each, Relayed))
+        if new := [each for each in controls if isinstance(each, Snoozed)]:
+            for key in [key for key, each in self.snoozes.items() if each.kept_until_ms < end_ms - HOUR_MS]:
+                del self.snoozes[key]
+        for each in new:
+            each.keep_in(self.snoozes)
+            self.controls.pop(each.id, None)
+        return [workload_key(each.namespace, each.owner) for each in new]
+
+    def _count_for_caps(
+        self, keys: list[str], workloads: dict[str, OwnedPods], closings: dict[str, str], end_ms: int
+    ) -> None:
+        woken = {uid for uid, reason in closings.items() if reason in ("active", "changed")}
+        for key in keys:
+            if (workload := workloads.get(key)) is None:
+                self.cap_clocks.pause(key, end_ms)
+            elif workload.protections.caps or key in self.cap_clocks:
+                spells = filter(None, map(self.spells.open.get, triggers.step_keys_of(key)))
+                warned_ms = min([end_ms, *(spell.warned_ms for spell in spells)])
+                self.cap_clocks.follow(workload, woken, warned_ms, end_ms)
+                lengths_ms = {kind: cap.length_ms for kind, cap in workload.protections.caps.items()}
+                workload.protections = self.cap_clocks.capped(workload, lengths_ms)
 
     def _has_spell(self, step_keys: Iterable[str]) -> bool:
         return any(step_key in self.spells.open or step_key in self.spells.withheld for step_key in step_keys)
@@ -154,6 +179,7 @@ class Reclaim(Struct):
             timers.add(
                 [*self.not_idle, *self.worker_left_ms, *(workload_key(a.namespace, a.owner) for a in actions)]
             )
+            timers.add(self.cap_clocks.running)
             timers.add_pods(self.findings)
         timers.add_pods(each.uid for each in changes if isinstance(each, RuleAssigned))
         timers.add_pods(each.event.data.pod_uid for each in changes if isinstance(each, FindingRecord))
@@ -165,6 +191,7 @@ class Reclaim(Struct):
             if any(pod.uid in self.findings for pod in of_owner.get(key, {}).values())
             or key in self.not_idle
             or key in self.worker_left_ms
+            or key in self.cap_clocks
             or self._has_spell(triggers.step_keys_of(key))
         ]
 
@@ -195,6 +222,8 @@ class Reclaim(Struct):
             elif isinstance(change, RuleAssigned):
                 self.assigned.pop(change.uid, None)
             elif isinstance(change, Relayed) and (control := change.control).id not in self.controls:
+                if isinstance(control, Snoozed):
+                    continue
                 self.controls[control.id] = change
                 if isinstance(control, ReclaimNow):
                     requests[workload_key(control.namespace, control.owner)] = control

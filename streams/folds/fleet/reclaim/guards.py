@@ -2,11 +2,17 @@
 
 from collections.abc import Iterator
 
-from common.times import format_time
 from schemas.events.actions import Step
 from schemas.settings.policies import Rule
 from streams.folds.fleet.reclaim.workloads import MOST_PODS, OwnedPods
-from streams.rules.obstacles import MINIMUM_ADVICE, Obstacle, firm_obstacles, lacking_consents
+from streams.rules.obstacles import (
+    MINIMUM_ADVICE,
+    Obstacle,
+    firm_obstacles,
+    lacking_consents,
+    snoozed,
+    under_caps,
+)
 
 _PROFILING_ADVICE = (
     "Set trust_point_readings in the rule, or on NVIDIA cards export DCGM_FI_PROF_GR_ENGINE_ACTIVE."
@@ -19,23 +25,21 @@ def obstacles(workload: OwnedPods, step: Step, rule: Rule, now_ms: int) -> Itera
     if any(each.ownership.system or each.pod.is_daemon for each in members):
         yield Obstacle("system", "it is part of the cluster itself")
     standby = sorted({each.quiet.finding.standby_reason or "" for each in members if each.quiet} - {""})
+    protections = workload.protections
     on_standby = [
         Obstacle("exempt", f"it is {why}")
         if why.startswith("exempt")
         else Obstacle("standby", why, MINIMUM_ADVICE)
         for why in standby
     ]
-    yield from on_standby
+    yield from under_caps(on_standby, protections, now_ms)
     if (snooze := workload.snooze) and now_ms < snooze.until_ms:
-        yield Obstacle(
-            "snoozed",
-            f"it is snoozed until {format_time(snooze.until_ms)}"
-            + f": {snooze.reason}" * bool(snooze.reason),
-        )
+        yield snoozed(snooze, protections)
     if step == "notify":
         return
     pods = [each.ownership for each in members]
-    yield from (each for each in firm_obstacles(pods, step, now_ms) if each not in on_standby)
+    firm = (each for each in firm_obstacles(pods, step, now_ms) if each not in on_standby)
+    yield from under_caps(firm, protections, now_ms)
     if len(members) > MOST_PODS:  # the reaper checks each pod, so the event must have them all
         yield Obstacle("too_large", f"it has more than {MOST_PODS} GPU pods")
     if workload.shares_workload:

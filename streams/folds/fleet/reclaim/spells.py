@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from common.ids import derive_id
-from common.times import MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
+from common.times import LATEST_MS, MINUTE_MS, SECOND_MS, ceil_to, format_time, parse_time
 from schemas.events.actions import (
     Action,
     ActionClosed,
@@ -18,6 +18,7 @@ from schemas.events.actions import (
     Surge,
 )
 from schemas.events.cloudevents import envelope
+from schemas.records.protections import Protections
 from schemas.records.samples import FROZEN_AFTER_MS
 from streams.cluster.registers import Register
 from streams.folds.fleet.reclaim import wording
@@ -38,6 +39,12 @@ class DueStep(NamedTuple):
 class Spell(Struct, frozen=True):
     action: Action  # as it was warned of
     is_planned: bool = False
+    warned_ms: int = LATEST_MS
+
+    def is_voided_by(self, protections: Protections) -> bool:
+        """Whoever has snoozed it no longer expects the step, however soon that snooze was over."""
+        snooze = protections.snooze()
+        return snooze is not None and snooze.until_ms > self.warned_ms
 
     def is_due(self, now_ms: int) -> bool:
         return self.action.due is not None and parse_time(self.action.due) <= now_ms
@@ -47,6 +54,7 @@ class Spell(Struct, frozen=True):
         warned, now = self.action, due.action
         return (
             due.obstacle is None
+            and not self.is_voided_by(now.protections)
             and warned.rule.is_like(now.rule)
             and warned.for_job == now.for_job
             and {pod.uid for pod in now.pods} <= {pod.uid for pod in warned.pods}
@@ -64,7 +72,7 @@ class Spells(Struct):
         self,
         step_keys: Set[str],
         due_steps: Mapping[str, DueStep],
-        why_over: Callable[[Action, DueStep | None], Obstacle | str],
+        why_over: Callable[[Spell, DueStep | None], Obstacle | str],
         surge_of: Callable[[Action], Surge],
         cluster: str,
         end_ms: int,
@@ -77,7 +85,7 @@ class Spells(Struct):
         for step_key, spell in self._open_in(step_keys):
             if not ((due := due_steps.get(step_key)) and spell.covers(due)):
                 del self.open[step_key]
-                told.append((ActionClosed, wording.closing(spell.action, why_over(spell.action, due))))
+                told.append((ActionClosed, wording.closing(spell.action, why_over(spell, due))))
         withheld_before = {
             step_key: self.withheld.pop(step_key) for step_key in step_keys if step_key in self.withheld
         }
@@ -85,10 +93,9 @@ class Spells(Struct):
             action = replace(due.action, spell=derive_id(cluster, step_key, end_ms))
             if due.obstacle:
                 earlier = withheld_before.get(step_key)
-                is_news = earlier is None or earlier.reason != due.obstacle.reason
-                self.withheld[step_key] = (
-                    earlier if earlier and not is_news else wording.withholding(action, due.obstacle)
-                )
+                withheld = wording.withholding(action, due.obstacle)
+                is_news = earlier is None or _differ(earlier, withheld)
+                self.withheld[step_key] = earlier if earlier and not is_news else withheld
                 told += [(ActionWithheld, self.withheld[step_key])] if is_news else []
                 continue
             if step_key not in self.open:
@@ -96,7 +103,8 @@ class Spells(Struct):
                 warned_ms = end_ms + action.lead_seconds * SECOND_MS
                 due_ms = ceil_to(max(due.earliest_ms, trusted_ms, warned_ms), MINUTE_MS)
                 self.open[step_key] = Spell(
-                    replace(action, due=None if action.action == "notify" else format_time(due_ms))
+                    replace(action, due=None if action.action == "notify" else format_time(due_ms)),
+                    warned_ms=end_ms,
                 )
                 if action.trigger != "request":
                     told.append((ActionWarned, wording.warning(self.open[step_key].action)))
@@ -107,7 +115,7 @@ class Spells(Struct):
             action = due_steps[step_key].action
             waits = action.for_job and action.for_job.uid in unready
             if not spell.is_planned and spell.is_due(end_ms) and not waits:
-                self.open[step_key] = Spell(spell.action, is_planned=True)
+                self.open[step_key] = replace(spell, is_planned=True)
                 decided = replace(
                     action, spell=spell.action.spell, due=spell.action.due, surge=surge_of(action)
                 )
@@ -127,6 +135,15 @@ class Spells(Struct):
 
     def _open_in(self, step_keys: Set[str]) -> list[tuple[str, Spell]]:
         return sorted((step_key, self.open[step_key]) for step_key in step_keys if step_key in self.open)
+
+
+def _differ(earlier: Action, withheld: Action) -> bool:
+    """In their reason, or in when a snooze or a capped exemption ends."""
+    before, now = earlier.protections, withheld.protections
+    if earlier.reason == withheld.reason == "snoozed":
+        return (before.snooze(), before.cut_short()) != (now.snooze(), now.cut_short())
+    is_cut_anew = withheld.reason == "exempt" and before.cut_short() != now.cut_short()
+    return earlier.reason != withheld.reason or is_cut_anew
 
 
 def event_of(kind: type[ActionEvent], data: Action, cluster: str, end_ms: int) -> ActionEvent:

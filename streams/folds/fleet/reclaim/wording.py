@@ -19,6 +19,7 @@ _WHY_CLOSED = {
     "policy": "its rule has changed",
     "not_needed": "no waiting job needs its GPUs any more",
     "declined": "the reaper will not act on it for now",
+    "snoozed": "it has been snoozed since, so a new warning comes first",
     "lapsed": "it was held up for too long",
     "switched": "the reaper has been switched on or off for its namespace",
 }
@@ -76,16 +77,19 @@ def describe(workload: OwnedPods, step: Step, trigger: Trigger, rule: Rule, lead
         currency=first.currency,
         list_price=any(finding.list_price for finding in findings),
         losses=_losses(workload) if step != "notify" else [],
+        protections=workload.protections,
     )
 
 
 def warning(action: Action) -> Action:
-    if action.action == "notify":
-        return replace(action, summary=f"{_state(action)}.")
-    return replace(
-        action,
-        summary=f"{_state(action)}, and is to be {_DONE[action.action]}{_for_whom(action)} at {action.due}.",
+    caps = action.protections.caps
+    state = _state(action) + "".join(
+        f", its {kind} has reached {caps[kind]}" for kind in action.protections.cut_short()
     )
+    if action.action == "notify":
+        return replace(action, summary=f"{state}.")
+    step = f"is to be {_DONE[action.action]}{_for_whom(action)} at {action.due}"
+    return replace(action, summary=f"{state}, and {'it ' * (state != _state(action))}{step}.")
 
 
 def decision(action: Action) -> Action:

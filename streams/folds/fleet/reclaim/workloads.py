@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from common.times import MINUTE_MS, parse_time
+from common.times import LATEST_MS, MINUTE_MS, parse_time
 from schemas.events.actions import Step
 from schemas.events.idle import IS_LOW_USE, OpenFinding
+from schemas.records.control import Snoozed, snoozes_of
 from schemas.records.fleet import RuleAssigned
 from schemas.records.objects import BoundPod, Named, key_of
-from schemas.records.ownership import Owner, Ownership, Snooze, workload_key
+from schemas.records.ownership import Owner, Ownership, workload_key
+from schemas.records.protections import Protections, Snooze
 from schemas.settings.policies import Rule
 from streams.cluster.pod_index import PodIndex, owner_key
 from streams.cluster.state import Cluster
@@ -78,7 +80,12 @@ class OwnedPods:
     shares_gang: bool = False  # with another owner's pods, which may end with its own
     queue_priority: int = 0  # the highest that a queue gives its pods, which need not reach the pods
     worker_left_ms: int = 0  # when a pod that was not idle last left it
-    snooze: Snooze | None = None
+    protections: Protections = field(default_factory=Protections)
+
+    @property
+    def snooze(self) -> Snooze | None:
+        """It may be over."""
+        return self.protections.snooze()
 
     @cached_property
     def key(self) -> str:
@@ -103,7 +110,22 @@ class OwnedPods:
 
     def lapses_ms(self) -> set[int]:
         """When the marks that have an end run out."""
-        return {bar.until_ms for each in self.members for bar in each.ownership.bars if bar.until_ms}
+        ends_ms = [bar.until_ms for each in self.members for bar in each.ownership.bars]
+        ends_ms += [cap.ends_ms for cap in self.protections.caps.values()]
+        return set(filter(None, ends_ms))
+
+    def exempt_until_ms(self) -> int:
+        """When the last of its exemptions ends by its own terms."""
+        bars = (bar for each in self.members for bar in each.ownership.bars if bar.reason == "exempt")
+        return max((LATEST_MS - 1 if bar.until_ms is None else bar.until_ms for bar in bars), default=0)
+
+    def quiet_since_ms(self) -> int | None:
+        """Since when all its pods have called for a step of its rule, if they do."""
+        if not self.rule:
+            return None
+        step: Step = "share" if self.rule.share_after_ms and self.can_be_shared() else "reclaim"
+        starts_ms = [self.start_ms(each, step) for each in self.members]
+        return None if None in starts_ms else max(filter(None, starts_ms))
 
     def start_ms(self, member: Member, step: Step) -> int | None:
         """Since when the pod has called for the step. Time that point readings cannot clear is left out."""
@@ -160,16 +182,15 @@ def workloads_of(
     keys: Iterable[str],
     findings: Mapping[str, QuietPod],
     assigned: Mapping[str, RuleAssigned],
-    snoozes: Iterable[tuple[str, Snooze]],
+    snoozes: Mapping[str, Snoozed],
 ) -> dict[str, OwnedPods]:
     """Those of `keys` that exist, in the order of their first pods' names.
 
-    `snoozes` are those from outside the cluster, each with its workload's key.
+    `snoozes` are those from outside the cluster.
     """
     index = cluster.view(PodIndex)
     workloads: dict[str, OwnedPods] = {}
     others: list[tuple[Named, str | None]] = [(pod, owner_key(pod)) for pod in cluster.pending_pods.values()]
-    every_snooze = list(snoozes)
     pods = ((name, key, pod) for key in keys for name, pod in index.of_owner.get(key, {}).items())
 
     @cache
@@ -203,12 +224,11 @@ def workloads_of(
             workload.queue_priority = max(workload.queue_priority, queued.priority)
         if group := cluster.group_of(pod):
             workload.queue_priority = max(workload.queue_priority, group.priority)
-        if ownership.snooze:
-            every_snooze.append((key, ownership.snooze))
     for other, owner in others:
         if owner in workloads:
             workloads[owner].others[other.uid] = other.name
-    for key, snooze in sorted(every_snooze, key=lambda each: each[1].until_ms):
-        if key in workloads:
-            workloads[key].snooze = snooze
+    for key, workload in workloads.items():
+        marked = (snooze for each in workload.members for snooze in each.ownership.snoozes)
+        if every_snooze := [*snoozes_of(key, snoozes), *marked]:
+            workload.protections = workload.protections.with_snoozes(every_snooze)
     return workloads

@@ -27,8 +27,9 @@ HOUR = {"reclaim_after": "1h"} | BARE
 ABOUT_A = {"namespace": "lab", "owner": Owner("Pod", "a"), "by": "user-1"}
 
 
-def settings_with(policies):
-    return load_settings(None, {"FALLOW_POLICIES": msgspec.json.encode(policies).decode()})
+def settings_with(policies, **keys):
+    environment = {f"FALLOW_{key.upper()}": value for key, value in keys.items()}
+    return load_settings(None, environment | {"FALLOW_POLICIES": msgspec.json.encode(policies).decode()})
 
 
 class Live:
@@ -39,8 +40,8 @@ class Live:
         self.activity = 0.0
         self._node, self._fleet = NodeFold(), FleetFold()
 
-    def start(self, *policies):
-        settings, now_ms = settings_with(policies), ms(self.minute)
+    def start(self, *policies, **keys):
+        settings, now_ms = settings_with(policies, **keys), ms(self.minute)
         self.records = Records(settings)
         self.records.add_to_lifecycle(settings.rules(0, live_from_ms=now_ms))
         self.records.view.add(settings.fleet_rules(0))
