@@ -41,7 +41,7 @@ class MonitoringSettings(Section):
     listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
     """Where. Port 0 is any free one. `--monitoring` sets it too. By default, `127.0.0.1:8471`."""
     max_stall: Duration = Duration(5 * MINUTE_MS)
-    """How long the event loop may be blocked before `/healthz` fails; `10s` to `1h`."""
+    """How long the event loop may be blocked, or a role make no progress, before `/healthz` fails."""
 
     def __post_init__(self) -> None:
         self.address()
@@ -153,6 +153,8 @@ class KafkaSettings(Section):
     """Shorter means less to redo after a crash. A node fold also waits for 5 more minutes of input."""
     session_timeout: Duration = Duration(6 * SECOND_MS)
     """Before a dead worker's partitions move. Brokers usually allow no less than 6s."""
+    timeout: Duration = Duration(15 * SECOND_MS)
+    """Before a connection that does not answer is given up. A command tries for three times as long."""
     tls: bool = False
     """Connect with TLS."""
     ca_file: str | None = None
@@ -169,6 +171,7 @@ class KafkaSettings(Section):
         self._check_range("retention", "2h", "3650d")
         self._check_range("checkpoint_every", "0s", "1h")
         self._check_range("session_timeout", "1s", "1m")
+        self._check_range("timeout", "1s", "1m")
 
 
 class Shape(Section):

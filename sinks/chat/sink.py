@@ -12,7 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.bus import Bus
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS
@@ -48,10 +48,12 @@ async def run_chat(settings: Settings, bus: Bus, clock: Clock | None = None) -> 
         while True:
             try:
                 async with open_chat(settings, bus, store, clock) as chat:
-                    while True:
-                        await chat.tick()
-                        readiness.confirm("chat")
-                        await clock.sleep(_TICK_SECONDS)
+                    with liveness.watched("chat"):
+                        while True:
+                            await chat.tick()
+                            readiness.confirm("chat")
+                            liveness.beat()
+                            await clock.sleep(_TICK_SECONDS)
             except FallowError:
                 raise
             except Exception as error:  # the ledger may share this process

@@ -53,6 +53,8 @@ async def listen(
             await clock.sleep(_CHECK_SECONDS)
             while not client.is_spent and await client.is_connected():
                 await clock.sleep(_CHECK_SECONDS)
+            if not client.is_spent or client.stale:  # and not as Slack asks every few hours
+                log.warning("Slack's socket has closed or fallen silent. Another is opened.")
         except Exception as error:
             failure = error if isinstance(error, Failure) else Failure(describe(error))
             failures += 1
