@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from schemas.records.scheduling import GPU, HOSTNAME, is_gpu
 from streams.placement.capacity import Capacity
@@ -83,19 +82,15 @@ def _has_enough(capacity: Capacity, parts: Sequence[Part], resource: str) -> boo
     return fragments.count >= requested or fragments.count_with_other_profiles() >= requested
 
 
-def _asking(gang: Gang, requests: dict[str, int]) -> Gang:
-    return gang.changed(needs=replace(gang.pod_set.needs, requests=requests))
-
-
 def _short_resource(capacity: Capacity, part: Part) -> str | None:
     """Where the GPUs alone would fit, the resource that allows the fewest pods beside them."""
     for gang in part:
         requests = gang.pod_set.needs.requests
         gpus = {name: amount for name, amount in requests.items() if is_gpu(name)}
-        if _asking(gang, gpus).fits(capacity):
+        if gang.asking(gpus).fits(capacity):
             others = sorted(requests.keys() - gpus.keys())
             return min(
-                others, key=lambda name: _asking(gang, gpus | {name: requests[name]}).most_pods(capacity)
+                others, key=lambda name: gang.asking(gpus | {name: requests[name]}).most_pods(capacity)
             )
     return None
 
@@ -106,7 +101,7 @@ def _level(capacity: Capacity, gang: Gang, part: Part, cause: str) -> str:
     if cause != "topology":
         return pod_set.required or HOSTNAME
     resource = pod_set.needs.gpu_resource or GPU
-    by_count = _asking(gang, {resource: 1}).changed(count=pod_set.count * pod_set.needs.gpus, slices=())
+    by_count = gang.asking({resource: 1}).changed(count=pod_set.count * pod_set.needs.gpus, slices=())
     if pod_set.required and (not by_count.fits(capacity) or gang.changed(required="").fits(capacity)):
         return pod_set.required
     for kept in range(len(pod_set.slices) - 1, -1, -1):
@@ -130,7 +125,7 @@ def _largest_fit(capacity: Capacity, gang: Gang, level: str, resource: str) -> i
     whole_pods = gang.changed(slices=inner).rooms(layout, gang.slots(capacity))[depth].max(initial=0)
     if whole_pods:
         return int(whole_pods) * requests[resource]
-    has_the_rest = _asking(gang, requests | {resource: 0}).slots(capacity) > 0
+    has_the_rest = gang.asking(requests | {resource: 0}).slots(capacity) > 0
     free = np.maximum(capacity.free(resource), 0) * has_the_rest
     most = int(gang.domains(layout, depth).total(free).max(initial=0))
     return most if most < gang.pod_set.count * requests[resource] else 0

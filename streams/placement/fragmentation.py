@@ -13,9 +13,11 @@ from math import fsum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from schemas.records.columns import Ints
 from schemas.records.objects import BoundPod
-from schemas.records.scheduling import Needs, Selector, Toleration
+from schemas.records.scheduling import MAX_AMOUNT, Needs, Selector, Toleration
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster, Transition
 from streams.placement.capacity import CapacityCache
@@ -58,6 +60,20 @@ def mix_of(tasks: Mapping[Task, int]) -> Mix:
 def of_node(spare: Spare, mix: Mix) -> float:
     """In thousandths of a card."""
     return fsum(chance * _unusable_milli(spare, task) for task, chance in mix)
+
+
+class ByCpu:
+    """`of_node` for a node with these cards, at any free CPU. A large mix is then gone through only once."""
+
+    def __init__(self, cards: Spare, mix: Mix) -> None:
+        """The mix is in order of CPU, since a task fits from its own CPU on, or never."""
+        self._cpu_milli = np.array([task.cpu_milli for task, _ in mix], dtype=np.int64)
+        none, ample = (cards._replace(cpu_milli=cpu_milli) for cpu_milli in (-1, MAX_AMOUNT))
+        gains = [p * (_unusable_milli(none, task) - _unusable_milli(ample, task)) for task, p in mix]
+        self._milli = np.maximum(of_node(none, mix) - np.cumsum([0, *gains]), 0)
+
+    def milli(self, cpu_milli: Ints | int) -> NDArray[np.float64]:
+        return self._milli[self._cpu_milli.searchsorted(cpu_milli, side="right")]
 
 
 def of_cluster(cluster: Cluster) -> float | None:

@@ -69,6 +69,9 @@ class Gang(NamedTuple):
     def changed(self, **fields: object) -> Self:
         return self._replace(pod_set=replace(self.pod_set, **fields))
 
+    def asking(self, requests: dict[str, int]) -> Self:
+        return self.changed(needs=replace(self.pod_set.needs, requests=requests))
+
     def _rooms_at(self, layout: Layout, slots: Ints, depths: Iterable[int]) -> list[Ints]:
         rooms, sizes, at_nodes = [], self.slice_sizes(), None
         for depth in sorted(depths, reverse=True):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from schemas.records.scheduling import GPU
 from streams.placement.capacity import Capacity
-from streams.placement.fragmentation import CARD_MILLI, Mix, Spare, of_node
+from streams.placement.fragmentation import CARD_MILLI, ByCpu, Mix, Spare
 from streams.placement.gangs import Gang
 
 Policy = Literal["pack", "spread", "least-fragmentation"]
@@ -17,49 +17,38 @@ MODEL = f"{GPU}.product"
 
 
 class Gauge:
-    """The expected fragmentation of each node. Most nodes are alike, and are worked out once."""
+    """The expected fragmentation of each node. Nodes with the same free cards are worked out together."""
 
     def __init__(self, capacity: Capacity, mix: Mix) -> None:
         self._capacity = capacity
-        self._milli_of = cache(lambda spare: of_node(spare, mix))
-        self._growth_of = cache(self._growth)
-        self._states: dict[Spare, int] = {}
-        self._spares: list[Spare] = []
-        self._state_of_node = capacity.layout.zeros()
-        self._milli = np.zeros(len(self._state_of_node))
-        for node in range(len(self._milli)):
+        models = [host.labels.get(MODEL, "") for host in capacity.layout.hosts]
+        self._models, self._model = np.unique(models, return_inverse=True)
+        self._mix = sorted(mix)
+        self._by_cpu = cache(self._work_out)
+        self._milli = np.zeros(len(models))
+        for node in range(len(models)):
             self.update(node)
 
     def update(self, node: int) -> None:
         cpu_milli, cards = (int(self._capacity.free(resource)[node]) for resource in ("cpu", GPU))
-        model = self._capacity.layout.hosts[node].labels.get(MODEL, "")
-        spare = Spare(cpu_milli, cards, models=frozenset([model]))
-        if spare not in self._states:
-            self._states[spare] = len(self._spares)
-            self._spares.append(spare)
-        self._state_of_node[node] = self._states[spare]
-        self._milli[node] = self._milli_of(spare)
+        self._milli[node] = self._by_cpu(cards, int(self._model[node])).milli(cpu_milli)
 
     def cards(self) -> float:
         return float(self._milli.sum()) / CARD_MILLI
 
     def growth_milli(self, gang: Gang) -> NDArray[np.float64]:
         """By node, what one more of the gang's pods would add. It is 0 where there is no room for one."""
-        needs, roomy = gang.pod_set.needs, gang.slots(self._capacity) > 0
-        cpu_milli, cards = needs.requests.get("cpu", 0), needs.gpus
-        states, of_roomy = np.unique(self._state_of_node[roomy], return_inverse=True)
-        growth = np.zeros(len(roomy))
-        growth[roomy] = np.array([self._growth_of(state, cpu_milli, cards) for state in states.tolist()])[
-            of_roomy
-        ]
-        return growth
+        needs, roomy = gang.pod_set.needs, np.flatnonzero(gang.slots(self._capacity))
+        cpu_milli = self._capacity.free("cpu") - needs.requests.get("cpu", 0)
+        states = (self._capacity.free(GPU)[roomy] - needs.gpus) * len(self._models) + self._model[roomy]
+        after = self._milli.copy()
+        for state in np.unique(states).tolist():
+            nodes = roomy[states == state]
+            after[nodes] = self._by_cpu(*divmod(state, len(self._models))).milli(cpu_milli[nodes])
+        return after - self._milli
 
-    def _growth(self, state: int, cpu_milli: int, cards: int) -> float:
-        before = self._spares[state]
-        after = before._replace(
-            cpu_milli=before.cpu_milli - cpu_milli, whole_cards=before.whole_cards - cards
-        )
-        return self._milli_of(after) - self._milli_of(before)
+    def _work_out(self, cards: int, model: int) -> ByCpu:
+        return ByCpu(Spare(0, cards, models=frozenset([str(self._models[model])])), self._mix)
 
 
 def preference(policy: Policy, gang: Gang, capacity: Capacity, gauge: Gauge) -> NDArray[np.float64] | None:

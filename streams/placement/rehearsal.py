@@ -1,20 +1,20 @@
 """Simulates a queue of jobs on nodes with whole cards. Time jumps from one arrival or end to the next."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from common.times import HOUR_MS, SECOND_MS
 from schemas.events.jobs import Wait
-from schemas.records.scheduling import GPU, PodSet, Selector
+from schemas.records.scheduling import GPU, PodSet
+from streams.placement.backlog import Backlog, Line, Waited
 from streams.placement.capacity import Capacity
-from streams.placement.diagnosis import Diagnosis, Verdict, diagnose
+from streams.placement.diagnosis import Diagnosis, diagnose
 from streams.placement.fragmentation import CARD_MILLI, Mix, Task, mix_of
-from streams.placement.fragments import Fragments, Taken
 from streams.placement.gangs import Gang, Seats, place
 from streams.placement.layout import Layout
 from streams.placement.policies import MODEL, Gauge, Policy, preference
@@ -28,45 +28,6 @@ class RehearsedJob(NamedTuple):
     arrival_ms: int
     duration_ms: int | None  # None if it never ends
     gang: Gang
-
-
-class Waiting(NamedTuple):
-    turn: int
-    job: RehearsedJob
-    spent_ms: Counter[Verdict]  # by its line, before it came
-
-
-class JobLine:
-    """One answer holds for all its jobs. It is asked for at every step, so it is kept while it must hold."""
-
-    def __init__(self, gang: Gang, capacity: Capacity) -> None:
-        """The capacity is still all free."""
-        self.gang = gang
-        self.gpus = gang.pod_set.count * gang.pod_set.needs.gpus  # of one job
-        self.usable = gang.usable(capacity.layout)
-        self.on_empty_cluster = diagnose(capacity, [[gang]])
-        self.jobs: deque[Waiting] = deque()
-        self.spent_ms: Counter[Verdict] = Counter()
-        self.stranded_gpu_ms = 0
-        self._capacity = capacity
-        self._needs = [(capacity.free(name), amount) for name, amount in gang.pod_set.needs.requests.items()]
-        self._blocked = False
-        self._seats: Seats | None = None  # where a job last fitted
-
-    def fits(self, free_gpus: int) -> bool:
-        if self._blocked or self.gpus > free_gpus:
-            return False
-        if not (self._seats and all(self._has_room(node, pods) for node, pods in self._seats.items())):
-            self._seats = place(self._capacity, self.gang)
-            self._blocked = self._seats is None
-        return not self._blocked
-
-    def room_was_made(self, nodes: Iterable[int]) -> None:
-        if self._blocked and any(self.usable[node] and self._has_room(node, 1) for node in nodes):
-            self._blocked = False
-
-    def _has_room(self, node: int, pods: int) -> bool:
-        return all(free[node] >= amount * pods for free, amount in self._needs)
 
 
 class Start(NamedTuple):
@@ -102,19 +63,22 @@ class _Simulation:
         self._capacity = Capacity.of(layout)
         self._gauge = Gauge(self._capacity, _mix(jobs))
         self._result = Rehearsal()
-        self._lines: dict[bytes, JobLine] = {}
-        self._arrivals: deque[tuple[int, RehearsedJob, JobLine]] = deque()
-        self._heads: list[
-            tuple[int, JobLine]
-        ] = []  # a heap of the lines that have jobs, by their first's turn
+        self._jobs = sorted(jobs, key=lambda job: job.arrival_ms)  # by turn
+        self._lines: dict[bytes, Line] = {}
+        self._arrivals: deque[tuple[int, Line]] = deque()
         self._ends: list[tuple[int, int, Start]] = []  # a heap
         self._gpus = self._free_gpus = int(self._capacity.free(GPU).sum())
-        for turn, job in enumerate(sorted(jobs, key=lambda job: job.arrival_ms)):
-            line = self._line_of(job.gang)
-            if line.on_empty_cluster.verdict == "fits":
-                self._arrivals.append((turn, job, line))
+        misfits: dict[bytes, Diagnosis] = {}
+        for turn, job in enumerate(self._jobs):
+            if (key := msgspec.msgpack.encode(job.gang)) not in self._lines:
+                self._lines[key] = Line(job.gang)
+                if not job.gang.fits(self._capacity):
+                    misfits[key] = diagnose(self._capacity, [[job.gang]])
+            if key in misfits:
+                self._result.never_fit.append((job, misfits[key]))
             else:
-                self._result.never_fit.append((job, line.on_empty_cluster))
+                self._arrivals.append((turn, self._lines[key]))
+        self._backlog = Backlog(self._capacity, list(self._lines.values()))
 
     def run(self) -> Rehearsal:
         result, held_gpu_ms, fragmented_gpu_ms = self._result, 0, 0.0
@@ -130,14 +94,17 @@ class _Simulation:
                 result.held_gpus_at_last_arrival = held_gpus
                 result.fragmented_gpus_at_last_arrival = fragmented_gpus
             if next_ms is not None and (step_ms := next_ms - now_ms):
-                self._wait(step_ms)
+                if self._backlog:
+                    self._backlog.wait(step_ms)
                 result.period_ms += step_ms
                 held_gpu_ms += held_gpus * step_ms
                 fragmented_gpu_ms += fragmented_gpus * step_ms
             now_ms = next_ms
 
         lines = self._lines.values()
-        result.left_waiting = [each.job for each in sorted(each for line in lines for each in line.jobs)]
+        result.left_waiting = [
+            self._jobs[turn] for turn in sorted(turn for line in lines for turn, _ in line.turns)
+        ]
         result.stranded_gpu_hours = [(line.gang.pod_set, line.stranded_gpu_ms / HOUR_MS) for line in lines]
         result.held_gpu_hours = held_gpu_ms / HOUR_MS
         result.mean_fragmented_gpus = (
@@ -145,60 +112,46 @@ class _Simulation:
         )
         return result
 
-    def _line_of(self, gang: Gang) -> JobLine:
-        if (key := msgspec.msgpack.encode(gang)) not in self._lines:
-            self._lines[key] = JobLine(gang, self._capacity)
-        return self._lines[key]
-
     def _next_ms(self) -> int | None:
-        times_ms = [self._arrivals[0][1].arrival_ms] if self._arrivals else []
+        times_ms = [self._jobs[self._arrivals[0][0]].arrival_ms] if self._arrivals else []
         return min(times_ms + [end_ms for end_ms, _, _ in self._ends[:1]], default=None)
 
     def _end_jobs(self, now_ms: int) -> None:
+        nodes: list[int] = []
         while self._ends and self._ends[0][0] == now_ms:
             _, _, start = heappop(self._ends)
             self._occupy(start, -1)
-            for _, line in self._heads:
-                line.room_was_made(start.seats)
+            nodes += start.seats
+        if nodes and self._backlog:
+            self._backlog.room_was_made(nodes)
 
     def _queue_jobs(self, now_ms: int) -> bool:
         before = len(self._arrivals)
-        while self._arrivals and self._arrivals[0][1].arrival_ms == now_ms:
-            turn, job, line = self._arrivals.popleft()
-            if not line.jobs:
-                heappush(self._heads, (turn, line))
-            line.jobs.append(Waiting(turn, job, line.spent_ms.copy()))
+        while self._arrivals and self._jobs[self._arrivals[0][0]].arrival_ms == now_ms:
+            turn, line = self._arrivals.popleft()
+            self._backlog.add(line, turn)
         return len(self._arrivals) < before
 
     def _start_jobs(self, now_ms: int) -> None:
-        passed: list[tuple[int, JobLine]] = []
-        while self._heads and not (passed and self._strict):
-            turn, line = heappop(self._heads)
-            if (seats := self._seats(line)) is None:
-                passed.append((turn, line))
-                continue
-            self._start(line, seats, now_ms)
-            if line.jobs:
-                heappush(self._heads, (line.jobs[0].turn, line))
-        self._heads += passed
-        heapify(self._heads)
+        backlog = self._backlog
+        while backlog and (
+            line := backlog.head_if_it_fits() if self._strict else backlog.first_that_fits(self._free_gpus)
+        ):
+            self._start(*backlog.pop(line), now_ms)
+            backlog.room_was_taken()
 
-    def _seats(self, line: JobLine) -> Seats | None:
-        if not line.fits(self._free_gpus):
-            return None
-        return place(
-            self._capacity, line.gang, preference(self._policy, line.gang, self._capacity, self._gauge)
+    def _start(self, turn: int, waited: Waited, now_ms: int) -> None:
+        job = self._jobs[turn]
+        seats = place(
+            self._capacity, job.gang, preference(self._policy, job.gang, self._capacity, self._gauge)
         )
-
-    def _start(self, line: JobLine, seats: Seats, now_ms: int) -> None:
-        turn, job, before_ms = line.jobs.popleft()
-        spent_ms = line.spent_ms - before_ms
+        assert seats
         wait = Wait(
             total=(now_ms - job.arrival_ms) / SECOND_MS,
-            shortage=spent_ms["shortage"] / SECOND_MS,
-            fragmentation=spent_ms["stranded"] / SECOND_MS,
+            shortage=(now_ms - job.arrival_ms - sum(waited)) / SECOND_MS,
+            fragmentation=waited.stranded_ms / SECOND_MS,
             quota=0,
-            other=spent_ms["fits"] / SECOND_MS,
+            other=waited.behind_ms / SECOND_MS,
         )
         start = Start(job, now_ms, seats, wait)
         self._result.starts.append(start)
@@ -212,26 +165,6 @@ class _Simulation:
             self._capacity.take(node, requests, sign * pods)
             self._gauge.update(node)
             self._free_gpus -= sign * pods * requests.get(GPU, 0)
-
-    def _wait(self, step_ms: int) -> None:
-        """Gives the step to what each line waits for. A card is stranded once, by the first line to ask."""
-        taken: Taken = {}
-        fragments: dict[Selector, Fragments] = {}
-        unclaimed: dict[Selector, bool] = {}
-        for _, line in sorted(self._heads):
-            # The verdict of `diagnose`, without the search for a cause that takes most of its time.
-            verdict: Verdict = "fits" if line.fits(self._free_gpus) else "shortage"
-            if verdict == "shortage" and 0 < line.gpus <= self._free_gpus:
-                if (nodes := line.gang.pod_set.needs.selector) not in fragments:
-                    fragments[nodes] = Fragments(self._capacity, line.usable, GPU)
-                if fragments[nodes].count >= line.gpus:
-                    verdict = "stranded"
-                if verdict == "stranded" and unclaimed.get(nodes, True):
-                    asked = line.gpus * len(line.jobs)
-                    cards = int(sum(fragments[nodes].claim(asked, taken).values()))
-                    line.stranded_gpu_ms += cards * step_ms
-                    unclaimed[nodes] = cards == asked
-            line.spent_ms[verdict] += step_ms
 
 
 def _mix(jobs: Sequence[RehearsedJob]) -> Mix:
