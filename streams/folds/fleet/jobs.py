@@ -1,5 +1,6 @@
 """Follows each GPU job from the queue to its end: what it waited for, and what came of its time."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ from common.words import counted
 from schemas.events.cloudevents import envelope
 from schemas.events.jobs import Finished, JobEnded, JobEvent, JobStarted, Started, Wait
 from schemas.records.objects import BoundPod, Named, Outcome, Removed, Workload
-from schemas.records.scheduling import PodSet, is_gpu, mig_slices
+from schemas.records.scheduling import Needs, PodSet, is_gpu, mig_slices
+from streams.cluster.pod_index import PodIndex
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster, Transition
 from streams.placement.demand import shape_of
@@ -47,6 +49,7 @@ class Jobs(Struct):
                 waiting.turn_to(cause, start_ms)
 
     def follow(self, transition: Transition, cluster: Cluster, start_ms: int) -> list[JobEvent]:
+        self._follow_member(transition, cluster)
         before, after = _running(transition.before), _running(transition.after)
         if cluster.rules is None or (before and after and _started_ms(before) == _started_ms(after)):
             return []
@@ -63,7 +66,9 @@ class Jobs(Struct):
                     )
                 )
         if after:
-            self.cards[after.uid] = float(_cards(after, cluster))
+            of_workload = cluster.view(PodIndex).of_workload
+            pods = [after] if isinstance(after, BoundPod) else of_workload.get(after.key, {}).values()
+            self.cards[after.uid] = float(_cards(after, cluster, pods))
             started = self._started(after)
             if _started_ms(after) >= known_from_ms:
                 events.append(
@@ -73,6 +78,13 @@ class Jobs(Struct):
                     )
                 )
         return events
+
+    def _follow_member(self, transition: Transition, cluster: Cluster) -> None:
+        """A Workload is admitted before its pods have nodes."""
+        if isinstance(pod := transition.after, BoundPod) and pod.needs.gpus:
+            workload = cluster.workload_of(pod)
+            if workload and workload.uid in self.cards:
+                self.cards[workload.uid] = float(_cards(workload, cluster, [pod]))
 
     def _started(self, job: BoundPod | Workload) -> Started:
         queued_ms = job.created_ms if isinstance(job, BoundPod) else job.queued_ms
@@ -127,22 +139,24 @@ def _ended_ms(transition: Transition) -> int:
     return transition.cause.ended_ms if isinstance(transition.cause, Removed) else transition.cause.time_ms
 
 
-def _cards(job: BoundPod | Workload, cluster: Cluster) -> Fraction:
-    """A Workload's nodes may not be known, so its time-sliced replicas count as cards."""
-    if isinstance(job, BoundPod) and (host := cluster.hosts.get(job.node)):
-        return host.cards_held(job)
+def _cards(job: BoundPod | Workload, cluster: Cluster, pods: Iterable[BoundPod]) -> Fraction:
+    """Only a pod of the job, on its node, shows how much of a card a replica or a fraction is."""
     granted = {grant.pod_set: grant.count for grant in job.grants} if isinstance(job, Workload) else {}
-    return sum(
-        (
-            granted.get(pod_set.name, pod_set.count)
-            * units
-            * Fraction(mig_slices(resource) or _USUAL_CARD_SLICES, _USUAL_CARD_SLICES)
-            for pod_set in _pod_sets(job)
-            for resource, units in pod_set.needs.requests.items()
-            if is_gpu(resource)
-        ),
-        Fraction(0),
+    asked = sum(granted.get(each.name, each.count) * _usual_cards(each.needs) for each in _pod_sets(job))
+    placed = (pod for pod in pods if pod.node in cluster.hosts and (pod.needs.gpus or pod.fraction))
+    if (pod := min(placed, key=lambda each: each.key, default=None)) is None:
+        return Fraction(asked)
+    held = cluster.hosts[pod.node].cards_held(pod)
+    return held if pod is job else held * asked / (_usual_cards(pod.needs) or 1)
+
+
+def _usual_cards(needs: Needs) -> Fraction:
+    slices = sum(
+        units * (mig_slices(resource) or _USUAL_CARD_SLICES)
+        for resource, units in needs.requests.items()
+        if is_gpu(resource)
     )
+    return Fraction(slices, _USUAL_CARD_SLICES)
 
 
 def _pod_sets(job: BoundPod | Workload) -> tuple[PodSet, ...]:

@@ -93,6 +93,19 @@ def test_each_admission_of_a_workload_counts_and_its_pods_do_not(scene):
     ]
 
 
+@pytest.mark.parametrize("pod_minute", [0, 2])
+def test_a_workloads_replicas_count_as_their_part_of_a_card(scene, pod_minute):
+    scene.node("n1", 1, resources={GPU: 4}, labels={RACK: "a", f"{GPU}.replicas": "4"})
+    job = scene.add(kube("batch/v1", "Job", "lab/train"))
+    gang = scene.add(workload("lab/job-train", pod_set(2), owner=job))
+    scene.pod("lab/train-0", "n1", owner=job, start=pod_minute, end=31)
+    status = admitted({"n1": 2}, at(1))
+    scene.see(1, "MODIFIED", gang | {"status": status})
+    finished = [*status["conditions"], condition("Finished", at(31), reason="Succeeded")]
+    scene.see(31, "MODIFIED", gang | {"status": status | {"conditions": finished}})
+    assert [job["gpu_hours"] for job in scene.replay().told("job.ended")] == [0.25]
+
+
 def test_what_started_or_ended_before_the_period_is_not_news(scene):
     scene.node("n1", 2, start=-90)
     scene.pod("lab/old", "n1", start=-60, end=-30)
