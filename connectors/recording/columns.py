@@ -1,6 +1,5 @@
 """Holds a long history's samples on disk as arrays, and gives them back by node."""
 
-import heapq
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,7 @@ import numpy as np
 from common.times import HOUR_MS
 from connectors.dcgm.samples import Counts, Locate, why_unplaced
 from connectors.dcgm.series import Series
-from schemas.records.columns import Column, Floats, Ints, Labels
+from schemas.records.columns import Column, Floats, Ints, Labels, scrapes_of
 from schemas.records.dead_letters import DeadLetter, Reject
 from schemas.records.samples import CARD_SIGNALS, Scrape
 
@@ -88,16 +87,10 @@ class StoredSamples(NamedTuple):
         return columns
 
     def scrapes(self, start_ms: int, end_ms: int) -> Iterator[Scrape]:
-        """Oldest first, with one reading in each."""
+        """Oldest first."""
         for from_ms in range(start_ms, end_ms, _SCRAPES_AT_ONCE_MS):
-            each = (
-                [
-                    Scrape.of(time_ms, self.node, [reading])
-                    for time_ms, reading in column.readings(range(len(column.times_ms)))
-                ]
-                for column in self.columns(from_ms, min(from_ms + _SCRAPES_AT_ONCE_MS, end_ms))
-            )
-            yield from heapq.merge(*each, key=attrgetter("time_ms"))
+            columns = self.columns(from_ms, min(from_ms + _SCRAPES_AT_ONCE_MS, end_ms))
+            yield from scrapes_of(self.node, ((each, range(len(each.times_ms))) for each in columns))
 
 
 def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[str, StoredSamples]:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Raw
 from numpy.typing import NDArray
 
-from schemas.records.samples import SIGNALS, Holder, Reading, Signal
+from schemas.records.samples import SIGNALS, Holder, Reading, Scrape, Signal
 
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -41,3 +42,21 @@ class Column(NamedTuple):
             row, labels = self.values[:, index].tolist(), self.labels[self.label_indexes.item(index)]
             values = {signal: value for signal, value in zip(SIGNALS, row, strict=True) if value >= 0}
             yield self.times_ms.item(index), Reading(self.uuid, values, self.instance, *labels)
+
+
+class _Unpacked(Scrape, gc=False):
+    """For a fold in this process, which would only unpack it again. It looks like no other scrape."""
+
+    own: list[Reading]
+
+    def readings(self) -> list[Reading]:
+        return self.own
+
+
+def scrapes_of(node: str, wanted: Iterable[tuple[Column, Iterable[int]]]) -> list[Scrape]:
+    """Of those readings of each column, oldest first."""
+    instants: dict[int, list[Reading]] = {}
+    for column, indexes in wanted:
+        for time_ms, reading in column.readings(indexes):
+            instants.setdefault(time_ms, []).append(reading)
+    return [_Unpacked(time_ms, node, Raw(b"[]"), b"", instants[time_ms]) for time_ms in sorted(instants)]

@@ -1,7 +1,7 @@
 """A pod's last few minutes, and the finding that they support.
 
-The fast paths skip the minutes in which no finding can change. They ask `moods_of` and `may_change` here, so
-what a finding depends on must be in a minute's mood.
+The fast paths skip the minutes in which no finding can change. They ask `moods_of`, `may_change` and
+`are_stalled` here, so what a finding depends on must be in a minute's mood.
 """
 
 import struct
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
+from numpy.lib.stride_tricks import sliding_window_view
 
 from common.times import HOUR_MS, MINUTE_MS, floor_to
 from schemas.events.idle import Basis, Finding, GpuEvidence
@@ -63,20 +64,39 @@ def moods_of(summaries: MinuteSummaries, threshold: float | Floats) -> Ints:
 
 
 def may_change(summaries: MinuteSummaries, threshold: float, window_minutes: int) -> Bools:
-    """Of one device's consecutive minutes, those whose window may have another verdict than the last."""
+    """Of one device's consecutive minutes, those whose window may have another verdict than the last.
+
+    A stall also goes by the pod's peak power, and is left to `are_stalled`.
+    """
 
     def in_window(values: Bools | Ints) -> Floats:
         return np.convolve(values, np.ones(window_minutes))[: len(values)]
 
     moods = moods_of(summaries, threshold)
-    varying = int(np.bitwise_or.reduce(moods ^ moods[0])) & ~_ENOUGH  # `surplus` stands for that bit
+    varying = int(np.bitwise_or.reduce(moods ^ moods[0])) & ~(
+        _ENOUGH | SPINNING
+    )  # `surplus` is for the first
     bits = [1 << place for place in range(varying.bit_length()) if varying >> place & 1]
     # Floats cannot tell which side of the threshold a mean is on if it is very near.
     surplus = in_window(summaries.activity_ms) / _enough_activity_ms(threshold, window_minutes) - 1
-    unsure = (np.abs(surplus) < 1e-9) | (in_window(moods & SPINNING) == window_minutes)
+    unsure = np.abs(surplus) < 1e-9
     sides = [surplus < 0, *(in_window(moods & bit) > 0 for bit in bits)]
     changing: Bools = unsure | np.roll(unsure, 1) | np.diff(sides, prepend=False).any(axis=0)
     return changing
+
+
+def spinning_watts(summaries: MinuteSummaries, threshold: float, window_minutes: int) -> Floats:
+    """For each of one device's minutes, its window's peak power. Infinite unless all of it was SPINNING."""
+    watts = np.where(_marks(summaries, threshold) & SPINNING, summaries.peak_power_watts, np.inf)
+    if np.isinf(watts).all():
+        return watts
+    padded = np.append(np.full(window_minutes - 1, np.inf), watts)
+    highest: Floats = sliding_window_view(padded, window_minutes).max(axis=1)
+    return highest
+
+
+def are_stalled(spinning_watts: Numbers, pods_peak_watts: Numbers) -> Numbers:
+    return spinning_watts < pods_peak_watts / 2
 
 
 def pack(summaries: MinuteSummaries, threshold: float | Floats) -> bytes:
@@ -200,7 +220,7 @@ class UtilisationWindow(Struct):
 
     def _is_stalled(self, minutes: DeviceMinutes) -> bool:
         spins = all(marks & SPINNING for marks in minutes.marks)
-        return spins and max(minutes.power_watts) < self.peak_power_watts / 2
+        return spins and are_stalled(max(minutes.power_watts), self.peak_power_watts)
 
     def evidence(self) -> list[GpuEvidence]:
         """Of the minutes that it has so far."""

@@ -11,10 +11,9 @@ from itertools import pairwise
 import numpy as np
 
 from common.times import HOUR_MS, MINUTE_MS
-from schemas.records.columns import Column
+from schemas.records.columns import Column, scrapes_of
 from schemas.records.fleet import FindingRecord, FleetRecord
 from schemas.records.lifecycle import LifecycleRecord, Rules
-from schemas.records.samples import Scrape
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Track
 from streams.folds.node.devices import Device
@@ -24,7 +23,7 @@ from streams.folds.node.fold import NodeFold, NodeOutput
 from streams.folds.node.occupancy import Holding, Stretch
 from streams.folds.node.open_hour import Books
 from streams.folds.node.state import NodeState
-from streams.folds.node.utilisation_window import MINUTE_BYTES, unpack
+from streams.folds.node.utilisation_window import are_stalled
 from streams.rules.work import WORKED
 
 
@@ -51,7 +50,7 @@ def fold_columns(
     with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
 
     out: list[NodeOutput] = []
-    minute = runs_since = 0
+    minute = 0
     while True:
         due = (fold.next_minute_ms(start_ms + minute * MINUTE_MS) - start_ms) // MINUTE_MS
         if (minute := min(max(minute, due), with_records[bisect_left(with_records, minute)])) == count:
@@ -61,17 +60,15 @@ def fold_columns(
             until_ms = steady_until_ms(state.occupancy, now_ms)
             stop = min(breaks[bisect_right(breaks, minute)], (until_ms - start_ms) // MINUTE_MS)
             plain = {each.device: each for each in devices if each.is_plain[minute]}
-            if (records := _fold_run(fold, node, plain, slice(minute, stop), now_ms, runs_since)) is not None:
+            if (records := _fold_run(fold, node, plain, slice(minute, stop), now_ms)) is not None:
                 out += records
                 minute = stop
                 continue
-        scrapes = [
-            Scrape.of(time_ms, node, [reading])
-            for each in devices
-            for time_ms, reading in each.column.readings(range(each.firsts[minute], each.firsts[minute + 1]))
-        ]
+        scrapes = scrapes_of(
+            node, ((each.column, range(*each.firsts[minute : minute + 2].tolist())) for each in devices)
+        )
         out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
-        minute = runs_since = minute + 1
+        minute += 1
 
 
 class _RunTrack(Track):
@@ -94,12 +91,9 @@ def _is_simple(state: NodeState, plain: dict[str, DeviceColumn], run: slice) -> 
 
 
 def _fold_run(
-    fold: NodeFold, node: str, plain: dict[str, DeviceColumn], run: slice, start_ms: int, runs_since: int
+    fold: NodeFold, node: str, plain: dict[str, DeviceColumn], run: slice, start_ms: int
 ) -> list[FleetRecord] | None:
-    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour.
-
-    No minute has been taken by itself from `runs_since` on.
-    """
+    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour."""
     state, rules = fold.nodes[node], fold.rules
     assert rules
     if run.stop <= run.start or rules.usage or rules.provisional_minutes or not _is_simple(state, plain, run):
@@ -125,7 +119,7 @@ def _fold_run(
     )
     out: list[FleetRecord] = []
     for uid, holding in state.occupancy.holdings.items():
-        out += _findings(holding, tracks[uid], plain, run, runs_since, stretch, state.devices, rules)
+        out += _findings(holding, tracks[uid], plain, run, stretch, state.devices, rules)
     out.sort(key=lambda record: record.time_ms)
     if end_ms % HOUR_MS == 0:
         out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
@@ -142,7 +136,6 @@ def _findings(
     tracks: list[Track],
     plain: dict[str, DeviceColumn],
     run: slice,
-    runs_since: int,
     stretch: Stretch,
     labelled: Mapping[str, Device],
     rules: Rules,
@@ -150,18 +143,42 @@ def _findings(
     """The window gets every minute, and decides in those in which anything can come of it."""
     rules = holding.applied_rule.applied_to(rules)
     devices = [plain[track.device] for track in tracks if track.spans]
-    summaries = {each.device: each.packed(run, rules.threshold) for each in devices}
-    may_change = np.arange(run.start, run.stop) < runs_since + rules.window_minutes
-    for each in devices:
-        may_change |= each.changing_minutes(rules.threshold, rules.window_minutes)[run]
-    may_change[-1] = True
+    judged = {each.device: each.judged(rules) for each in devices}
+    is_measured = 0 < len(devices) == len(tracks)
+    deciding = _deciding_minutes(holding, devices, run, rules) if is_measured else [run.start]
 
     records = []
-    for low, high in pairwise([0, *(np.flatnonzero(may_change) + 1).tolist()]):
-        minutes = {device: own[low * MINUTE_BYTES : high * MINUTE_BYTES] for device, own in summaries.items()}
-        end_ms = stretch.start_ms + high * MINUTE_MS
-        holding.window.take(minutes, tracks, end_ms, rules, is_measured=len(devices) == len(tracks))
-        worked = any(unpack(own[-MINUTE_BYTES:]).marks[0] & WORKED for own in minutes.values())
-        for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules, labelled):
-            records.append(FindingRecord(time_ms=end_ms - MINUTE_MS, event=event))
+    for low, high in pairwise(sorted({run.start, *(minute + 1 for minute in deciding), run.stop})):
+        minutes = {device: own.packed(low, high) for device, own in judged.items()}
+        end_ms = stretch.start_ms + (high - run.start) * MINUTE_MS
+        holding.window.take(minutes, tracks, end_ms, rules, is_measured=is_measured)
+        if high - 1 in deciding:
+            worked = any(each.summaries.marks[high - 1] & WORKED for each in devices)
+            for event in findings.decide(holding, stretch.node, {}, worked, end_ms, rules, labelled):
+                records.append(FindingRecord(time_ms=end_ms - MINUTE_MS, event=event))
     return records
+
+
+def _deciding_minutes(holding: Holding, devices: list[DeviceColumn], run: slice, rules: Rules) -> list[int]:
+    """Of a pod whose devices are all measured, in the columns' count."""
+    window, judged = holding.window, {each.device: each.judged(rules) for each in devices}
+    may_change = np.zeros(run.stop - run.start, bool)
+    for each in judged.values():
+        may_change |= each.may_change[run]
+    spinning = [each.spinning_watts[run] for each in judged.values() if each.spinning_watts is not None]
+    if len(spinning) == len(devices):
+        watts = np.max([each.summaries.peak_power_watts[run] for each in devices], axis=0)
+        peak_watts = np.maximum.accumulate(np.maximum(watts, window.peak_power_watts))
+        was_stalled = holding.finding is not None and holding.finding.finding == "stalled"
+        may_change |= np.diff(are_stalled(np.max(spinning, axis=0), peak_watts), prepend=was_stalled)
+
+    # The columns speak for a window only where it has the minutes that they have.
+    held = window.minutes()
+    earlier = {device: each.packed(run.start - held, run.start) for device, each in judged.items()}
+    if held and (held > min(run.start, rules.window_minutes) or window.devices != earlier):
+        may_change[: rules.window_minutes] = True
+    elif lacking := rules.window_minutes - held:
+        may_change[: lacking - 1] = holding.finding is not None
+        may_change[lacking - 1 : lacking] = True
+    may_change[-1] |= holding.pod.standby is not None  # it may run out just then
+    return [run.start + minute for minute in may_change.nonzero()[0].tolist()]

@@ -4,6 +4,8 @@ A minute is plain if the device was measured throughout, with the same signals a
 `devices.measure` and the window would make of such a minute depends on its samples alone.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from schemas.records.columns import Bools, Column, Floats, Ints
@@ -11,8 +13,19 @@ from schemas.records.lifecycle import Rules
 from schemas.records.samples import FROZEN_AFTER_MS, SIGNALS, Reading, compute_signals
 from streams.folds.node.devices import Device
 from streams.folds.node.minute_summary import MinuteSummaries, activities_of
-from streams.folds.node.utilisation_window import may_change, pack
+from streams.folds.node.utilisation_window import MINUTE_BYTES, may_change, pack, spinning_watts
 from streams.rules.work import ABSENT, has_moved, is_at_rest, marks_of, pulse_of
+
+
+class Judged(NamedTuple):
+    """A device's minutes under one threshold and window. It holds for those that are plain."""
+
+    rows: bytes  # packed for a window
+    may_change: Bools
+    spinning_watts: Floats | None  # None if it never spins for a whole window
+
+    def packed(self, start: int, stop: int) -> bytes:
+        return self.rows[start * MINUTE_BYTES : stop * MINUTE_BYTES]
 
 
 class DeviceColumn:
@@ -29,7 +42,7 @@ class DeviceColumn:
         moves = has_moved(before, self._pulses, signals) & (before >= 0) & (self._pulses >= 0)
         # For each reading, the last at which the pulse was seen to move, or 0.
         self._moved = np.maximum.accumulate(np.where(moves, np.arange(len(times_ms)), 0))
-        self._changing: dict[tuple[float, int], Bools] = {}
+        self._judged: dict[tuple[float, int], Judged] = {}
         self.is_plain = ~self._in_doubt(edges_ms, rules)
 
         # Each piece lies within one minute, and has one reading standing.
@@ -56,15 +69,15 @@ class DeviceColumn:
     def busy_minutes(self, run: slice, threshold: float) -> int:
         return int(np.count_nonzero(self.summaries.peak[run] >= threshold))
 
-    def changing_minutes(self, threshold: float, window_minutes: int) -> Bools:
-        """The minutes whose window may lead to another finding than the one before, if both are plain."""
-        if (key := (threshold, window_minutes)) not in self._changing:
-            self._changing[key] = may_change(self.summaries, *key)
-        return self._changing[key]
-
-    def packed(self, run: slice, threshold: float) -> bytes:
-        """Of plain minutes, packed for a window."""
-        return pack(MinuteSummaries._make(each[run] for each in self.summaries), threshold)
+    def judged(self, rules: Rules) -> Judged:
+        if (key := (rules.threshold, rules.window_minutes)) not in self._judged:
+            watts = spinning_watts(self.summaries, *key)
+            self._judged[key] = Judged(
+                pack(self.summaries, rules.threshold),
+                may_change(self.summaries, *key),
+                watts if np.isfinite(watts).any() else None,
+            )
+        return self._judged[key]
 
     def catch_up(self, device: Device, run: slice) -> None:
         """Leaves the device as all the readings of these plain minutes would."""
@@ -98,15 +111,16 @@ class DeviceColumn:
 
 
 def contradicted_minutes(devices: list[DeviceColumn], threshold: float) -> Bools:
-    """For each device, its plain minutes whose readings cannot all be true."""
+    """For each device, in any order, its plain minutes whose readings cannot all be true."""
     contradicted = []
-    for each in devices:
-        card = [other for other in devices if other.column.uuid == each.column.uuid]
-        peak = np.max([np.where(other.is_plain, other.summaries.peak, 0) for other in card], axis=0)
+    for uuid in {each.column.uuid for each in devices}:
+        card = [each for each in devices if each.column.uuid == uuid]
+        peak = np.max([np.where(each.is_plain, each.summaries.peak, 0) for each in card], axis=0)
         watts = np.max(
-            [np.where(other.is_plain, other.summaries.peak_power_watts, ABSENT) for other in card], axis=0
+            [np.where(each.is_plain, each.summaries.peak_power_watts, ABSENT) for each in card], axis=0
         )
-        contradicted.append(
+        contradicted += [
             each.is_plain & each.summaries.are_contradicted(peak, watts, each.limits_watts, threshold)
-        )
+            for each in card
+        ]
     return np.array(contradicted, bool)
