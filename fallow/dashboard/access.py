@@ -1,7 +1,9 @@
 """Who is asking, and what they may do. A handler calls `session_of(request)`."""
 
 import hmac
+import logging
 import secrets
+from collections.abc import Iterable
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -9,20 +11,29 @@ from typing import Literal, NamedTuple
 from aiohttp import web
 from msgspec import Struct
 
+from common.bus import Bus
 from common.errors import FallowError
+from common.ids import derive_id
 from common.times import HOUR_MS
 from common.words import printable
 from connectors.clock import now_ms
 from fallow.config import read_small
+from fallow.dashboard.guesses import Guesses
 from fallow.dashboard.routes import HttpError
+from fallow.dashboard.sessions import Sessions
+from schemas.records.control import SignedIn, SignedOut
 from schemas.settings.config import Settings
 from schemas.settings.dashboard import LEAST_TOKEN_CHARS, AccessRole, Token
+
+log = logging.getLogger(__name__)
 
 CSRF_HEADER = "X-CSRF-Token"
 SIGN_IN_LASTS_MS = 12 * HOUR_MS
 _MOST_NAME_CHARS = 200
+_BLANKS = " \t"  # and no other white space, by which one name could pass for another
 
 Via = Literal["anonymous", "token", "cookie", "proxy"]
+_Names = tuple[str, ...]
 
 
 class Session(Struct, frozen=True):
@@ -31,16 +42,23 @@ class Session(Struct, frozen=True):
     user: str
     role: AccessRole
     via: Via
+    names: _Names  # by which they own workloads, the most telling first
+    groups: _Names
     csrf_token: str
     can_sign_in: bool  # tokens are configured
-    actions_enabled: bool  # snooze, reclaim and restore, for an admin
+    actions_enabled: bool  # snooze, reclaim and restore, for an admin or an owner
     editing_enabled: bool  # of policies, for an admin
 
     @property
     def by(self) -> str:
         """How the logs name them."""
         door = {"anonymous": "dashboard", "proxy": "dashboard proxy"}.get(self.via, "dashboard token")
-        return f"{self.user} ({door})"
+        return f"{self.user} ({door})" if self.name == self.user else f"{self.name} ({door} {self.user})"
+
+    @property
+    def name(self) -> str:
+        """A proxy's user may be an opaque id, and a token's name need not be its person's."""
+        return _shown(self.names[0]) if self.names else self.user
 
 
 SESSION = web.RequestKey("session", Session)
@@ -55,75 +73,104 @@ class _Key(NamedTuple):
     name: str
     role: AccessRole
     secret: str
+    names: _Names
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, bus: Bus) -> None:
         self._settings = settings
-        self._keys = [_read_key(name, each) for name, each in settings.dashboard.tokens.items()]
-        if len({key.secret for key in self._keys}) < len(self._keys):
-            raise FallowError("two of dashboard.tokens are the same, so the log could not say who used it.")
+        self._keys = read_keys(settings)
         self._csrf_secret = secrets.token_hex()
+        self._guesses = Guesses()
+        self.sessions = Sessions(bus, settings.topics())
         # Browsers share cookies among a host's ports, as among the port-forwards to several clusters.
         self.cookie_name = f"fallow-{settings.cluster}"
 
-    def identify(self, request: web.Request) -> Session | None:
+    async def identify(self, request: web.Request, *, is_change: bool) -> Session | None:
         # The proxy comes first, since it may pass on an Authorization header that was meant for itself.
         if session := self._from_proxy(request):
             return session
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            if not (key := self._key_of(token)):
+            if not (key := self._key_of(request, token)):
                 raise HttpError(HTTPStatus.UNAUTHORIZED, "that token is not one of dashboard.tokens")
-            return self._session(key.name, key.role, "token")
-        if session := self._from_cookie(request.cookies.get(self.cookie_name, "")):
-            return session
+            return self._session(key.name, key.role, "token", key.names)
+        cookie = request.cookies.get(self.cookie_name, "")
+        if key := await self._key_behind(cookie, must_be_current=is_change):
+            return self._session(key.name, key.role, "cookie", key.names, csrf=_sign(cookie, "csrf"))
         role = self._settings.dashboard.anonymous_role()
         return self._session("anonymous", role, "anonymous") if role else None
 
-    def sign_in(self, token: str) -> tuple[str, str] | None:
-        """The token's name, and a cookie that is signed with the token, and so ends when that is changed."""
-        if not (key := self._key_of(token)):
+    async def sign_in(self, request: web.Request, token: str) -> str | None:
+        """A cookie that is signed with the token, and so ends when that is changed. Raises TooManyGuesses."""
+        if not (key := self._key_of(request, token)):
+            log.warning("refused a sign-in from %s", request.remote)
             return None
-        claim = f"{key.name}:{now_ms() + SIGN_IN_LASTS_MS}"
-        return key.name, f"{claim}:{_sign(key.secret, claim)}"
+        claim = f"{key.name}:{secrets.token_hex(16)}"
+        cookie = f"{claim}:{_sign(key.secret, claim)}"
+        log.info("%s signed in from %s", key.name, request.remote)
+        await self._record(SignedIn, key, cookie, now_ms() + SIGN_IN_LASTS_MS)
+        return cookie
 
-    def _key_of(self, token: str) -> _Key | None:
+    async def sign_out(self, request: web.Request) -> None:
+        cookie = request.cookies.get(self.cookie_name, "")
+        if key := await self._key_behind(cookie, must_be_current=False):
+            log.info("%s signed out from %s", key.name, request.remote)
+            await self._record(SignedOut, key, cookie, self.sessions.until_ms(_session_id(cookie)))
+
+    async def _record(self, kind: type[SignedIn], key: _Key, cookie: str, until_ms: int) -> None:
+        session = _session_id(cookie)
+        by, record_id = f"{key.name} (dashboard token)", derive_id(kind.__name__, session)
+        await self.sessions.record(
+            kind(id=record_id, sent_ms=now_ms(), by=by, session=session, until_ms=until_ms)
+        )
+
+    def _key_of(self, request: web.Request, token: str) -> _Key | None:
         matches = [key for key in self._keys if is_same(token.strip(), key.secret)]
+        self._guesses.judge(request, matches[0].name if matches else None)
         return matches[0] if matches else None
 
-    def _from_cookie(self, cookie: str) -> Session | None:
+    async def _key_behind(self, cookie: str, *, must_be_current: bool) -> _Key | None:
+        """A signature alone is not enough, or a made-up cookie would be a way to try tokens without limit."""
         claim, _, signature = cookie.rpartition(":")
-        name, _, until_ms = claim.partition(":")
-        key = next((each for each in self._keys if each.name == name), None)
-        if key and is_same(signature, _sign(key.secret, claim)) and now_ms() < int(until_ms):
-            return self._session(name, key.role, "cookie", _sign(key.secret, f"csrf {claim}"))
-        return None
+        if not (key := next((each for each in self._keys if each.name == claim.partition(":")[0]), None)):
+            return None
+        if not await self.sessions.catch_up() and must_be_current:
+            raise HttpError(
+                HTTPStatus.SERVICE_UNAVAILABLE, "the control topic did not answer, so nothing was changed"
+            )
+        is_open = self.sessions.is_open(_session_id(cookie))
+        return key if is_open and is_same(signature, _sign(key.secret, claim)) else None
 
     def _from_proxy(self, request: web.Request) -> Session | None:
         proxy = self._settings.dashboard.proxy
         if not (proxy and request.remote and proxy.is_at(request.remote)):
             return None
-        users, groups = (
-            request.headers.getall(name, []) for name in (proxy.user_header, proxy.groups_header)
-        )
-        if len(users) > 1:
-            raise HttpError(
-                HTTPStatus.BAD_REQUEST, f"the proxy must replace {proxy.user_header}, not add to it"
-            )
-        if not (users and (user := users[0].strip())):
+        user, *others = (_only(request, header) for header in (proxy.user_header, *proxy.name_headers))
+        if not user:
             return None
-        in_group = any(each.strip() in proxy.admin_groups for line in groups for each in line.split(","))
-        role: AccessRole = "admin" if in_group or user in proxy.admin_users else "viewer"
-        return self._session(printable(user)[:_MOST_NAME_CHARS], role, "proxy")
+        lines = request.headers.getall(proxy.groups_header, ())
+        groups = [each.strip(_BLANKS) for line in lines for each in line.split(proxy.groups_separator)]
+        is_admin = user in proxy.admin_users or any(each in proxy.admin_groups for each in groups)
+        return self._session(
+            _shown(user),
+            "admin" if is_admin else proxy.role,
+            "proxy",
+            _texts([*others, user]),
+            _texts(groups),
+        )
 
-    def _session(self, user: str, role: AccessRole, via: Via, csrf_token: str = "") -> Session:
+    def _session(
+        self, user: str, role: AccessRole, via: Via, names: _Names = (), groups: _Names = (), csrf: str = ""
+    ) -> Session:
         settings = self._settings
         return Session(
             user=user,
             role=role,
             via=via,
-            csrf_token=csrf_token or _sign(self._csrf_secret, f"{via} {user}"),
+            names=names,
+            groups=groups,
+            csrf_token=csrf or _sign(self._csrf_secret, f"{via} {user}"),
             can_sign_in=bool(self._keys),
             actions_enabled=bool(settings.policies),
             editing_enabled=bool(settings.policies) and settings.dashboard.edit_policies,
@@ -139,7 +186,34 @@ def is_same(given: str, secret: str) -> bool:
 
 
 def _sign(secret: str, text: str) -> str:
-    return hmac.digest(secret.encode(), text.encode(errors="backslashreplace"), "sha256").hex()
+    key, message = (each.encode(errors="backslashreplace") for each in (secret, text))
+    return hmac.digest(key, message, "sha256").hex()
+
+
+def _session_id(cookie: str) -> str:
+    """Whoever reads the control topic cannot make the cookie from it."""
+    return _sign(cookie, "session")
+
+
+def _only(request: web.Request, header: str) -> str:
+    if len(values := request.headers.getall(header, [""])) > 1:
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"the proxy must replace {header}, not add to it")
+    return values[0].strip(_BLANKS)
+
+
+def _texts(names: Iterable[str]) -> _Names:
+    return tuple(dict.fromkeys(name for name in names if name and name.isprintable()))
+
+
+def _shown(name: str) -> str:
+    return printable(name)[:_MOST_NAME_CHARS]
+
+
+def read_keys(settings: Settings) -> list[_Key]:
+    keys = [_read_key(name, each) for name, each in settings.dashboard.tokens.items()]
+    if len({key.secret for key in keys}) < len(keys):
+        raise FallowError("two of dashboard.tokens are the same, so the log could not say who used it.")
+    return keys
 
 
 def _read_key(name: str, token: Token) -> _Key:
@@ -152,4 +226,4 @@ def _read_key(name: str, token: Token) -> _Key:
             f"dashboard.tokens.{name} must be at least {LEAST_TOKEN_CHARS} ASCII characters, with no space. "
             "`openssl rand -hex 32` makes one."
         )
-    return _Key(name, token.role, secret)
+    return _Key(name, token.role, secret, _texts([token.person or ""]))

@@ -11,6 +11,7 @@ from common.times import SECOND_MS, format_time
 from fallow.dashboard.access import session_of
 from fallow.dashboard.changes import Accepted, DismissRequest, ItemRequest, SnoozeRequest, WorkloadRequest
 from fallow.dashboard.context import MODEL, SETTINGS
+from fallow.dashboard.me import check_answerer
 from fallow.dashboard.responses.control import WorkloadQuery
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
@@ -21,7 +22,7 @@ from schemas.records.ownership import Owner
 api = Routes()
 
 
-@api.post("/actions/snooze")
+@api.post("/actions/snooze", role="owner")
 async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
     """Hold off every step against a workload
     Of several snoozes, the one that ends last counts.
@@ -40,7 +41,7 @@ async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
     return accepted(request, record, f"Asked to snooze {what}.", "A step that is under way may still finish.")
 
 
-@api.post("/actions/reclaim")
+@api.post("/actions/reclaim", role="owner")
 async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
     """Ask for an idle workload to be reclaimed now
     It waives the wait and the warning. Every other check of its rule and of the reaper still applies.
@@ -56,7 +57,7 @@ async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
     return accepted(request, record, f"Asked to reclaim {_title(body)}.", _outlook(request, body))
 
 
-@api.post("/actions/restore")
+@api.post("/actions/restore", role="owner")
 async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
     """Ask for the latest action on a workload to be undone"""
     if not (await _find(request, body)).can_restore:
@@ -96,6 +97,7 @@ def _require(request: web.Request, body: ItemRequest, status: str) -> None:
 async def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
     if not session_of(request).actions_enabled:
         raise HttpError(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
+    check_answerer(request, body.namespace, body.kind, body.name)
     query = WorkloadQuery(namespace=body.namespace, kind=body.kind, name=body.name, range="1h", page_size=1)
     return (await request.app[MODEL].workload(query)).workload
 

@@ -17,12 +17,13 @@ from aiohttp.typedefs import Handler
 from common import readiness
 from common.bus import Bus
 from common.errors import FallowError
-from fallow.dashboard import actions, policies, reads
+from fallow.dashboard import actions, me, policies, reads
 from fallow.dashboard.access import ACCESS, Access, Session, session_of
 from fallow.dashboard.context import BUS, MODEL, SETTINGS
-from fallow.dashboard.guard import SIGN_IN, SIGN_OUT, add_headers, errors_as_json, guard
+from fallow.dashboard.guard import FOR_OWNERS, SIGN_IN, SIGN_OUT, add_headers, errors_as_json, guard
 from fallow.dashboard.model import Model
 from fallow.dashboard.openapi import Json, describe
+from fallow.dashboard.owning import Roster
 from fallow.dashboard.pages.app import add_pages
 from fallow.dashboard.routes import MAX_BODY_BYTES, Routes
 from fallow.dashboard.sign_in import sign_in, sign_out
@@ -31,6 +32,7 @@ from schemas.settings.config import Settings
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10
+_MOST_HEADER_BYTES = 64 * 1024  # a proxy passes on its own cookies, which may hold every group of the user
 
 api = Routes()
 
@@ -49,19 +51,19 @@ def _quote_no_request(record: logging.LogRecord) -> bool:
 log.addFilter(_quote_no_request)
 
 
-@api.get("/session")
+@api.get("/session", role="owner")
 async def session(request: web.Request) -> Session:
     """Who you are, and what you may do"""
     return session_of(request)
 
 
-@api.get("/openapi.json")
+@api.get("/openapi.json", role="owner")
 async def openapi(request: web.Request) -> Json:
     """This document"""
     return describe(ROUTES, request.app[ACCESS].cookie_name)
 
 
-ROUTES = [*api, *reads.api, *actions.api, *policies.api]
+ROUTES = [*api, *me.api, *reads.api, *actions.api, *policies.api]
 
 
 @web.middleware
@@ -72,12 +74,15 @@ async def _wake(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 def make_app(settings: Settings, bus: Bus, model: Model | None = None) -> web.Application:
     app = web.Application(middlewares=[errors_as_json, guard, _wake], client_max_size=MAX_BODY_BYTES)
-    app[SETTINGS], app[BUS], app[ACCESS] = settings, bus, Access(settings)
+    app[SETTINGS], app[BUS], app[ACCESS] = settings, bus, Access(settings, bus)
+    app[me.ROSTER] = Roster(settings)
+    app[FOR_OWNERS] = {route.serve for route in ROUTES if route.role == "owner"}
     app[MODEL], app[policies.EDITOR] = (
         model or Model(settings, bus, may_rest=True),
         policies.Editor(settings, bus),
     )
     app.on_response_prepare.append(add_headers)
+    app.on_cleanup.append(lambda _: app[ACCESS].sessions.close())
     app.router.add_post(SIGN_IN, sign_in)
     app.router.add_post(SIGN_OUT, sign_out)
     for route in ROUTES:
@@ -91,7 +96,9 @@ async def listening(app: web.Application) -> AsyncIterator[str]:
     """Yields the URL, with no slash at its end."""
     host, port = app[SETTINGS].dashboard.address()
     shown = f"[{host}]" if ":" in host else host
-    runner = web.AppRunner(app, logger=log, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(
+        app, logger=log, access_log=None, shutdown_timeout=1, max_field_size=_MOST_HEADER_BYTES
+    )
     await runner.setup()
     try:
         try:

@@ -2,7 +2,7 @@
 
 import logging
 from http import HTTPStatus
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from common.errors import FallowError
 from fallow.dashboard.access import ACCESS, CSRF_HEADER, SESSION, Session, is_same
 from fallow.dashboard.context import SETTINGS
+from fallow.dashboard.guesses import TooManyGuesses
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.routes import MAX_BODY_BYTES, HttpError, Problem, json_response
 from schemas.settings.dashboard import DashboardSettings, is_loopback
@@ -17,6 +18,9 @@ from schemas.settings.dashboard import DashboardSettings, is_loopback
 log = logging.getLogger(__name__)
 
 SIGN_IN, SIGN_OUT, STATIC = "/sign-in", "/sign-out", "/static/"
+ME = "/me"
+# The handlers that check for themselves whose a workload is.
+FOR_OWNERS: web.AppKey[set[Handler]] = web.AppKey("for_owners")
 
 _HEADERS = {
     # plotly.js sets styles inline, and draws some images from data and blob URLs.
@@ -45,6 +49,10 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
+    except TooManyGuesses as refusal:  # logged once, so that a flood cannot fill the log
+        response = json_response(Problem(str(refusal)), refusal.status)
+        response.headers.update(refusal.headers)
+        return response
     except HttpError as refusal:
         return _refuse(request, refusal.status, str(refusal))
     except NotFoundError as error:
@@ -68,7 +76,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """It goes by the method and not by the route, so that no route can be left unguarded."""
+    """Unless a route says otherwise, reading is for viewers and changing for admins."""
     settings = request.app[SETTINGS].dashboard
     _check_host(request, settings)
     is_change = request.method not in ("GET", "HEAD")
@@ -78,7 +86,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         _check_reader(request)
     if request.path in (SIGN_IN, SIGN_OUT) or (request.path.startswith(STATIC) and not is_change):
         return await handler(request)
-    if not (session := request.app[ACCESS].identify(request)):
+    if not (session := await request.app[ACCESS].identify(request, is_change=is_change)):
         if not settings.tokens:
             raise HttpError(
                 HTTPStatus.UNAUTHORIZED, "no proxy of dashboard.proxy.addresses has said who you are"
@@ -89,6 +97,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             )
         raise web.HTTPSeeOther(f"{SIGN_IN}?{urlencode({'next': request.path_qs})}")
     request[SESSION] = session
+    _check_role(request, session, is_change=is_change)
     if is_change:
         _check_change(request, session)
     return await handler(request)
@@ -111,7 +120,8 @@ def _check_host(request: web.Request, settings: DashboardSettings) -> None:
         return
     name, colon, port = request.host.rpartition(":")
     host = (name if colon and port.isdigit() else request.host).strip("[]").lower()
-    if not is_loopback(host) and host not in map(str.lower, settings.hosts):
+    known = [*map(str.lower, settings.hosts), urlsplit(settings.url or "").hostname]
+    if not is_loopback(host) and host not in known:
         raise HttpError(HTTPStatus.FORBIDDEN, f"the host {host!r} is not localhost or one of dashboard.hosts")
 
 
@@ -130,11 +140,23 @@ def _check_reader(request: web.Request) -> None:
         raise HttpError(HTTPStatus.FORBIDDEN, "another site may only link to the dashboard")
 
 
-def _check_change(request: web.Request, session: Session) -> None:
-    if session.role != "admin":
+def _check_role(request: web.Request, session: Session, *, is_change: bool) -> None:
+    if session.role == "admin" or (session.names and request.match_info.handler in request.app[FOR_OWNERS]):
+        return
+    if is_change:
+        role = "an owner" if session.role == "owner" else "a viewer"
         raise HttpError(
-            HTTPStatus.FORBIDDEN, f"a change needs the admin role, and {session.user} is a viewer"
+            HTTPStatus.FORBIDDEN, f"this change needs the admin role, and {session.name} is {role}"
         )
+    if session.role == "owner":
+        if request.path == "/":
+            raise web.HTTPSeeOther(ME)
+        raise HttpError(
+            HTTPStatus.FORBIDDEN, f"{session.name} may see only their own and their team's workloads"
+        )
+
+
+def _check_change(request: web.Request, session: Session) -> None:
     if request.content_type != "application/json":
         raise HttpError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "a change needs `Content-Type: application/json`")
     # A browser never sends a Bearer token of its own accord.

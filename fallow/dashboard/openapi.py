@@ -12,6 +12,12 @@ from fallow.dashboard.routes import Problem, Route
 
 Json = dict[str, Any]
 
+_WHO = {
+    "owner": "Open to owners, for their own and their team's workloads.",
+    "viewer": "Needs the viewer role.",
+    "admin": "Needs the admin role.",
+}
+
 
 def describe(routes: Sequence[Route], cookie_name: str) -> Json:
     answers = [route.gives for route in routes if not route.media_types]
@@ -42,7 +48,7 @@ def _operation(route: Route, schemas: dict[Any, Json], components: Json) -> Json
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": summary,
-        "description": f"{more.strip()} Needs the {route.role} role.".strip(),
+        "description": f"{more.strip()} {_WHO[route.role]}".strip(),
         "responses": {
             str(route.status.value): {"description": route.status.phrase, "content": content},
             "default": {"description": "An error, with its cause", "content": _json(schemas[Problem])},

@@ -9,6 +9,7 @@ from pathlib import Path
 from aiohttp import web
 
 from fallow.dashboard.context import MODEL
+from fallow.dashboard.me import check_reader
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.queries.ledger_reader import BusyError
 from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery
@@ -53,7 +54,7 @@ _MEDIA_TYPES = {
 api = Routes()
 
 
-@api.get("/freshness")
+@api.get("/freshness", role="owner")
 async def freshness(request: web.Request) -> Freshness:
     """How far each kind of data has come"""
     return await request.app[MODEL].freshness()
@@ -89,11 +90,12 @@ async def workloads(request: web.Request, query: WorkloadsQuery) -> Workloads:
     return await request.app[MODEL].workloads(query)
 
 
-@api.get("/workloads/{namespace}/{kind}/{name}")
+@api.get("/workloads/{namespace}/{kind}/{name}", role="owner")
 async def workload(request: web.Request, query: WorkloadQuery) -> WorkloadDetail:
     """One workload, with its pods and their use over time
     A bare pod has the kind Pod.
     """
+    check_reader(request, query.namespace, query.kind, query.name)
     with _refusing():
         return await request.app[MODEL].workload(query)
 
@@ -104,11 +106,13 @@ async def pods(request: web.Request, query: PodsQuery) -> Pods:
     return await request.app[MODEL].pods(query)
 
 
-@api.get("/pods/{namespace}/{name}")
+@api.get("/pods/{namespace}/{name}", role="owner")
 async def pod(request: web.Request, query: PodQuery) -> PodDetail:
     """One pod, with its use over time"""
     with _refusing():
-        return await request.app[MODEL].pod(query)
+        answer = await request.app[MODEL].pod(query)
+    check_reader(request, query.namespace, answer.pod.owner_kind, answer.pod.owner_name)
+    return answer
 
 
 @api.get("/topology")

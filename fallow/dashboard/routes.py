@@ -73,12 +73,14 @@ class Route:
 
 
 class Routes(list[Route]):
-    def get(self, path: str, *media_types: str) -> Callable[[Handler], Handler]:
-        return self._adder("GET", path, "viewer", HTTPStatus.OK, media_types)
+    """With the role `owner`, a route lets in anybody with a name, and its handler checks what is theirs."""
 
-    def post(self, path: str) -> Callable[[Handler], Handler]:
+    def get(self, path: str, *media_types: str, role: AccessRole = "viewer") -> Callable[[Handler], Handler]:
+        return self._adder("GET", path, role, HTTPStatus.OK, media_types)
+
+    def post(self, path: str, role: AccessRole = "admin") -> Callable[[Handler], Handler]:
         """A change is only ever accepted here. The pipeline decides what comes of it."""
-        return self._adder("POST", path, "admin", HTTPStatus.ACCEPTED, ())
+        return self._adder("POST", path, role, HTTPStatus.ACCEPTED, ())
 
     def _adder(
         self,

@@ -1,6 +1,5 @@
 """Trades a token for a cookie. The form posts `token` and `next`, and may be sent back with `failed=1`."""
 
-import logging
 import re
 from http import HTTPStatus
 from urllib.parse import parse_qsl, urlencode
@@ -10,8 +9,8 @@ from aiohttp import web
 from common.times import SECOND_MS
 from fallow.dashboard.access import ACCESS, SIGN_IN_LASTS_MS
 from fallow.dashboard.guard import SIGN_IN
-
-log = logging.getLogger(__name__)
+from fallow.dashboard.guesses import TooManyGuesses
+from fallow.dashboard.pages.rendering import render
 
 _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # browsers read //host and /\host as another site
 
@@ -19,11 +18,15 @@ _OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # browsers read //host and /\host a
 async def sign_in(request: web.Request) -> web.Response:
     access, form = request.app[ACCESS], dict(parse_qsl((await request.read()).decode(errors="replace")))
     target = form["next"] if _OWN_PATH.fullmatch(form.get("next", "")) else "/"
-    if not (signed := access.sign_in(form.get("token", ""))):
-        log.warning("refused a sign-in from %s", request.remote)
+    try:
+        cookie = await access.sign_in(request, form.get("token", ""))
+    except TooManyGuesses as refusal:
+        response = render(request, "sign_in", refusal.status, has_tokens=True, next=target, wait=str(refusal))
+        response.headers.update(refusal.headers)
+        return response
+    if not cookie:
         return _see(f"{SIGN_IN}?{urlencode({'failed': 1, 'next': target})}")
-    name, cookie = signed
-    log.info("%s signed in from %s", name, request.remote)
+    await access.sign_out(request)  # of the cookie that this one replaces
     response = _see(target)
     response.set_cookie(
         access.cookie_name,
@@ -37,6 +40,7 @@ async def sign_in(request: web.Request) -> web.Response:
 
 
 async def sign_out(request: web.Request) -> web.Response:
+    await request.app[ACCESS].sign_out(request)
     response = _see("/")
     response.del_cookie(request.app[ACCESS].cookie_name)
     return response

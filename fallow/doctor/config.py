@@ -7,7 +7,7 @@ from common.errors import FallowError
 from common.words import counted
 from connectors.fabric.store import read_tests
 from connectors.prices import price_book
-from fallow.dashboard.access import Access
+from fallow.dashboard.access import read_keys
 from fallow.doctor.checks import Check, ok, sentence
 from fallow.roles import Role
 from schemas.settings.config import Settings
@@ -26,7 +26,7 @@ async def check_config(settings: Settings, roles: Collection[Role]) -> list[Chec
             checks.append(Check("config.fabric", "warning", sentence(error), remedy))
     if Role.DASHBOARD in roles:
         try:
-            Access(settings)
+            read_keys(settings)
         except FallowError as error:
             checks.append(Check("config.dashboard", "fault", sentence(error), "Correct dashboard.tokens."))
     if (

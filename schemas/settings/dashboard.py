@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from schemas.settings.sections import Name, Section, split_address
+from schemas.settings.chat import Route
+from schemas.settings.sections import Name, Section, check_url, split_address
 
-AccessRole = Literal["viewer", "admin"]
+AccessRole = Literal["owner", "viewer", "admin"]  # an owner sees only their own and their team's workloads
 _HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9-]+\Z")]
 
 DEFAULT_LISTEN = "127.0.0.1:8470"
@@ -19,10 +20,33 @@ class Token(Section):
     role: AccessRole = "viewer"
     token: str | None = None
     token_file: str | None = None
+    person: str | None = None  # whose it is, as workloads name their owner
 
     def __post_init__(self) -> None:
         if bool(self.token) == bool(self.token_file):
             raise ValueError("give exactly one of token and token_file")
+        if self.role == "owner" and not self.person:
+            raise ValueError("with role: owner, give the person whose workloads it is for")
+
+
+class Members(Section):
+    users: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+
+
+class ChatMembers(Section):
+    """The keys of `chat` that say who may press its buttons, for a role that is not given chat's secrets."""
+
+    people: dict[str, str] = field(default_factory=dict)
+    """This and the next four stand in for `chat`'s keys where the role has no `chat`. The chart sets them."""
+    email_domain: str | None = None
+    """As in `chat`."""
+    teams: dict[str, Route] = field(default_factory=dict)
+    """As in `chat`."""
+    namespaces: dict[str, Route] = field(default_factory=dict)
+    """As in `chat`."""
+    admins: list[str] = field(default_factory=list)
+    """As in `chat`."""
 
 
 class Proxy(Section):
@@ -33,9 +57,17 @@ class Proxy(Section):
     user_header: _HeaderName = "X-Forwarded-User"
     """The header that names the user."""
     groups_header: _HeaderName = "X-Forwarded-Groups"
-    """The header with the user's groups, separated by commas."""
+    """The header with the user's groups."""
+    groups_separator: Annotated[str, Meta(min_length=1)] = ","
+    """What stands between them."""
+    name_headers: list[_HeaderName] = field(default_factory=list)
+    """Headers with further names of the user, such as an e-mail address, by which they own workloads."""
+    team_group: str | None = None
+    """The group of each team's members, such as `gpu-{team}`."""
+    role: Literal["owner", "viewer"] = "viewer"
+    """The role of users who are not admins."""
     admin_users: list[str] = field(default_factory=list)
-    """Users who are admins. Everyone else whom the proxy names is a viewer."""
+    """Users who are admins, as `user_header` names them."""
     admin_groups: list[str] = field(default_factory=list)
     """Groups whose members are admins."""
 
@@ -47,6 +79,8 @@ class Proxy(Section):
                 raise ValueError(f"addresses: {each!r} is no address or range such as 10.0.4.0/24") from None
             if not network.prefixlen:
                 raise ValueError(f"addresses: {each} would let anybody say who they are")
+        if self.team_group is not None and "{team}" not in self.team_group:
+            raise ValueError("team_group must have {team} in it, or its members would be in every team")
 
     def is_at(self, address: str) -> bool:
         return any(ip_address(address) in ip_network(each) for each in self.addresses)
@@ -59,18 +93,33 @@ class DashboardSettings(Section):
     listen: str | None = None  # None is DEFAULT_LISTEN, which may be taken without harm
     """`HOST:PORT`; port 0 is any free one. Off loopback it needs `tokens` or `proxy`. By default,
     `127.0.0.1:8470`."""
+    url: str | None = None
+    """Where people reach it, such as `https://fallow.example.com`. Chat's notices link to it."""
     hosts: list[str] = field(default_factory=list)
     """Names that it answers to, beside localhost. Off loopback, none means any, and a `proxy` needs some."""
     anonymous: Literal["none", "viewer", "admin"] | None = None
     """The role of a request that names nobody. `viewer` and `admin` are for loopback only. By default,
     `viewer` on loopback with no proxy, else `none`."""
     tokens: dict[Name, Token] = field(default_factory=dict)
-    """By name: `token` or `token_file`, and a `role` of `viewer` (the default) or `admin`."""
+    """By name: `token` or `token_file`, a `role` of `owner`, `viewer` (the default) or `admin`, and the
+    `person` whose workloads it may act on."""
     proxy: Proxy | None = None
+    teams: dict[str, Members] = field(default_factory=dict)
+    """By team: the `users` and `groups` who [may act](dashboard-api.md#owners) on its workloads."""
+    namespaces: dict[str, Members] = field(default_factory=dict)
+    """The same by namespace, which may have wildcards."""
+    email_domain: Annotated[str, Meta(pattern=r"^[A-Za-z0-9.-]+\Z")] | None = None
+    """Added to an owner's name, to know them by their e-mail address. By default, chat's."""
+    chat: ChatMembers | None = None
     edit_policies: bool = False
     """Lets admins [edit](dashboard-api.md#editing-a-rule) a rule's priority and idle threshold."""
 
     def __post_init__(self) -> None:
+        if self.url is not None:
+            check_url("url", self.url)
+            self.url = self.url.rstrip("/")
+            if not re.fullmatch(r"https?://[\w.:\[\]-]+", self.url):
+                raise ValueError("url must have only a host and a port, since Fallow is served at the root")
         is_guarded = bool(self.tokens or self.proxy)
         if not self.is_on_loopback() and not is_guarded:
             raise ValueError(f"to listen on {self.listen}, which is not loopback, it needs tokens or a proxy")

@@ -7,14 +7,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from common.errors import FallowError
+from fallow.dashboard import reads
 from fallow.dashboard.context import MODEL, SETTINGS
-from fallow.dashboard.guard import SIGN_IN
+from fallow.dashboard.guard import FOR_OWNERS, ME, SIGN_IN
+from fallow.dashboard.me import me
 from fallow.dashboard.model import NotFoundError
 from fallow.dashboard.pages.rendering import add_assets, read, render
 from fallow.dashboard.policies import policies
 from fallow.dashboard.responses.advice import AdviceQuery
 from fallow.dashboard.responses.control import FrameworksQuery, PodQuery, PodsQuery, WorkloadQuery
 from fallow.dashboard.responses.costs import ActionsQuery, CostsQuery
+from fallow.dashboard.responses.me import MeQuery
 from fallow.dashboard.responses.overview import NodesQuery, OverviewQuery, WorkloadsQuery
 from fallow.dashboard.responses.topology import ShapesQuery, TopologyQuery, WaitingQuery
 from fallow.dashboard.routes import HttpError
@@ -32,7 +35,14 @@ def add_pages(app: web.Application) -> None:
     # Just inside `errors_as_json`, so that it also sees what the guard refuses.
     app.middlewares.insert(1, errors_as_pages)
     app.add_routes(_pages)
+    app[FOR_OWNERS].update((mine, workload, pod))
     add_assets(app)
+
+
+@_pages.get(ME)
+async def mine(request: web.Request) -> web.Response:
+    query = read(request, MeQuery)
+    return render(request, "me", answer=await me(request, query), query=query)
 
 
 @_pages.get("/")
@@ -74,7 +84,7 @@ async def control(request: web.Request) -> web.Response:
 
 @_pages.get("/workload")
 async def workload(request: web.Request) -> web.Response:
-    return render(request, "workload", answer=await request.app[MODEL].workload(read(request, WorkloadQuery)))
+    return render(request, "workload", answer=await reads.workload(request, read(request, WorkloadQuery)))
 
 
 @_pages.get("/pods")
@@ -85,7 +95,7 @@ async def pods(request: web.Request) -> web.Response:
 
 @_pages.get("/pod")
 async def pod(request: web.Request) -> web.Response:
-    return render(request, "pod", answer=await request.app[MODEL].pod(read(request, PodQuery)))
+    return render(request, "pod", answer=await reads.pod(request, read(request, PodQuery)))
 
 
 @_pages.get("/topology")

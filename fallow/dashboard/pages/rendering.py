@@ -15,6 +15,7 @@ from msgspec import Struct
 from fallow.dashboard.access import SESSION
 from fallow.dashboard.changes import Policies, PolicyInForce
 from fallow.dashboard.guard import STATIC
+from fallow.dashboard.me import may_answer
 from fallow.dashboard.pages import charts
 from fallow.dashboard.pages.formats import FILTERS
 from fallow.dashboard.responses.control import FrameworkRow, RuleInUse
@@ -79,7 +80,11 @@ def render(
 ) -> web.Response:
     page = _environment().get_template(f"{template}.html.jinja")
     text = page.render(
-        values, session=request.get(SESSION), parameters=request.query, here=partial(_here, request)
+        values,
+        session=request.get(SESSION),
+        parameters=request.query,
+        here=partial(_here, request),
+        may_answer=partial(may_answer, request),
     )
     return web.Response(
         body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"

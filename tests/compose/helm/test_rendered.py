@@ -160,6 +160,7 @@ def test_a_secret_goes_only_to_the_roles_that_need_it(tmp_path):
     values = config(
         kafka={"sasl": {"mechanism": "SCRAM-SHA-512", "username": "fallow"}},
         dcgm={"prometheus": {"url": "http://prometheus:9090"}},
+        chat={"teams": {"vision": {"members": ["UMATE"]}}},
     )
     values["secrets"] = {key: secret("k") for key in [*keys, "dashboard.tokens.service.token"]}
     manifest = render(KAFKA, EVERY_ROLE, values)
@@ -179,6 +180,7 @@ def test_a_secret_goes_only_to_the_roles_that_need_it(tmp_path):
     settings = settings_by_role(manifest, tmp_path)
     assert settings["dcgm"].dcgm.prometheus.headers == {"x-api-key": _SECRETS[""]}
     assert set(settings["dashboard"].dashboard.tokens) == {"ops", "service"}
+    assert settings["dashboard"].dashboard.chat.teams["vision"].members == ["UMATE"]
     assert not manifest.all("Secret")
 
 

@@ -5,9 +5,10 @@ import logging
 import pytest
 
 from common.errors import FallowError
-from fallow.dashboard import access
+from fallow.dashboard import access, sessions
 from fallow.dashboard.app import ROUTES, make_app
 from fallow.dashboard.routes import MAX_BODY_BYTES, PREFIX
+from schemas.records.control import SignedIn
 from tests.fallow.dashboard.visits import ADMIN, VIEWER, bearer, configured, control_records, visiting
 
 RULES = [{"name": "all", "reclaim_after": "1h"}]
@@ -33,8 +34,8 @@ async def test_every_change_refuses_all_but_an_admin_on_the_same_site(visitor, b
         return "{} {}".format(*refusal)
 
     assert len(CHANGES) == 7
-    assert "403 a change needs the admin role, and anonymous" in await refusals({})
-    assert "403 a change needs the admin role, and wall" in await refusals(bearer(VIEWER))
+    assert "403 this change needs the admin role, and anonymous" in await refusals({})
+    assert "403 this change needs the admin role, and wall" in await refusals(bearer(VIEWER))
     assert "401 that token is not" in await refusals(bearer(ADMIN + "x"))
 
     await visitor.sign_in(ADMIN)
@@ -50,7 +51,7 @@ async def test_every_change_refuses_all_but_an_admin_on_the_same_site(visitor, b
     ):
         assert "403 a change may not come from another site" in await refusals(csrf | headers)
     assert "415" in await refusals(csrf | {"Content-Type": "text/plain"})
-    assert await control_records(configured(), bus) == []
+    assert [type(each) for each in await control_records(configured(), bus)] == [SignedIn]
 
     for headers in (
         {"Origin": visitor.url},
@@ -71,9 +72,7 @@ async def test_a_sign_in_lasts_until_its_time_is_up_or_its_token_is_changed(
     assert ADMIN not in cookie.value + caplog.text
     assert "ops signed in" in caplog.text
 
-    await visitor.http.post("/sign-out", allow_redirects=False)
-    assert await who(visitor) == ("anonymous", "viewer")
-
+    visitor.http.cookie_jar.clear()
     sent = {"Cookie": f"fallow-default={cookie.value}"}
     assert await who(visitor, {"Cookie": sent["Cookie"].replace("ops:", "on-call:")}) == (
         "anonymous",
@@ -84,7 +83,7 @@ async def test_a_sign_in_lasts_until_its_time_is_up_or_its_token_is_changed(
     async with visiting(configured(tokens={"ops": {"role": "admin", "token": ADMIN * 2}}), bus) as changed:
         assert await who(changed, sent) == ("anonymous", "viewer")
     later_ms = access.now_ms() + access.SIGN_IN_LASTS_MS
-    monkeypatch.setattr(access, "now_ms", lambda: later_ms)
+    monkeypatch.setattr(sessions, "now_ms", lambda: later_ms)
     assert await who(visitor, sent) == ("anonymous", "viewer")
 
 
@@ -126,9 +125,15 @@ async def test_a_proxy_is_believed_only_at_its_address(bus):
         assert await who(visitor, member) == ("anonymous", "viewer")
 
 
+async def test_a_proxys_large_cookies_pass(bus):
+    cookies = "; ".join(f"_oauth2_proxy_{part}={'x' * 4000}" for part in range(4))
+    async with visiting(configured(proxy=PROXY), bus) as visitor:
+        assert await who(visitor, {"X-Forwarded-User": "user-1", "Cookie": cookies}) == ("user-1", "admin")
+
+
 async def test_on_loopback_another_host_name_is_refused(bus):
-    async with visiting(configured(hosts=["GPU.example"]), bus) as visitor:
-        for host in ("localhost:9000", "[::1]:9000", "[::1]", "127.0.0.1", "gpu.example"):
+    async with visiting(configured(hosts=["GPU.example"], url="https://link.example/"), bus) as visitor:
+        for host in ("localhost:9000", "[::1]:9000", "[::1]", "127.0.0.1", "gpu.example", "link.example"):
             assert await who(visitor, {"Host": host}) == ("anonymous", "viewer")
         for host in ("other.example", "localhost.other.example:80", "127.0.0.1.other.example"):
             assert await who(visitor, {"Host": host}) == 403
@@ -212,6 +217,9 @@ async def test_a_bad_body_is_told_its_cause(visitor, body, status, cause):
         ({"proxy": {"addresses": ["0.0.0.0/0"]}}, "anybody"),
         ({"listen": "0.0.0.0:0", "proxy": PROXY}, "a proxy needs hosts"),
         ({"proxy": {"addresses": ["proxy"]}}, "no address or range"),
+        ({"proxy": PROXY | {"team_group": "staff"}}, "in every team"),
+        ({"tokens": {"a": {"token": ADMIN, "role": "owner"}}}, "give the person"),
+        ({"url": "https://gpu.example/fallow"}, "served at the root"),
         ({"tokens": {"a": {}}}, "exactly one of"),
         ({"tokens": {"a": {"token": "short-secret"}}}, "at least 24"),
         ({"tokens": {"a": {"token": ADMIN}, "b": {"token": ADMIN}}}, "are the same"),

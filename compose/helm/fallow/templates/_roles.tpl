@@ -64,8 +64,11 @@ Which roles run, and what each is given. Lists come as JSON.
   {{- $host := $.Values.dashboardService.enabled | ternary $.Values.listenAddress "127.0.0.1" }}
   {{- $_ := printf "%s:8470" $host | set $dashboard "listen" }}
   {{- if $.Values.dashboardService.enabled }}{{ $_ := set $dashboard "anonymous" "none" }}{{ end }}
+  {{- if and $config.chat (not (has "chat" $sections)) }}
+    {{- $_ := pick $config.chat "people" "email_domain" "teams" "namespaces" "admins" | set $dashboard "chat" }}
+  {{- end }}
 {{- else }}
-  {{- $dashboard = pick $dashboard "enabled" "edit_policies" }}
+  {{- $dashboard = pick $dashboard "enabled" "edit_policies" "url" }}
 {{- end }}
 {{- $_ := set $config "dashboard" $dashboard }}
 {{- if not (has "chat" $sections) }}{{ $_ := unset $config "chat" }}{{ end }}

@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from common.times import HOUR_MS
-from schemas.records.control import Edited, ReclaimNow, Restore, Snoozed
+from schemas.records.control import Edited, ReclaimNow, Restore, SignedIn, Snoozed
 from schemas.records.ownership import Owner
 from schemas.settings.policies import Tuning
 from tests.fallow.dashboard.visits import ADMIN, TOKENS, VIEWER, control_records
@@ -16,7 +16,8 @@ NOTEBOOK = "StatefulSet speech/notebook"
 
 
 async def requests(lab):
-    return (await control_records(lab.settings, lab.bus))[1:]  # the first is the reaper's
+    records = (await control_records(lab.settings, lab.bus))[1:]  # the first is the reaper's
+    return [each for each in records if not isinstance(each, SignedIn)]
 
 
 async def press(tab, name):
@@ -88,7 +89,9 @@ async def test_an_edit_does_not_overwrite_one_that_its_maker_has_not_seen(own_la
         await confirm(quick, "Save")
 
     await press(slow, "Save")
-    await expect(slow.page.get_by_role("alert")).to_contain_text("It now has priority 9100")
+    await expect(slow.page.get_by_role("dialog").get_by_role("alert")).to_contain_text(
+        "It now has priority 9100"
+    )
     slow.expect_problem("status of 409")
     assert len(await requests(lab)) == 1
 

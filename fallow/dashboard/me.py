@@ -1,0 +1,51 @@
+"""The route for a person's own workloads, and the checks of every other route that is open to owners."""
+
+from http import HTTPStatus
+
+from aiohttp import web
+
+from fallow.dashboard.access import session_of
+from fallow.dashboard.context import MODEL
+from fallow.dashboard.owning import Person, Roster
+from fallow.dashboard.queries.me import own_workloads
+from fallow.dashboard.responses.me import Me, MeQuery
+from fallow.dashboard.responses.overview import WorkloadRow
+from fallow.dashboard.routes import HttpError, Routes
+from schemas.records.ownership import Owner, workload_key
+
+ROSTER = web.AppKey("roster", Roster)
+_PERSON = web.RequestKey("person", Person)
+
+api = Routes()
+
+
+@api.get("/me", role="owner")
+async def me(request: web.Request, query: MeQuery) -> Me:
+    """Your own and your team's workloads, with their cost, advice and next step"""
+    return await own_workloads(request.app[MODEL], _person_of(request), query)
+
+
+def may_answer(request: web.Request, row: WorkloadRow) -> bool:
+    """Whether the sender may snooze, release and restore it."""
+    return session_of(request).role == "admin" or _person_of(request).may_answer(row)
+
+
+def check_answerer(request: web.Request, namespace: str, kind: str, name: str) -> None:
+    """It does not tell one who may not see others' workloads whether this one exists."""
+    session = session_of(request)
+    group = request.app[MODEL].snapshot.groups.get(workload_key(namespace, Owner(kind, name)))
+    if not (may_answer(request, group.row) if group else session.role != "owner"):
+        cause = f"that workload is not known to belong to {session.name} or their team"
+        raise HttpError(HTTPStatus.FORBIDDEN, cause)
+
+
+def check_reader(request: web.Request, namespace: str, kind: str, name: str) -> None:
+    if session_of(request).role == "owner":
+        check_answerer(request, namespace, kind, name)
+
+
+def _person_of(request: web.Request) -> Person:
+    if _PERSON not in request:
+        session = session_of(request)
+        request[_PERSON] = Person(request.app[ROSTER], session.names, session.groups)
+    return request[_PERSON]

@@ -1,0 +1,198 @@
+"""Whose a workload is, what its owner is shown, and what they may do."""
+
+import logging
+from contextlib import AsyncExitStack
+
+import pytest
+import pytest_asyncio
+from msgspec import convert
+from msgspec.structs import replace
+
+from fallow.dashboard.app import make_app
+from schemas.settings.chat import ChatSettings
+from sinks.chat.notice import Audience
+from sinks.chat.people import People
+from tests.fallow.dashboard.pages.lab import running_lab
+from tests.fallow.dashboard.visits import (
+    ADMIN,
+    VIEWER,
+    bearer,
+    configured,
+    control_records,
+    visiting,
+)
+from tests.support.objects import GPU
+from tests.support.slack import BOT_TOKEN
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+PROXY = {"addresses": ["127.0.0.1"]}
+NOTEBOOK = {"namespace": "speech", "kind": "StatefulSet", "name": "notebook"}
+SPEECH, VISION = {"notebook", "server", "keeper"}, {"trainer", "dark", "big"}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def lab(tmp_path_factory):
+    """The notebook is `ops`'s. The bare pod has an address for its owner, and no team."""
+
+    def more(scene):
+        scene.pod("speech/keeper", "n1", {GPU: 1}, annotations={"fallow/owner": "Kit@example.com"})
+
+    async with running_lab(tmp_path_factory.mktemp("lab"), more=more) as running:
+        yield running
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def serve(lab):
+    """Gives a visitor to another dashboard of the same lab."""
+    async with AsyncExitStack() as stack:
+
+        async def start(chat=None, **dashboard):
+            section = configured(**{"proxy": PROXY} | dashboard).dashboard
+            settings = replace(lab.settings, dashboard=section, chat=chat)
+            return await stack.enter_async_context(visiting(settings, lab.bus, lab.model))
+
+        yield start
+
+
+def named(user, groups=""):
+    return {"X-Forwarded-User": user, "X-Forwarded-Groups": groups}
+
+
+async def theirs(visitor, headers, query=""):
+    status, answer = await visitor.get(f"/me{query}", headers)
+    assert status == 200, answer
+    return {each["workload"]["name"] for each in answer["workloads"]["rows"]}
+
+
+async def ask(visitor, headers, path="/actions/snooze", body=NOTEBOOK | {"seconds": 60}):
+    csrf = {"X-CSRF-Token": (await visitor.get("/session", headers))[1]["csrf_token"]}
+    return (await visitor.post(path, body, headers | csrf))[0]
+
+
+async def test_it_has_their_own_and_their_teams_with_what_they_cost(serve):
+    visitor = await serve(teams={"vision": {"groups": ["cv"]}})
+    _, answer = await visitor.get("/me", named("ops", "staff,cv"))
+    assert [
+        (each["workload"]["name"], each["relation"], [rate["per_hour"] for rate in each["rates"]])
+        for each in answer["workloads"]["rows"]
+    ] == [
+        ("notebook", "owner", ["2.0000"]),
+        ("trainer", "member", ["2.0000"]),
+        ("dark", "member", ["1.0000"]),
+        ("big", "member", []),
+    ]
+    rate = {"currency": "USD", "per_hour": "5.0000", "idle_per_hour": "2.0000", "list_price": False}
+    held = {"workloads": 4, "cards": 5, "idle_cards": 2, "unpriced_cards": 0, "rates": [rate]}
+    assert answer["holdings"] == held
+    assert [(each["team"], each["cost"]) for each in answer["teams"]] == [("vision", "6.00")]
+    assert await theirs(visitor, named("ops", "cv"), "?relation=member") == VISION
+    assert await theirs(visitor, named("ops", "cv"), "?search=speech/") == {"notebook"}
+    assert await theirs(visitor, named("stranger", "staff")) == set()
+
+
+async def test_a_name_that_only_looks_the_same_owns_nothing(serve):
+    visitor = await serve(email_domain="example.com", teams={"vision": {"users": ["mate"], "groups": ["cv"]}})
+    for user, workloads in {
+        "ops": {"notebook"},
+        "Ops@Example.com": {"notebook"},
+        "kit@example.com": {"keeper"},
+        "mate": VISION,
+    }.items():
+        assert await theirs(visitor, named(user)) == workloads, user
+    for user in (
+        *("Ops", "ops2", "op", "ops\N{NO-BREAK SPACE}", "\N{CYRILLIC SMALL LETTER O}ps", "ops,stranger", "*"),
+        *("ops@other.example", "ops@example.com.other.example", "\N{KELVIN SIGN}it@example.com", "kit", "cv"),
+    ):
+        assert await theirs(visitor, named(user, "ops,mate,vision,CV")) == set(), user
+        assert await ask(visitor, named(user)) == 403, user
+
+
+async def test_the_namespace_counts_only_where_the_team_has_no_members(serve):
+    namespaces = {"*": {"users": ["anywhere"]}, "speech": {"users": ["speaker"]}}
+    visitor = await serve(teams={"vision": {"users": ["mate"]}, "speech": {}}, namespaces=namespaces)
+    assert await theirs(visitor, named("speaker")) == SPEECH
+    assert await theirs(visitor, named("anywhere")) == set()
+    visitor = await serve(namespaces=namespaces)
+    assert await theirs(visitor, named("anywhere")) == VISION
+
+
+async def test_whoever_may_press_chats_buttons_may_act_here(serve, lab):
+    people = {"ops": "UOPS", "ops-too": "UOPS", "mate": "UMATE", "lead": "ULEAD", "wide": "UWIDE", "x": "UXX"}
+    routes = {"teams": {"vision": {"members": ["UMATE"]}}, "namespaces": {"*": {"members": ["UWIDE"]}}}
+    section = {"slack": {"bot_token": BOT_TOKEN}, "people": people | {"Kit@example.com": "UKIT"}}
+    chat = convert(section | routes | {"admins": ["ULEAD"]}, ChatSettings)
+    visitor, allowed = await serve(chat), 0
+    for row, *_ in lab.model.snapshot.groups.values():
+        audience = Audience(row.namespace, row.team, row.person)
+        for name, user in people.items():
+            may_press = await People(None, chat, None).may_answer(user, audience)
+            body = {"namespace": row.namespace, "kind": row.kind, "name": row.name, "seconds": 60}
+            assert await ask(visitor, named(name), body=body) == (202 if may_press else 403), (name, row.name)
+            allowed += may_press
+    assert allowed == 14
+    assert await ask(visitor, named("UOPS", "ULEAD")) == 403
+
+
+async def test_the_headers_of_real_proxies(serve, caplog):
+    """With OpenID Connect, oauth2-proxy's user is the opaque `sub`. authentik puts bars between groups."""
+    caplog.set_level(logging.INFO)
+    oauth2_proxy = named("108234", "staff,gpu-vision") | {
+        "X-Forwarded-Email": "kit@example.com",
+        "X-Forwarded-Preferred-Username": "ops",
+    }
+    assert await theirs(await serve(), oauth2_proxy) == set()  # it may not replace those headers
+
+    names = ["X-Forwarded-Email", "X-Forwarded-Preferred-Username"]
+    visitor = await serve(proxy=PROXY | {"name_headers": names, "team_group": "gpu-{team}"})
+    assert await theirs(visitor, oauth2_proxy) == {"notebook", "keeper", *VISION}
+    assert await ask(visitor, oauth2_proxy) == 202
+    assert "kit@example.com (dashboard proxy 108234) snoozed StatefulSet speech/notebook" in caplog.text
+    assert (await visitor.get("/me", [*oauth2_proxy.items(), (names[0], "ops")]))[0] == 400
+
+    headers = {"user_header": "X-authentik-username", "groups_header": "X-authentik-groups"}
+    visitor = await serve(proxy=PROXY | headers | {"groups_separator": "|", "team_group": "{team}"})
+    assert (
+        await theirs(visitor, {"X-authentik-username": "a", "X-authentik-groups": "staff|vision"}) == VISION
+    )
+    assert await theirs(visitor, {"X-authentik-username": "a", "X-authentik-groups": "staff,vision"}) == set()
+
+
+async def test_a_token_acts_for_its_person_and_nobody_else_does(serve):
+    tokens = {"laptop": {"token": ADMIN, "person": "ops"}, "ops": {"token": VIEWER}}
+    visitor = await serve(proxy=None, tokens=tokens, namespaces={"*": {"users": ["anonymous", "ops"]}})
+    assert await ask(visitor, bearer(ADMIN)) == 202
+    for headers in bearer(VIEWER), {}, named("ops"):
+        assert (await theirs(visitor, headers), await ask(visitor, headers)) == (set(), 403)
+
+
+async def test_an_owner_changes_nothing_else_and_nothing_from_another_site(serve, lab):
+    visitor, owner = await serve(edit_policies=True), named("ops")
+    before = await control_records(lab.settings, lab.bus)
+    for path in "/policies/edit", "/policies/reset", "/advice/dismiss", "/advice/bring-back":
+        assert await ask(visitor, owner, path, {}) == 403
+    assert (await visitor.post("/actions/reclaim", NOTEBOOK, owner))[0] == 403
+    assert await ask(visitor, owner | {"Origin": "https://other.example"}) == 403
+    assert await control_records(lab.settings, lab.bus) == before
+
+
+async def test_the_owner_role_sees_its_own_workloads_and_no_other_route(serve, lab):
+    visitor = await serve(proxy=PROXY | {"role": "owner"})
+    routes = make_app(lab.settings, lab.bus).router.routes()
+    paths = {each.resource.canonical for each in routes if each.method == "GET"}
+
+    async def open_to(user, about):
+        found = set()
+        for path in (each for each in paths if not each.startswith(("/static", "/sign-in"))):
+            own = about | {"name": about["name"] + "-0" * ("pod" in path)}
+            url, query = path.format(**own), {} if path.startswith("/api/") else own
+            async with visitor.http.get(url, params=query, headers=named(user), allow_redirects=False) as got:
+                assert got.status in (200, 403) or (path, got.headers.get("Location")) == ("/", "/me"), path
+                found |= {path} if got.status == 200 else set()
+        return found
+
+    always = {"/me", *(f"/api/v1/{each}" for each in ("me", "session", "freshness", "openapi.json"))}
+    details = {"/api/v1/workloads/{namespace}/{kind}/{name}", "/api/v1/pods/{namespace}/{name}"}
+    assert await open_to("ops", NOTEBOOK) == always | details | {"/workload", "/pod"}
+    assert await open_to("stranger", NOTEBOOK) == always
+    assert (await visitor.get("/workloads/speech/StatefulSet/typo", named("stranger")))[0] == 403
