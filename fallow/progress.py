@@ -5,9 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, ProgressColumn, Task
+from rich.text import Text
 
 LINE_SECONDS = 10.0
+
+
+class _WaitColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(task.fields.get("wait", ""))
+
+
+def show_wait(progress: Progress, wait: str) -> None:
+    """Says beside the newest task what it is waiting for, or with an empty text nothing."""
+    for task in progress.task_ids[-1:]:
+        progress.update(task, wait=wait)
 
 
 @contextmanager
@@ -17,9 +29,11 @@ def shown_progress() -> Iterator[Progress]:
     def write_lines() -> None:
         while not ended.wait(LINE_SECONDS):
             for task in progress.tasks[-1:]:
-                errors.print(f"{task.description}: {task.percentage:.0f}%", highlight=False)
+                parts = f"{task.description}: {task.percentage:.0f}%", task.fields.get("wait")
+                errors.print(Text(", ".join(filter(None, parts))), soft_wrap=True)
 
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+    columns = *Progress.get_default_columns(), _WaitColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as progress:
         if not errors.is_terminal:
             threading.Thread(target=write_lines, daemon=True).start()
         try:

@@ -1,6 +1,7 @@
 """Asks Prometheus about a long period, a page at a time."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sized
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -11,9 +12,10 @@ from yarl import URL
 
 from common.errors import FallowError
 from common.times import DAY_MS, MINUTE_MS, ceil_to, format_time
-from connectors.clock import Backoff
+from connectors.clock import Backoff, now_ms
 from connectors.dcgm.answers import Envelope
 from connectors.dcgm.prometheus_api import PrometheusApi
+from connectors.history.patience import Patience
 from connectors.recording.period import Period
 from schemas.settings.config import DcgmSettings, PrometheusSettings
 
@@ -23,7 +25,10 @@ P = TypeVar("P", bound=Sized)
 _ENOUGH_BYTES = 24 * 1024 * 1024  # about a million points, a fiftieth of what a query may load by default
 _QUERIES_AT_ONCE = 2  # of the 20 that Prometheus runs by default, so that its dashboards still load
 _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
+_MOST_TIMEOUTS = 2  # in a row; each leaves a tenth of the page
 _TOO_LARGE = 422
+_PROBE = 'kube_node_info{node="-"}'  # it finds nothing, but must ask the store
+_METRIC = re.compile(r'__name__=~?"(\w+)|(\w+)\{')
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CREDENTIALS = "Put user:password@ in the URL, or set url with token_file or headers under dcgm.prometheus."
 _PATH = "Give the API's own URL, up to /api/v1/query. On Mimir that ends in /prometheus."
@@ -64,10 +69,13 @@ class _Answer(Envelope):
 
 
 class Client:
-    def __init__(self, api: PrometheusApi, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(
+        self, api: PrometheusApi, session: aiohttp.ClientSession, url: str, tell: Callable[[str], None]
+    ) -> None:
         self.api = api
         self.name = str(URL(url).with_user(None))
         self.warnings: dict[str, None] = {}
+        self.patience = Patience(self.name, lambda: api.ask(session, _PROBE, now_ms()), tell)
         self._session = session
         self._turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
         self._has_answered = False
@@ -92,21 +100,27 @@ class Client:
         self, read: Callable[[int, int], Awaitable[P]], period: Period, page_ms: int, longest_ms: int
     ) -> AsyncIterator[P]:
         """A page that cannot be had is an error, and never a gap. Its `len` is taken for bytes."""
-        (start_ms, end_ms), backoff, failures, was_refused = period, Backoff(), 0, False
+        (start_ms, end_ms), backoff, was_refused = period, Backoff(), False
+        failures = timeouts = 0
         while start_ms < end_ms:
             until_ms = min(start_ms + page_ms, end_ms)
             try:
                 page = await read(start_ms, until_ms)
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 failures, status = failures + 1, getattr(error, "status", 0)
+                timeouts += (is_late := _is_late(error))
                 # Servers differ in how they refuse a query that is too large, and some just time out.
-                may_pass = status == _TOO_LARGE or status >= 429 or _is_slow_answer(error)
-                if failures > _MOST_FAILURES or not (may_pass or self._has_answered):
+                may_pass = status == _TOO_LARGE or status >= 429 or is_late
+                is_hopeless = failures > _MOST_FAILURES or timeouts > _MOST_TIMEOUTS
+                if is_hopeless or not (may_pass or self._has_answered):
                     reason = str(error) or "timed out"
                     what = f"cannot read {self.name} from {format_time(start_ms)} on: {reason}"
                     advice = _PATH if isinstance(error, msgspec.DecodeError) else _ADVICE.get(status)
                     raise FallowError(f"{what}\n{advice}" if advice else what) from error
-                page_ms, was_refused = ceil_to((until_ms - start_ms) // 2, MINUTE_MS), True
+                page_ms, was_refused = (
+                    ceil_to((until_ms - start_ms) // (10 if is_late else 2), MINUTE_MS),
+                    True,
+                )
                 if status != _TOO_LARGE:
                     await backoff.wait()
                 continue
@@ -115,12 +129,14 @@ class Client:
             is_light = len(page) < _ENOUGH_BYTES // 2 and not was_refused
             growth = 2 if is_light else 1.25 if len(page) < _ENOUGH_BYTES else 0.75
             page_ms = min(longest_ms, ceil_to(int(page_ms * growth), MINUTE_MS))
-            start_ms, failures = until_ms, 0
+            start_ms, failures, timeouts = until_ms, 0, 0
             backoff.reset()
 
     async def _ask(self, query: str, time_ms: int) -> list[Points]:
         async with self._turns:
-            answer = await self.api.ask_as(_Answer, self._session, query, time_ms)
+            asking = self.api.ask_as(_Answer, self._session, query, time_ms)
+            metric = _METRIC.search(query)
+            answer = await self.patience.wait_for(asking, metric[1] or metric[2] if metric else query)
         if answer.status != "success" or answer.data is None:
             raise ValueError(answer.error or "an answer with no data")
         self._has_answered = True
@@ -144,14 +160,21 @@ async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _is_slow_answer(error: Exception) -> bool:
+def _is_late(error: Exception) -> bool:
     return isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError)
 
 
 @asynccontextmanager
-async def connect(dcgm: DcgmSettings, settings: PrometheusSettings) -> AsyncIterator[Client]:
+async def connect(
+    dcgm: DcgmSettings, settings: PrometheusSettings, tell: Callable[[str], None] = lambda _: None
+) -> AsyncIterator[Client]:
+    """`tell` is as for `Patience`."""
     api = PrometheusApi(dcgm, settings)
     async with api.session() as session:
         if URL(settings.url).host in _LOOPBACK:  # compressing an answer costs Prometheus more than making it
             session.headers["Accept-Encoding"] = "identity"
-        yield Client(api, session, settings.url)
+        client = Client(api, session, settings.url, tell)
+        try:
+            yield client
+        finally:
+            await client.patience.close()

@@ -55,8 +55,9 @@ async def write_history(
     *,
     labels: Collection[str] = (),
     begin: Begin = lambda *_: lambda _: None,
+    tell: Callable[[str], None] = lambda _: None,
 ) -> History:
-    """`labels` are keys to look for besides the settings' own."""
+    """`labels` are keys to look for besides the settings' own. `tell` is given what is being waited for."""
     book = price_book(settings)
     if sources.opencost and not book.uses_list:
         raise FallowError(f"OpenCost's prices are in {LIST_CURRENCY}. Add that to exchange_rates.")
@@ -65,7 +66,7 @@ async def write_history(
     wanted += settings.levels()
     minutes = Period(floor_to(period.start_ms, MINUTE_MS), ceil_to(period.end_ms, MINUTE_MS))
     columns, present, keys = folder / "samples.db", Present(), Keys(wanted, settings.kubernetes.gpu_resources)
-    async with connect(settings.dcgm, sources.prometheus) as client:
+    async with connect(settings.dcgm, sources.prometheus, tell) as client:
         changes, samples = Changes(client, sources.prometheus.match, minutes), SampleReader(client, settings)
         state = KubeState(changes, keys)
         await state.read(begin("Querying pods and nodes", QUERIED_METRICS))

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -214,19 +215,23 @@ def echo_opencost_rules(url: str | None, settings: Settings, output: Format) -> 
     from connectors.history.changes import Changes
     from connectors.history.client import connect
     from connectors.history.opencost import COST, price_rules
+    from fallow.progress import show_wait, shown_progress
 
     prometheus = prometheus_of(url, settings.dcgm.prometheus)
     period = period_of(None, None, None, now_ms() - prometheus.delay.ms)
 
     async def read() -> list[dict[str, object]]:
-        async with connect(settings.dcgm, prometheus) as client:
+        async with connect(settings.dcgm, prometheus, partial(show_wait, progress)) as client:
             if rules := await price_rules(Changes(client, prometheus.match, period)):
                 return [{key: each for key, each in to_builtins(rule).items() if each} for rule in rules]
             raise FallowError(
                 f"{client.name} has no {COST} of a GPU node with an instance type from {period}."
             )
 
-    if (rules := run_until_signalled(read())) is None:
+    with shown_progress() as progress:
+        progress.add_task("Querying prices", total=None)
+        rules = run_until_signalled(read())
+    if rules is None:
         raise FallowError("interrupted.")
     if output is Format.JSON:
         echo_json({"prices": rules})

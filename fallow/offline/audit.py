@@ -13,6 +13,7 @@ from connectors.history.recording import History, Sources, write_history
 from connectors.recording.period import Period
 from fallow.offline.pipeline import Source, folded_here, unused_prices
 from fallow.offline.replay import write_outputs
+from fallow.progress import show_wait
 from fallow.report.summary import Summary
 from schemas.settings.config import Settings
 
@@ -33,7 +34,10 @@ async def history_of(
 
     with tempfile.TemporaryDirectory(prefix="fallow-history-") as name:
         folder = Path(name)
-        history = await write_history(folder, settings, sources, period, labels=labels, begin=begin)
+        tell = partial(show_wait, progress)
+        history = await write_history(
+            folder, settings, sources, period, labels=labels, begin=begin, tell=tell
+        )
         yield history, Source(folder, *history.period, columns=history.columns)
 
 

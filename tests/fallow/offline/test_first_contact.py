@@ -1,21 +1,26 @@
 """What somebody meets who points `fallow audit` at an installation that is not ideal."""
 
+import asyncio
 import socket
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
 
 from common.errors import FallowError
-from connectors.history import present
+from connectors.clock import Backoff
+from connectors.history import client, patience, present
 from fallow import progress
+from fallow.offline import audit as auditing
 from tests.fallow.offline.stores import audit, stored
 from tests.support import objects
 from tests.support.command import eventually, fallow
 from tests.support.processes import free_ports, open_url
 from tests.support.prometheus import run_prometheus
 from tests.support.scene import Scene, at
+from tests.support.silence import Proxy
 
 MINUTES = 30
 MOST_SAMPLES = 100
@@ -95,6 +100,62 @@ def test_a_prometheus_that_is_not_there_and_its_password(tmp_path):
     assert "secret" not in ran.stderr + ran.stdout
 
 
+@pytest.fixture
+def proxy(url, monkeypatch):
+    monkeypatch.setattr(client, "Backoff", partial(Backoff, 0.001, 0.001))
+    with Proxy(int(url.rpartition(":")[2])) as proxy:
+        yield proxy
+
+
+def hurry(monkeypatch, **limits):
+    """No limit but these is ever reached."""
+    never = patience.Limits(0.02, *[600] * 5)
+    monkeypatch.setattr(patience, "LIMITS", never._replace(**limits))
+
+
+def test_a_silent_prometheus_is_named_while_waiting_and_then_in_an_error(scene, proxy, monkeypatch):
+    hurry(monkeypatch, probe=0.02, first_silence=0.1)
+    waits = []
+    monkeypatch.setattr(auditing, "show_wait", lambda _, wait: waits.append(wait))
+    silent = pytest.raises(FallowError, match=f"{proxy.address} has not answered for .* about kube_node_info")
+    with proxy.all_silent(), silent:
+        audit_of(scene, f"http://{proxy.address}", "whole")
+    assert waits[0].endswith(f"s for http://{proxy.address} to answer about kube_node_info")
+    assert waits[-1] == ""
+
+
+def test_a_query_whose_connection_goes_silent_is_asked_again(scene, proxy, monkeypatch):
+    hurry(monkeypatch, first_query=0.3)
+    caught = proxy.silence_next(b"kube_node_info")
+    assert audit_of(scene, f"http://{proxy.address}", "whole").minutes() == {"idle": 2 * MINUTES}
+    assert caught
+
+
+async def test_a_store_that_answers_only_trivial_queries_is_given_up(monkeypatch):
+    hurry(monkeypatch, first_query=0.02, query=0.02, first_silence=0, silence=0)
+    monkeypatch.setattr(client, "Backoff", partial(Backoff, 0.001, 0.001))
+    waiting, lengths_ms = patience.Patience("it", partial(asyncio.sleep, 0), lambda _: None), []
+
+    async def read(start_ms, end_ms):
+        lengths_ms.append(end_ms - start_ms)
+        await waiting.wait_for(asyncio.Event().wait(), "samples")
+
+    with pytest.raises(FallowError, match=r"cannot read .* no answer about samples in"):
+        await anext(client.Client(None, None, "http://it", None).pages(read, (0, 10**8), 6 * 10**6, 10**8))
+    assert lengths_ms == [6_000_000, 600_000, 60_000]
+
+
+async def test_a_slow_query_is_waited_for_while_the_server_answers_others(monkeypatch):
+    hurry(monkeypatch, first_silence=0, silence=0)
+    probes = asyncio.Queue()
+
+    async def slow():
+        return len([await probes.get() for _ in range(3)])
+
+    waiting = patience.Patience("it", partial(probes.put, None), lambda _: None)
+    assert await waiting.wait_for(slow(), "samples") == 3
+
+
 def test_the_configs_token_is_sent_and_a_refusal_says_where_to_set_one(scene, tmp_path):
     sent = []
 
@@ -122,6 +183,8 @@ def test_progress_is_told_in_lines_where_there_is_no_terminal(monkeypatch, capsy
     with progress.shown_progress() as shown:
         shown.add_task("Querying", total=4, completed=1)
         eventually(lambda: "Querying: 25%" in capsys.readouterr().err, "a line")
+        progress.show_wait(shown, "waiting for [::1]")
+        eventually(lambda: "Querying: 25%, waiting for [::1]" in capsys.readouterr().err, "the wait")
 
 
 def test_the_kubeconfig_adds_labels_and_prices_of_what_still_exists(scene, cluster, start_prometheus):
