@@ -6,6 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def resource(kind: str, api_version: str) -> str:
+    """Without its group, kubectl would take Volcano's Job for Kubernetes' own of that name."""
+    group = api_version.rpartition("/")[0]
+    return kind if group in ("", "apps", "batch") else f"{kind}.{group}"
+
+
 def command(verb: str, kind: str, namespace: str, *rest: str) -> str:
     return shlex.join(["kubectl", *(["-n", namespace] if namespace else []), verb, kind.lower(), *rest])
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from common.amounts import Amount
 from common.times import Timestamp
 from schemas.events.cloudevents import CloudEvent
-from schemas.records.ownership import Owner
+from schemas.records.ownership import Owner, Patched
 from schemas.records.protections import Protections
 from schemas.settings.policies import Rule
 
@@ -74,6 +74,8 @@ class Action(Struct, kw_only=True):
     will_retry: bool = False  # a refusal that may clear while the spell lasts
     selected: bool = False  # the reaper is switched on for its namespace by labels, and not by name
     protections: Protections = Protections()  # its snoozes, and the caps on those and on an exemption
+    spawner: str | None = None  # JupyterHub, if that has started its pod
+    patched: Patched | None = None  # once a reclaim is applied, unless by an eviction
 
 
 class ActionWarned(CloudEvent, tag="fallow.action.warned"):

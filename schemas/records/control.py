@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from common.bus import Message
 from common.times import LATEST_MS, Instant
-from schemas.records.ownership import Owner, workload_key
+from schemas.records.ownership import Owner, Patched, workload_key
 from schemas.records.protections import REPLACES_FOR_MS, Snooze
 from schemas.settings.policies import Tuning
 from schemas.topics import Topics
@@ -101,6 +101,7 @@ class Acted(AboutWorkload, kw_only=True):
     did: str  # in words, after "Fallow"
     pod_uids: list[str]
     team: str = ""
+    patched: Patched | None = None
 
 
 class Undone(Control, kw_only=True):

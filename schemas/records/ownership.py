@@ -1,8 +1,8 @@
 """Whose a GPU pod is, and what stands against acting on it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from common.times import Instant
 from schemas.records.protections import Snooze
@@ -22,6 +22,14 @@ class Owner(Struct, frozen=True):
     name: str
     api_version: str = ""  # empty, like `uid`, where it is known only by name
     uid: str = ""
+
+
+class Patched(Struct, frozen=True, omit_defaults=True):
+    """The object that the reaper changed to stop a workload: its owner, or KEDA's or Kueue's."""
+
+    kind: str
+    name: str
+    replicas: Annotated[int, Meta(ge=0, lt=2**31)] = 1  # that it had, if it was scaled
 
 
 class Bar(Struct, frozen=True, omit_defaults=True):
@@ -57,6 +65,7 @@ class Ownership(Struct, frozen=True, omit_defaults=True):
     allowances: tuple[Allowance, ...] = ()
     active_ms: Instant = 0  # when Kubeflow last saw the notebook in use, rounded up
     dated_snooze: Snooze | None = None  # the last that `fallow snooze` has set
+    spawner: str = ""  # JupyterHub, if that has started the pod
 
     @property
     def snoozes(self) -> list[Snooze]:

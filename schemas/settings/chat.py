@@ -15,6 +15,7 @@ _CHANNEL, _USER, _MEMBER = (re.compile(f"[{first}][A-Z0-9]{{2,}}") for first in 
 # In lower case, so that the environment can name one, and so that none looks like a Slack id.
 _WEBHOOK_NAME = re.compile(r"[a-z][a-z0-9_-]{0,62}")
 _LEAST_KEY_BYTES = 24
+_MOST_URL_CHARS = 1000
 
 
 class SlackSettings(Section):
@@ -81,6 +82,10 @@ class ChatSettings(Section):
     """For what has no other route."""
     sre_channel: str | None = None
     """For stranded jobs, blocked nodes and the breaker."""
+    dry_run_channel: str | None = None
+    """Gets [all notices of a dry run](chat.md#a-dry-run), in place of people and other channels."""
+    help_url: str | None = None
+    """The site's own page about Fallow. Every notice links to it."""
     sre_after: Duration = Duration(30 * MINUTE_MS)
     """How long a job must be stranded, or a node blocked; up to `7d`."""
     admins: list[str] = field(default_factory=list)
@@ -101,6 +106,10 @@ class ChatSettings(Section):
             if not _WEBHOOK_NAME.fullmatch(name):
                 raise ValueError("each of webhooks needs a name of lower-case letters, digits, - and _")
             webhook.check(f"webhooks.{name}")
+        if self.help_url is not None:
+            _check_secret_url("help_url", self.help_url)
+            if len(self.help_url) > _MOST_URL_CHARS:
+                raise ValueError(f"help_url may have at most {_MOST_URL_CHARS} characters")
         self._check_channels()
         self._check_people()
         self._check_times()
@@ -123,6 +132,7 @@ class ChatSettings(Section):
     def _check_channels(self) -> None:
         channels = {f"{key}.channel": route.channel for key, route in self._routes()}
         channels |= {"default_channel": self.default_channel, "sre_channel": self.sre_channel}
+        channels["dry_run_channel"] = self.dry_run_channel
         for key, channel in channels.items():
             self.check_channel(key, channel)
         if not self.slack and not any(channels.values()):

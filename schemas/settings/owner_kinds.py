@@ -34,6 +34,9 @@ class OwnerKind(Section):
     refuse_share_if: dict[FieldPath, list[str]] = {}  # likewise, where a new template moves no pod
     resumes_on_false: bool = False  # its controller does not take an unset `suspend_field` for false
     older_versions: list[Annotated[str, Meta(pattern=r"^v[a-z0-9]+\Z")]] = []  # to fall back on
+    # For its owner, after "To start it again,". {command} is the kubectl command that undoes the stop.
+    start_again: str = "run: {command}"
+    on_start: str = ""  # a sentence on where it then goes on from
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.replicas_field, self.suspend_field, self.stop_annotation))) > 1:
@@ -74,6 +77,10 @@ _RUN_SUSPEND, _RUN_MANAGER = "spec.runPolicy.suspend", "spec.runPolicy.managedBy
 # By its cleanPodPolicy a finished job may keep its workers, and suspending it then does nothing.
 _FINISHED = {f"status.conditions.{each}.status": ["True"] for each in ("Succeeded", "Failed")}
 
+_SCALE_UP = "scale it back up: {command}"
+_RESUME = "resume it: {command}"
+_FROM_CHECKPOINT = "It then starts over, from its own last checkpoint if it wrote one."
+
 BUILT_IN = [
     _kind(
         "Deployment",
@@ -82,8 +89,9 @@ BUILT_IN = [
         replicas_field=_REPLICAS,
         pod_specs=_TEMPLATE,
         refuse_share_if={"spec.paused": ["true"]},
+        start_again=_SCALE_UP,
     ),
-    _kind("ReplicaSet", "apps/v1", "serving", replicas_field=_REPLICAS),
+    _kind("ReplicaSet", "apps/v1", "serving", replicas_field=_REPLICAS, start_again=_SCALE_UP),
     _kind(
         "StatefulSet",
         "apps/v1",
@@ -95,6 +103,7 @@ BUILT_IN = [
             "spec.updateStrategy.type": ["OnDelete"],
             "spec.updateStrategy.rollingUpdate.partition": [_SET, "!0"],
         },
+        start_again=_SCALE_UP,
     ),
     _kind(
         "LeaderWorkerSet",
@@ -106,6 +115,7 @@ BUILT_IN = [
             f"spec.leaderWorkerTemplate.{_CLAIMS}.{when}": ["Delete"]
             for when in ("whenScaled", "whenDeleted")
         },
+        start_again=_SCALE_UP,
     ),
     _kind(
         "Job",
@@ -113,6 +123,8 @@ BUILT_IN = [
         "training",
         suspend_field=_SUSPEND,
         refuse_if=_managed_by("kubernetes.io/job-controller"),
+        start_again=_RESUME,
+        on_start=_FROM_CHECKPOINT,
     ),
     _kind(
         "JobSet",
@@ -120,6 +132,8 @@ BUILT_IN = [
         "training",
         suspend_field=_SUSPEND,
         refuse_if=_managed_by("jobset.sigs.k8s.io/jobset-controller"),
+        start_again=_RESUME,
+        on_start=_FROM_CHECKPOINT,
     ),
     _kind(
         "PyTorchJob",
@@ -127,6 +141,8 @@ BUILT_IN = [
         "training",
         suspend_field=_RUN_SUSPEND,
         refuse_if=_FINISHED | _managed_by("kubeflow.org/training-operator", _RUN_MANAGER),
+        start_again=_RESUME,
+        on_start=_FROM_CHECKPOINT,
     ),
     _kind(
         "MPIJob",
@@ -136,6 +152,8 @@ BUILT_IN = [
         suspend_field=_RUN_SUSPEND,
         refuse_if=_FINISHED
         | {_RUN_MANAGER: [_SET, "!kubeflow.org/mpi-operator", "!kubeflow.org/training-operator"]},
+        start_again=_RESUME,
+        on_start=_FROM_CHECKPOINT,
     ),
     _kind(
         "TrainJob",
@@ -143,6 +161,8 @@ BUILT_IN = [
         "training",
         suspend_field=_SUSPEND,
         refuse_if=_managed_by("trainer.kubeflow.org/trainjob-controller"),
+        start_again=_RESUME,
+        on_start=_FROM_CHECKPOINT,
     ),
     _kind(
         "RayCluster",
@@ -151,6 +171,8 @@ BUILT_IN = [
         suspend_field=_SUSPEND,
         resumes_on_false=True,
         refuse_if=_KUBERAY,
+        start_again=_RESUME,
+        on_start="KubeRay then makes a new head and workers. Submit your Ray jobs again.",
     ),
     _kind(
         "RayJob",
@@ -167,8 +189,18 @@ BUILT_IN = [
             "status.jobStatus": ["SUCCEEDED", "FAILED", "STOPPED"],
             **_KUBERAY,
         },
+        start_again=_RESUME,
+        on_start="KubeRay then builds a new Ray cluster, and runs the entrypoint from its beginning.",
     ),
-    _kind("RayService", "ray.io/v1", "serving", suspend_field=_SUSPEND, refuse_if=_KUBERAY),
+    _kind(
+        "RayService",
+        "ray.io/v1",
+        "serving",
+        suspend_field=_SUSPEND,
+        refuse_if=_KUBERAY,
+        start_again=_RESUME,
+        on_start="KubeRay then builds a new Ray cluster, and deploys the Serve applications again.",
+    ),
     _kind(
         "Notebook",
         "kubeflow.org/v1",
@@ -178,6 +210,7 @@ BUILT_IN = [
         stop_value="{time}",
         # Or Kubeflow's own culler may stop it again at once.
         stale_annotations=[LAST_ACTIVITY],
+        start_again="open Notebooks in Kubeflow's dashboard, and press Start in its row",
     ),
     _kind(
         "InferenceService",
@@ -185,5 +218,6 @@ BUILT_IN = [
         "serving",
         pod_specs=["spec.predictor"],
         stop_annotation="serving.kserve.io/stop",
+        start_again="take KServe's stop annotation off: {command}",
     ),
 ]

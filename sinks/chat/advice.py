@@ -13,8 +13,8 @@ from schemas.events.advice import Item, ranked
 from schemas.settings.chat import ChatSettings
 from sinks.advice_items import AdviceItems
 from sinks.chat.digest import last_due_ms
+from sinks.chat.dry_run import DryRun
 from sinks.chat.notice import Audience, Dismissal, Notice
-from sinks.chat.people import channel_of
 from sinks.chat.store import Store
 from sinks.chat.wording import inert
 
@@ -36,11 +36,18 @@ class _Edition(Struct):
 
 class AdviceDigest:
     def __init__(
-        self, store: Store, items: AdviceItems, chat: ChatSettings, cluster: str, began_ms: int
+        self,
+        store: Store,
+        items: AdviceItems,
+        chat: ChatSettings,
+        dry_run: DryRun,
+        cluster: str,
+        began_ms: int,
     ) -> None:
         self._editions = store.shelf("advice digest", _Edition)
         self._items = items
         self._chat = chat
+        self._dry_run = dry_run
         self._cluster = cluster
         # With new state nobody knows whether this week's has gone out, so the first is the next one due.
         self._before_first = _Edition(began_ms, {})
@@ -76,9 +83,12 @@ class AdviceDigest:
 
     def _listings(self, now_ms: int) -> dict[str, _Listing]:
         own: dict[str, list[Item]] = defaultdict(list)
+        chat = self._chat
+        of_pools = (
+            chat.dry_run_channel if self._dry_run.covers("") else chat.sre_channel or chat.default_channel
+        )
         for item in ranked([each.item for each in self._items.states(now_ms) if each.status == "open"]):
-            of_pools = self._chat.sre_channel or self._chat.default_channel
-            if channel := channel_of(_audience(item), self._chat) if item.namespace else of_pools:
+            if channel := self._dry_run.channel_of(_audience(item)) if item.namespace else of_pools:
                 own[channel].append(item)
         return {
             channel: _Listing(all_[:_MOST_ITEMS], len(all_[_MOST_ITEMS:])) for channel, all_ in own.items()

@@ -122,13 +122,15 @@ class Buttons:
             "sent_ms": now_ms,
             "by": f"{user.username} (Slack {user.id})" if user.username else f"Slack {user.id}",
         }
-        if isinstance(button, Dismissal):
-            # The same reason may be given again, for an item that has come back.
+        # A reason may be given again for an item that has come back, and a snooze after it was lifted.
+        if isinstance(button, Dismissal) or button.verb.startswith("snooze"):
             common["id"] = derive_id(press)
+        if isinstance(button, Dismissal):
             return Dismissed(**common, item=button.item, reason=press.actions[0].reason)
         common |= {"namespace": notice.audience.namespace, "owner": button.owner}
-        if button.verb == "snooze":
-            return Snoozed(**common, until_ms=now_ms + int(button.value), reason=f"asked by {common['by']}")
+        if button.verb.startswith("snooze"):
+            until_ms = int(button.value) + (now_ms if button.verb == "snooze" else 0)
+            return Snoozed(**common, until_ms=until_ms, reason=f"asked by {common['by']}", replaces=True)
         return ReclaimNow(**common) if button.verb == "reclaim" else Restore(**common)
 
     async def _reply(self, press: Press, text: str) -> None:

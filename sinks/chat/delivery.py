@@ -114,7 +114,7 @@ class Delivery:
         if not untold and not notice.is_open:
             return None
         person, channel = notice.audience.person, channel_of(notice.audience, self._chat)
-        if person and self._people:
+        if person and self._people and not notice.audience.channel:
             if self._people.needs_look_up(person):
                 return SendJob("slack", "look-ups", f"person {person}", partial(self._people.look_up, person))
             channel = self._people.direct_channel(person) or channel

@@ -13,8 +13,8 @@ from common.times import SECOND_MS, parse_time, to_ms
 from common.words import counted
 from schemas.events.idle import IS_LOW_USE, OpenFinding
 from schemas.settings.chat import ChatSettings
+from sinks.chat.dry_run import DryRun
 from sinks.chat.notice import Audience, Notice
-from sinks.chat.people import channel_of
 from sinks.chat.state import ChatState
 from sinks.chat.store import Store
 from sinks.chat.wording import cost, moment
@@ -34,11 +34,12 @@ class Edition(Struct):
 
 class Digest:
     def __init__(
-        self, store: Store, state: ChatState, chat: ChatSettings, cluster: str, began_ms: int
+        self, store: Store, state: ChatState, chat: ChatSettings, dry_run: DryRun, cluster: str, began_ms: int
     ) -> None:
         self._editions = store.shelf("digest", Edition)
         self._state = state
         self._chat = chat
+        self._dry_run = dry_run
         self._cluster = cluster
         self._zone = ZoneInfo(chat.time_zone)
         # With new state nobody knows whether today's has gone out, so the first is the next one due.
@@ -72,7 +73,7 @@ class Digest:
         advice = {pod.uid: spell.action.advice for spell in spells for pod in spell.action.pods}
         rows: dict[str, dict[tuple[str, str], list[OpenFinding]]] = defaultdict(lambda: defaultdict(list))
         for uid, each in self._state.findings.items():
-            channel = channel_of(Audience(each.namespace, each.team), self._chat)
+            channel = self._dry_run.channel_of(Audience(each.namespace, each.team))
             if channel and IS_LOW_USE[each.finding] and uid not in warned:
                 kind = "standby" if each.standby else each.finding
                 rows[channel][kind, f"{each.namespace}/{each.workload or each.pod}"].append(each)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
+from urllib.parse import quote
 
 from msgspec import Struct
 
@@ -16,12 +17,12 @@ class Audience(Struct, frozen=True):
     namespace: str = ""
     team: str | None = None
     person: str | None = None
-    channel: str | None = None  # if it is fixed, and not a matter of routes
+    channel: str | None = None  # if it is fixed, and not a matter of routes or the person
 
 
 class Button(Struct, frozen=True):
-    verb: Literal["snooze", "reclaim", "restore"]
-    value: str  # a length in milliseconds, or the spell that the button was shown for
+    verb: Literal["snooze", "snooze_until", "reclaim", "restore"]
+    value: str  # a length or an end in milliseconds, or the spell that the button was shown for
     label: str
     owner: Owner
     confirmation: str = ""
@@ -29,6 +30,18 @@ class Button(Struct, frozen=True):
     @property
     def id(self) -> str:
         return f"{self.verb}:{self.value}"
+
+
+class Link(Struct, frozen=True):
+    """To a place that the config names. Nobody else's text may make one."""
+
+    label: str
+    url: str
+
+    @classmethod
+    def to(cls, label: str, url: str) -> "Link":
+        """With nothing in it that would end a link in Markdown."""
+        return cls(label, quote(url, safe="%/:?#[]=&+,;@"))
 
 
 class Dismissal(Struct, frozen=True):
@@ -57,6 +70,7 @@ class Notice:
     lines: list[str]
     buttons: list[Button] = field(default_factory=list)
     dismissals: list[Dismissal] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)  # for where there are no buttons
     is_open: bool = False  # its text will change again
     alarms: set[str] = field(default_factory=set)  # marks that need a new post, as an edit notifies nobody
@@ -70,7 +84,7 @@ class Notice:
 
     @cached_property
     def fingerprint(self) -> str:
-        return derive_id(self.title, self.lines, self.buttons)
+        return derive_id(self.title, self.lines, self.buttons, *self.links)
 
 
 def mark(*parts: object) -> str:

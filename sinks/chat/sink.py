@@ -25,8 +25,9 @@ from sinks.chat.buttons import Buttons
 from sinks.chat.clock import Clock
 from sinks.chat.delivery import Delivery
 from sinks.chat.digest import Digest
+from sinks.chat.dry_run import DryRun
 from sinks.chat.feed import ChatFeed
-from sinks.chat.notice import Notice
+from sinks.chat.notice import Link, Notice
 from sinks.chat.people import People
 from sinks.chat.send_queues import SendQueues, describe
 from sinks.chat.slack_api import SlackApi
@@ -98,9 +99,10 @@ class Chat:
         self._api = SlackApi(chat.slack, session, clock) if chat.slack else None
         self._people = People(self._api, chat, clock) if self._api else None
         self._state = ChatState(store)
-        self._workloads = WorkloadNotices(settings, chat, self._state, began_ms)
-        self._digest = Digest(store, self._state, chat, self._cluster, began_ms)
-        self._advice = AdviceDigest(store, self._state.advice, chat, self._cluster, began_ms)
+        self._dry_run = dry_run = DryRun(settings.reaper, chat, self._state)
+        self._workloads = WorkloadNotices(settings, chat, self._state, dry_run, began_ms)
+        self._digest = Digest(store, self._state, chat, dry_run, self._cluster, began_ms)
+        self._advice = AdviceDigest(store, self._state.advice, chat, dry_run, self._cluster, began_ms)
         self._delivery = Delivery(store, chat, self._cluster, session, self._api, self._people, clock)
         self.feed = ChatFeed(bus, self._topics, store, self._state, clock)
         self.lanes = SendQueues(clock)
@@ -132,21 +134,30 @@ class Chat:
         """As it is by the very latest events, which its message may not show yet."""
         await self.feed.read_to_end()
         notice_id, now_ms = self._delivery.notice_id_at(channel, ts), self._clock.now_ms()
-        keys = (key for key in self._state.workloads if self._workloads.id_of(key) == notice_id)
+        keys = (key for key in self._state.workloads if notice_id in self._workloads.ids_of(key))
         if key := next(keys, None):
-            return self._workloads.notice(key, now_ms)
+            notice = self._workloads.notice(key, now_ms)
+            return notice if notice.id == notice_id else None
         # While chat catches up, no new edition may be written.
         return next((each for each in self._advice.written(now_ms) if each.id == notice_id), None)
 
     def _current_notices(self) -> dict[str, Notice]:
         now_ms = self._clock.now_ms()
         if (as_of := (self.feed.batches, now_ms // MINUTE_MS)) != self._notices_as_of:
-            notices = [
-                *(self._workloads.notice(key, now_ms) for key in self._state.workloads),
+            notices = [self._workloads.notice(key, now_ms) for key in self._state.workloads]
+            others = [
                 *alert_notices(self._state, self._chat, self._cluster, now_ms),
                 *budget_notices(self._state, self._settings, self._chat),
                 *self._digest.notices(now_ms),
                 *self._advice.notices(now_ms),
             ]
+            dry_run = self._dry_run
+            notices += [
+                dry_run.diverted(it) if dry_run.covers(it.audience.namespace) else it for it in others
+            ]
+            if self._chat.help_url:
+                link = Link.to("Help", self._chat.help_url)
+                for notice in notices:
+                    notice.links.append(link)
             self._notices, self._notices_as_of = {notice.id: notice for notice in notices}, as_of
         return self._notices

@@ -14,7 +14,7 @@ from common.times import DAY_MS, SECOND_MS
 from schemas.records.control import MOST_REASON_CHARS
 from schemas.settings.chat import SlackSettings
 from sinks.chat.clock import Clock
-from sinks.chat.notice import Button, Dismissal, Notice
+from sinks.chat.notice import Button, Dismissal, Link, Notice
 from sinks.chat.send_queues import Failure, retry_after_ms
 from sinks.chat.wording import inert, inert_lines, shortened
 
@@ -157,6 +157,8 @@ def message_of(notice: Notice, *, with_buttons: bool) -> dict[str, Any]:
         blocks = [{"type": "header", "text": _plain(title)}, *_sections(lines)]
     else:
         blocks = _sections([title, *lines])
+    if notice.links:
+        blocks.append(_links(notice.links))
     if with_buttons and notice.buttons:
         blocks.append({"type": "actions", "elements": [_button(button) for button in notice.buttons]})
     if with_buttons:
@@ -181,6 +183,16 @@ def _sections(lines: list[str]) -> list[dict[str, Any]]:
         else:
             texts.append(line)
     return [{"type": "section", "text": _plain(text)} for text in texts]
+
+
+def _links(links: list[Link]) -> dict[str, Any]:
+    """As rich text, where nothing is markup."""
+    elements = [
+        each
+        for link in links
+        for each in ({"type": "text", "text": " · "}, {"type": "link", "url": link.url, "text": link.label})
+    ]
+    return {"type": "rich_text", "elements": [{"type": "rich_text_section", "elements": elements[1:]}]}
 
 
 def _button(button: Button) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class ChatState:
         self.snoozes = store.shelf("snoozes", Snoozed)  # by workload, like the next two
         self.reclaims = store.shelf("reclaims", ReclaimNow)
         self.restores = store.shelf("restores", Restore)
+        self.selected = store.shelf("selected", bool)  # by namespace, whether its labels switch the reaper on
         self.breaker_ms = store.shelf("breaker", int)  # when it last tripped, and was last reset
         self.advice = AdviceItems(store.shelf("advice", ItemState), store.shelf("dismissals", Dismissed))
 
@@ -77,6 +78,8 @@ class ChatState:
         stage = event.type_name().rpartition(".")[2]
         key = workload_key(action.namespace, action.owner)
         workload = self.workloads.get(key, ShownWorkload())
+        if stage in ("warned", "withheld") and action.selected != self.selected.get(action.namespace, False):
+            self.selected[action.namespace] = action.selected
         if isinstance(event, ActionServed | ActionMissed):
             if shown := workload.spells.get(action.spell):
                 shown.outcome = list(filter(None, [action.summary, action.advice]))

@@ -9,7 +9,7 @@ import msgspec
 
 from common.times import SECOND_MS, format_time
 from schemas.settings.chat import Webhook
-from sinks.chat.notice import Notice
+from sinks.chat.notice import Link, Notice
 from sinks.chat.send_queues import Failure, retry_after_ms
 from sinks.chat.wording import inert, inert_lines
 
@@ -25,9 +25,10 @@ async def post_to_webhook(
     headers = {"Content-Type": "application/json"}
     match webhook.kind:
         case "mattermost":  # where nothing in a code block is a mention or a link
-            body = msgspec.json.encode({"text": "\n".join(["```text", title, *lines, "```"])})
+            links = (f"[{each.label}]({each.url})" for each in notice.links)
+            body = msgspec.json.encode({"text": "\n".join(["```text", title, *lines, "```", *links])})
         case "teams":
-            body = msgspec.json.encode(_adaptive_card(title, lines))
+            body = msgspec.json.encode(_adaptive_card(title, lines, notice.links))
         case "generic":
             body = msgspec.json.encode(_generic(notice, title, lines, cluster, now_ms))
             headers |= signed_headers(webhook.signing_key(), post_id, now_ms // SECOND_MS, body)
@@ -56,11 +57,13 @@ def signed_headers(key: bytes, post_id: str, time_seconds: int, body: bytes) -> 
     }
 
 
-def _adaptive_card(title: str, lines: list[str]) -> dict[str, Any]:
+def _adaptive_card(title: str, lines: list[str], links: list[Link]) -> dict[str, Any]:
     # A TextRun is plain, where a TextBlock is Markdown.
     runs = [{"text": title, "weight": "Bolder"}, *({"text": line} for line in lines)]
     body = [{"type": "RichTextBlock", "inlines": [{"type": "TextRun", **run}]} for run in runs]
-    card = {"type": "AdaptiveCard", "version": "1.2", "body": body}
+    card: dict[str, Any] = {"type": "AdaptiveCard", "version": "1.2", "body": body}
+    if links:
+        card["actions"] = [{"type": "Action.OpenUrl", "title": each.label, "url": each.url} for each in links]
     return {
         "type": "message",
         "attachments": [{"contentType": "application/vnd.microsoft.card.adaptive", "content": card}],
@@ -74,6 +77,7 @@ def _generic(notice: Notice, title: str, lines: list[str], cluster: str, now_ms:
         "open": notice.is_open,
         "title": title,
         "lines": lines,
+        "links": notice.links,
         "namespace": notice.audience.namespace or None,
         "team": notice.audience.team,
         "person": notice.audience.person,

@@ -3,15 +3,20 @@
 from zoneinfo import ZoneInfo
 
 from common.ids import derive_id
-from common.times import SECOND_MS, Duration, parse_time
+from common.times import LATEST_MS, SECOND_MS, parse_time
 from common.words import counted, first_few
 from connectors.bus.control_reader import REQUEST_LASTS_MS
 from schemas.events.actions import Action
+from schemas.records.control import BY_THE_REAPER, snoozes_of
 from schemas.records.ownership import workload_title
+from schemas.records.protections import Protections, Snooze
 from schemas.settings.chat import ChatSettings
 from schemas.settings.config import Settings
+from sinks.chat.dry_run import DryRun
 from sinks.chat.notice import Audience, Button, Notice, mark
+from sinks.chat.snoozing import cap_lines, offer_snoozes
 from sinks.chat.state import ChatState, ShownSpell, has_come_back
+from sinks.chat.stops import stop_lines
 from sinks.chat.wording import cost, moment
 from sinks.deliveries import DRY_RUN, opposite
 from sinks.reaper.quiet_hours import lead_ends_ms
@@ -21,16 +26,23 @@ _DECIDED = ("system", "exempt", "standby", "snoozed")  # withheld as somebody wa
 
 
 class WorkloadNotices:
-    def __init__(self, settings: Settings, chat: ChatSettings, state: ChatState, began_ms: int) -> None:
+    def __init__(
+        self, settings: Settings, chat: ChatSettings, state: ChatState, dry_run: DryRun, began_ms: int
+    ) -> None:
         """An outcome from before `began_ms`, when the state was made, has been told or is stale."""
         self._settings = settings
         self._chat = chat
         self._state = state
+        self._dry_run = dry_run
+        self._kinds = settings.kinds()
         self._began_ms = began_ms
         self._zone = ZoneInfo(chat.time_zone)
 
-    def id_of(self, key: str) -> str:
-        return derive_id(self._settings.cluster, "workload", key)
+    def ids_of(self, key: str) -> tuple[str, str]:
+        """The second is for the dry run's channel, so that nothing said there counts as said to the owner."""
+        return derive_id(self._settings.cluster, "workload", key), derive_id(
+            self._settings.cluster, DRY_RUN, key
+        )
 
     def notice(self, key: str, now_ms: int) -> Notice:
         spells = list(self._state.workloads[key].spells.values())
@@ -42,8 +54,11 @@ class WorkloadNotices:
             standing[-1] if standing else applied or max(reversed(spells), key=lambda each: each.changed_ms)
         )
         action = shown.action
+        is_diverted = bool(self._chat.dry_run_channel) and not (
+            applied or any(map(self._is_in_earnest, standing or [shown]))
+        )
         notice = Notice(
-            id=self.id_of(key),
+            id=self.ids_of(key)[is_diverted],
             kind="workload",
             audience=Audience(action.namespace, action.team, action.person),
             title=f"{workload_title(action.namespace, action.owner)} in {self._settings.cluster}",
@@ -51,7 +66,7 @@ class WorkloadNotices:
             is_open=bool(standing or applied),
         )
         if standing:
-            self._tell_standing(notice, key, standing, now_ms)
+            self._tell_standing(notice, key, standing, now_ms, is_diverted=is_diverted)
         if applied:
             self._tell_applied(notice, key, applied, now_ms)
         if not notice.is_open:
@@ -59,7 +74,7 @@ class WorkloadNotices:
         for spell in spells:
             if spell.trouble and spell.stage in ("refused", "closed"):
                 self._tell_failed(notice, spell)
-        return notice
+        return self._dry_run.diverted(notice) if is_diverted else notice
 
     def _tell_failed(self, notice: Notice, spell: ShownSpell) -> None:
         """It needs a post of its own: the workload may have been restarted, or still have the change."""
@@ -68,7 +83,9 @@ class WorkloadNotices:
         if spell.changed_ms >= self._began_ms:
             notice.alarms.add(mark(spell.action.spell, "failed"))
 
-    def _tell_standing(self, notice: Notice, key: str, spells: list[ShownSpell], now_ms: int) -> None:
+    def _tell_standing(
+        self, notice: Notice, key: str, spells: list[ShownSpell], now_ms: int, *, is_diverted: bool
+    ) -> None:
         action = max((spell.action for spell in reversed(spells)), key=lambda each: each.gpus)
         finding = "idle" if all(pod.finding == "idle" for pod in action.pods) else "underused"
         notice.title += f" is {finding}"
@@ -77,35 +94,61 @@ class WorkloadNotices:
             f"in {first_few([pod.name for pod in action.pods])}.",
             f"Cost: {cost(action.cost_per_hour, action.currency, list_price=action.list_price)}.",
         ]
-        snooze = self._state.snoozes.get(key)
-        if snooze and now_ms < snooze.until_ms:
-            until = moment(snooze.until_ms, self._zone)
-            notice.lines.append(f"Snoozed until {until}{_by(snooze.by)}. Nothing will be done before then.")
+        latest = max(reversed(spells), key=lambda each: each.began_ms).action
+        protections = latest.protections.with_snoozes(snoozes_of(key, self._state.snoozes))
+        if snooze := protections.snooze_at(now_ms):
+            self._tell_snoozed(notice, key, snooze, protections)
+            offer_snoozes(notice, action, protections, self._chat, now_ms)
             return
         coming = [spell for spell in spells if spell.stage != "withheld"]
+        notice.lines += cap_lines(protections, now_ms) if coming else ()
         for spell in spells:
-            if spell.stage == "withheld":
+            if self._awaits_new_warning(spell, protections):
+                notice.lines.append("Its snooze has ended. Nothing is done without a new warning.")
+            elif spell.stage == "withheld":
                 self._tell_withheld(notice, spell.action)
             else:
-                self._tell_coming(notice, spell, now_ms)
+                self._tell_coming(notice, spell, now_ms, is_diverted=is_diverted)
         notice.lines = list(dict.fromkeys(notice.lines))
-        if coming:
-            notice.buttons += [
-                Button("snooze", str(length_ms), f"Snooze {Duration(length_ms)}", action.owner)
-                for length_ms in sorted({length.ms for length in self._chat.snoozes})
-            ]
-            command = f"fallow snooze {action.namespace}/{action.owner.name} --for {self._chat.snoozes[0]}"
-            notice.commands.append(f"To keep it: {command}")
+        if coming or any(spell.action.reason == "snoozed" for spell in spells):
+            offer_snoozes(notice, action, protections, self._chat, now_ms)
             self._offer_reclaim(notice, key, coming, now_ms)
+
+    def _tell_snoozed(self, notice: Notice, key: str, snooze: Snooze, protections: Protections) -> None:
+        record = self._state.snoozes.get(key)
+        by = (
+            BY_THE_REAPER
+            if snooze.is_back_off
+            else record.by
+            if record and record.sent_ms == snooze.set_ms
+            else ""
+        )
+        until = moment(snooze.until_ms, self._zone) if snooze.until_ms < LATEST_MS - 1 else "further notice"
+        notice.lines.append(f"Snoozed until {until}{_by(by)}. Nothing will be done before then.")
+        if snooze.until_ms == protections.cut_short().get("snooze"):
+            notice.lines.append(
+                f"That is sooner than was asked, since it then reaches {protections.caps['snooze']}."
+            )
+            notice.alarms.add(mark("cut short", "snooze", snooze.until_ms))
+
+    def _awaits_new_warning(self, spell: ShownSpell, protections: Protections) -> bool:
+        """In the minute that the fold takes to follow the end of a snooze."""
+        if spell.stage == "withheld":
+            return spell.action.reason == "snoozed"
+        snooze = protections.snooze()
+        was_told = spell.action.spell in self._state.delivered_ms
+        return was_told and snooze is not None and snooze.until_ms > spell.began_ms
 
     def _tell_withheld(self, notice: Notice, action: Action) -> None:
         notice.lines += filter(None, [action.summary, action.advice])
+        if action.reason == "exempt" and (end_ms := action.protections.cut_short().get("exemption")):
+            notice.alarms.add(mark("cut short", "exemption", end_ms))
         if action.trigger != "request" and action.reason not in _DECIDED:
             notice.alarms.add(mark("withheld", action.reason))  # once, however many spells it has
 
-    def _tell_coming(self, notice: Notice, spell: ShownSpell, now_ms: int) -> None:
+    def _tell_coming(self, notice: Notice, spell: ShownSpell, now_ms: int, *, is_diverted: bool) -> None:
         action = spell.action
-        is_real = action.action == "notify" or self._is_switched_on(action)
+        is_real = not is_diverted and (action.action == "notify" or self._is_switched_on(action))
         warning = action.spell if is_real else action.spell + DRY_RUN
         delivered_ms = self._state.delivered_ms.get(warning)
         if action.action == "notify":
@@ -163,8 +206,9 @@ class WorkloadNotices:
             notice.title += f" was {_DONE.get(action.action, 'acted on')}"
         notice.lines.append(f"{moment(spell.changed_ms, self._zone)}: {action.summary}")
         notice.lines += filter(None, [spell.trouble, *spell.outcome])
+        notice.lines += stop_lines(action, self._kinds) if action.action == "reclaim" else ()
         if spell.changed_ms >= self._began_ms:
-            notice.news.add(mark(action.spell, "applied"))
+            notice.alarms.add(mark(action.spell, "applied"))
             notice.news |= {mark(action.spell, spell.trouble)} if spell.trouble else set()
             # Its owner has lost it for nothing, and may want it back.
             notice.alarms |= {mark(action.spell, "missed")} if spell.is_missed else set()
@@ -178,6 +222,12 @@ class WorkloadNotices:
         else:
             notice.buttons.append(Button("restore", action.spell, "Restore", action.owner))
             notice.commands.append(f"To undo it: fallow restore {action.namespace}/{action.owner.name}")
+
+    def _is_in_earnest(self, spell: ShownSpell) -> bool:
+        """Its owner must hear of what is really done, and also that a real warning is taken back."""
+        action = spell.action
+        is_warned = action.action != "notify" and action.spell in self._state.delivered_ms
+        return self._is_switched_on(action) or is_warned or bool(spell.trouble)
 
     def _is_switched_on(self, action: Action) -> bool:
         reaper = self._settings.reaper

@@ -98,6 +98,8 @@ class OutcomeWatch:
                 return True
             patches = await pulled_patches(top, namespace)
             field_patch = next((each for each in patches if each.receipt.spell == action.spell), None)
+        if field_patch and action.action == "reclaim":
+            action = it.action = replace(action, patched=field_patch.patched())
         if field_patch and field_patch.receipt.failure:  # the last reaper got no further
             await self._give_up(it, namespace, _taken_back(field_patch.receipt.failure))
             return True

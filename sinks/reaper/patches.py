@@ -7,6 +7,7 @@ import msgspec
 from common.times import SECOND_MS, floor_to, format_time
 from connectors.kubernetes.owners.obstacles import KEDA_PAUSED_AT
 from schemas.events.actions import Action
+from schemas.records.ownership import Patched
 from schemas.records.scheduling import Toleration
 from schemas.settings.config import SharedPool
 from schemas.settings.owner_kinds import OwnerKind
@@ -20,6 +21,11 @@ _KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
 class FieldPatch(NamedTuple):
     object: LiveObject
     receipt: Receipt
+
+    def patched(self) -> Patched:
+        """Anybody may have edited the receipt."""
+        counts = (each.before for each in self.receipt.edits if type(each.before) is int)
+        return Patched(self.object.kind, self.object.name, next((n for n in counts if 0 < n < 2**31), 1))
 
 
 async def choose_field_patch(

@@ -74,6 +74,7 @@ class Publisher:
             did=did,
             pod_uids=[pod.uid for pod in action.pods],
             team=action.team or "",
+            patched=action.patched,
         )
         await self.record(record)
         await self._tell_applied(action, record, remark)
@@ -109,7 +110,7 @@ class Publisher:
             "shared" if action.action == "share" else "evicted" if action.owner.kind == "Pod" else "stopped"
         )
         summary = f"Fallow {record.did} in {action.namespace}.{remark}"
-        await self._event(ActionApplied, action, reason, summary)
+        await self._event(ActionApplied, action, reason, summary, patched=record.patched)
 
     async def _tell_undone(self, action: Action, record: Undone) -> None:
         """A deleted owner is no news to anybody."""

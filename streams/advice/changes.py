@@ -20,7 +20,7 @@ _MERGED_BY_NAME = (
 def stop(namespace: str, owner: Owner, kind: OwnerKind | None, pods: Sequence[BoundPod]) -> str:
     if owner.kind == "Pod":
         return delete(pods)
-    resource = _resource_of(owner)
+    resource = kubectl.resource(owner.kind, owner.api_version)
     if kind and kind.replicas_field:
         return kubectl.patch(resource, namespace, owner.name, {kind.replicas_field: 0})
     if kind and kind.suspend_field:
@@ -62,12 +62,6 @@ def ask_for(
         _comment(f"In the manifest of {owner.kind} {namespace}/{owner.name}, as the GPUs of {where}:")
     )
     return "\n".join([*lines, f"resources: {json.dumps({'limits': kept})}"])
-
-
-def _resource_of(owner: Owner) -> str:
-    """Without its group, kubectl would take Volcano's Job for Kubernetes' own of that name."""
-    group = owner.api_version.rpartition("/")[0]
-    return owner.kind if group in ("", "apps", "batch") else f"{owner.kind}.{group}"
 
 
 def _comment(text: str) -> str:

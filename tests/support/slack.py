@@ -29,8 +29,15 @@ class Posted:
     @property
     def buttons(self):
         """By label."""
-        elements = (each for block in self.body["blocks"] for each in block.get("elements", []))
+        elements = (each for block in self.body["blocks"] for each in _buttons(block))
         return {element["text"]["text"]: element for element in elements}
+
+    @property
+    def links(self):
+        """By label."""
+        texts = (block for block in self.body["blocks"] if block["type"] == "rich_text")
+        elements = (each for block in texts for section in block["elements"] for each in section["elements"])
+        return {each["text"]: each["url"] for each in elements if each["type"] == "link"}
 
     @property
     def fields(self):
@@ -245,13 +252,17 @@ class Slack:
         return arguments["channel"]
 
 
+def _buttons(block):
+    return block["elements"] if block["type"] == "actions" else []
+
+
 def _check_limits(message):
     """Those of Slack's Block Kit reference."""
     texts = []
     for block in message["blocks"]:
         if "text" in block:
             texts.append((block["text"], 150 if block["type"] == "header" else 3000))
-        buttons = block.get("elements", [])
+        buttons = _buttons(block)
         texts += [(button["text"], 75) for button in buttons]
         for confirm in filter(None, (button.get("confirm") for button in buttons)):
             texts += [(confirm["title"], 100), (confirm["text"], 300), (confirm["confirm"], 30)]

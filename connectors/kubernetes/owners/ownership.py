@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _JUPYTERHUB_USER = "hub.jupyter.org/username"
 _KUBEFLOW_CREATOR = "notebooks.kubeflow.org/creator"
-_NOTEBOOK_LABELS = (_JUPYTERHUB_USER, "notebook-name", "notebooks.kubeflow.org/workspace-name")
+_NOTEBOOK_LABELS = ("notebook-name", "notebooks.kubeflow.org/workspace-name")
 _SYSTEM_PRIORITY = 2_000_000_000
 _MOST_CHARS = 200
 _ACTIVITY_STEP_MS = 5 * MINUTE_MS  # Kubeflow writes the time each minute, and each change is a record
@@ -138,6 +138,7 @@ class OwnershipResolver:
             ),
             bars=tuple(dict.fromkeys(bars)),
             allowances=_allowances(own, companions),
+            spawner="JupyterHub" if _is_of_jupyterhub(pod) else "",
             active_ms=max(map(_last_activity_ms, lineage)),
         )
 
@@ -184,7 +185,7 @@ class OwnershipResolver:
             ):
                 return said
         labels = lineage[0].metadata.labels
-        if labels.get("component") == "singleuser-server" or not labels.keys().isdisjoint(_NOTEBOOK_LABELS):
+        if _is_of_jupyterhub(lineage[0]) or not labels.keys().isdisjoint(_NOTEBOOK_LABELS):
             return "notebook"
         kind = self._kinds.get(owner.kind)
         return kind.framework or "" if kind else ""
@@ -240,6 +241,11 @@ def _person(lineage: list[Object], owner: Owner) -> str:
     is_profile = home.labels.get("app.kubernetes.io/part-of") == "kubeflow-profile"
     is_kubeflow = is_profile or owner.kind == "Notebook" or "kubeflow.org/" in owner.api_version
     return home.annotations.get("owner", "") if is_kubeflow and lineage[-1].kind == "Namespace" else ""
+
+
+def _is_of_jupyterhub(pod: Object) -> bool:
+    labels = pod.metadata.labels
+    return labels.get("component") == "singleuser-server" or _JUPYTERHUB_USER in labels
 
 
 def _jupyterhub_user(obj: Object) -> str:

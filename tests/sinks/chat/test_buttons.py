@@ -60,7 +60,7 @@ async def test_reclaim_now_asks_first_and_a_repeated_press_counts_once(world, wa
     await world.push(snooze)
     await world.push(snooze)
     assert [each.owner for each in await world.control(ReclaimNow)] == [WEB]
-    assert len(await world.control(Snoozed)) == 1
+    assert len({each.id for each in await world.control(Snoozed)}) == 1
 
 
 async def test_the_workload_and_the_length_never_come_from_the_payload(world, warned):
@@ -91,12 +91,14 @@ async def test_a_press_on_an_outdated_message_does_not_reclaim_a_newer_spell(wor
 async def test_restore_is_offered_only_after_a_reversible_action(world, warned):
     bare = await world.warn("bare", kind="Pod")
     await world.run()
-    deployment, pod = world.slack.messages
+    _, pod = world.slack.messages
     assert "cannot be undone" in pod.buttons["Reclaim now"]["confirm"]["text"]["text"]
     for action in (warned, bare):
         await world.emit("action.applied", action)
+    await world.run()
     await world.later(10 * 24 * 60)
     await world.run(40)
+    deployment, pod = world.slack.messages[2:]
     assert not pod.buttons
     await world.press(deployment, "Restore", "UMATE")
     assert [(each.namespace, each.owner) for each in await world.control(Restore)] == [("research-a", WEB)]

@@ -91,9 +91,9 @@ async def test_a_post_whose_answer_was_lost_is_found_and_not_repeated(world, cra
     if crash:
         await world.stop()
     await world.run(8)
-    await world.emit("action.applied", action)
+    await world.emit("action.closed", action | {"summary": "It is at work."})
     await world.run()
-    assert world.slack.messages == [message] and list(message.buttons) == ["Restore"]
+    assert world.slack.messages == [message] and message.text.endswith("It is at work.")
     assert len(await world.control(Delivered)) == 1
 
 

@@ -54,7 +54,7 @@ async def test_with_no_route_nothing_is_delivered_and_the_log_says_so_once(world
     assert caplog.text.count("chat.default_channel") == 1
 
 
-async def test_one_message_follows_the_workload_from_warning_to_restore(world):
+async def test_one_message_follows_the_warning_and_a_new_one_the_stop(world):
     action = await world.warn()
     await world.run()
     (message,) = world.slack.messages
@@ -65,21 +65,24 @@ async def test_one_message_follows_the_workload_from_warning_to_restore(world):
     await world.emit("action.applied", action | {"summary": "Scaled to 0."})
     await world.emit("action.closed", action | {"summary": "It has ended.", "reason": "gone"})
     await world.run()
+    warning, message = world.slack.messages
+    assert (warning.text, warning.buttons) == ("A newer message has replaced this one.", {})
     assert "was reclaimed" in message.text and "Scaled to 0." in message.text
     assert list(message.buttons) == ["Restore"]
     await world.emit("action.restored", action | {"summary": "Scaled back to 2."})
     await world.run()
     await world.later(60)
     assert "Scaled back to 2." in message.text and not message.buttons
-    assert (len(world.slack.messages), message.edits) == (1, 3)
+    assert (len(world.slack.messages), message.edits) == (2, 1)
 
 
-@pytest.mark.parametrize(("outcome", "posts"), [("served", 1), ("missed", 2)])
+@pytest.mark.parametrize(("outcome", "posts"), [("served", 2), ("missed", 3)])
 async def test_the_owner_hears_whether_the_job_started_and_can_still_restore(world, outcome, posts):
     action = await world.warn()
     await world.run()
-    await world.emit(f"action.{outcome}", action | {"summary": "So it went.", "advice": "Do this."})
     await world.emit("action.applied", action | {"summary": "Scaled to 0."})
+    await world.run()
+    await world.emit(f"action.{outcome}", action | {"summary": "So it went.", "advice": "Do this."})
     await world.run()
     message = world.slack.messages[-1]
     assert all(words in message.text for words in ("Scaled to 0.", "So it went.", "Do this."))

@@ -60,12 +60,13 @@ class World:
         self._numbers = itertools.count()
         self.configure()
 
-    def configure(self, *, switched_on=("*",), buttons=True, reaper=(), budgets=(), **chat):
+    def configure(self, *, switched_on=("*",), buttons=True, reaper=(), budgets=(), dashboard=(), **chat):
         slack = {"bot_token": BOT_TOKEN, "api_url": f"{self.slack.url}/api/"}
         config = write_config(
             self.folder,
             cluster="lab",
             budgets=budgets,
+            dashboard=dict(dashboard),
             state_dir=self.folder / "state",
             reaper={"namespaces": list(switched_on), **dict(reaper)},
             chat={"slack": slack | {"app_token": APP_TOKEN if buttons else None}, **CHAT, **chat},

@@ -22,12 +22,14 @@ class Beside(World):
         self._bench = bench
         super().__init__(bench.folder, BenchClock(bench), bench.bus, slack)
 
-    def configure(self, reaper=None, **more):
+    def configure(self, reaper=None, chat=(), **more):
         slack = {"bot_token": BOT_TOKEN, "app_token": APP_TOKEN, "api_url": f"{self.slack.url}/api/"}
-        self._bench.configure(reaper, chat={"slack": slack, "digest_at": "never", **CHAT}, **more)
+        self._bench.configure(
+            reaper, chat={"slack": slack, "digest_at": "never", **CHAT, **dict(chat)}, **more
+        )
         self.settings, self.topics = self._bench.settings, self._bench.topics
 
-    async def switch(self, namespaces):
+    async def switch(self, namespaces, **chat):
         """Both roles start again, with these namespaces switched on."""
         await self.stop()
-        self.configure({"namespaces": namespaces})
+        self.configure({"namespaces": namespaces}, chat)

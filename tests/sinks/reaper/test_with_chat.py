@@ -1,5 +1,8 @@
 """The reaper and chat together, on one bus, with the test in the fold's place."""
 
+import json
+import shlex
+
 from schemas.events.actions import Surge
 from tests.sinks.reaper.bench import pod_spec
 
@@ -76,3 +79,28 @@ async def test_the_button_restores_a_reclaim_and_then_the_move_before_it(bench, 
         await chat.run()
     assert bench.plane.get(notebook)["spec"] == spec
     assert not chat.slack.messages[-1].buttons
+
+
+async def test_the_command_in_the_message_about_a_stop_starts_the_workload_again(bench, chat):
+    web = bench.scaled(replicas=2)
+    await bench.plan(web, framework="serving")
+    assert await bench.turn() == ["applied: stopped"]
+    await chat.run()
+    lines = chat.slack.messages[-1].text.splitlines()
+    (command,) = (line.partition(": ")[2] for line in lines if line.startswith("To start it again"))
+    *words, body = shlex.split(command)
+    assert words == ["kubectl", "-n", bench.namespace, "patch", "deployment", "web", "--type=merge", "-p"]
+    bench.plane.patch(web, json.loads(body))
+    assert bench.plane.get(web)["spec"]["replicas"] == 2
+
+
+async def test_what_went_to_the_dry_runs_channel_is_no_warning(bench, chat):
+    await chat.switch([], dry_run_channel="CSRE")
+    await bench.plan(bench.pod(), delivered=False, person="owner")
+    await chat.run()
+    assert [each.channel for each in chat.slack.messages] == ["CSRE"]
+    await chat.switch(["*"], dry_run_channel="CSRE")
+    assert await bench.turn(20) + await bench.turn(2) == ["refused: not_warned"]
+    await chat.run()
+    assert chat.slack.messages[-1].channel == "DUOWNER"
+    assert await bench.turn(9) == ["refused: lead_time"]

@@ -78,6 +78,7 @@ def describe(workload: OwnedPods, step: Step, trigger: Trigger, rule: Rule, lead
         list_price=any(finding.list_price for finding in findings),
         losses=_losses(workload) if step != "notify" else [],
         protections=workload.protections,
+        spawner=members[0].ownership.spawner or None,
     )
 
 

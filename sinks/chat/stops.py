@@ -1,0 +1,62 @@
+"""What the owner of a stopped workload needs to know: how to start it again, and what is left of it."""
+
+from collections.abc import Iterator, Mapping
+
+from common import kubectl
+from connectors.kubernetes.owners.obstacles import KEDA_PAUSED_AT
+from schemas.events.actions import Action
+from schemas.records.ownership import Patched
+from schemas.settings.owner_kinds import OwnerKind
+
+# By what has started a bare pod.
+_SPAWNERS = {
+    "JupyterHub": (
+        "open JupyterHub and press Start My Server, or start beside a named server",
+        "your home folder, if it is on a persistent volume",
+    ),
+    None: ("create the pod again from its manifest, since Fallow cannot", "its persistent volumes"),
+}
+
+
+def stop_lines(action: Action, kinds: Mapping[str, OwnerKind]) -> Iterator[str]:
+    kind = kinds.get(action.owner.kind)
+    if action.owner.kind == "Pod":
+        how, kept = _SPAWNERS.get(action.spawner, _SPAWNERS[None])
+    else:
+        how = _how_to_start(action, kind) if kind else ""
+        kept = f"its persistent volumes, and the {action.owner.kind} with its settings"
+    if how:
+        yield f"To start it again, {how}" + "." * ("kubectl" not in how and not how.endswith("."))
+    if kind and kind.on_start:
+        yield kind.on_start
+    if kind and (action.framework or kind.framework) == "serving":
+        yield "Traffic will not wake it: requests fail until it is started again."
+    yield f"What was kept: {kept}."
+    if action.losses:
+        yield f"What was lost: {'; '.join(action.losses)}."
+
+
+def _how_to_start(action: Action, kind: OwnerKind) -> str:
+    """Empty if it is not known whether KEDA or Kueue holds it down, which would undo the kind's own way."""
+    namespace, patched = action.namespace, action.patched
+    if patched is None:
+        if not kind.stop_annotation:
+            return ""
+        patched = Patched(kind.kind, action.owner.name)
+    if patched.kind == kind.kind:
+        return kind.start_again.replace("{command}", _undoing(kind, namespace, patched))
+    if patched.kind == "ScaledObject":
+        command = kubectl.command("annotate", "scaledobject", namespace, patched.name, f"{KEDA_PAUSED_AT}-")
+        return f"end KEDA's pause: {command}"
+    command = kubectl.patch("workload.kueue.x-k8s.io", namespace, patched.name, {"spec.active": True})
+    return f"put it back in Kueue's queue, where it waits for quota: {command}"
+
+
+def _undoing(kind: OwnerKind, namespace: str, patched: Patched) -> str:
+    resource = kubectl.resource(kind.kind, kind.api_version)
+    if kind.stop_annotation:
+        return kubectl.command("annotate", resource, namespace, patched.name, f"{kind.stop_annotation}-")
+    fields = (
+        {kind.replicas_field: patched.replicas} if kind.replicas_field else {kind.suspend_field or "": False}
+    )
+    return kubectl.patch(resource, namespace, patched.name, fields)
