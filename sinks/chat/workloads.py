@@ -1,5 +1,6 @@
 """The notice about one workload: what is idle, what it costs, what happens when, and what would be lost."""
 
+from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 from common.ids import derive_id
@@ -13,7 +14,7 @@ from schemas.records.protections import Protections, Snooze
 from schemas.settings.chat import ChatSettings
 from schemas.settings.config import Settings
 from sinks.chat.dry_run import DryRun
-from sinks.chat.notice import Audience, Button, Notice, mark
+from sinks.chat.notice import Audience, Button, Link, Notice, mark
 from sinks.chat.snoozing import cap_lines, offer_snoozes
 from sinks.chat.state import ChatState, ShownSpell, has_come_back
 from sinks.chat.stops import stop_lines
@@ -74,6 +75,11 @@ class WorkloadNotices:
         for spell in spells:
             if spell.trouble and spell.stage in ("refused", "closed"):
                 self._tell_failed(notice, spell)
+        if (url := self._settings.dashboard.url) and self._settings.dashboard.enabled:
+            query = urlencode(
+                {"namespace": action.namespace, "kind": action.owner.kind, "name": action.owner.name}
+            )
+            notice.links.append(Link.to("Its page in Fallow", f"{url}/workload?{query}"))
         return self._dry_run.diverted(notice) if is_diverted else notice
 
     def _tell_failed(self, notice: Notice, spell: ShownSpell) -> None:

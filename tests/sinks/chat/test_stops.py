@@ -7,6 +7,7 @@ from schemas.events.actions import Action
 from schemas.settings.config import Settings
 from schemas.settings.owner_kinds import OwnerKind
 from sinks.chat.stops import stop_lines
+from tests.support.slack import HOOK_KEY
 
 PAGE = "https://fallow.example.com/workload?namespace=shop&kind=Deployment&name=web"
 HELP = "https://wiki.example.com/GPUs_%28idle%29"
@@ -75,3 +76,39 @@ async def test_a_stop_is_posted_once_through_a_lost_answer_and_a_restart(world, 
     await world.run()
     _, stop = world.slack.in_channel("DUOWNER")
     assert "was reclaimed" in stop.text and '"replicas":2' in stop.text and list(stop.buttons) == ["Restore"]
+
+
+async def test_a_warning_links_to_the_page_and_to_the_sites_help(world):
+    hooks = {
+        kind: {"kind": kind, "url": f"{world.slack.url}/hooks/{kind}/{HOOK_KEY}"}
+        | ({"secret": "whsec_" + "A" * 32} if kind == "generic" else {})
+        for kind in ("mattermost", "teams", "generic")
+    }
+    world.configure(
+        dashboard={"url": "https://fallow.example.com/"},
+        help_url="https://wiki.example.com/GPUs_(idle)",
+        webhooks=hooks,
+        namespaces={kind: {"channel": kind} for kind in hooks},
+    )
+    for namespace in ("shop", *hooks):
+        await world.warn(namespace=namespace, spell=namespace)
+    await world.run()
+    assert world.slack.messages[0].links == {"Its page in Fallow": PAGE, "Help": HELP}
+    mattermost, teams, generic = (world.slack.hooked[kind][0].json for kind in hooks)
+    page = PAGE.replace("shop", "mattermost")
+    assert mattermost["text"].endswith(f"```\n[Its page in Fallow]({page})\n[Help]({HELP})")
+    assert teams["attachments"][0]["content"]["actions"][1] == {
+        "type": "Action.OpenUrl",
+        "title": "Help",
+        "url": HELP,
+    }
+    assert generic["data"]["links"][1] == {"label": "Help", "url": HELP}
+
+
+async def test_a_name_cannot_leave_its_place_in_the_link(world):
+    world.configure(dashboard={"url": "https://fallow.example.com"})
+    await world.warn("a) [b](x&kind=Pod#")
+    await world.run()
+    assert (
+        world.slack.messages[0].links["Its page in Fallow"].endswith("name=a%29+%5Bb%5D%28x%26kind%3DPod%23")
+    )

@@ -83,6 +83,7 @@ async def test_the_button_restores_a_reclaim_and_then_the_move_before_it(bench, 
 
 async def test_the_command_in_the_message_about_a_stop_starts_the_workload_again(bench, chat):
     web = bench.scaled(replicas=2)
+    await chat.run()
     await bench.plan(web, framework="serving")
     assert await bench.turn() == ["applied: stopped"]
     await chat.run()
