@@ -9,6 +9,7 @@ from common.times import format_time
 from common.words import printable
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
+from fallow.report.terminal_advice import say
 from sinks.ledger.amounts import gpu_hours, money_text, seconds_text
 from sinks.ledger.savings import KINDS, Row, Saved, SavingsReport
 
@@ -16,7 +17,7 @@ _MEANING = (
     "Released is what the freed GPUs are worth, and is still on the bill. Realised is what nodes that left "
     "no longer cost. Neither is to be added to the other, or taken off a cost."
 )
-_ESTIMATE, _PARTIAL = "~", "*"
+_ESTIMATE, _PARTIAL = "≈", "*"
 _MARKS = {
     _ESTIMATE: "rests on list prices, and so is an estimate",
     _PARTIAL: "leaves out time that has no price",
@@ -36,7 +37,7 @@ def print_savings(report: SavingsReport, console: Console) -> None:
     marks = "".join(_marks(saved) for row in (*report.rows, *report.totals) for saved in row.kinds.values())
     console.print()
     for note in (_MEANING, *(f"{mark} {words}." for mark, words in _MARKS.items() if mark in marks)):
-        console.print(Text(note), soft_wrap=True)
+        say(console, note)
 
 
 def savings_document(report: SavingsReport) -> dict[str, Any]:

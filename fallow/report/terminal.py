@@ -9,7 +9,7 @@ from rich.text import Text
 from common.words import printable
 from fallow.report.summary import Summary
 from fallow.report.table import Table
-from fallow.report.terminal_advice import print_first_things
+from fallow.report.terminal_advice import legible, print_first_things
 
 _MOST_ROWS = 8
 _WRAP_AT = 12  # in a column of numbers, between words
@@ -37,7 +37,7 @@ def print_table(table: Table, console: Console) -> None:
         is_text = index < table.text_columns
         drawn.add_column(heading, justify="left" if is_text else "right", width=width, overflow="fold")
     for row in table.rows:
-        drawn.add_row(*(Text(printable(cell)) for cell in row))
+        drawn.add_row(*(Text(legible(console, cell)) for cell in row))
     console.print(Text(f"\n{table.title}", "bold"), drawn)
     if table.left_out:
         console.print(Text(f"and {table.left_out:,} more", "dim"))

@@ -18,10 +18,11 @@ _INDENT = "   "
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    text = text.replace(NO_BREAK, " ")
-    if console.options.ascii_only:
-        text = text.replace("≈", "~")
-    console.print(Text(printable(text), style), soft_wrap=True)
+    console.print(Text(legible(console, text.replace(NO_BREAK, " ")), style), soft_wrap=True)
+
+
+def legible(console: Console, text: str) -> str:
+    return printable(text.replace("≈", "~") if console.options.ascii_only else text)
 
 
 def heading(console: Console, text: str) -> None:
