@@ -89,7 +89,7 @@ class ReplayLedger:
             if run := self._runs.get(node):
                 for row in run.rows:
                     row_id = entry_id(hour.cluster, node, start_ms, row.id)
-                    self._csv.write_row(hour.period_start, hour.period_end, row.middle, row_id)
+                    self._csv.write_row(hour.period_start, hour.period_end, row.middle, row_id, row.person)
             else:
                 self._csv.write(self._statements.pop(node))
         self._hours += 1

@@ -70,6 +70,7 @@ class Entry(Struct, kw_only=True, gc=False):
     region: str
     node_pool: str
     gpu_model: str
+    person: str = ""  # whose pod it is. It must stay the last field: see digest_of
 
 
 class Capacity(Struct, gc=False):
@@ -320,7 +321,9 @@ LedgerEvent = (
 
 
 def digest_of(statement: Statement) -> str:
-    return hashlib.sha256(msgspec.json.encode([statement.capacity, statement.entries])).hexdigest()[:16]
+    """One that names no person has the digest that it had before entries could."""
+    encoded = msgspec.json.encode([statement.capacity, statement.entries])
+    return hashlib.sha256(encoded.replace(b',"person":""}', b"}")).hexdigest()[:16]
 
 
 def ledger_key(event: LedgerEvent) -> str:

@@ -35,6 +35,7 @@ class Tenant(Struct, frozen=True, array_like=True, order=True):
     workload: str = ""
     cost_centre: str = ""
     attempt: Count = 0
+    person: str = ""
 
 
 class Account(Struct, frozen=True, array_like=True, cache_hash=True):

@@ -2,13 +2,14 @@
 
 import csv
 import io
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple, TextIO
 
 from schemas.events.ledger import Entry, Statement
 
-_OF_ENTRY = tuple(name for name in Entry.__struct_fields__ if name != "id")
-COLUMNS = ("period_start", "period_end", "cluster", "node", *_OF_ENTRY, "provisional", "id")
+_OF_ENTRY = tuple(name for name in Entry.__struct_fields__ if name not in ("id", "person"))
+COLUMNS = ("period_start", "period_end", "cluster", "node", *_OF_ENTRY, "provisional", "id", "person")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 _values_of = attrgetter(*_OF_ENTRY)
@@ -17,6 +18,7 @@ _values_of = attrgetter(*_OF_ENTRY)
 class Row(NamedTuple):
     middle: str  # all the cells between the period and the id, which a quiet node has the same each hour
     id: str
+    person: str  # as its cell
 
 
 class LedgerCsv:
@@ -28,17 +30,21 @@ class LedgerCsv:
         for row in rows_of(statement):
             self.write_row(statement.period_start, statement.period_end, *row)
 
-    def write_row(self, period_start: str, period_end: str, middle: str, entry_id: str) -> None:
-        self._file.write(f"{period_start},{period_end},{middle},{entry_id}\r\n")
+    def write_row(self, period_start: str, period_end: str, middle: str, entry_id: str, person: str) -> None:
+        self._file.write(f"{period_start},{period_end},{middle},{entry_id},{person}\r\n")
 
 
 def rows_of(statement: Statement) -> list[Row]:
     rows = []
     for entry in statement.entries:
         values = statement.cluster, statement.node, *_values_of(entry), statement.provisional
-        csv.writer(line := io.StringIO()).writerow(map(_cell, values))
-        rows.append(Row(line.getvalue().removesuffix("\r\n"), entry.id))
+        rows.append(Row(_joined(values), entry.id, entry.person and _joined([entry.person])))
     return rows
+
+
+def _joined(values: Iterable[str | int | None]) -> str:
+    csv.writer(line := io.StringIO()).writerow(map(_cell, values))
+    return line.getvalue().removesuffix("\r\n")
 
 
 def _cell(value: str | int | None) -> str:

@@ -20,6 +20,7 @@ class Dimension(StrEnum):
     TEAM = "team"
     COST_CENTRE = "cost-centre"
     NAMESPACE = "namespace"
+    PERSON = "person"
     WORKLOAD = "workload"
     POD = "pod"
     OUTCOME = "outcome"
@@ -42,7 +43,7 @@ class Dimension(StrEnum):
     @property
     def is_of_holder(self) -> bool:
         """It says who bears a cost, so time that no pod held has no value of its own."""
-        return self.field in ("team", "cost_centre", "namespace", "workload", "pod", "outcome")
+        return self.field in ("team", "cost_centre", "namespace", "person", "workload", "pod", "outcome")
 
 
 def dimensions_of(words: Iterable[str]) -> list[Dimension]:
@@ -77,6 +78,7 @@ OF_ENTRIES: dict[Dimension, sql.ColumnElement[str]] = {
     Dimension.TEAM: tenants.c.team,
     Dimension.COST_CENTRE: tenants.c.cost_centre,
     Dimension.NAMESPACE: tenants.c.namespace,
+    Dimension.PERSON: tenants.c.person,
     Dimension.WORKLOAD: tenants.c.workload,
     Dimension.POD: tenants.c.pod,
     Dimension.OUTCOME: sql.case(

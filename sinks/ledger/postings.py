@@ -1,4 +1,4 @@
-"""Writes postings with their entries, and keeps the rollups equal to their sums."""
+"""Writes postings with their entries, and keeps the rollups and the packs equal to them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -12,9 +12,10 @@ from common.billing import Month
 from common.ids import derive_id
 from schemas.events.ledger import Entry
 from sinks.ledger.amounts import NANOS, microseconds_of, nanos_of
+from sinks.ledger.packs import write_packs
 from sinks.ledger.selection import LINES
 from sinks.ledger.store import insert_into, insert_rows
-from sinks.ledger.tables import entries, machines, postings, prices, rollups, tenants
+from sinks.ledger.tables import entries, machines, packs, postings, prices, rollups, tenants
 
 _KEYS_AT_ONCE = 1000
 _MOST_NAME_BYTES = 2000  # of a rollup's names together, which PostgreSQL must fit in one index row
@@ -74,16 +75,17 @@ class Posting:
 def write(connection: sql.Connection, new: Sequence[Posting]) -> None:
     described = [line.entry for posting in new for line in posting.lines]
     shared = zip(*(_keys(connection, table, described) for table in (machines, tenants, prices)), strict=True)
-    heads, rows, sums = [], [], _RollupSums()
+    heads, rows, sums = {}, [], _RollupSums()
     for key, posting in enumerate(new, _next_key(connection, postings)):
-        heads.append((key, *posting.head))
+        heads[key] = posting.head
         for number, (entry, microseconds, nanos) in enumerate(posting.lines):
             rows.append(
                 (key, number, entry.id, *next(shared), entry.state, entry.estimated, microseconds, nanos)
             )
             sums.add(posting.head, entry, microseconds, nanos or 0)
-    insert_rows(connection, postings, heads)
+    insert_rows(connection, postings, [(key, *head) for key, head in heads.items()])
     insert_rows(connection, entries, rows)
+    write_packs(connection, heads, rows)
     sums.save(connection)
 
 
@@ -97,6 +99,7 @@ def withdraw(connection: sql.Connection, provisional_ids: Collection[str]) -> No
             sums.add(row, row, -row.gpu_microseconds, -(row.cost_nanos or 0))
         keys = connection.scalars(sql.select(postings.c.key).where(*chosen)).all()
         connection.execute(entries.delete().where(entries.c.posting.in_(keys)))
+        connection.execute(packs.delete().where(packs.c.key.in_(keys)))
         connection.execute(postings.delete().where(postings.c.key.in_(keys)))
     sums.save(connection)
     if days := {key[1] for key in sums.by_key}:
@@ -140,7 +143,11 @@ class _RollupSums:
 def _keys(connection: sql.Connection, table: sql.Table, described: list[Entry]) -> list[int]:
     """Each entry's row in a shared table, which is added if it is new."""
     values = list(map(attrgetter(*described_by(table)), described))
-    wanted = {derive_id(*each): each for each in dict.fromkeys(values)}
+    # A tenant with no person keeps the digest that it had before the ledger knew people.
+    wanted = {
+        derive_id(*each[:-1] if table is tenants and not each[-1] else each): each
+        for each in dict.fromkeys(values)
+    }
     digests, keys = list(wanted), dict[tuple[Any, ...], int]()
     for start in range(0, len(digests), _KEYS_AT_ONCE):
         query = sql.select(table.c.digest, table.c.key).where(

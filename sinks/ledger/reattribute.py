@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import cache
 
 import sqlalchemy as sql
@@ -78,7 +79,7 @@ def _cost_centres(
     return sorted(cost_centre for month, cost_centre in +held if month == last)
 
 
-def by_order(order: Assignment, new_cost_centre: Callable[[str, str], str]) -> Restate:
+def by_order(order: Assignment, new_cost_centre: Callable[[str, str], str], person: str = "*") -> Restate:
     """Overrides whatever the matching entries have. Hours that leave a team leave its cost centre too."""
 
     def rename(namespace: str, workload: str, team: str, cost_centre: str) -> Payer:
@@ -90,14 +91,14 @@ def by_order(order: Assignment, new_cost_centre: Callable[[str, str], str]) -> R
             cost_centre = new_cost_centre(namespace, workload)
         return Payer(order.workload or workload, order.team or team, cost_centre)
 
-    return _restate(rename)
+    return _restate(rename, person)
 
 
-def _restate(rename: _Rename) -> Restate:
+def _restate(rename: _Rename, person: str = "*") -> Restate:
     renamed = cache(rename)
 
     def move(entry: Entry) -> Entry:
-        if entry.state not in HELD_STATES:
+        if entry.state not in HELD_STATES or not fnmatchcase(entry.person, person):
             return entry
         workload, team, cost_centre = renamed(entry.namespace, entry.workload, entry.team, entry.cost_centre)
         return replace(entry, workload=workload, team=team, cost_centre=cost_centre)

@@ -128,7 +128,7 @@ def build_report(
     team: str | None = None,
     conversion: Conversion | None = None,
 ) -> Report:
-    """With `team`, which needs a split by team, it has that team's rows of the whole report."""
+    """With `team`, it has that team's part of the whole report."""
     by = tuple(dict.fromkeys(each for wanted in by for each in (_WITHIN.get(wanted, wanted), wanted)))
     before = selection.before() if compare and _DATES.isdisjoint(by) else None
     finest = (*by, Dimension.DAY) if conversion else by
@@ -181,7 +181,7 @@ def _rows(
 ) -> tuple[dict[_Key, Row], dict[_Key, Row], dict[_Key, Row]]:
     """The rows, the totals, and the emptied rows."""
     # Teams are rounded first, and then their cost centres, so that each has the same cents in any report.
-    payers = _PAYERS if Dimension.COST_CENTRE in by else _PAYERS[: Dimension.TEAM in by]
+    payers = _PAYERS if Dimension.COST_CENTRE in by else _PAYERS[: Dimension.TEAM in by or team is not None]
     as_booked: dict[tuple[Names, str, Fraction | None], Figures] = defaultdict(Figures)
     for cell in cells:
         rate = conversion.rate(cell) if conversion else None

@@ -27,14 +27,14 @@ class Selection:
     end_ms: int | None = None
     clusters: tuple[str, ...] = ()  # none means all
 
-    def where(self) -> list[sql.ColumnElement[bool]]:
-        """Conditions on `postings`."""
-        conditions = [postings.c.billing_month == self.month] if self.month else []
+    def where(self, table: sql.Table = postings) -> list[sql.ColumnElement[bool]]:
+        """Conditions on `postings`, or on `packs`."""
+        conditions = [table.c.billing_month == self.month] if self.month else []
         if self.start_ms is not None:
-            conditions.append(postings.c.start_ms >= ceil_to(self.start_ms, HOUR_MS))
+            conditions.append(table.c.start_ms >= ceil_to(self.start_ms, HOUR_MS))
         if self.end_ms is not None:
-            conditions.append(postings.c.start_ms < ceil_to(self.end_ms, HOUR_MS))
-        return [*conditions, postings.c.cluster.in_(self.clusters)] if self.clusters else conditions
+            conditions.append(table.c.start_ms < ceil_to(self.end_ms, HOUR_MS))
+        return [*conditions, table.c.cluster.in_(self.clusters)] if self.clusters else conditions
 
     def hours_ms(self, calendar: Calendar) -> tuple[int | None, int | None]:
         if self.month:

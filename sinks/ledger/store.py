@@ -12,7 +12,7 @@ from common.errors import FallowError
 from connectors.files.sqlite_file import use_wal
 from sinks.ledger import tables
 
-REVISION = "4"
+REVISION = "5"
 _WAIT_SECONDS = 30  # for another writer
 _CONNECT_SECONDS = 10
 _WRITE_LOCK = int.from_bytes(b"fallow")

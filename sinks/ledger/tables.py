@@ -35,6 +35,7 @@ tenants = _shared(
     "tenants",
     *_required(Text, "namespace", "pod", "pod_uid", "team", "cost_centre", "workload"),
     *_required(Integer, "attempt"),
+    *_required(Text, "person"),
 )
 
 # Likewise, unpriced time has a price that is all nulls.
@@ -93,6 +94,20 @@ rollups = Table(
     *_required(BigInteger, "gpu_microseconds", "cost_units", "cost_nanos"),
     Index("rollups_by_day", "usage_day"),
     sqlite_with_rowid=False,
+)
+
+# The entries of postings that were booked together and have all of this in common. See packs.py.
+packs = Table(
+    "packs",
+    metadata,
+    _key(),  # of the first of them
+    *_required(Text, "billing_month", "usage_day", "cluster", "kind"),
+    *_required(BigInteger, "start_ms"),  # of the clock hour
+    *_required(Boolean, "provisional"),
+    *_required(Integer, "entries"),
+    *_required(LargeBinary, "packed"),
+    Index("packs_by_start", "start_ms"),
+    Index("packs_by_month", "billing_month"),
 )
 
 adjustments = Table(

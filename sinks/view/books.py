@@ -37,6 +37,7 @@ class Period(NamedTuple):
 class MonthBooks:
     teams: report.Report
     states: report.Report
+    people: list[report.Row]  # none if the ledger has never known a person
     savings: savings.SavingsReport
     step: Literal["hour", "day"]
     periods: list[Period]
@@ -82,6 +83,8 @@ def read_month(
         return rows
 
     teams, states = costs(whole, [Dimension.TEAM]), costs(whole, [Dimension.STATE], compare=False)
+    knows_people = connection.scalar(sql.select(sql.exists().where(ledger.tenants.c.person != "")))
+    people = costs(whole, [Dimension.PERSON]).rows if knows_people else []
     by_day = over_time(Dimension.DAY)
     days, periods = list(_days(sorted(by_day), month)), []
     if not teams.close and (hours := _hours(connection, whole, days)):
@@ -90,7 +93,7 @@ def read_month(
             hour = between(start_ms, start_ms + HOUR_MS)
             name = f"{datetime.fromtimestamp(start_ms // SECOND_MS, calendar.zone):%Y-%m-%dT%H:%M}"
             periods.append(Period(name, by_hour.get(format_time(start_ms), []), saved(hour).rows))
-        return MonthBooks(teams, states, saved(whole), "hour", periods)
+        return MonthBooks(teams, states, people, saved(whole), "hour", periods)
     for name in days:
         day = date.fromisoformat(name)
         hours_of_day = between(calendar.day_start_ms(day), calendar.day_start_ms(day + timedelta(days=1)))
@@ -98,7 +101,7 @@ def read_month(
         periods.append(
             Period(name, by_day.get(name, []), saved(hours_of_day).rows if name.startswith(month) else [])
         )
-    return MonthBooks(teams, states, saved(whole), "day", periods)
+    return MonthBooks(teams, states, people, saved(whole), "day", periods)
 
 
 def _days(booked: list[str], month: Month) -> Iterator[str]:

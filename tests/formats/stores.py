@@ -48,6 +48,7 @@ from streams.runtime.stage import STAGES
 from tests.connectors.bills.simulated import a2, block_fee, covered, cur
 from tests.sinks.chat.world import SetClock, World
 from tests.sinks.ledger.reconciling import Desk, line
+from tests.sinks.ledger.statements import booked, statement, tenant
 from tests.sinks.ledger.two_months import two_months
 from tests.sinks.view.lab import stored
 from tests.streams.folds.fleet.reclaim.cast import deployment
@@ -245,7 +246,7 @@ def differences(old, new, path=""):
 
 async def write_ledger(folder):
     with closing(ledger_store.Ledger(folder / "ledger.db")) as ledger:
-        two_months(ledger)
+        booked(two_months(ledger), statement(node="hub", held=[(tenant(person="user-1"), "idle", 1)]))
         with tempfile.TemporaryDirectory() as name, chdir(name):  # so that no path of this machine is kept
             desk = Desk(ledger, Path())
             desk.give([line("9", 14)])

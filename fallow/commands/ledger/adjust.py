@@ -68,6 +68,9 @@ def reattribute(
     team: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Only this team's, or with '' nobody's. {_PATTERN}")
     ] = None,
+    person: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Only this person's, or with '' nobody's. {_PATTERN}")
+    ] = None,
     to_team: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this team.")] = "",
     to_cost_centre: Annotated[str, typer.Option(metavar="NAME", help="Charge it to this cost centre.")] = "",
     clusters: Clusters = None,
@@ -82,24 +85,25 @@ def reattribute(
     from sinks.ledger.reattribute import by_mapping
 
     adjustment = new_adjustment("reattribute", reason)
-    given = {"namespace": namespace, "workload": workload, "team": team}
+    given = {"namespace": namespace, "workload": workload, "team": team, "person": person}
     match = {key: text.removeprefix(UNATTRIBUTED) for key, text in given.items() if text is not None}
     to_team, to_cost_centre = to_team.strip(), to_cost_centre.strip()
     if made_up := {PLATFORM, UNATTRIBUTED}.intersection((to_team, to_cost_centre)):
         raise FallowError(f"{made_up.pop()} is a row of the reports, and not a name to charge.")
     if bool(match) != bool(to_team or to_cost_centre):
         raise FallowError(
-            "say both what to move, with --namespace, --workload or --team, "
+            "say both what to move, with --namespace, --workload, --team or --person, "
             "and where to, with --to-team or --to-cost-centre."
         )
     with opened(config, location) as (settings, ledger):
         selection = _period(ledger, month, start, end, clusters)
         if match:
+            whose = match.pop("person", "*")
             try:
                 order = Assignment(match=Whose(**match), team=to_team, cost_centre=to_cost_centre)
             except ValueError as error:
                 raise FallowError(f"{error}.") from None
-            restate = _move(settings, ledger, selection, adjustment, order)
+            restate = _move(settings, ledger, selection, adjustment, order, whose)
         elif settings.attribution:
             selection = selection if clusters else _own_cluster(selection, settings, ledger)
             restate = by_mapping(settings.attribution)
@@ -109,14 +113,19 @@ def reattribute(
 
 
 def _move(
-    settings: Settings, ledger: "Ledger", selection: "Selection", adjustment: Adjustment, order: Assignment
+    settings: Settings,
+    ledger: "Ledger",
+    selection: "Selection",
+    adjustment: Adjustment,
+    order: Assignment,
+    person: str,
 ) -> "Restate":
     from sinks.ledger.adjust import adjust
     from sinks.ledger.reattribute import NewCostCentre, by_order
 
     with ledger.reading() as connection:
         found = NewCostCentre(connection, ledger.calendar, selection, order.team, settings.attribution)
-    restate = by_order(order, found)
+    restate = by_order(order, found, person)
     if not order.cost_centre and len(found.booked) != 1:
         adjust(
             ledger, selection, adjustment, restate, dry_run=True

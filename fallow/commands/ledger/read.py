@@ -40,8 +40,8 @@ def report(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="team (the default), cost-centre, namespace, workload, pod, outcome, state, cluster, "
-            "node-pool, gpu-model, node, kind, month, usage-month, day or hour. May be repeated.",
+            help="team (the default), cost-centre, namespace, person, workload, pod, outcome, state, "
+            "cluster, node-pool, gpu-model, node, kind, month, usage-month, day or hour. May be repeated.",
         ),
     ] = None,
     overhead: OverheadOption = None,
@@ -137,6 +137,7 @@ def export(
     team: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only this team's, with nothing about any other.")
     ] = None,
+    person: Annotated[str | None, typer.Option(metavar="NAME", help="Only this person's entries.")] = None,
     overhead: OverheadOption = None,
     clusters: Clusters = None,
     location: Location = None,
@@ -150,9 +151,8 @@ def export(
     gc.set_threshold(500_000)  # else half of the reading goes on searching each batch's rows for cycles
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
-        count = export(
-            ledger, selection, file, chosen, _rule(overhead, settings, ledger, selection), team=team
-        )
+        rule = _rule(overhead, settings, ledger, selection)
+        count = export(ledger, selection, file, chosen, rule, team=team, person=person)
     one, many = ("team's sheet", "teams' sheets") if chosen is FileFormat.XLSX else ("entry", "entries")
     print(f"Wrote {file}, with {count:,} {one if count == 1 else many} for {selection}.")
 

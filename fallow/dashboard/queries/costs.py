@@ -6,13 +6,13 @@ from typing import Any
 from urllib.parse import urlencode
 
 from common.billing import Month
-from fallow.dashboard.responses.costs import Export, ExportFormat, StateCosts, TeamCosts
+from fallow.dashboard.responses.costs import Export, ExportFormat, PersonCosts, StateCosts, TeamCosts
 from fallow.dashboard.routes import PREFIX
 from sinks.ledger import report, savings
 from sinks.ledger.amounts import gpu_hours
 from sinks.view.books import MonthBooks
 
-_Key = tuple[str, str]  # a team and a currency
+_Key = tuple[str, str]  # a team or a person, and a currency
 _EXPORTS: dict[ExportFormat, str] = {
     "xlsx": "Statement (Excel)",
     "csv": "Entries (CSV)",
@@ -37,6 +37,7 @@ def month_fields(month: Month, books: MonthBooks) -> dict[str, Any]:
             StateCosts(row.names[0], row.currency or None, _hours(row.figures.microseconds), _cost([row]))
             for row in books.states.rows
         ],
+        "people": _people(books.people),
         "exports": [
             Export(name, title, f"{PREFIX}/costs/export?{urlencode({'month': month, 'format': name})}")
             for name, title in _EXPORTS.items()
@@ -63,14 +64,7 @@ def _teams(
     # Savings with no price at all name no currency, but belong beside the team's costs.
     usual = currencies.pop() if len(currencies := {currency for _, currency in costs}) == 1 else ""
     saved = {("".join(row.names), row.currency or usual): row for row in saving_rows}
-    idle = {
-        (names[0], currency): cents
-        for currency in {currency for _, currency in costs}
-        for names, cents in report.in_cents(
-            {key[:1]: row.figures.idle_nanos for key, row in costs.items() if key[1] == currency}
-        ).items()
-    }
-    teams = []
+    idle, teams = _idle_costs(costs), []
     for key in costs | saved:
         cost, own = costs.get(key) or report.Row((), ""), [saved[key]] if key in saved else []
         is_priced = bool(key[1]) and not cost.is_unpriced
@@ -94,6 +88,32 @@ def _teams(
             )
         )
     return teams
+
+
+def _people(rows: list[report.Row]) -> list[PersonCosts]:
+    costs = {(row.names[0], row.currency): row for row in rows}
+    idle = _idle_costs(costs)
+    return [
+        PersonCosts(
+            person=key[0],
+            currency=row.currency or None,
+            gpu_hours=_hours(row.figures.microseconds),
+            cost=_cost([row]),
+            idle_cost=None if row.is_unpriced else str(idle[key]),
+            cost_before=None if row.cost_before is None or not row.currency else str(row.cost_before),
+        )
+        for key, row in costs.items()
+    ]
+
+
+def _idle_costs(costs: dict[_Key, report.Row]) -> dict[_Key, Decimal]:
+    return {
+        (names[0], currency): cents
+        for currency in {currency for _, currency in costs}
+        for names, cents in report.in_cents(
+            {key[:1]: row.figures.idle_nanos for key, row in costs.items() if key[1] == currency}
+        ).items()
+    }
 
 
 def _cost(rows: Sequence[report.Row]) -> str | None:

@@ -84,6 +84,17 @@ class Export(Struct):
     url: str
 
 
+class PersonCosts(Struct):
+    """Money is to the cent, and null if nothing had a price."""
+
+    person: str  # or (platform), or (unattributed)
+    currency: str | None
+    gpu_hours: float
+    cost: SignedAmount | None
+    idle_cost: SignedAmount | None  # a part of the cost
+    cost_before: SignedAmount | None  # in the whole month before
+
+
 class Costs(Struct, kw_only=True):
     freshness: Freshness
     problem: str | None = None  # why the ledger could not be read. All below is then empty.
@@ -96,6 +107,7 @@ class Costs(Struct, kw_only=True):
     teams: list[TeamCosts] = []  # dearest first
     totals: list[TeamCosts] = []  # one for each currency
     states: list[StateCosts] = []
+    people: list[PersonCosts] = []  # dearest first; none if the ledger has never known a person
     budgets: list[BudgetStanding] = []  # in the config's order
     budget_problems: list[str] = []  # why any other cannot be worked out
     exports: list[Export] = []

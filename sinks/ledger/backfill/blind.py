@@ -34,9 +34,8 @@ class Restater:
             return None
         machine = {name: getattr(hour.entries[0], name) for name in described_by(machines)}
         # The live run had the pods' own labels, and somebody may have corrected them since.
-        payers = {
-            entry.pod_uid: {name: getattr(entry, name) for name in Payer._fields} for entry in hour.entries
-        }
+        kept = *Payer._fields, "person"
+        payers = {entry.pod_uid: {name: getattr(entry, name) for name in kept} for entry in hour.entries}
         holders = [replace(entry, **machine, **payers.get(entry.pod_uid, {})) for entry in seen]
         return at_rates(holders, rates_of(hour.entries))
 

@@ -25,6 +25,7 @@ _OWN_COLUMNS = {
     "x_NodeHourPrice": "node_hour_price",
     "x_NodePool": "node_pool",
     "x_Outcome": "outcome",
+    "x_Person": "person",
     "x_PodId": "pod_uid",
     "x_PodName": "pod",
     "x_PriceName": "price_name",

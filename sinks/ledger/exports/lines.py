@@ -4,7 +4,7 @@ Making Python objects is what an export spends its time on. So the database send
 amounts, and each thing that they share once for a batch, and polars joins them.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -22,9 +22,10 @@ from sinks.ledger.selection import Selection
 from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
 
 COLUMNS = (
-    *csv_file.COLUMNS,
+    *csv_file.COLUMNS[:-1],
     *("outcome", "kind", "usage_month", "billing_month", "statement_id"),
     *("adjustment_id", "adjustment_made", "adjustment_by", "adjustment_reason"),
+    "person",  # last, so that the released columns keep their places
 )
 BATCH_ROWS = 40_000
 
@@ -70,11 +71,14 @@ def read_lines(
         yield pl.from_dicts(lines, batch.schema)
 
 
-def of_team(lines: pl.DataFrame, team: str) -> pl.DataFrame:
-    """As a report names it. Whatever somebody bears has a namespace, a team or a cost centre."""
-    is_borne = pl.concat_str("namespace", "cost_centre") != ""
+def only(lines: pl.DataFrame, whose: Mapping[Dimension, str]) -> pl.DataFrame:
+    """As a report names them. Whatever somebody bears has a namespace, a team or a cost centre."""
+    is_borne = pl.concat_str("namespace", "team", "cost_centre") != ""
     nameless = pl.when(is_borne).then(pl.lit(UNATTRIBUTED)).otherwise(pl.lit(PLATFORM))
-    return lines.filter(pl.when(pl.col("team") != "").then("team").otherwise(nameless) == team)
+    for dimension, name in whose.items():
+        own = pl.col(dimension.field)
+        lines = lines.filter(pl.when(own != "").then(own).otherwise(nameless) == name)
+    return lines
 
 
 def _entries(connection: sql.Connection, selection: Selection) -> sql.Select[Any]:

@@ -1,4 +1,4 @@
-"""The xlsx statement: summaries by team and by cost centre, savings, invoices, and a sheet for each team."""
+"""The xlsx statement: summaries by team, cost centre and person, savings, invoices, and a sheet a team."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ import sqlalchemy as sql
 from common.billing import Calendar
 from common.times import SECOND_MS, parse_time
 from sinks.ledger.amounts import gpu_hours
-from sinks.ledger.dimensions import Dimension
+from sinks.ledger.dimensions import PLATFORM, UNATTRIBUTED, Dimension
 from sinks.ledger.exports.columns import AMOUNTS, CHANGE, FIRST, LAST, Cents, cells, change_cells, rounded
 from sinks.ledger.exports.invoices_sheet import write_invoices
 from sinks.ledger.exports.items import Item, ReportBy, read_items
@@ -31,6 +31,7 @@ def write_statement(connection: sql.Connection, report_by: ReportBy, only: str |
     report = everyone if only is None else report_by([Dimension.TEAM], team=only)
     payers = report_by([Dimension.TEAM, Dimension.COST_CENTRE], team=only)
     centres = report_by([Dimension.COST_CENTRE], team=only)
+    people = report_by([Dimension.PERSON], team=only)
     selection, calendar = report.selection, Calendar(report.time_zone)
     facts = [("Period", _period(selection, calendar)), ("Status", _status(report, calendar))]
     facts += [("Clusters", ", ".join(selection.clusters))] if selection.clusters else []
@@ -45,6 +46,10 @@ def write_statement(connection: sql.Connection, report_by: ReportBy, only: str |
     with closing(Workbook()) as book:
         summary = Sheet(book, "Summary", (Column("Team", 30), *FIRST, *CHANGE, *LAST))
         by_centre = Sheet(book, "Cost centres", (Column("Cost centre", 30), *FIRST, *CHANGE, *LAST))
+        has_people = any(row.names[0] not in (PLATFORM, UNATTRIBUTED) for row in _rows(people))
+        by_person = (
+            Sheet(book, "People", (Column("Person", 30), *FIRST, *CHANGE, *LAST)) if has_people else None
+        )
         write_savings(book, connection, calendar, selection, only, facts)
         if only is None and selection.month:
             write_invoices(book, connection, calendar, selection, facts)
@@ -62,6 +67,12 @@ def write_statement(connection: sql.Connection, report_by: ReportBy, only: str |
         by_centre.begin("Cost by cost centre", [*facts, ("Period before", before)])
         _write_rows(by_centre, centres, _summed(payer_cents), {})
         by_centre.end()
+
+        if by_person:
+            by_person.begin("Cost by person", [*facts, ("Period before", before)])
+            wholes = _summed({key: cents for key, cents in team_cents.items() if only in (None, key[0][0])})
+            _write_rows(by_person, people, rounded(_rows(people), wholes), {})
+            by_person.end()
 
         # Items that cancel out may leave a team with no row.
         items = read_items(connection, report, report_by, only)
@@ -83,7 +94,7 @@ def _rows(report: Report) -> list[Row]:
 
 
 def _summed(payer_cents: dict[tuple[Names, str], Cents]) -> dict[tuple[Names, str], Cents]:
-    """By cost centre, from those by team and cost centre."""
+    """Over the teams, which are the first of the names."""
     sums: dict[tuple[Names, str], Cents] = defaultdict(Counter)
     for (names, currency), cents in payer_cents.items():
         sums[names[1:], currency].update(cents)

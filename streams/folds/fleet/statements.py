@@ -8,7 +8,7 @@ from math import lcm
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from common.amounts import MONEY_DIGITS, SECOND_DIGITS, apportion_parts, to_amount
 from common.ids import derive_id
@@ -56,7 +56,11 @@ def draft(tally: HourTally, strandings: Sequence[Stranding]) -> Statement:
     for account, part_ms in sorted(_part_ms(tally, strandings, per_card).items(), key=_order):
         if part_ms:
             shown, currency, rate = billing[account.terms]
-            key = derive_id(shown, account.tenant, account.state, account.estimated)
+            # Ids are older than the person, which is a part of one only where a pod has changed hands.
+            tenant = account.tenant
+            key = derive_id(shown, tenant and astuple(tenant)[:-1], account.state, account.estimated)
+            if tenant and accounts.get(key, account).tenant != tenant:
+                key = derive_id(key, tenant.person)
             accounts[key] = account
             times[key] += part_ms
             if currency is not None:
@@ -163,4 +167,5 @@ def _entry(key: str, account: Account, microseconds: int, nanos: int | None) -> 
         region=terms.region,
         node_pool=terms.node_pool,
         gpu_model=terms.gpu_model,
+        person=tenant.person,
     )

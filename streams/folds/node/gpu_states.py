@@ -42,6 +42,8 @@ def book(books: Books, stretch: Stretch, tracks: dict[str, list[Track]], rules: 
             pod.booked_as or pod.workload,
             pod.cost_centre,
             pod.attempt,
+            # An annotation can hold a NUL, for which the ledger would refuse the whole node's hour.
+            pod.ownership.person.replace("\0", "\ufffd") if pod.ownership else "",
         )
         quiet: State = "standby" if standby_reason(pod, stretch.start_ms) else "idle"
         estimated = estimated or stretch.estimated

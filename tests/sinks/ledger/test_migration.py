@@ -9,7 +9,7 @@ from sinks.ledger import store
 from tests.connectors.bills.simulated import cur
 from tests.formats.stores import FIXTURES
 from tests.sinks.ledger.reconciling import Desk, line
-from tests.sinks.ledger.statements import costs, lines_of, verdict_of
+from tests.sinks.ledger.statements import adjusted, costs, lines_of, move, verdict_of
 
 
 def test_the_released_ledger_keeps_its_figures_and_takes_a_bill(new_location, tmp_path, monkeypatch):
@@ -28,10 +28,13 @@ def test_the_released_ledger_keeps_its_figures_and_takes_a_bill(new_location, tm
                     rows = [row._asdict() for row in source.execute(table.select())]
                     if rows and table.name not in ("alembic_version", "calendar", "outbox"):
                         target.execute(table.insert(), rows)
-            before = lines_of(old), costs(old, "month", "team", "kind")
+            before = [(*each, "") for each in lines_of(old)], costs(old, "month", "team", "kind")
     with closing(store.Ledger(location)) as ledger:
         assert before[0] and (lines_of(ledger), costs(ledger, "month", "team", "kind")) == before
         assert (verdict_of(ledger).faults, verdict_of(ledger).unexplained) == ([], [])
+        assert costs(ledger, "person").keys() == {"(unattributed)", "(platform)"}
+        # The correction's entries must be known as those of the tenants that are already there.
+        assert adjusted(ledger, move("red", "blue")).corrected and verdict_of(ledger).faults == []
         desk = Desk(ledger, tmp_path)
         desk.give([cur("-1", instance="", kind="Credit"), line("2", 14, node="N2")])
         assert ("charge", "") in lines_of(ledger, "state", "outcome")
