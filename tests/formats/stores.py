@@ -7,6 +7,7 @@ import asyncio
 import json
 import sqlite3
 import tempfile
+from ast import literal_eval
 from collections.abc import Callable
 from contextlib import chdir, closing, contextmanager
 from pathlib import Path
@@ -229,19 +230,34 @@ async def read_topics(folder):
 
 def _lost_in_decoding(text, decoded):
     """A decoder skips a field that it does not know, so that no error shows one that was renamed."""
-    return list(differences(json.loads(text), json.loads(msgspec.json.encode(decoded))))
+    return list(differences(json.loads(text), json.loads(msgspec.json.encode(decoded)), may_grow=True))
 
 
-def differences(old, new, path=""):
-    """Where `new` lacks or changes something of `old`. It may have more keys."""
+def differences(old, new, path="", may_grow=False):
+    """Where `new` lacks or changes something of `old`. It may have more keys.
+
+    With `may_grow` its lists may have more items, as those of a record that is sent as an array do.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         for key, value in old.items():
-            yield from differences(value, new.get(key, "nothing"), f"{path}.{key}")
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences(*pair, f"{path}[{index}]")
+            yield from differences(value, _under(key, new), f"{path}.{key}", may_grow)
+    elif (
+        isinstance(old, list)
+        and isinstance(new, list)
+        and len(old) == len(new[: len(old)] if may_grow else new)
+    ):
+        for index, pair in enumerate(zip(old, new, strict=False)):
+            yield from differences(*pair, f"{path}[{index}]", may_grow)
     elif old != new:
         yield f"{path} was {old!r:.200}, and is {new!r:.200}"
+
+
+def _under(key, new):
+    """A key may be a record, which can have gained fields too."""
+    if key in new or not key.startswith("{'"):
+        return new.get(key, "nothing")
+    alike = (each for each in new if not any(differences(literal_eval(key), literal_eval(each))))
+    return new.get(next(alike, None), "nothing")
 
 
 async def write_ledger(folder):
