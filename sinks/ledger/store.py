@@ -14,8 +14,6 @@ from sinks.ledger import tables
 
 REVISION = "5"
 _WAIT_SECONDS = 30  # for another writer
-_CONNECT_SECONDS = 10
-_WRITE_LOCK = int.from_bytes(b"fallow")
 
 
 class LedgerUnavailable(FallowError):
@@ -34,7 +32,15 @@ class NoLedger(FallowError):
 class Ledger:
     """Opening a ledger brings it up to the current format. A current one needs only the right to read."""
 
-    def __init__(self, location: str | Path, time_zone: str | None = None, *, create: bool = True) -> None:
+    def __init__(
+        self,
+        location: str | Path,
+        time_zone: str | None = None,
+        *,
+        create: bool = True,
+        writes_briefly: bool = False,
+    ) -> None:
+        """Another writer soon ends a transaction that was to be brief, if that leaves the server waiting."""
         self.location, url = location, _url(location)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if self.is_sqlite else str(url.set(drivername="postgresql", query={}))
@@ -42,12 +48,19 @@ class Ledger:
             if not create:
                 raise NoLedger(self.name)
             path.parent.mkdir(parents=True, exist_ok=True)
-        self.engine = _sqlite(url) if self.is_sqlite else _postgresql(url)
+        if self.is_sqlite:
+            self.engine = _sqlite(url)
+        else:
+            from sinks.ledger import postgresql  # its driver is slow to load
+
+            self._postgresql, self.engine = postgresql, postgresql.create_engine(url)
+        self._writes_briefly = False  # a migration does not
         try:
             self.calendar = self._open(time_zone, create=create)
         except BaseException:
             self.close()
             raise
+        self._writes_briefly = writes_briefly
 
     def close(self) -> None:
         self.engine.dispose()
@@ -55,9 +68,10 @@ class Ledger:
     @contextmanager
     def reading(self) -> Iterator[sql.Connection]:
         with self._transaction("read") as connection:
-            connection.exec_driver_sql(
-                "BEGIN" if self.is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
-            )
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                self._postgresql.begin_reading(connection)
             yield connection
 
     @contextmanager
@@ -67,8 +81,7 @@ class Ledger:
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:
-                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'")
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+                self._postgresql.begin_writing(connection, _WAIT_SECONDS, is_brief=self._writes_briefly)
             yield connection
 
     @contextmanager
@@ -168,13 +181,3 @@ def _sqlite(url: sql.URL) -> sql.Engine:
     engine = sql.create_engine(url, connect_args={"timeout": _WAIT_SECONDS, "isolation_level": None})
     sql.event.listen(engine, "connect", configure)
     return engine
-
-
-def _postgresql(url: sql.URL) -> sql.Engine:
-    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "application_name": "fallow"}
-    # A prepared plan is made while the tables are small, and is then kept.
-    return sql.create_engine(
-        url.set(query=defaults | dict(url.query)),
-        pool_pre_ping=True,
-        connect_args={"prepare_threshold": None},
-    )
