@@ -37,7 +37,8 @@ policies:
     warn_after: 2h
     apply_to_running: true
 """
-_TAKEN = ("policies", "shared_pool")  # from a file that is a whole config
+# From a file that is a whole config.
+_TAKEN = ("policies", "shared_pool", "max_snooze", "max_exemption", "uncapped_namespaces")
 _EXAMPLE = "such as `- reclaim_after: 1h`, or a config with a `policies` key"
 
 

@@ -63,7 +63,7 @@ class Changes(NamedTuple):
 
 
 async def rerun(done: Folded, changes: Changes) -> Trial:
-    """The settings of `changes` may differ from those of `done` in their policies and shared pool."""
+    """The settings of `changes` may differ from those of `done` in their policies, caps and shared pool."""
     return await decide(await fleet_records(done, changes), done.period)
 
 

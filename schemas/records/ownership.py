@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from common.times import Instant
+from common.times import LATEST_MS, Instant
 from schemas.records.protections import Snooze
 
 SNOOZE_UNTIL, SNOOZE_REASON = "fallow/snooze-until", "fallow/snooze-reason"
@@ -66,6 +66,12 @@ class Ownership(Struct, frozen=True, omit_defaults=True):
     active_ms: Instant = 0  # when Kubeflow last saw the notebook in use, rounded up
     dated_snooze: Snooze | None = None  # the last that `fallow snooze` has set
     spawner: str = ""  # JupyterHub, if that has started the pod
+
+    @property
+    def exempt_until_ms(self) -> int:
+        """When the last of its exemptions ends by its own terms."""
+        ends_ms = (bar.until_ms for bar in self.bars if bar.reason == "exempt")
+        return max((LATEST_MS - 1 if each is None else each for each in ends_ms), default=0)
 
     @property
     def snoozes(self) -> list[Snooze]:

@@ -7,6 +7,7 @@ import pytest
 
 from common.errors import FallowError
 from tests.fallow.backtest.backtests import HOURLY, answer_of, arguments_of, run, story
+from tests.streams.folds.fleet.reclaim.cast import running
 from tests.support.objects import kube
 from tests.support.scene import Scene
 from tests.support.traps import API
@@ -161,3 +162,18 @@ def test_no_samples_is_an_error_and_not_a_harmless_policy(scene):
     scene.node("n1")
     with pytest.raises(FallowError, match="no GPU sample"):
         run(*arguments_of(scene, 5))
+
+
+def test_caps_count_in_every_column_and_a_file_may_have_its_own(scene):
+    scene.config |= {"policies": [HOURLY | {"reclaim_after": "20m"}], "max_exemption": "30m"}
+    running(scene, "lab/a", annotations={"fallow/exempt": "mine"})
+    files = {"same": {}, "longer": {"max_exemption": "50m"}, "spared": {"uncapped_namespaces": ["lab"]}}
+    options = []
+    for name, keys in files.items():
+        (path := scene.folder / f"{name}.yaml").write_text(
+            json.dumps({"policies": scene.config["policies"]} | keys)
+        )
+        options += ["--policies", path]
+    columns = answer_of(*arguments_of(scene, 80), *options)["columns"]
+    planned = [[each[0] for each in story(columns[name])] for name in ("config", *files)]
+    assert planned == [[50], [50], [70], []]

@@ -1,5 +1,7 @@
 """How many running GPU pods no rule reaches."""
 
+from common.times import DAY_MS, format_time
+from connectors.clock import now_ms
 from tests.fallow.doctor.clinic import POLICY, old_pod
 from tests.support.objects import kube, node
 
@@ -23,6 +25,20 @@ def test_pods_that_no_rule_matches_and_pods_that_are_older_than_theirs(check_clu
     assert (found.status, found.subjects) == ("ok", ["default/other"])
     assert "each of the 2" in check_cluster("kubernetes", policies=[rule | {"match": {}}])["policies"].summary
     assert "no rule reaches the 2" in check_cluster("kubernetes")["policies"].summary
+
+
+def test_what_the_caps_will_cut_short_and_what_nothing_ends(check_cluster, cluster):
+    cluster.create(node("n1", 8))
+    for name, annotations in {
+        "forever": {"fallow/exempt": "mine"},
+        "brief": {"fallow/exempt": "a demo", "fallow/exempt-until": format_time(now_ms() + DAY_MS)},
+        "typo": {"fallow/snooze-until": "tomorrow"},
+    }.items():
+        cluster.create(old_pod(f"default/{name}", "n1", annotations=annotations))
+    found = check_cluster("kubernetes", policies=[POLICY], max_exemption="7d")["policies.caps"]
+    cut, endless = found.summary.split(". No cap or date")
+    assert "1 protection" in cut and "default/Pod/forever (exemption, no sooner than" in cut
+    assert "1 workload (default/Pod/typo)" in endless
 
 
 def _job_spec():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from common.times import LATEST_MS, MINUTE_MS, parse_time
+from common.times import MINUTE_MS, parse_time
 from schemas.events.actions import Step
 from schemas.events.idle import IS_LOW_USE, OpenFinding
 from schemas.records.control import Snoozed, snoozes_of
@@ -115,9 +115,7 @@ class OwnedPods:
         return set(filter(None, ends_ms))
 
     def exempt_until_ms(self) -> int:
-        """When the last of its exemptions ends by its own terms."""
-        bars = (bar for each in self.members for bar in each.ownership.bars if bar.reason == "exempt")
-        return max((LATEST_MS - 1 if bar.until_ms is None else bar.until_ms for bar in bars), default=0)
+        return max(each.ownership.exempt_until_ms for each in self.members)
 
     def quiet_since_ms(self) -> int | None:
         """Since when all its pods have called for a step of its rule, if they do."""
