@@ -99,10 +99,13 @@ async def run_faust(
 
 
 def _app(topics: Topics, settings: KafkaSettings, client_options: Mapping[str, Any], datadir: str) -> Any:
+    request_seconds = client_options["request_timeout_ms"] / 1000
     return faust.App(
         f"{topics.prefix}.workers",
         broker=[f"kafka://{server}" for server in client_options["bootstrap_servers"]],
         broker_credentials=_credentials(client_options),
+        broker_request_timeout=max(request_seconds, settings.session_timeout.seconds),
+        producer_request_timeout=request_seconds,
         broker_session_timeout=settings.session_timeout.seconds,
         broker_heartbeat_interval=min(1.0, settings.session_timeout.seconds / 4),
         broker_commit_interval=10,  # the group's offsets only show its lag

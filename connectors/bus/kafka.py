@@ -2,17 +2,22 @@
 
 import asyncio
 import logging
-from collections import defaultdict
+import ssl
+import time
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaError, KafkaTimeoutError
 
+from common import liveness, readiness
 from common.bus import Message, Stored
 from common.errors import FallowError
 from connectors.bus.kafka_auth import client_options
+from connectors.bus.kafka_connection import FAILURES, TRIES
+from connectors.clock import Backoff
 from schemas.settings.config import KafkaSettings
 
 log = logging.getLogger(__name__)
@@ -22,6 +27,13 @@ T = TypeVar("T")
 _BATCH_BYTES = 768 * 1024  # before compression, and under a broker's default limit of 1 MB
 _FETCH_WAIT_MS = 200
 _FOLLOW_WAIT_MS = 10_000  # the broker answers as soon as it has a record
+_STOP_SECONDS = 3
+_MOST_FAILURES = 16  # the client's tasks go on adding to them
+_SAY_EVERY_SECONDS = 60
+
+
+class Unreachable(FallowError):
+    """No broker answers, so it may only be down."""
 
 
 class KafkaBus:
@@ -55,7 +67,12 @@ class KafkaBus:
         queued = await self._patiently(
             [topic], lambda: self._producer.send_batch(batch, topic, partition=partition)
         )
-        await queued
+        try:
+            while not (await asyncio.wait([queued], timeout=TRIES * self._settings.timeout.seconds))[0]:
+                self._on_no_answer()
+        finally:
+            queued.cancel()  # which is only a view of the batch
+        queued.result()
 
     async def fetch(self, topic: str, partition: int, offset: int) -> list[Stored]:
         place, consumer = TopicPartition(topic, partition), self._consumer
@@ -83,12 +100,16 @@ class KafkaBus:
                 self._next_read = (place, records[-1].offset + 1)
             if not records or consumer.highwater(place) <= records[-1].offset + 1:
                 consumer.pause(place)  # or it would go on asking for more
+        liveness.beat()
         return _stored(records)
 
     async def follow(self, topic: str, offset: int) -> AsyncGenerator[list[Stored], None]:
         """On a connection of its own, since a fetch that waits holds up every request behind it."""
         place = TopicPartition(topic, 0)
-        async with _consumer(self._settings, _FOLLOW_WAIT_MS) as consumer:
+        async with AsyncExitStack() as stack:
+            consumer = await _start(
+                stack, lambda: _consumer(self._settings, _FOLLOW_WAIT_MS), self._settings, self._is_patient
+            )
             consumer.assign([place])
             consumer.seek(place, offset)
             while True:
@@ -112,12 +133,15 @@ class KafkaBus:
             try:
                 return await ask()
             except KafkaTimeoutError:
-                if not self._is_patient:
-                    raise
-            log.warning("no answer from Kafka at %s. Still waiting.", self._settings.brokers)
+                self._on_no_answer()
             with suppress(KafkaError):
                 if gone := set(topics) - await self._consumer.topics():
                     raise FallowError(f"{self._settings.brokers} no longer has {', '.join(sorted(gone))}.")
+
+    def _on_no_answer(self) -> None:
+        if not self._is_patient:
+            raise KafkaTimeoutError(f"no answer from Kafka at {self._settings.brokers}") from None
+        log.warning("no answer from Kafka at %s. Still waiting.", self._settings.brokers)
 
 
 def _stored(records: list[Any]) -> list[Stored]:
@@ -129,46 +153,81 @@ async def started(client: Any, settings: KafkaSettings) -> AsyncIterator[Any]:
     """Starts an aiokafka client, and stops it afterwards."""
     stop = getattr(client, "stop", None) or client.close
     try:
+        noting = FAILURES.set(failures := deque[Exception](maxlen=_MOST_FAILURES))
         try:
             await client.start()
         except KafkaError as error:
-            raise FallowError(
-                f"cannot connect to Kafka at {settings.brokers}. The broker is down, or kafka.tls or "
-                f"kafka.sasl is wrong: a refused password looks the same from here. ({error})"
-            ) from error
+            raise _why_not_started(settings, failures or [error]) from error
+        finally:
+            FAILURES.reset(noting)
         yield client
     finally:
         await asyncio.sleep(0)  # stopping a consumer whose tasks have not yet begun raises CancelledError
         # So does stopping one that is about to retry. That must not hide the real error, as a wish to stop.
-        await asyncio.wait([stopping := asyncio.create_task(stop())])
-        if not stopping.cancelled():
+        # A producer would wait for good to be rid of a batch, which nobody has been told is sent.
+        await asyncio.wait([stopping := asyncio.create_task(stop())], timeout=_STOP_SECONDS)
+        if not stopping.cancel() and not stopping.cancelled():
             stopping.result()
+
+
+def _why_not_started(settings: KafkaSettings, failures: Sequence[Exception]) -> FallowError:
+    problem = f"cannot connect to Kafka at {settings.brokers}"
+    for failure in failures:
+        if isinstance(failure, ssl.SSLError) and not isinstance(failure, ssl.SSLEOFError):
+            return FallowError(f"{problem}. Check kafka.tls and its certificates. ({failure})")
+        if isinstance(failure, KafkaError) and not failure.retriable:
+            return FallowError(f"{problem}. Check kafka.sasl for a refused password or token. ({failure})")
+    return Unreachable(
+        f"{problem}. The broker is down, or kafka.tls or kafka.sasl is wrong. ({failures[-1]})"
+    )
+
+
+async def once_reachable(settings: KafkaSettings, work: Callable[[], Awaitable[T]]) -> T:
+    """Does the work again for as long as the broker is away. Being turned away is still an error."""
+    backoff, due = Backoff(longest_seconds=5), time.monotonic()
+    while True:
+        try:
+            return await work()
+        except (Unreachable, KafkaError, TimeoutError) as error:
+            if isinstance(error, KafkaError) and not error.retriable:
+                raise
+            readiness.fail("topics", f"waiting for Kafka at {settings.brokers}")
+            if time.monotonic() >= due:
+                due = time.monotonic() + _SAY_EVERY_SECONDS
+                log.warning("waiting for Kafka at %s: %s", settings.brokers, str(error) or "timed out")
+        await backoff.wait()
+
+
+async def _start(stack: AsyncExitStack, make: Callable[[], Any], settings: KafkaSettings, waits: bool) -> Any:
+    def start() -> Awaitable[Any]:
+        return stack.enter_async_context(started(make(), settings))
+
+    return await (once_reachable(settings, start) if waits else start())
 
 
 @asynccontextmanager
 async def kafka_bus(settings: KafkaSettings, *, is_patient: bool = False) -> AsyncIterator[KafkaBus]:
-    """Once it has connected, a patient bus waits for a missing broker for as long as it takes."""
+    """A patient bus waits for a missing broker for as long as it takes."""
     async with AsyncExitStack() as stack:
-        producer = AIOKafkaProducer(
-            **_options(settings),
-            enable_idempotence=True,
-            compression_type="zstd",
-            max_batch_size=_BATCH_BYTES,
-        )
-        await stack.enter_async_context(started(producer, settings))
-        consumer = await stack.enter_async_context(_consumer(settings, _FETCH_WAIT_MS))
+        producer = await _start(stack, lambda: _producer(settings), settings, is_patient)
+        consumer = await _start(stack, lambda: _consumer(settings, _FETCH_WAIT_MS), settings, is_patient)
         yield KafkaBus(settings, producer, consumer, is_patient=is_patient)
 
 
-def _consumer(settings: KafkaSettings, fetch_wait_ms: int) -> AbstractAsyncContextManager[Any]:
-    consumer = AIOKafkaConsumer(
+def _producer(settings: KafkaSettings) -> Any:
+    return AIOKafkaProducer(
+        **_options(settings), enable_idempotence=True, compression_type="zstd", max_batch_size=_BATCH_BYTES
+    )
+
+
+def _consumer(settings: KafkaSettings, fetch_wait_ms: int) -> Any:
+    return AIOKafkaConsumer(
         **_options(settings),
         enable_auto_commit=False,
         auto_offset_reset="earliest",
         fetch_max_wait_ms=fetch_wait_ms,
         consumer_timeout_ms=_FOLLOW_WAIT_MS,  # how often its fetcher wakes with nothing to do
     )
-    return started(consumer, settings)
 
 
 def _options(settings: KafkaSettings) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import asyncio
 import ssl
+from concurrent.futures import Future, wait
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from aiokafka import conn
 from aiokafka.abc import AbstractTokenProvider
-from aiokafka.errors import SaslAuthenticationFailed
+from aiokafka.errors import KafkaConnectionError, SaslAuthenticationFailed
 
 from common.errors import FallowError
+from connectors.bus.kafka_connection import TRIES
 from connectors.tls import verify_like_kubectl
 from schemas.settings.config import KafkaSettings, SaslSettings
 
@@ -17,13 +20,33 @@ from schemas.settings.config import KafkaSettings, SaslSettings
 class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
     """Asked at every new connection. A broker closes a connection once its token expires."""
 
-    def __init__(self, sasl: SaslSettings) -> None:
+    def __init__(self, sasl: SaslSettings, timeout_seconds: float) -> None:
         self._sasl = sasl
+        self._timeout_seconds = timeout_seconds
 
     async def token(self) -> str:
-        return await asyncio.to_thread(self.read)
+        try:
+            return await asyncio.to_thread(self.read)
+        except Exception as error:  # any other kind would end one of aiokafka's tasks, with no word
+            raise KafkaConnectionError(f"cannot get a token: {error}") from error
 
     def read(self) -> str:
+        """In a thread that can be left behind, since AWS's signer takes no deadline."""
+        token = Future[str]()
+
+        def fetch() -> None:
+            try:
+                token.set_result(self._fetch())
+            except Exception as error:
+                token.set_exception(error)
+
+        Thread(target=fetch, daemon=True).start()
+        if not wait([token], self._timeout_seconds).done:
+            source = self._sasl.token_file or f"AWS in {self._sasl.msk_region}"
+            raise TimeoutError(f"no answer from {source} in {self._timeout_seconds:g} s")
+        return token.result()
+
+    def _fetch(self) -> str:
         if self._sasl.token_file:
             return Path(self._sasl.token_file).read_text(encoding="utf-8-sig").strip()
         try:
@@ -56,13 +79,14 @@ def client_options(settings: KafkaSettings) -> dict[str, Any]:
     options: dict[str, Any] = {
         "bootstrap_servers": bootstrap_servers(settings),
         "security_protocol": transport,
+        "request_timeout_ms": TRIES * settings.timeout.ms,
     }
     if settings.tls:
         options["ssl_context"] = _tls_context(settings)
     if sasl := settings.sasl:
         options |= {"security_protocol": f"SASL_{transport}", "sasl_mechanism": sasl.mechanism}
         if sasl.mechanism == "OAUTHBEARER":
-            tokens = options["sasl_oauth_token_provider"] = _Tokens(sasl)
+            tokens = options["sasl_oauth_token_provider"] = _Tokens(sasl, settings.timeout.seconds)
             try:
                 tokens.read()  # inside aiokafka, a failure would look like a broker that is down
             except Exception as error:

@@ -12,6 +12,7 @@ from common.errors import FallowError
 from common.words import counted
 from connectors.bus.kafka import started
 from connectors.bus.kafka_auth import client_options
+from connectors.bus.kafka_connection import TRIES
 from connectors.bus.kafka_topics import ensure_topics
 from fallow.doctor.checks import Check, few, ok, reason, sentence, skipped
 from fallow.doctor.timeouts import Patience
@@ -32,7 +33,8 @@ async def check_kafka(settings: Settings, patience: Patience) -> list[Check]:
     except FallowError as error:
         return [Check(NAME, "fault", sentence(error), "Correct that key of the config."), unreached]
     # A broker that is silent must leave the time to try the next.
-    options["request_timeout_ms"] = round(1000 * patience.timeout_seconds / len(options["bootstrap_servers"]))
+    each_seconds = patience.timeout_seconds / len(options["bootstrap_servers"])
+    options["request_timeout_ms"] = round(1000 * TRIES * each_seconds)
     try:
         brokers = await _advertised(options, patience)
     except Exception:  # what is not Kafka may answer anything, and aiokafka does not pass on the cause

@@ -7,6 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import trustme
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives import serialization
 
 from tests.support import fetch
 from tests.support.processes import Server, free_ports, run_to_end
+from tests.support.silence import Proxy
 
 _USERNAME = "fallow"
 _PASSWORD = "only-for-tests"
@@ -24,14 +26,14 @@ node.id={node_id}
 log.dirs={folder}/data-{node_id}
 controller.quorum.voters={voters}
 controller.listener.names=CONTROLLER
-listeners=PLAINTEXT://{plain},SCRAM://{scram},OAUTH://{oauth},CONTROLLER://{controller}
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SCRAM:SASL_SSL,OAUTH:SASL_SSL,CONTROLLER:PLAINTEXT
+listeners=PLAINTEXT://{plain},SCRAM://{scram},OAUTH://{oauth},CONTROLLER://{controller}{behind}
+advertised.listeners=PLAINTEXT://{plain},SCRAM://{scram},OAUTH://{oauth}{before}
+listener.security.protocol.map=\
+PLAINTEXT:PLAINTEXT,SCRAM:SASL_SSL,OAUTH:SASL_SSL,CONTROLLER:PLAINTEXT{protocols}
 
 ssl.keystore.type=PEM
 ssl.keystore.location={folder}/broker.pem
-listener.name.scram.sasl.enabled.mechanisms=SCRAM-SHA-512
-listener.name.scram.scram-sha-512.sasl.jaas.config=\
-org.apache.kafka.common.security.scram.ScramLoginModule required;
+{scram_listeners}
 listener.name.oauth.sasl.enabled.mechanisms=OAUTHBEARER
 listener.name.oauth.oauthbearer.sasl.jaas.config=\
 org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required \
@@ -47,6 +49,11 @@ group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
 log.cleaner.backoff.ms=1000
 """
+_SCRAM = """\
+listener.name.{0}.sasl.enabled.mechanisms=SCRAM-SHA-512
+listener.name.{0}.scram-sha-512.sasl.jaas.config=\
+org.apache.kafka.common.security.scram.ScramLoginModule required;
+"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class Kafka:
     oauth_brokers: str  # SASL_SSL with OAUTHBEARER; a session ends after 3 seconds
     ca_file: str
     server: Server
+    proxies: list  # a client that starts at one is sent to the same one of each broker
     username: str = _USERNAME
     password: str = _PASSWORD
 
@@ -74,17 +82,24 @@ class _Broker(Server):
 
 @contextmanager
 def run_kafka(folder: Path):
-    with run_kafka_cluster(folder, 1) as (broker,):
+    with run_kafka_cluster(folder, 1, proxied=1) as (broker,):
         yield broker
 
 
 @contextmanager
-def run_kafka_cluster(folder: Path, count):
-    """Yields the brokers in the order of their ids, which begin at 1. Each is a controller too."""
+def run_kafka_cluster(folder: Path, count, *, proxied=0, behind_proxies="PLAINTEXT"):
+    """Yields the brokers in the order of their ids, which begin at 1. Each is a controller too.
+
+    Each has `proxied` more listeners, each behind a proxy. With SASL_SSL, those take SCRAM.
+    """
     fetch.require("java")
     # The quick compiler alone starts faster, and is fast enough for a test.
     java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", fetch.kafka_jars() / "*"]
-    addresses = [f"127.0.0.1:{port}" for port in free_ports(4 * count)]
+    proxies = [[Proxy() for _ in range(proxied)] for _ in range(count)]
+    ports = free_ports((4 + proxied) * count)
+    addresses = [f"127.0.0.1:{port}" for port in ports[: 4 * count]]
+    for proxy, port in zip(chain(*proxies), ports[4 * count :], strict=True):
+        proxy.server_port = port
     voters = ",".join(f"{node_id}@{address}" for node_id, address in enumerate(addresses[3::4], 1))
     cluster_id = _base64url(uuid.uuid4().bytes)
     authority = trustme.CA()
@@ -94,6 +109,13 @@ def run_kafka_cluster(folder: Path, count):
     def prepare(node_id):
         plain, scram, oauth, controller = addresses[4 * node_id - 4 : 4 * node_id]
         listeners = {"plain": plain, "scram": scram, "oauth": oauth, "controller": controller}
+        own = {f"PROXIED{number}": proxy for number, proxy in enumerate(proxies[node_id - 1])}
+        listeners |= {
+            "behind": "".join(f",{name}://127.0.0.1:{proxy.server_port}" for name, proxy in own.items()),
+            "before": "".join(f",{name}://{proxy.address}" for name, proxy in own.items()),
+            "protocols": "".join(f",{name}:{behind_proxies}" for name in own),
+            "scram_listeners": "".join(_SCRAM.format(name.lower()) for name in ("SCRAM", *own)),
+        }
         properties = folder / f"server-{node_id}.properties"
         properties.write_text(
             _PROPERTIES.format(folder=folder, node_id=node_id, voters=voters, brokers=count, **listeners)
@@ -107,10 +129,12 @@ def run_kafka_cluster(folder: Path, count):
             f"--add-scram=SCRAM-SHA-512=[name={_USERNAME},password={_PASSWORD}]",
         )
         server = _Broker([*java, "kafka.Kafka", properties], folder / f"kafka-{node_id}.log")
-        return Kafka(plain, scram, oauth, str(folder / "ca.pem"), server)
+        return Kafka(plain, scram, oauth, str(folder / "ca.pem"), server, proxies[node_id - 1])
 
     brokers = [prepare(node_id) for node_id in range(1, count + 1)]
     with ExitStack() as stack:
+        for proxy in chain(*proxies):
+            stack.enter_context(proxy)
         with ThreadPoolExecutor() as pool:  # none is up until most are
             list(pool.map(stack.enter_context, (broker.server for broker in brokers)))
         yield brokers

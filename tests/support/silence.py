@@ -57,9 +57,17 @@ class Proxy:
         return links
 
     def silence_next(self, request=b"", *, only_answers=False):
-        """Silences the next connection on which a client sends these bytes. Returns a list that gets it."""
-        self._traps.append((request, only_answers, caught := []))
+        """Silences the next connection on which a client sends these bytes. Returns a list that gets it.
+
+        `request` may also be a function that says whether some bytes are it.
+        """
+        is_it = request if callable(request) else lambda data: request in data
+        self._traps.append((is_it, only_answers, caught := []))
         return caught
+
+    def disarm(self, caught):
+        with self._lock:
+            self._traps[:] = [trap for trap in self._traps if trap[2] is not caught]
 
     @contextmanager
     def all_silent(self):
@@ -111,7 +119,7 @@ class Proxy:
 
     def _spring_trap(self, link, data):
         with self._lock:
-            trap = next((trap for trap in self._traps if trap[0] in data), None)
+            trap = next((trap for trap in self._traps if trap[0](data)), None)
             if trap and not link.is_deaf:
                 self._traps.remove(trap)
                 link.silence(only_answers=trap[1])
