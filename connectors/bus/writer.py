@@ -45,7 +45,7 @@ class Writer:
         self._leases = {each: PartitionLease(bus, topic, each, topics.partitions) for each in self._floors_ms}
         self._looked_at = time.monotonic()
         self._lost: list[str] = []
-        self._missed_until_ms = 0
+        self._missed_from_ms = self._missed_until_ms = 0
         self._letters: list[DeadLetter] = []
         self._logged_sources: set[str] = set()
 
@@ -92,9 +92,9 @@ class Writer:
             self._logged_sources.add(letter.source)
             log.warning("dead letter from %s (see %s for more)", letter, self._topics.dead_letters)
 
-    def declare_gap(self, until_ms: int) -> None:
-        """The next write says that the connector was out from each partition's last watermark until then."""
-        self._missed_until_ms = until_ms
+    def declare_gap(self, until_ms: int, from_ms: int = 0) -> None:
+        """The next write says that it was out until then, since its last watermark or `from_ms`."""
+        self._missed_from_ms, self._missed_until_ms = from_ms, until_ms
 
     async def write(self, records: Sequence[Timed], watermark_ms: int) -> None:
         """Sends records, and the promise that nothing older than `watermark_ms` will follow.
@@ -113,7 +113,8 @@ class Writer:
             if not self._leases[partition].is_lost
             for batch in self._batches(partition, share, watermark_ms)
         ]
-        letters, self._letters, self._missed_until_ms = self._letters, [], 0
+        letters, self._letters = self._letters, []
+        self._missed_from_ms = self._missed_until_ms = 0
         await self._bus.send([*(letter.message(self._topics) for letter in letters), *messages])
         if letters:
             metrics.DEAD_LETTERS.add(source_of(self._topic), count=len(letters))
@@ -151,6 +152,7 @@ class Writer:
                 partitions=self._topics.partitions,
                 missed_until_ms=self._missed_until_ms,
                 held=lease.held,
+                missed_from_ms=self._missed_from_ms,
             )
         )
         lease.note_sent(len(batches), promised_ms)

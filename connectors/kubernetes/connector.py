@@ -7,7 +7,7 @@ folds, which do have state, close whatever was not sent again.
 import logging
 from pathlib import Path
 
-from common import readiness
+from common import liveness, readiness
 from common.bus import Bus
 from common.errors import FallowError
 from common.times import MINUTE_MS, SECOND_MS, format_time
@@ -54,11 +54,16 @@ class KubernetesConnector:
 
     async def run(self) -> None:
         await self._watcher.until_listed()
+        with liveness.watched("kubernetes", pause_seconds=WRITE_EVERY_MS / SECOND_MS):
+            await self._keep_writing()
+
+    async def _keep_writing(self) -> None:
         lists = self._watcher.lists_of_places()
         await self._start(watermark_ms := now_ms())
         while True:
             # With a watch down, anything may have happened. No promise is made until it is back.
             if self._watcher.is_healthy():
+                silent_from_ms = self._watcher.take_silence_ms()
                 await self._relay_control()
                 self._join()
                 if due := self._keeper.take_due(time_ms := now_ms()):
@@ -66,8 +71,8 @@ class KubernetesConnector:
                 self._read_fabric()
                 earlier_ms, watermark_ms = watermark_ms, now_ms()
                 earlier_lists, lists = lists, self._watcher.lists_of_places()
-                if watermark_ms - earlier_ms > _GAP_MS or lists > earlier_lists:
-                    self._lifecycle.declare_gap(watermark_ms)
+                if watermark_ms - earlier_ms > _GAP_MS or lists > earlier_lists or silent_from_ms:
+                    self._lifecycle.declare_gap(watermark_ms, silent_from_ms)
                 self._records.pass_to(watermark_ms)
                 lifecycle, objects = self._records.drain()
                 await self._lifecycle.write(lifecycle, watermark_ms)
@@ -78,6 +83,7 @@ class KubernetesConnector:
             else:
                 readiness.fail("kubernetes", self._watcher.trouble())
                 self._limit_backlog(now_ms() - watermark_ms)
+            liveness.beat()
             await sleep_until(next_tick_ms(WRITE_EVERY_MS))
 
     async def _start(self, listed_ms: int) -> None:

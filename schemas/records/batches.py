@@ -39,6 +39,7 @@ class Batch(msgspec.Struct, Generic[R], omit_defaults=True):
     partitions: int = 0  # that it spreads the nodes over
     missed_until_ms: Instant = 0  # it was out from the watermark before this batch until then
     held: Fence | None = None  # so that nobody has to read further back to know which batches count
+    missed_from_ms: Instant = 0  # if it was out from earlier on, and did not know
 
 
 def encode_timed(records: Iterable[Timed]) -> Iterator[tuple[int, bytes]]:
@@ -54,6 +55,7 @@ def pack(
     partitions: int = 0,
     missed_until_ms: int = 0,
     held: Fence | None = None,
+    missed_from_ms: int = 0,
 ) -> Iterator[bytes]:
     """Packs (time, record) pairs, oldest first, into one batch or more.
 
@@ -67,9 +69,21 @@ def pack(
         size_bytes += len(record)
         if size_bytes >= BATCH_BYTES:
             yield msgspec.json.encode(
-                Batch(VERSION, writer, time_ms, records, epoch, partitions, missed_until_ms, held)
+                Batch(
+                    VERSION,
+                    writer,
+                    time_ms,
+                    records,
+                    epoch,
+                    partitions,
+                    missed_until_ms,
+                    held,
+                    missed_from_ms,
+                )
             )
-            records, size_bytes, missed_until_ms = [], 0, 0
+            records, size_bytes, missed_until_ms, missed_from_ms = [], 0, 0, 0
     yield msgspec.json.encode(
-        Batch(VERSION, writer, watermark_ms, records, epoch, partitions, missed_until_ms, held)
+        Batch(
+            VERSION, writer, watermark_ms, records, epoch, partitions, missed_until_ms, held, missed_from_ms
+        )
     )

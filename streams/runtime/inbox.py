@@ -125,8 +125,9 @@ class Inbox:
         if 0 < oldest_ms == passed_ms < batch.missed_until_ms:
             newest_ms = floor_to(passed_ms, MINUTE_MS)
             source, until_ms = source_of(self.topic), batch.missed_until_ms
+            since_ms = min(batch.missed_from_ms or passed_ms, passed_ms)
             minutes[newest_ms].append(
-                Outage(time_ms=newest_ms, source=source, since_ms=passed_ms, until_ms=until_ms)
+                Outage(time_ms=newest_ms, source=source, since_ms=since_ms, until_ms=until_ms)
             )
         for record in batch.records:
             if record.time_ms > batch.watermark_ms:

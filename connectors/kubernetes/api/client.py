@@ -8,8 +8,10 @@ Importing it loads a class for every kind and API, so only a process that connec
 
 import asyncio
 import os
+import sys
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -20,6 +22,7 @@ import msgspec
 import yaml
 from aiohttp.http_exceptions import HttpProcessingError
 
+from common import liveness
 from common.errors import FallowError
 from common.times import to_ms
 from connectors.tls import verify_like_kubectl
@@ -29,8 +32,12 @@ if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient
 
 _CONNECT_SECONDS = 10
-_READ_SECONDS = 70  # the API server gives up on a request after 60
+_READ_SECONDS = 40  # the API server gives up on a write after 34
+_PAGE_SECONDS = 70  # and on a list after 60
+_WHOLE_SECONDS = 90  # for an answer that trickles
+_VERSION_SECONDS = 10
 _PLUGIN_SECONDS = 30
+_PERSON_SECONDS = 300  # to sign in, where a plugin may ask
 _MERGE_PATCH = "application/merge-patch+json"
 
 
@@ -44,6 +51,11 @@ class ApiError(Exception):
 
 # What a request can raise that trying again may cure.
 REQUEST_ERRORS = ApiError, aiohttp.ClientError, HttpProcessingError, OSError, msgspec.DecodeError
+
+
+class _PluginTimeout(TimeoutError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the kubeconfig's credential plugin did not answer in {seconds:g} s.")
 
 
 class Kubernetes:
@@ -63,7 +75,10 @@ class Kubernetes:
 
     async def time_ms(self) -> int | None:
         """The server's clock, cut to the second. None if a proxy hides it."""
-        async with await self._request("GET", "/version", {}, _READ_SECONDS) as response:
+        async with (
+            self._within(_WHOLE_SECONDS),
+            await self._request("GET", "/version", {}, _VERSION_SECONDS) as response,
+        ):
             try:
                 return to_ms(parsedate_to_datetime(response.headers.get("Date", "")))
             except ValueError:
@@ -78,8 +93,24 @@ class Kubernetes:
             yield aiter(response.content)
 
     async def _exchange(self, method: str, path: str, query: dict[str, object], body: Any = None) -> Any:
-        async with await self._request(method, path, query, _READ_SECONDS, body) as response:
+        silence_seconds = _PAGE_SECONDS if "limit" in query else _READ_SECONDS
+        async with (
+            self._within(_WHOLE_SECONDS),
+            await self._request(method, path, query, silence_seconds, body) as response,
+        ):
             return msgspec.json.decode(await response.read())
+
+    @asynccontextmanager
+    async def _within(self, seconds: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except _PluginTimeout:
+            raise
+        except TimeoutError:
+            raise TimeoutError(f"no answer from the API server at {self.host}") from None
+        finally:
+            liveness.beat()
 
     async def _request(
         self, method: str, path: str, query: dict[str, object], silence_seconds: float, body: Any = None
@@ -122,10 +153,31 @@ def _one_at_a_time(renew: Callable[[Any], Awaitable[None]]) -> Callable[[Any], A
     lock = asyncio.Lock()
 
     async def guarded(configuration: Any) -> None:
-        async with asyncio.timeout(_PLUGIN_SECONDS), lock:
+        async with _plugin_within(_PLUGIN_SECONDS), lock:
             await renew(configuration)
 
     return guarded
+
+
+@asynccontextmanager
+async def _plugin_within(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            try:
+                yield
+            except asyncio.CancelledError as error:
+                _kill_plugin(error)
+                raise
+    except TimeoutError:
+        raise _PluginTimeout(seconds) from None
+
+
+def _kill_plugin(cancellation: BaseException) -> None:
+    """The library leaves it running, and keeps its process only in a local variable."""
+    for frame, _ in traceback.walk_tb(cancellation.__traceback__):
+        if isinstance(plugin := frame.f_locals.get("proc"), asyncio.subprocess.Process):
+            with suppress(ProcessLookupError):
+                plugin.kill()
 
 
 @asynccontextmanager
@@ -140,7 +192,8 @@ async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
             config.load_incluster_config(configuration)
         else:
             kubeconfig = kubeconfig or str(Path.home() / ".kube" / "config")
-            loader = await config.load_kube_config(kubeconfig, settings.context, configuration, False)
+            async with _plugin_within(_PERSON_SECONDS if sys.stdout.isatty() else _PLUGIN_SECONDS):
+                loader = await config.load_kube_config(kubeconfig, settings.context, configuration, False)
             # Exec plugins, as on EKS, give tokens that expire. The loader runs one again only then.
             configuration.refresh_api_key_hook = _one_at_a_time(loader.load_and_set)
     except (config.ConfigException, OSError, yaml.YAMLError, ValueError, TypeError) as error:

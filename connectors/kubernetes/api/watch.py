@@ -61,6 +61,7 @@ class Watch:
         self.resource = resource
         self.listed = asyncio.Event()
         self.lists = 0  # what came and went between two of them was never seen
+        self.silent_from_ms = 0  # of a connection that passed for quiet. Whoever declares that clears it.
         self._api = api
         self._listener = listener
         self._reject = reject
@@ -124,6 +125,8 @@ class Watch:
                 f"{self._api.host} does not let Fallow list and watch {self.resource.plural} "
                 f"in {self.resource.api}. docs/sources.md has the role it needs. ({error})"
             ) from error
+        if isinstance(error, TimeoutError) and self.is_healthy():
+            self.silent_from_ms = self.silent_from_ms or self._heard_ms
         self._healthy_from_ms = None
         # 504 is how the server refuses a version from its future, as after a restore from backup.
         if status in (_GONE, 404, 504):

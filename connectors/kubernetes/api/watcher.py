@@ -125,6 +125,14 @@ class Watcher:
     def lists_of_places(self) -> int:
         return sum(watch.lists for watch in self._watches if watch.resource in PLACES)
 
+    def take_silence_ms(self) -> int:
+        """Since when a watch of nodes or pods has turned out to be silent, or 0. Each is told once."""
+        places = [watch for watch in self._watches if watch.resource in PLACES and watch.silent_from_ms]
+        from_ms = min((watch.silent_from_ms for watch in places), default=0)
+        for watch in places:
+            watch.silent_from_ms = 0
+        return from_ms
+
     def trouble(self) -> str:
         down = sorted({watch.resource.plural for watch in self._watches if not watch.is_healthy()})
         return f"not yet level with the API server on {', '.join(down)}"

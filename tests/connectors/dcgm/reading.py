@@ -62,7 +62,7 @@ class Output:
             for batch in await self.messages(self._topic, self._type, partition):
                 assert all(promised_ms <= record.time_ms <= batch.watermark_ms for record in batch.records)
                 if 0 < promised_ms < batch.missed_until_ms:
-                    self.gaps.add((promised_ms, batch.missed_until_ms))
+                    self.gaps.add((batch.missed_from_ms or promised_ms, batch.missed_until_ms))
                 promised_ms = self.watermarks_ms[partition] = batch.watermark_ms
                 self.records += batch.records
         self.letters = await self.messages(self._topics.dead_letters, DeadLetter)

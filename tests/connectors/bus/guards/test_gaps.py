@@ -113,6 +113,16 @@ async def test_one_shard_down_for_a_day_and_its_last_message_lost_to_retention(b
     }
 
 
+async def test_a_silence_that_was_noticed_late_is_declared_from_its_start(bus, settings, topics):
+    kubernetes, dcgm = await Kubernetes(bus, settings).start(0), await Dcgm(bus, settings).start(0)
+    await dcgm.scrape(0, 20)
+    await kubernetes.tell(10)
+    kubernetes.lifecycle.declare_gap(ms(11), from_ms=ms(9))
+    await kubernetes.tell(20)
+    await fold(bus, topics)
+    assert await gaps(bus, topics) == [("kubernetes", at(9), at(11))]
+
+
 async def test_an_outage_of_karpenters_connector(bus, settings, topics):
     await outages(bus, settings)
     follower = Writer(bus, topics, topics.karpenter, [0])
