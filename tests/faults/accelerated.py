@@ -1,4 +1,4 @@
-"""Four ways to deploy the workers and the ledger. The suite stands in for the connectors, at speed."""
+"""Ways to deploy the workers and the ledger. The suite stands in for the connectors, at speed."""
 
 import json
 import socket
@@ -16,13 +16,15 @@ from tests.faults.supervisor import Supervised
 from tests.support.command import write_config
 from tests.support.kafka import run_kafka_cluster, unsecured_jwt
 from tests.support.postgresql import run_postgresql
+from tests.support.silence import Proxy
 
 PARTITIONS = 4
 
 
 class KafkaRig(Rig):
     @classmethod
-    async def start(cls, run, day, brokers, kafka, ledger):
+    async def start(cls, run, day, brokers, kafka, ledger, database=None):
+        """`database` is a proxy, through which the ledger role is to reach PostgreSQL."""
         section = {
             "partitions": PARTITIONS,
             "checkpoint_every": "2s",
@@ -31,15 +33,27 @@ class KafkaRig(Rig):
         config = write_config(run.folder, cluster=CLUSTER, kafka=section | kafka, ledger=ledger)
         rig = cls(run, day, (await probe_kafka(run, config, brokers)).follow())
         rig.brokers, rig._config, rig._numbers = brokers, config, count(1)
-        rig.ledger = await Supervised(run, "ledger", config, "--role", "ledger").start()
+        rig.database, rig.is_encrypted = database, "tls" in kafka
+        rig.ledger = await rig._start_role("ledger", "ledger")
         for _ in range(2):
             await rig.add_worker()
         return rig
 
     async def add_worker(self):
-        worker = Supervised(self.run, f"worker-{next(self._numbers)}", self._config, "--role", "worker")
-        self.workers.append(await worker.start())
+        self.workers.append(worker := await self._start_role(f"worker-{next(self._numbers)}", "worker"))
         return worker
+
+    async def _start_role(self, name, kind):
+        role = Supervised(self.run, name, self._config, "--role", kind)
+        if self.brokers[0].proxies:
+            role.kafka = [broker.proxies.pop() for broker in self.brokers]
+            role.variables["FALLOW_KAFKA__BROKERS"] = ",".join(proxy.address for proxy in role.kafka)
+        if kind == "ledger" and self.database:
+            url = self.probe.settings.ledger.url
+            role.variables["FALLOW_LEDGER__URL"] = url.replace(
+                f":{self.database.server_port}", f":{self.database.port}"
+            )
+        return await role.start()
 
 
 async def probe_kafka(run, config, brokers):
@@ -52,13 +66,33 @@ async def probe_kafka(run, config, brokers):
 async def scram_and_postgresql(run, days, counts):
     (broker,) = brokers = await run.enter(run_kafka_cluster(run.folder, 1))
     postgresql = await run.enter(run_postgresql())
-    sasl = {"mechanism": "SCRAM-SHA-512", "username": broker.username, "password": broker.password}
-    kafka = {"brokers": broker.scram_brokers, "tls": True, "ca_file": broker.ca_file, "sasl": sasl}
     rig = await KafkaRig.start(
-        run, await days(PARTITIONS), brokers, kafka, {"url": postgresql.url("postgres")}
+        run, await days(PARTITIONS), brokers, _scram(broker), {"url": postgresql.url("postgres")}
     )
     rig.postgresql = postgresql
     await rig.suffer(counts)
+
+
+async def behind_proxies(run, days, counts, *, broker_count=1, protocol="PLAINTEXT"):
+    cluster = run_kafka_cluster(run.folder, broker_count, proxied=3, behind_proxies=protocol)
+    brokers, postgresql = await run.enter(cluster), await run.enter(run_postgresql())
+    kafka = {"brokers": brokers[0].brokers} | (_scram(brokers[0]) if protocol == "SASL_SSL" else {})
+    ledger, database = {"url": postgresql.url("postgres")}, run.stack.enter_context(Proxy(postgresql.port))
+    rig = await KafkaRig.start(run, await days(PARTITIONS), brokers, kafka, ledger, database)
+    await rig.suffer(counts)
+
+
+async def behind_proxies_with_tls(run, days, counts):
+    await behind_proxies(run, days, counts, protocol="SASL_SSL")
+
+
+async def three_brokers_behind_proxies(run, days, counts):
+    await behind_proxies(run, days, counts, broker_count=3)
+
+
+def _scram(broker):
+    sasl = {"mechanism": "SCRAM-SHA-512", "username": broker.username, "password": broker.password}
+    return {"brokers": broker.scram_brokers, "tls": True, "ca_file": broker.ca_file, "sasl": sasl}
 
 
 async def three_brokers(run, days, counts):

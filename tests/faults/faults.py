@@ -7,7 +7,7 @@ import sqlite3
 from contextlib import closing
 
 from fallow.storage import topics_file
-from tests.faults.rig import Missed
+from tests.faults.recovery import Missed, held
 from tests.faults.run import until
 
 SESSION_SECONDS = 4
@@ -73,8 +73,9 @@ async def _leave(rig):
 async def restart_broker(rig):
     (broker,) = rig.brokers
     in_flight = await rig.midway()
-    broker.server.stop()
-    await asyncio.to_thread(broker.server.start)
+    with held():
+        broker.server.stop()
+        await asyncio.to_thread(broker.server.start)
     rig.run.count("kill -9 of the only broker", in_flight=in_flight)
 
 
@@ -87,7 +88,8 @@ async def lose_leader(rig):
     leader.server.stop()
     await rig.until_folded("the other brokers to take over")
     await rig.probe.until_booked()
-    await asyncio.to_thread(leader.server.start)
+    with held():
+        await asyncio.to_thread(leader.server.start)
     rig.run.count("kill -9 of a leader among three brokers", in_flight=in_flight)
 
 
@@ -96,7 +98,8 @@ async def stop_postgresql(rig):
     in_flight = await rig.midway(booking=True)
     await asyncio.to_thread(rig.postgresql.server.stop)
     await until(has_noticed, "the ledger role to miss its database")
-    await asyncio.to_thread(rig.postgresql.server.start)
+    with held():
+        await asyncio.to_thread(rig.postgresql.server.start)
     rig.run.count("a crash of PostgreSQL", in_flight=in_flight)
 
 

@@ -13,7 +13,7 @@ from tests.support import objects
 from tests.support.exporter import run_exporter
 from tests.support.kubernetes import Refused, run_control_plane
 
-NAMESPACE = "lab"
+NAMESPACE, HOOKED_NAMESPACE = "lab", "hooked"  # the second is told through a webhook, where there is one
 _NODES, _CARDS = 6, 8
 _MOST_JOBS = 8
 _SCRAPE_SECONDS = 0.1
@@ -37,6 +37,7 @@ class Lab:
         self.lives = []
         self.logged = []  # the node of each line of Karpenter's
         self.log_file = run.folder / "karpenter-controller.log"
+        self.on_line = lambda _: None
         self.changing = asyncio.Lock()  # whoever stops the API server holds it
         self.scraping = set()  # the exporters that are answering now
         self._run = run
@@ -47,7 +48,8 @@ class Lab:
     async def start(cls, run):
         (run.folder / "kubernetes").mkdir()
         lab = cls(run, await run.enter(run_control_plane(run.folder / "kubernetes")))
-        lab.plane.create(objects.kube("v1", "Namespace", NAMESPACE, labels={"team": "vision"}))
+        for namespace in NAMESPACE, HOOKED_NAMESPACE:
+            lab.plane.create(objects.kube("v1", "Namespace", namespace, labels={"team": "vision"}))
         for number in range(_NODES):
             lab.plane.create(objects.node(f"gpu-{number}", _CARDS))
         lab.log_file.touch()
@@ -64,7 +66,8 @@ class Lab:
             for life in [life for life in self.lives if not life.ended_ms]:
                 fields = {"DEV_GPU_UTIL": life.percent, "DEV_TOTAL_ENERGY_CONSUMPTION": now_ms()}
                 yield from objects.dcgm_lines(
-                    objects.card_labels(*life.card, f"{NAMESPACE}/{life.name}"), fields
+                    objects.card_labels(*life.card, f"{life.pod['metadata']['namespace']}/{life.name}"),
+                    fields,
                 )
 
         return f"http://127.0.0.1:{self._run.stack.enter_context(run_exporter(metrics))}/metrics"
@@ -72,10 +75,10 @@ class Lab:
     def named(self, kind):
         return [life for life in self.lives if life.name.startswith(kind)]
 
-    async def add_pod(self, kind, percent):
+    async def add_pod(self, kind, percent, namespace=NAMESPACE):
         async with self.changing:
             name, card = f"{kind}-{next(self._numbers)}", self._free.pop(0)
-            pod = objects.pod(f"{NAMESPACE}/{name}", card[0])
+            pod = objects.pod(f"{namespace}/{name}", card[0])
             pod["spec"]["terminationGracePeriodSeconds"] = 0  # no kubelet would confirm its end
             born_ms = now_ms()
             self.lives.append(
@@ -95,7 +98,7 @@ class Lab:
     async def present(self):
         """The names of the pods that the API server has."""
         async with self.changing:
-            pods = await asyncio.to_thread(self.plane.request, "GET", f"/api/v1/namespaces/{NAMESPACE}/pods")
+            pods = await asyncio.to_thread(self.plane.request, "GET", "/api/v1/pods")
         return {pod["metadata"]["name"] for pod in pods["items"]}
 
     async def run_jobs(self, ending):
@@ -114,5 +117,6 @@ class Lab:
             self.logged.append(f"gone-{len(self.logged)}")
             line = {"level": "INFO", "time": format_time(now_ms()), "message": "deleted node"}
             with self.log_file.open("a") as log:
-                print(json.dumps(line | {"Node": {"name": self.logged[-1]}}), file=log)
+                print(text := json.dumps(line | {"Node": {"name": self.logged[-1]}}), file=log)
+            self.on_line(text)
             await asyncio.sleep(1)

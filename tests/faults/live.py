@@ -4,13 +4,14 @@ import asyncio
 import json
 import signal
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import aiohttp
 
 from connectors.clock import now_ms
 from fallow.config import load_settings
-from tests.faults import truth
+from tests.faults import recovery, truth
 from tests.faults.accelerated import probe_kafka, without_connectors
 from tests.faults.check import each_once, gather_evidence
 from tests.faults.faults import SESSION_SECONDS
@@ -24,7 +25,7 @@ from tests.support.slack import BOT_TOKEN, run_slack
 
 _CLUSTER, _CHANNEL, _TOKEN = "live", "CGPUS", "a-token-that-only-tests-use"
 _ROLES = "kubernetes", "dcgm", "karpenter", "worker", "ledger", "reaper", "chat", "dashboard"
-_IDLE_PODS_A_MINUTE = 3
+_IDLE_PODS_A_MINUTE, _IDLE_MINUTES = 3, 3
 
 
 class Live:
@@ -52,8 +53,7 @@ class Live:
         interval = f"{truth.SCRAPE_EVERY_MS // 1000}s"
         consents = dict.fromkeys(["evict_bare_pods", "skip_cpu_check", "apply_to_running"], True)
         self.slack.channels.add(_CHANNEL)
-        config = write_config(
-            run.folder,
+        on_kafka = dict(
             **shared,
             dcgm={"urls": [lab.exporter("dcgm")], "interval": interval},
             kafka={
@@ -75,19 +75,25 @@ class Live:
             },
             dashboard={"tokens": {"ops": {"role": "admin", "token": _TOKEN}}},
         )
-        self.probe = await probe_kafka(run, config, [self.broker])
+        self.probe = await probe_kafka(run, self._config("probe", on_kafka), [self.broker])
         for name in _ROLES:
-            self.roles[name] = Supervised(run, name, config, "--role", name)
+            self.roles[name] = Supervised(run, name, self._config(name, on_kafka), "--role", name)
 
-        (folder := run.folder / "single").mkdir()
         dcgm = {"urls": [lab.exporter("single")], "interval": interval}
-        config = write_config(folder, **shared, dcgm=dcgm, state_dir=folder)
+        config = self._config("single", shared | {"dcgm": dcgm, "state_dir": run.folder / "single"})
         self.single_probe = Probe(run, load_settings(config, {}))
         self.roles["single"] = Supervised(run, "single", config)
         for role in self.roles.values():
             role.variables["no_proxy"] = "*"
             await role.start()
         await self.until_written()
+
+    def adapt(self, _name, config):
+        return config
+
+    def _config(self, name, config):
+        (folder := self.run.folder / name).mkdir(exist_ok=True)
+        return write_config(folder, **self.adapt(name, config))
 
     @contextmanager
     def outage(self, name):
@@ -98,7 +104,7 @@ class Live:
     async def kill(self, name, *, in_flight, meanwhile=None):
         role = self.roles[name]
         await role.stop()
-        with self.outage(name):
+        with self.outage(name), recovery.held():
             await (meanwhile or self.run.pause(2))
         await role.start()
         self.run.count(
@@ -111,6 +117,7 @@ class Live:
         own = {"kubernetes": topics.objects, "dcgm": topics.samples, "karpenter": topics.karpenter}
         places = {name: (self.probe, topic) for name, topic in own.items()}
         places["single"] = self.single_probe, topics.objects
+        places["single samples"] = self.single_probe, topics.samples
         for name in names or places:
             probe, topic = places[name]
 
@@ -173,8 +180,9 @@ async def kill_single_process(live):
 
 async def restart_api_server(live):
     async with live.lab.changing:
-        live.lab.plane.stop_api()
-        await asyncio.to_thread(live.lab.plane.start_api)
+        with recovery.held():
+            live.lab.plane.stop_api()
+            await asyncio.to_thread(live.lab.plane.start_api)
     await live.flash_and_end()  # while the watches still back off
     live.run.count("kill -9 of the API server", in_flight=True)
     await live.until_written("kubernetes", "single")
@@ -185,11 +193,12 @@ async def compact_history(live):
     plane, watchers = live.lab.plane, [live.roles["kubernetes"], live.roles["single"]]
     has_lost_history = watchers[0].listener("watch of pods .*HTTP 410")
     async with live.lab.changing:
-        plane.stop_api()
-        for watcher in watchers:
-            watcher.send(signal.SIGSTOP)
-        await asyncio.to_thread(plane.compact)
-        await asyncio.to_thread(plane.start_api)
+        with recovery.held():
+            plane.stop_api()
+            for watcher in watchers:
+                watcher.send(signal.SIGSTOP)
+            await asyncio.to_thread(plane.compact)
+            await asyncio.to_thread(plane.start_api)
     await live.flash_and_end()
     for watcher in watchers:
         watcher.send(signal.SIGCONT)
@@ -200,8 +209,9 @@ async def compact_history(live):
 
 async def restart_broker(live):
     await until(lambda: "dcgm" in live.lab.scraping, "a scrape", 0.01)
-    live.broker.server.stop()
-    await asyncio.to_thread(live.broker.server.start)
+    with recovery.held():
+        live.broker.server.stop()
+        await asyncio.to_thread(live.broker.server.start)
     live.run.count("kill -9 of the only broker", in_flight=True)
     await live.until_written()
 
@@ -215,6 +225,7 @@ async def kill_reaper(live):
         await live.kill("reaper", in_flight=await live.has_open_plans())
         await until(live.roles["reaper"].listener("the reaper acts in"), "the reaper to start")
         await live.run.pause(2)
+    await until(partial(live.roles["reaper"].is_ready, "reaper"), "the reaper to be ready", 1)
 
 
 async def kill_chat(live):
@@ -225,6 +236,7 @@ async def kill_chat(live):
 
     before = writes()
     await live.kill("chat", in_flight=await live.until_or_done(lambda: writes() > before))
+    await until(partial(live.roles["chat"].is_ready, "chat"), "chat to be ready", 1)
 
 
 async def kill_dashboard(live):
@@ -255,31 +267,33 @@ async def kill_dashboard(live):
         await until(snooze, "the dashboard to be back", 1)
 
 
-# The faults of one lane come one after another, and the lanes overlap freely.
-_LANES = (
-    (kill_kubernetes, kill_single_process, restart_api_server, compact_history, restart_broker),
-    *((fault,) for fault in (kill_dcgm, kill_karpenter, kill_dashboard, kill_reaper, kill_chat)),
-)
-
-
-async def real_time(run, _days, counts):
+async def real_time(run, _days, lanes):
     (broker,) = await run.enter(run_kafka_cluster(run.folder, 1))
     lab, slack = await Lab.start(run), await run.stack.enter_async_context(run_slack(now_ms))
-    live, ending = Live(run, lab, slack, broker), asyncio.Event()
+    live = Live(run, lab, slack, broker)
     await live.start()
+    await suffer(live, lanes)
+
+
+async def suffer(live, lanes):
+    """The faults of one lane come one after another, and the lanes overlap. The first two disturb samples."""
+    run, lab, ending = live.run, live.lab, asyncio.Event()
     await lab.add_pod("shift", 90)
 
     async def follow_lane(plan):
         for fault in plan:
             run.note(fault.__name__)
-            await fault(live)
+            with recovery.timed(run), suppress(recovery.Missed):
+                await fault(live)
 
     async def sit_idle():
-        for _ in range(counts[kill_reaper]):
+        for _ in range(_IDLE_MINUTES):
             for _ in range(_IDLE_PODS_A_MINUTE):
                 await lab.add_pod("idle", 0)
             await asyncio.sleep(60)
-        await asyncio.gather(*lanes[:2])  # while samples keep failing, no pod counts as idle for long enough
+        await asyncio.gather(
+            *running[:2]
+        )  # while samples keep failing, no pod counts as idle for long enough
         for life in lab.named("idle"):
 
             async def is_gone(life=life):
@@ -288,12 +302,11 @@ async def real_time(run, _days, counts):
             await until(is_gone, f"{life.name} to be reclaimed", 2)
         live.all_reclaimed.set()
 
-    plans = [run.shuffled({fault: counts.get(fault, 0) for fault in lane}) for lane in _LANES]
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(lab.run_jobs(ending))
         tasks.create_task(lab.write_log(ending))
-        lanes = [tasks.create_task(follow_lane(plan)) for plan in plans]
-        await asyncio.gather(tasks.create_task(sit_idle()), *lanes)
+        running = [tasks.create_task(follow_lane(run.shuffled(lane))) for lane in lanes]
+        await asyncio.gather(tasks.create_task(sit_idle()), *running)
         ending.set()
     await _finish(live)
 

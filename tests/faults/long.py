@@ -1,4 +1,4 @@
-"""Injects every kind of fault many times over, in five kinds of deployment side by side: `make faults`."""
+"""Injects every kind of fault many times over, in several kinds of deployment side by side: `make faults`."""
 
 import argparse
 import asyncio
@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.faults import accelerated, faults, live
+from tests.faults import accelerated, faults, live, live_silent, silent
 from tests.faults.suite import report, run_suite
 
 _ON_KAFKA = {
@@ -22,17 +22,30 @@ _ON_KAFKA = {
     faults.give_wrong_password: 2,
 }
 _ON_THREE = {faults.lose_leader: 4, faults.fill_ledgers_disk: 6, faults.kill_worker: 2, faults.kill_ledger: 3}
-_LIVE = {
-    live.kill_kubernetes: 6,
-    live.kill_single_process: 2,
-    live.restart_api_server: 2,
-    live.compact_history: 2,
-    live.restart_broker: 1,
-    live.kill_dcgm: 8,
-    live.kill_karpenter: 12,
-    live.kill_dashboard: 12,
-    live.kill_reaper: 3,
-    live.kill_chat: 10,
+_LIVE = [
+    {
+        live.kill_kubernetes: 6,
+        live.kill_single_process: 2,
+        live.restart_api_server: 2,
+        live.compact_history: 2,
+        live.restart_broker: 1,
+    },
+    {live.kill_dcgm: 8},
+    {live.kill_karpenter: 12},
+    {live.kill_dashboard: 12},
+    {live.kill_reaper: 3},
+    {live.kill_chat: 10},
+]
+_SILENT_KAFKA = {
+    silent.one_kafka_connection: 7,
+    silent.open_kafka_connections: 4,
+    silent.all_kafka_connections: 3,
+}
+_SILENT_START = {silent.kafka_connection_at_start: 5, silent.start_before_broker: 2}
+_SILENT_POSTGRESQL = {
+    silent.one_postgresql_connection: 6,
+    silent.open_postgresql_connections: 2,
+    silent.all_postgresql_connections: 3,
 }
 # Some of these inject a second fault. A scenario mostly waits, so two short ones end sooner than a long one.
 PLANS = [
@@ -41,6 +54,10 @@ PLANS = [
     (accelerated.oauth, {faults.expire_token: 4, faults.kill_worker: 1}),
     *[(accelerated.no_broker, {faults.kill_single_process: 16, faults.fill_single_process_disk: 4})] * 3,
     (live.real_time, _LIVE),
+    (accelerated.behind_proxies, _SILENT_KAFKA | _SILENT_START),
+    (accelerated.behind_proxies_with_tls, _SILENT_KAFKA | _SILENT_POSTGRESQL),
+    (accelerated.three_brokers_behind_proxies, _SILENT_KAFKA),
+    (live_silent.real_time_silent, live_silent.LANES),
 ]
 
 

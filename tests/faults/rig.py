@@ -3,18 +3,16 @@
 import asyncio
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from common.times import MINUTE_MS, floor_to
+from tests.faults import recovery
 from tests.faults.check import gather_evidence
 from tests.faults.day import PROVISIONAL_MINUTES
 from tests.faults.run import until
 
 _SENDS = 4  # for each third of a slice
 _SHORTEST_THIRD_MS = (PROVISIONAL_MINUTES + 1) * MINUTE_MS
-
-
-class Missed(Exception):
-    """The fault came too late to touch anything. It is not counted, and is tried again."""
 
 
 class Rig:
@@ -37,17 +35,19 @@ class Rig:
         """Injects each fault that many times, in a seeded order, and then gathers the evidence."""
         plan = self._plan = deque(self.run.shuffled(counts))
         await self._send_until(self._day.start_ms + MINUTE_MS)
+        await self._settle()
         while plan:
-            await self._settle()
             self._cut_slice(faults_left=len(plan))
             fault = plan.popleft()
             self.run.note(fault.__name__)
-            try:
-                await fault(self)
-            except Missed:
-                plan.append(fault)
-            self._hurry.set()
-            await self._feeding
+            with recovery.timed(self.run):
+                try:
+                    await fault(self)
+                except recovery.Missed:
+                    plan.append(fault)
+                self._hurry.set()
+                await self._feeding
+                await self._settle()
         await self._send_until(self._day.end_ms)
         await self._settle()
         self.run.evidence.append(await gather_evidence(self.probe, self.run.folder / "replay"))
@@ -72,10 +72,12 @@ class Rig:
             await until(lambda: probe.ledger_end > ledger_end, "a new statement", 0.01)
         await self.run.pause(0.1)
         self._feeding = self.run.in_background(self._feed(self._thirds_ms.popleft(), slowly=True))
+        recovery.strike()
         return not (await probe.has_booked_all() if booking else self._has_folded_all())
 
     async def feed_ahead(self):
-        """Instead of `midway`, for a pipeline that is held still."""
+        """Instead of `midway`, for a fault that is in place before the input comes."""
+        recovery.strike()
         await self._feed(self._thirds_ms[1])
         self._feeding = self.run.in_background(self._feed(self._thirds_ms[2], slowly=True))
 
@@ -94,7 +96,7 @@ class Rig:
         await until(self._has_folded_all, "the workers to catch up")
         await self.probe.until_booked()
         for role, check in [*((worker, "worker") for worker in self.workers), (self.ledger, "ledger")]:
-            await until(lambda role=role, check=check: role.is_ready(check), f"{role.name} to be ready", 0.3)
+            await until(partial(role.is_ready, check), f"{role.name} to be ready", 0.3)
 
     def _cut_slice(self, faults_left):
         # Some of the day is kept for the faults that are added to the plan on the way.

@@ -4,20 +4,25 @@ import asyncio
 import inspect
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+
+from tests.faults import recovery
 
 PATIENCE_SECONDS = 600  # it only keeps a failure from hanging
 
 
 class Run:
-    def __init__(self, name, folder, seed):
+    def __init__(self, name, folder, seed, limit_seconds):
         self.name = name
         self.folder = folder
         self.chance = random.Random(f"{seed}/{name}")
         self.stack = AsyncExitStack()
         self.injected = Counter()  # by kind of fault
         self.in_flight = Counter()  # of those, the ones that met unfinished work
+        self.recoveries = defaultdict(list)  # the seconds that each took, by kind too
+        self.limit_seconds = limit_seconds
+        self.stop_seconds = []  # from SIGTERM to the end, while a peer was silent
         self.compared = Counter()
         self.exits = Counter()  # of roles that stopped by themselves, by their last line
         self.remarks = []
@@ -30,6 +35,7 @@ class Run:
             print(time.strftime("%H:%M:%S"), text, file=log)
 
     def count(self, kind, *, in_flight):
+        recovery.counted(kind)
         self.injected[kind] += 1
         self.in_flight[kind] += in_flight
 

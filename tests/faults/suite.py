@@ -5,13 +5,16 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain
+from statistics import median
 
 from fallow.demo.recording import write_demo
+from tests.faults import recovery
 from tests.faults.day import Day
 from tests.faults.run import Run
 
 
-async def run_suite(plans, folder, seed):
+async def run_suite(plans, folder, seed, limit_seconds=recovery.LIMIT_SECONDS):
     """Each plan is a scenario, and how often to inject each fault in it. Returns their runs."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))  # most only wait for a server
     recording, reading = cache(lambda: write_demo(folder / "day")), asyncio.Lock()
@@ -25,7 +28,7 @@ async def run_suite(plans, folder, seed):
 
     async def carry_out(scenario, counts):
         copies[scenario] += 1
-        run = Run(name := f"{scenario.__name__}-{copies[scenario]}", folder / name, seed)
+        run = Run(name := f"{scenario.__name__}-{copies[scenario]}", folder / name, seed, limit_seconds)
         try:
             async with run.stack:
                 await scenario(run, days, counts)
@@ -34,7 +37,7 @@ async def run_suite(plans, folder, seed):
         for evidence in run.evidence:
             run.compared += evidence.sizes()
             run.failures += evidence.differences()
-        run.note(f"ended with {len(run.failures)} failures" + "".join(f"\n{each}" for each in run.failures))
+        run.note(f"ended with {len(run.failures)} failures\n{report([run])}")
         return run
 
     return await asyncio.gather(*(carry_out(scenario, counts) for scenario, counts in plans))
@@ -44,9 +47,16 @@ def report(runs):
     injected, in_flight = (
         sum((getattr(run, key) for run in runs), Counter()) for key in ("injected", "in_flight")
     )
-    lines = [f"{'Fault':<56}{'Injected':>9}{'With work in flight':>22}"]
-    lines += [f"{kind:<56}{count:>9}{in_flight[kind]:>22}" for kind, count in sorted(injected.items())]
-    lines.append(f"{'All':<56}{injected.total():>9}{in_flight.total():>22}")
+    seconds = {kind: [each for run in runs for each in run.recoveries[kind]] for kind in injected}
+    rows = [(kind, count, in_flight[kind], seconds[kind]) for kind, count in sorted(injected.items())]
+    rows.append(("All", injected.total(), in_flight.total(), [*chain(*seconds.values())]))
+    lines = [f"{'Fault':<56}{'Injected':>9}{'In flight':>11}{'Median s':>10}{'Longest s':>11}"]
+    lines += [
+        f"{kind:<56}{count:>9}{met:>11}{median(times or [0]):>10.0f}{max(times, default=0):>11.0f}"
+        for kind, count, met, times in rows
+    ]
+    if stops := [each for run in runs for each in run.stop_seconds]:
+        lines.append(f"While a peer was silent, SIGTERM ended a role in at most {max(stops):.0f} s.")
     for run in runs:
         verdict = (
             f"FAILED, see {run.folder}" if run.failures else "equal to the replay, and the ledger verifies"

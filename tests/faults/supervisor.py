@@ -20,6 +20,7 @@ class Supervised:
         self.lines = []  # of all its lives
         self.variables = {}  # for the environment of its next life
         self.on_start = lambda: None
+        self.kafka = []  # its proxy for each broker, if it has any
         self._run = run
         self._command = [FALLOW, "run", "-c", config, *arguments]
         self._born_at_line = 0
@@ -62,14 +63,15 @@ class Supervised:
         found = re.search(rf"{words} (http://[\d.:]+)", "".join(self.lines[self._born_at_line :]))
         return found and found[1]
 
-    async def is_ready(self, check):
-        if not (url := self.address("metrics are at")):
-            return False
-        try:
-            status, _ = await asyncio.to_thread(Monitor(url).get, f"/readyz/{check}")
-        except OSError:
-            return False
-        return status == 200
+    async def is_ready(self, check=None):
+        return await self.status(f"/readyz/{check}" if check else "/readyz") == 200
+
+    async def status(self, path, words="metrics are at"):
+        """None if it does not answer."""
+        with suppress(OSError):
+            if url := self.address(words):
+                return (await asyncio.to_thread(Monitor(url).get, path))[0]
+        return None
 
     async def _spawn(self):
         self._born_at_line = len(self.lines)
@@ -91,6 +93,8 @@ class Supervised:
                 async for line in self.process.stdout:
                     self.lines.append(line.decode(errors="replace"))
                     log.write(self.lines[-1])
+                    is_alive = "makes no progress" not in self.lines[-1]
+                    self._run.expect(is_alive, f"{self.name} has failed /healthz: {self.lines[-1]}")
                 print(f"--- exit status {await self.process.wait()}", file=log)
                 if not self._stopping:
                     last_words = "".join(self.lines[self._born_at_line :][-1:]).strip()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import math
 from contextlib import closing
 from functools import partial, update_wrapper
 
@@ -32,10 +33,8 @@ PLANS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return {
-        run.name: run
-        for run in asyncio.run(run_suite(PLANS.items(), tmp_path_factory.mktemp("faults"), seed=0))
-    }
+    suite = run_suite(PLANS.items(), tmp_path_factory.mktemp("faults"), seed=0, limit_seconds=math.inf)
+    return {run.name: run for run in asyncio.run(suite)}
 
 
 @pytest.fixture
