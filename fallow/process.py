@@ -7,6 +7,7 @@ import os
 import signal
 import sqlite3
 import sys
+import threading
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -22,10 +23,16 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _M_ARENA_MAX = -8  # from malloc.h
+STOP_SECONDS = 25  # a kubelet allows 30 by default
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
-    """The first SIGINT or SIGTERM cancels the work, so that it can tidy up. A second ends the process."""
+    """The first SIGINT or SIGTERM cancels the work, so that it can tidy up. A second ends the process.
+
+    So does the end of STOP_SECONDS. Nothing that Fallow stores needs a tidy end.
+    """
+    last_resort = threading.Timer(STOP_SECONDS, _give_up)
+    last_resort.daemon = True
 
     async def supervise() -> T | None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
@@ -33,6 +40,8 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
         def stop(_number: int, _frame: object) -> None:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_DFL)
+            last_resort.start()
+            signal.alarm(STOP_SECONDS + 3)  # in case even that thread cannot run
             loop.call_soon_threadsafe(task.cancel)
 
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -45,6 +54,13 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
     # As a policy, so that Faust's consumer thread gets such a loop too.
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     return asyncio.run(supervise())
+
+
+def _give_up() -> None:
+    try:
+        log.error("still not stopped %d s after the signal. The process ends now.", STOP_SECONDS)
+    finally:
+        os._exit(1)
 
 
 def share_one_heap() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
+from common import liveness
 from common.bus import Bus
 from common.errors import FallowError
 from connectors.bus.sqlite import SqliteBus
@@ -47,9 +48,10 @@ async def _run(
         log.warning(notice)
     brokers = settings.kafka.brokers
     if brokers:
+        from connectors.bus.kafka import once_reachable
         from connectors.bus.kafka_topics import ensure_topics
 
-        await ensure_topics(settings.kafka, topic_specs(settings))
+        await once_reachable(settings.kafka, lambda: ensure_topics(settings.kafka, topic_specs(settings)))
     with nullcontext() if brokers else sole_use_of_state(settings):
         async with (
             open_bus(settings, is_patient=True) as bus,
@@ -93,11 +95,14 @@ async def _run_watched_worker(settings: Settings, bus: Bus) -> None:
     gauges = WorkerGauges(settings, bus)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(gauges.run())
+        pause_seconds = 0
         if settings.kafka.brokers:
-            from fallow.topic_watch import watch_topics
+            from fallow import topic_watch
 
-            tasks.create_task(watch_topics(settings, bus, lambda: gauges.stages))
-        await run_worker(settings, bus, watch=gauges.show)
+            tasks.create_task(topic_watch.watch_topics(settings, bus, lambda: gauges.stages))
+            pause_seconds = 2 * topic_watch.EVERY_SECONDS
+        with liveness.watched("worker", pause_seconds=pause_seconds):
+            await run_worker(settings, bus, watch=gauges.show)
 
 
 async def run_worker(
@@ -129,7 +134,8 @@ async def _run_ledger(settings: Settings, bus: Bus) -> None:
 
     # The prices' dates are read in the config's zone, so it must be the ledger's even where it is not given.
     location, time_zone = ledger_location(settings), settings.ledger.calendar().name
-    with closing(await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))) as ledger:
+    ledger = await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))
+    with closing(ledger):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(BudgetWatch(settings, bus, ledger).run())
             tasks.create_task(run_ledger_sink(bus, settings.cluster, settings.topics(), ledger))

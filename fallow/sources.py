@@ -6,13 +6,14 @@ from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
-from common import readiness
+from common import liveness, readiness
 from common.bus import Bus, Message, Stored
 from common.errors import FallowError
 from common.times import HOUR_MS
 from connectors.bus.clock_check import keeping_time
 from connectors.bus.writer import CheckClock, Writer
 from connectors.dcgm.exporters import Scraper
+from connectors.dcgm.limits import LONGEST_QUERY_SECONDS
 from connectors.dcgm.prometheus import PrometheusReader
 from connectors.karpenter.follow import follow_karpenter
 from connectors.kubernetes.api.client import Kubernetes, connect
@@ -26,6 +27,7 @@ from fallow.roles import SOURCE_ROLES, Role
 from schemas.settings.config import Settings
 
 _FLUSH_SECONDS = 10
+_DCGM_WAIT_SECONDS = 2 * LONGEST_QUERY_SECONDS  # for a query that fails, and the pause after it
 
 
 async def run_sources(
@@ -98,11 +100,14 @@ async def _run_dcgm(
     settings: Settings, watcher: Watcher, directory: Directory, writer: Writer, recorder: Recorder | None
 ) -> None:
     await watcher.until_listed()
-    if prometheus := settings.dcgm.prometheus:
-        tap = recorder.answer if recorder else None
-        await PrometheusReader(settings.dcgm, prometheus, directory.locate, writer, tap).run()
-    else:
-        await Scraper(settings.dcgm, directory, writer, recorder.scrape if recorder else None).run()
+    prometheus = settings.dcgm.prometheus
+    rest_seconds = settings.dcgm.interval.seconds + (prometheus.delay.seconds if prometheus else 0)
+    with liveness.watched("dcgm", pause_seconds=rest_seconds + _DCGM_WAIT_SECONDS):
+        if prometheus:
+            tap = recorder.answer if recorder else None
+            await PrometheusReader(settings.dcgm, prometheus, directory.locate, writer, tap).run()
+        else:
+            await Scraper(settings.dcgm, directory, writer, recorder.scrape if recorder else None).run()
 
 
 class _NoBus:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from yarl import URL
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.times import SECOND_MS, ceil_to
 from connectors.bus.writer import Writer
 from connectors.clock import next_tick_ms, now_ms, sleep_until
@@ -85,6 +85,7 @@ class Scraper:
         readiness.confirm("dcgm")
         with closing(downloader_for(self._settings)) as downloader:
             while True:
+                liveness.beat()
                 await sleep_until(round_ms)
                 # After a long pause, what is read now must not be dated back to before it.
                 late = now_ms() >= round_ms + ROUND_SHARE * interval_ms

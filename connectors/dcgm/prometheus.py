@@ -11,7 +11,7 @@ from typing import get_args
 
 import aiohttp
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, floor_to, format_time
 from connectors.bus.writer import Writer
@@ -67,6 +67,7 @@ class PrometheusReader:
         readiness.fail("dcgm", f"no answer yet from {self._source}")
         async with self._api.session() as session:
             while True:
+                liveness.beat()
                 start_ms = self._skip_too_old(start_ms)
                 await sleep_until(
                     floor_to(start_ms, self._interval_ms) + self._interval_ms + self._settings.delay.ms
@@ -139,6 +140,7 @@ class PrometheusReader:
             for part in (await self._api.ask_as(UnreadAnswer, session, query, end_ms)).parts():
                 parse_answer(part, self._api.fields, samples)
                 await asyncio.sleep(0)  # a page may take seconds, and other roles share the event loop
+            liveness.beat()
         empty_ms = 0 if samples.rows else self._empty_ms + end_ms - start_ms
         if self._empty_ms < _QUIET_MS <= empty_ms:
             log.warning("%s has no GPU samples from %s on", self._source, format_time(end_ms - empty_ms))

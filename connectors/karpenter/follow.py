@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from pathlib import Path
 
-from common import readiness
+from common import liveness, readiness
 from common.times import SECOND_MS
 from connectors.bus.writer import Writer
 from connectors.clock import now_ms
@@ -31,14 +31,16 @@ async def follow_karpenter(
 ) -> None:
     """Runs until cancelled, or until stdin ends. `tap` gets the line of each record, with no line ending."""
     started_ms = now_ms()
-    due_ms = await writer.resume(started_ms)
+    with liveness.watched("karpenter"):  # only its writing is, since a log may be missing for any time
+        due_ms = await writer.resume(started_ms)
     writer.declare_gap(started_ms)  # what was logged meanwhile is read if it is still there, but may not be
     is_topic_empty = due_ms == started_ms
     inbox = LineBuffer(0 if is_topic_empty else due_ms, writer.reject, tap)
 
     async def write_until(watermark_ms: int) -> None:
         lines = [add_instances(line, pricing) for line in inbox.take_until(watermark_ms)]
-        await writer.write(lines, watermark_ms)
+        with liveness.watched("karpenter"):
+            await writer.write(lines, watermark_ms)
 
     readiness.fail("karpenter", _UNREADABLE)
     async with aclosing(_source(settings, api, inbox)) as progress:

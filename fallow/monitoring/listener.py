@@ -14,7 +14,7 @@ from threading import Thread
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.errors import FallowError
 from common.times import SECOND_MS
 from common.words import printable
@@ -52,7 +52,7 @@ class Heartbeat:
 
 def health_checks(heartbeat: Heartbeat) -> dict[str, str | None]:
     """Only what a restart may cure. It does nothing for a dependency that is down."""
-    return {"loop": heartbeat.trouble()}
+    return {"loop": heartbeat.trouble() or liveness.trouble()}
 
 
 def readiness_checks(heartbeat: Heartbeat) -> dict[str, str | None]:

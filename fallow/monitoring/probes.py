@@ -1,17 +1,22 @@
 """Asks after what the roles depend on, but may have no cause to use for a long time."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.bus import Bus
+from fallow.storage import topic_specs
 from schemas.settings.config import Settings
+
+log = logging.getLogger(__name__)
 
 EVERY_SECONDS = 10  # as often as a kubelet asks by default
 RETRY_SECONDS = 2
 PATIENCE_SECONDS = 5
+_LOOKS_PER_LIMIT = 10
 
 
 @asynccontextmanager
@@ -25,13 +30,35 @@ async def probing_topics(settings: Settings, bus: Bus) -> AsyncIterator[None]:
         for (sink, topic), offset in metrics.READ_OFFSETS.items():
             if topic in ends:
                 metrics.SINK_LAG.set(max(0, ends[topic] - offset), sink, topics.short_name(topic))
+                if sink == "ledger" and offset >= ends[topic]:  # it only turns when something comes
+                    liveness.beat(sink)
+        liveness.beat("topics")
 
-    probe = asyncio.create_task(keep_probing("topics", settings.kafka.brokers or "the topics' file", ask))
+    probes = [
+        asyncio.create_task(keep_probing("topics", settings.kafka.brokers or "the topics' file", ask)),
+        asyncio.create_task(judge_progress(settings)),
+    ]
     try:
-        yield
+        with liveness.watched("topics", pause_seconds=EVERY_SECONDS + PATIENCE_SECONDS):
+            yield
     finally:
-        probe.cancel()
-        await asyncio.wait([probe])
+        for probe in probes:
+            probe.cancel()
+        await asyncio.wait(probes)
+
+
+async def judge_progress(settings: Settings) -> None:
+    """A loop that is overdue may be waiting for Kafka. Only a new client can tell if it is stuck."""
+    limit_seconds = settings.monitoring.max_stall.seconds
+    while True:
+        await asyncio.sleep(limit_seconds / _LOOKS_PER_LIMIT)
+        if settings.kafka.brokers and liveness.overdue(limit_seconds / _LOOKS_PER_LIMIT):
+            from connectors.bus.kafka_health import is_serving
+
+            if not await is_serving(settings.kafka, [spec.name for spec in topic_specs(settings)]):
+                liveness.excuse()
+        for name in liveness.condemn(limit_seconds):
+            log.error("%s makes no progress, although its peers answer. /healthz fails.", name)
 
 
 async def probe_api_server(settings: Settings) -> None:
@@ -40,7 +67,7 @@ async def probe_api_server(settings: Settings) -> None:
 
     readiness.fail("api-server", "starting")
     async with connect(settings.kubernetes) as api:
-        await keep_probing("api-server", api.host, lambda: api.get("/version"))  # it needs no role
+        await keep_probing("api-server", api.host, api.time_ms)  # it needs no role
 
 
 async def keep_probing(check: str, place: str, ask: Callable[[], Coroutine[Any, Any, object]]) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sql
 
-from common import metrics, readiness
+from common import liveness, metrics, readiness
 from common.bus import Bus, Position, Stored
 from common.errors import FallowError
 from common.times import SECOND_MS
@@ -46,7 +46,8 @@ async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_publishing())
-        await patiently(lambda: book_topic(bus, topics, ledger, follow=True))
+        with liveness.watched("ledger", pause_seconds=_SILENCE_SECONDS):
+            await patiently(lambda: book_topic(bus, topics, ledger, follow=True))
 
 
 async def patiently(work: Callable[[], Awaitable[T]]) -> T:
@@ -57,6 +58,7 @@ async def patiently(work: Callable[[], Awaitable[T]]) -> T:
         except LedgerUnavailable as error:
             log.warning("%s. Trying again.", error)
             metrics.DATABASE_ERRORS.add()
+            liveness.beat()
             readiness.fail("ledger", str(error), for_seconds=2 * RETRY_SECONDS)  # a full disk still reads
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -84,6 +86,7 @@ async def book_topic(
         refused += len(letters)
         metrics.DEAD_LETTERS.add("ledger", count=len(letters))
         metrics.READ_OFFSETS["ledger", topic] = messages[-1].offset + 1
+        liveness.beat()
     return refused
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from common import readiness
+from common import liveness, readiness
 from common.bus import Bus
 from common.errors import FallowError
 from connectors.bus.clock_check import keeping_time
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
 _RESTART_SECONDS = 30
+_LONGEST_ANSWER_SECONDS = 300  # to all the queries of one check
 
 
 async def run_reaper(settings: Settings, bus: Bus) -> None:
@@ -29,13 +30,16 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
     async with connect(settings.kubernetes) as api, keeping_time(api) as clock:
         while True:
             try:
-                reaper = Reaper(settings, bus, api)  # a new one finds out what the last left half done
-                await reaper.start()
-                while True:
-                    await clock.check()  # by one that is behind, old samples would pass for fresh
-                    await reaper.turn()
-                    readiness.confirm("reaper")
-                    await asyncio.sleep(_POLL_SECONDS)
+                await clock.check()  # which waits for the API server
+                with liveness.watched("reaper", pause_seconds=_LONGEST_ANSWER_SECONDS):
+                    reaper = Reaper(settings, bus, api)  # a new one finds out what the last left half done
+                    await reaper.start()
+                    while True:
+                        await clock.check()  # by one that is behind, old samples would pass for fresh
+                        await reaper.turn()
+                        readiness.confirm("reaper")
+                        liveness.beat()
+                        await asyncio.sleep(_POLL_SECONDS)
             except FallowError:
                 raise
             except Exception:  # the ledger may share this process

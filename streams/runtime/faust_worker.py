@@ -25,7 +25,7 @@ from typing import Any
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
-from common import readiness
+from common import liveness, readiness
 from common.bus import Bus
 from schemas.topics import Topics
 from streams.runtime import checkpoints
@@ -221,6 +221,8 @@ class _Consumer(driver.Consumer):
         }
         # To aiokafka, no partitions means all of them.
         records = await super()._getmany(wanted, 0) if wanted else {}
+        if records and not stages:
+            liveness.beat("worker")  # it is reading its checkpoints
         if not records:
             await self.worker.may_read.wait_at_most(_LONG_FETCH_MS / 1000)
         return records

@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 
-from common import readiness
+from common import liveness, readiness
 from common.bus import LocalBus
 from schemas.topics import Topics
 from streams.runtime import checkpoints
@@ -38,6 +38,7 @@ async def run_local(
     readiness.confirm("worker")
     while until_ms is None or last.folded_until_ms < until_ms:
         moved = [await _turn(bus, stage, table) for stage, table in tables.items()]
+        liveness.beat()
         if progress:
             progress(last.folded_until_ms)
         if watch:
