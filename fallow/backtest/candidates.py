@@ -77,7 +77,7 @@ def with_suggested(settings: Settings) -> Settings:
 def _candidate(name: str, data: bytes, origin: Path | str, config: Path | None) -> Candidate:
     """The file's keys go in as overrides of the config, and so are read and checked just as its own are."""
     sections = _sections(data, origin)
-    overrides = {ENV_PREFIX + key.upper(): yaml.serialize(sections[key]) for key in _TAKEN if key in sections}
+    overrides = {ENV_PREFIX + key.upper(): _as_variable(sections[key]) for key in _TAKEN if key in sections}
     try:
         settings = load_settings(config, {**os.environ, **overrides})
     except FallowError as error:  # the config alone has been loaded, so the fault is in this file
@@ -87,6 +87,10 @@ def _candidate(name: str, data: bytes, origin: Path | str, config: Path | None) 
         raise FallowError(f"{origin} has no rules. Expected a list, {_EXAMPLE}.")
     unused = ", ".join(key for key in sections if key not in _TAKEN)
     return Candidate(name, settings, [f"Not taken from {origin}: {unused}."] if unused else [])
+
+
+def _as_variable(node: yaml.Node) -> str:
+    return str(node.value if isinstance(node, yaml.ScalarNode) else yaml.serialize(node))
 
 
 def _sections(data: bytes, origin: Path | str) -> dict[str, yaml.Node]:
