@@ -134,7 +134,7 @@ async def _run_ledger(settings: Settings, bus: Bus) -> None:
 
     # The prices' dates are read in the config's zone, so it must be the ledger's even where it is not given.
     location, time_zone = ledger_location(settings), settings.ledger.calendar().name
-    ledger = await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone))
+    ledger = await patiently(lambda: asyncio.to_thread(Ledger, location, time_zone, writes_briefly=True))
     with closing(ledger):
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(BudgetWatch(settings, bus, ledger).run())
