@@ -92,7 +92,7 @@ class Changes:
             for pattern in patterns
         ]
         stored = {
-            frozenset(_own_labels(series.metric).items()): series.decoded()
+            frozenset(_own_labels(series.labels()).items()): series.decoded()
             for found in await self._client.each(queries, end_ms)
             for series in found
         }

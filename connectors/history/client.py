@@ -38,21 +38,26 @@ _ADVICE = {
     **dict.fromkeys((301, 302, 303, 307, 308, 404, 405), _PATH),
     _TOO_LARGE: "If one minute is too much for it, narrow the series with dcgm.prometheus.match.",
 }
+_decode_labels = msgspec.json.Decoder(dict[str, str]).decode
+_decode_points = msgspec.json.Decoder(list[tuple[float, str]]).decode
 
 
-class Points(msgspec.Struct):
-    """A series as it was answered. Its points are left as JSON, since there may be millions."""
+class Points(msgspec.Struct, gc=False):
+    """A series as it was answered. It is left as JSON, since there may be millions of points."""
 
-    metric: dict[str, str]
+    metric: msgspec.Raw
     values: msgspec.Raw = msgspec.Raw(b"[]")
     value: tuple[float, str] = (0, "NaN")  # instead, of an instant
+
+    def labels(self) -> dict[str, str]:
+        return _decode_labels(self.metric)
 
     def number(self) -> float:
         return float(self.value[1])
 
     def decoded(self) -> list[tuple[float, str]]:
         """Seconds since 1970, and the value."""
-        return msgspec.json.decode(self.values, type=list[tuple[float, str]])
+        return _decode_points(self.values)
 
 
 class DecodedSeries(NamedTuple):
@@ -91,7 +96,9 @@ class Client:
     async def by_minute(self, query: str, start_ms: int, end_ms: int) -> list[DecodedSeries]:
         """As evaluated at each whole minute after `start_ms` and up to `end_ms`."""
         decoded = (
-            DecodedSeries(series.metric, [point for point in series.decoded() if point[0] * 1000 > start_ms])
+            DecodedSeries(
+                series.labels(), [point for point in series.decoded() if point[0] * 1000 > start_ms]
+            )
             for series in await self._ask(each_minute(query, end_ms - start_ms), end_ms)
         )
         return [series for series in decoded if series.values]

@@ -53,8 +53,8 @@ _WITHOUT_SIGNALS = (
 
 
 def samples_lack(samples: SampleReader, period: Period) -> list[str]:
-    notes, vendors = [], {series.vendor for series, _ in samples.sampled}
-    if not any(series.holder for series, _ in samples.sampled):
+    notes, vendors = [], samples.vendors
+    if not samples.names_pods:
         notes.append(
             "No GPU series names a pod, so the time that pods held is unmeasured. Keep the exporter's pod "
             "and namespace labels"

@@ -23,6 +23,7 @@ from connectors.history.samples import SampleReader
 from connectors.history.sharing import add_registers
 from connectors.history.state import Identity, KubeState, ObjectLife
 from connectors.prices import price_book
+from connectors.recording.columns import sampled_series
 from connectors.recording.period import Period
 from schemas.records.samples import FROZEN_AFTER_MS
 from schemas.settings.config import PrometheusSettings, Settings
@@ -83,7 +84,7 @@ async def write_history(
             work.append(present.read(settings, nodes, state.namespaces))
         await together(work)
         first_ms = _first_sample_ms(samples, client, period)
-        machines.find_cards(samples.sampled)
+        machines.find_cards(sampled_series(columns))
         shared = await add_registers(state, machines, keys, client)
         unread = unread_notes(await client.unread(changes.period))
     implied.add_facts()

@@ -10,12 +10,12 @@ Signals come in three kinds:
 """
 
 import asyncio
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import compress, pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from common.times import HOUR_MS, MINUTE_MS, SECOND_MS, ceil_to
 from connectors.dcgm.fields import FAULTS, MIG_SM_HIGHEST
 from connectors.dcgm.prometheus import PAGE_MS
 from connectors.dcgm.series import Series, identify
+from connectors.dcgm.vendors.vendor import Field
 from connectors.history.client import Client, Points, each_minute
 from connectors.recording.columns import Piece, append
 from connectors.recording.period import Period
@@ -39,26 +40,37 @@ _VIDEO: tuple[Signal, ...] = ("encoder", "decoder")
 _PEAKS: tuple[Signal, ...] = ("tensor", "dram", "memory_mib", "power_watts")
 _LONGEST_PAGE_MS = 4 * HOUR_MS
 _SERIES_TO_TIME = 20
+_BYTES_A_SERIES = 1000  # what its labels weigh here, in bytes of points
+_NAME = re.compile(rb'"__name__": ?"([^"]*)",?')
 _ONE_TO_A_LINE = bytes.maketrans(b",", b"\n"), b'[]" \t\r\n'
+
+
+class _Found(NamedTuple):
+    series: int  # its index in the page
+    field: Field
+    points: Points
 
 
 @dataclass
 class _Page:
     period: Period
     interval_ms: int  # between scrapes
-    stored: list[Points]
-    peaks: list[Points]
-    faults: list[Points]
+    series: dict[Series, int] = field(default_factory=dict)  # with their indexes
+    by_labels: dict[bytes, tuple[Series, int] | None] = field(default_factory=dict)
+    stored: list[list[_Found]] = field(default_factory=list)  # by query
+    peaks: list[list[_Found]] = field(default_factory=list)
+    faults: list[Piece] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return sum(len(series.values) for series in (*self.stored, *self.peaks, *self.faults))
+        points = (len(each.points.values) for found in (*self.stored, *self.peaks) for each in found)
+        return sum(points) + _BYTES_A_SERIES * (len(self.series) + len(self.faults))
 
 
 class _Table(NamedTuple):
-    """One row for each point."""
+    """One row for each point, of one signal."""
 
-    series: Ints  # indexes
-    signals: Ints
+    signal: int  # its index
+    series: Ints  # likewise
     offsets_ms: Ints  # from the page's start
     values: Floats
 
@@ -70,7 +82,8 @@ class SampleReader:
         self.first_ms: int | None = None
         self.last_ms = 0
         self.signals: set[Signal] = set()
-        self.sampled: set[tuple[Series, int]] = set()  # each series, with some of its samples' times
+        self.vendors: set[str] = set()
+        self.names_pods = False
         self.dropped_values = 0
         self.nameless: set[str] = set()  # metrics with series that name no device
         self._client = client
@@ -103,15 +116,18 @@ class SampleReader:
         )
         groups = [api.names_of([signal]) for signal in _STORED]
         groups += [[name] for name, found in zip(videos, used, strict=True) if found]
-        stored = await self._stored(groups, length_ms, end_ms)
-        if not stored:
-            return _Page(Period(start_ms, end_ms), self._interval_ms, [], [], [])
+        page = _Page(Period(start_ms, end_ms), self._interval_ms)
+        page.stored = [self._found(page, each) for each in await self._stored(groups, length_ms, end_ms)]
+        if not page.series:
+            return page
 
         by_peak = _PEAKS
-        if self._lacks_counter(stored):
+        if _lacks_counter(page):
             by_peak = tuple(signal for signal in _PEAKS if signal != "power_watts")
-            stored += await self._stored([api.names_of(["power_watts"])], length_ms, end_ms)
-        self._interval_ms = interval_ms = min(_interval_ms(stored) or self._interval_ms, self._gap_ms)
+            power = await self._stored([api.names_of(["power_watts"])], length_ms, end_ms)
+            page.stored += [self._found(page, each) for each in power]
+        interval_ms = min(_interval_ms(page) or self._interval_ms, self._gap_ms)
+        self._interval_ms = page.interval_ms = interval_ms
         # The window of a minute reaches back for the sample that still stands at its start, and stops
         # short of the one that opens the next minute.
         window = f"[{MINUTE_MS + interval_ms - 2}ms] offset 1ms"
@@ -120,109 +136,132 @@ class SampleReader:
             each_minute(f"max_over_time({api.selector(name)}{window})", length_ms + beyond_ms)
             for name in names
         ]
-        peaks = []
-        for name, found in zip(names, await client.each(queries, end_ms + beyond_ms), strict=True):
-            peaks += [Points(series.metric | {"__name__": name}, series.values) for series in found]
-        return _Page(
-            Period(start_ms, end_ms), interval_ms, stored, peaks, await self._faults(length_ms, end_ms)
-        )
+        answers = await client.each(queries, end_ms + beyond_ms)
+        page.peaks = [self._found(page, each, name) for name, each in zip(names, answers, strict=True)]
+        for answer in await self._faults(length_ms, end_ms):
+            page.faults += (piece for points in answer for piece in self._fault_pieces(points, page.period))
+        return page
 
-    async def _faults(self, length_ms: int, end_ms: int) -> list[Points]:
+    async def _faults(self, length_ms: int, end_ms: int) -> list[list[Points]]:
         """Faults are rare, so a metric is read only if some card's highest or lowest value is one."""
         api, faulty = self._client.api, []
         for name in api.listed(FAULTS):
             stored = f"{api.selector(name)}[{length_ms + SECOND_MS}ms]"
             queries = [f'count_values("value", {each}_over_time({stored}))' for each in ("max", "min")]
             found = await self._client.each(queries, end_ms)
-            if any(FAULTS[name].holds(float(series.metric["value"])) for each in found for series in each):
+            if any(FAULTS[name].holds(float(series.labels()["value"])) for each in found for series in each):
                 faulty.append([name])
         return await self._stored(faulty, length_ms, end_ms)
 
-    async def _stored(self, groups: list[list[str]], length_ms: int, end_ms: int) -> list[Points]:
+    async def _stored(self, groups: list[list[str]], length_ms: int, end_ms: int) -> list[list[Points]]:
         selectors = (each for names in groups for each in self._client.api.selectors(names))
         ranges = [f"{each}[{length_ms + SECOND_MS}ms]" for each in selectors]
-        return [series for found in await self._client.each(ranges, end_ms) for series in found]
+        return await self._client.each(ranges, end_ms)
 
-    def _lacks_counter(self, stored: list[Points]) -> bool:
-        counted: dict[str, bool] = {}  # by card
-        for points in stored:
-            signal = self._fields[points.metric["__name__"]].signal
-            if series := self._identify(points.metric):
-                counted[series.uuid] = counted.get(series.uuid, False) or signal == "energy_mj"
-        return not all(counted.values())
+    def _found(self, page: _Page, answer: list[Points], name: str = "") -> list[_Found]:
+        """`name` is the metric's, if the answer does not say. A card's fields share their other labels."""
+        found = []
+        for points in answer:
+            labels, own_name = bytes(points.metric), name
+            if named := _NAME.search(labels):
+                labels, own_name = labels[: named.start()] + labels[named.end() :], named[1].decode()
+            if labels not in page.by_labels:
+                series = self._identify(points.labels(), own_name)
+                if own_name in self.nameless and not series:
+                    continue  # so that each of its metrics is noted
+                page.by_labels[labels] = series and (series, page.series.setdefault(series, len(page.series)))
+            if (known := page.by_labels[labels]) and known[0].is_measured_by(own := self._fields[own_name]):
+                found.append(_Found(known[1], own, points))
+        return found
 
-    def _identify(self, metric: dict[str, str]) -> Series | None:
+    def _identify(self, labels: dict[str, str], name: str) -> Series | None:
         try:
-            return _identified(tuple(label for label in metric.items() if label[0] != "__name__"))
+            return identify(labels)
         except ValueError:
-            self.nameless.add(metric["__name__"])
+            self.nameless.add(name)
             return None
 
     def _save(self, path: Path, page: _Page) -> None:
-        (start_ms, end_ms), indexes = page.period, dict[Series, int]()
-        stored, peaks = (self._table(found, start_ms, indexes) for found in (page.stored, page.peaks))
-        length_ms = end_ms - start_ms
-        within = (stored.offsets_ms >= 0) & (stored.offsets_ms < length_ms)
-        if not within.any():
+        start_ms, end_ms = page.period
+        length_ms, stored = end_ms - start_ms, []
+        for table in self._tables(page, page.stored):
+            within = (table.offsets_ms >= 0) & (table.offsets_ms < length_ms)
+            stored.append(
+                (table.signal, (table.series * length_ms + table.offsets_ms)[within], table.values[within])
+            )
+        keys = _union([keys for _, keys, _ in stored])
+        if not len(keys):
             return
-        keys, rows = np.unique((stored.series * length_ms + stored.offsets_ms)[within], return_inverse=True)
-        owners, offsets_ms = np.divmod(keys, length_ms)
         values = np.full((len(SIGNALS), len(keys)), np.nan)
-        np.fmax.at(values.ravel(), stored.signals[within] * len(keys) + rows, stored.values[within])
-        _spread(peaks, page, len(indexes), owners, offsets_ms, values)
+        for signal, own_keys, own in stored:
+            rows = np.arange(len(keys)) if np.array_equal(keys, own_keys) else keys.searchsorted(own_keys)
+            np.fmax.at(values[signal], rows, own)
+        owners, offsets_ms = np.divmod(keys, length_ms)
+        _spread(self._tables(page, page.peaks), page, owners, offsets_ms, values)
 
-        times_ms, cuts = offsets_ms + start_ms, owners.searchsorted(np.arange(len(indexes) + 1))
+        times_ms, cuts = offsets_ms + start_ms, owners.searchsorted(np.arange(len(page.series) + 1))
         pieces = [
             Piece(series, times_ms[low:high], values[:, low:high])
-            for series, (low, high) in zip(indexes, pairwise(cuts.tolist()), strict=True)
+            for series, (low, high) in zip(page.series, pairwise(cuts.tolist()), strict=True)
             if low < high
         ]
-        append(path, [*pieces, *self._fault_pieces(page)])
-        self.sampled |= {(piece.series, int(piece.times_ms[end])) for piece in pieces for end in (0, -1)}
+        append(path, [*pieces, *page.faults])
+        self.vendors |= {piece.series.vendor for piece in pieces}
+        self.names_pods = self.names_pods or any(piece.series.holder for piece in pieces)
         self.first_ms, self.last_ms = self.first_ms or int(times_ms.min()), int(times_ms.max())
         self.signals |= {signal for signal, row in zip(SIGNALS, values, strict=True) if (row >= 0).any()}
 
-    def _fault_pieces(self, page: _Page) -> Iterator[Piece]:
+    def _fault_pieces(self, points: Points, period: Period) -> Iterator[Piece]:
         """Readings with no values, which are merged with the others of their instants."""
-        for points in page.faults:
-            fault, series = FAULTS[points.metric["__name__"]], self._identify(points.metric)
-            by_value: dict[str, list[int]] = defaultdict(list)
-            for seconds, text in points.decoded():
-                if page.period.start_ms <= (time_ms := round(seconds * 1000)) < page.period.end_ms:
-                    by_value[text].append(time_ms)
-            for text, times_ms in by_value.items():
-                if series and fault.holds(float(text)):
-                    faulty = series.with_fault(fault, float(text), points.metric)
-                    yield Piece(faulty, np.array(times_ms), np.full((len(SIGNALS), len(times_ms)), np.nan))
+        labels = points.labels()
+        fault, series = FAULTS[labels["__name__"]], self._identify(labels, labels["__name__"])
+        by_value: dict[str, list[int]] = defaultdict(list)
+        for seconds, text in points.decoded():
+            if period.start_ms <= (time_ms := round(seconds * 1000)) < period.end_ms:
+                by_value[text].append(time_ms)
+        for text, times_ms in by_value.items():
+            if series and fault.holds(float(text)):
+                faulty = series.with_fault(fault, float(text), labels)
+                yield Piece(faulty, np.array(times_ms), np.full((len(SIGNALS), len(times_ms)), np.nan))
 
-    def _table(self, found: list[Points], start_ms: int, indexes: dict[Series, int]) -> _Table:
-        """Without the values that are out of range. Adds to `indexes` the series that are new."""
-        texts, facts = [], []
-        for points in found:
-            series, field = self._identify(points.metric), self._fields[points.metric["__name__"]]
-            text = bytes(points.values)
-            if series and series.is_measured_by(field) and (count := text.count(b"[") - 1) > 0:
-                signal, full_scale, highest = field
-                highest = MIG_SM_HIGHEST if signal == "sm" and series.instance else highest
-                index = indexes.setdefault(series, len(indexes))
-                facts.append((count, index, SIGNALS.index(signal), full_scale, highest))
-                texts.append(text)
-        counts, owners, signals, scales, highests = np.array(facts).reshape(-1, 5).T
-        counts, owners, signals = (each.astype(np.int64) for each in (counts, owners, signals))
-        seconds, raw = _numbers(texts).reshape(-1, 2).T
-        values = raw / scales.repeat(counts)
-        valid = (values >= 0) & (values <= highests.repeat(counts))
-        # VictoriaMetrics gives a NaN where a series has ended.
-        self.dropped_values += int((~valid & ~np.isnan(values)).sum())
-        offsets_ms = np.rint(seconds * 1000).astype(np.int64) - start_ms
-        return _Table(
-            *(each[valid] for each in (owners.repeat(counts), signals.repeat(counts), offsets_ms, values))
-        )
+    def _tables(self, page: _Page, answers: list[list[_Found]]) -> Iterator[_Table]:
+        """Without the values that are out of range. It takes each answer out, so that its memory is freed."""
+        is_instance = np.array([bool(series.instance) for series in page.series])
+        while answers:
+            by_field: dict[Field, list[_Found]] = defaultdict(list)
+            for each in answers.pop():
+                by_field[each.field].append(each)
+            for (signal, full_scale, highest), found in by_field.items():
+                texts = [bytes(each.points.values) for each in found]
+                counts = [text.count(b"[") - 1 for text in texts]
+                series = np.repeat([each.series for each in found], counts)
+                seconds, raw = _numbers(list(compress(texts, counts))).reshape(-1, 2).T
+                values = raw / full_scale
+                most = np.where(is_instance[series], MIG_SM_HIGHEST, highest) if signal == "sm" else highest
+                offsets_ms = np.rint(seconds * 1000).astype(np.int64) - page.period.start_ms
+                if not (valid := (values >= 0) & (values <= most)).all():
+                    # VictoriaMetrics gives a NaN where a series has ended.
+                    self.dropped_values += int((~valid & ~np.isnan(values)).sum())
+                    series, offsets_ms, values = series[valid], offsets_ms[valid], values[valid]
+                yield _Table(SIGNALS.index(signal), series, offsets_ms, values)
 
 
-@lru_cache(maxsize=50_000)
-def _identified(labels: tuple[tuple[str, str], ...]) -> Series | None:
-    return identify(dict(labels))
+def _lacks_counter(page: _Page) -> bool:
+    series = list(page.series)
+    counted = {
+        series[each.series].uuid
+        for found in page.stored
+        for each in found
+        if each.field.signal == "energy_mj"
+    }
+    return any(each.uuid not in counted for each in series)
+
+
+def _union(several: list[Ints]) -> Ints:
+    """Sorted. Mostly they are all alike and in order, which is many times cheaper to find than to sort."""
+    unlike = several[:1] + [each for each in several[1:] if not np.array_equal(each, several[0])]
+    keys = np.sort(np.concatenate([np.empty(0, np.int64), *unlike]), kind="stable")
+    return keys[np.diff(keys, prepend=-1) > 0]
 
 
 def _numbers(texts: list[bytes]) -> Floats:
@@ -232,13 +271,14 @@ def _numbers(texts: list[bytes]) -> Floats:
     return frame.to_series().to_numpy()
 
 
-def _interval_ms(stored: list[Points]) -> int | None:
+def _interval_ms(page: _Page) -> int | None:
+    stored = [each.points for found in page.stored for each in found]
     some = stored[:: len(stored) // _SERIES_TO_TIME + 1]
     steps = [later[0] - earlier[0] for series in some for earlier, later in pairwise(series.decoded())]
     return round(median_low(steps) * 1000) if steps else None
 
 
-def _spread(peaks: _Table, page: _Page, series: int, owners: Ints, offsets_ms: Ints, values: Floats) -> None:
+def _spread(peaks: Iterable[_Table], page: _Page, owners: Ints, offsets_ms: Ints, values: Floats) -> None:
     """Gives each reading the lowest peak of the minutes in which it stands.
 
     That is no less than what was read, and no more than any of those minutes saw. So each minute has the
@@ -247,9 +287,18 @@ def _spread(peaks: _Table, page: _Page, series: int, owners: Ints, offsets_ms: I
     first, last = offsets_ms // MINUTE_MS, (offsets_ms + page.interval_ms - 2) // MINUTE_MS
     beyond = ceil_to(page.interval_ms, MINUTE_MS) // MINUTE_MS
     minutes = (page.period.end_ms - page.period.start_ms) // MINUTE_MS + beyond
-    for signal in map(SIGNALS.index, _PEAKS):
-        own, grid = (peaks.signals == signal) & (peaks.offsets_ms > 0), np.full(series * minutes, np.nan)
-        cells = peaks.series[own] * minutes + peaks.offsets_ms[own] // MINUTE_MS - 1  # dated at its end
-        np.fmax.at(grid, cells, peaks.values[own])
-        for later in range(beyond + 1):
-            values[signal] = np.fmin(values[signal], grid[owners * minutes + np.minimum(first + later, last)])
+    # Each series has a cell for each minute from its first reading's to its last's, and they lie in a row.
+    lowest, highest = np.full(len(page.series), minutes), np.full(len(page.series), -1)
+    np.minimum.at(lowest, owners, first)
+    np.maximum.at(highest, owners, last)
+    ends = np.maximum(highest + 1 - lowest, 0).cumsum()
+    origins = ends - highest - 1
+    grids: dict[int, Floats] = defaultdict(lambda: np.full(ends[-1], np.nan))
+    for signal, series, dates_ms, read in peaks:
+        minute = dates_ms // MINUTE_MS - 1  # it is dated at its end
+        own = (lowest[series] <= minute) & (minute <= highest[series])
+        np.fmax.at(grids[signal], (origins[series] + minute)[own], read[own])
+    for later in range(beyond + 1):
+        cells = origins[owners] + np.minimum(first + later, last)
+        for signal, grid in grids.items():
+            np.fmin(values[signal], grid[cells], out=values[signal])

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from sys import intern
 from typing import NamedTuple
 
 from common.times import LATEST_MS, MINUTE_MS, merged
@@ -39,11 +41,11 @@ class Fact(NamedTuple):
 
     time_ms: int
     slot: tuple[str, ...]  # the metric's name, and the values of its `by`
-    labels: dict[str, str]
+    labels: dict[str, str]  # but for those that name its object. Like facts share them.
     value: float
 
 
-@dataclass
+@dataclass(slots=True)
 class ObjectLife:
     facts: list[Fact] = field(default_factory=list)
     # From when an `info` series began until it was last stored, or LATEST_MS. Oldest first, with no overlaps.
@@ -68,6 +70,7 @@ class KubeState:
         self.gpu_pods: set[Identity] = set()  # that asked for GPUs, or for a fraction of one
         self._changes = changes
         self._keys = keys
+        self._alike: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, str]]] = {}
 
     def each(self, kind: Kind) -> Iterator[tuple[Identity, ObjectLife]]:
         return ((identity, life) for identity, life in self.lives.items() if identity.kind == kind.name)
@@ -115,11 +118,12 @@ class KubeState:
 
     async def _read(self, kind: Kind, metric: StateMetric) -> None:
         name, begun = kind.metric_name(metric.name), []
+        is_life = kind.ends and metric is INFO
         async for point in self._changes.begun(name, metric.matcher):
             self.found.add(name)
-            if self._matters(kind, metric, point.labels):
-                begun.append(point)
-        is_life = kind.ends and metric is INFO
+            if self._matters(kind, metric, identity := _identity(kind, point.labels), point.labels):
+                self.lives[identity].facts.append(self._fact(kind, metric, point))
+                begun += [point] * (is_life or metric.fleeting)
         missed = []
         if begun and (is_life or metric.fleeting):
             kept = {point.series for point in begun}
@@ -130,13 +134,15 @@ class KubeState:
             self._add_spans(kind, begun, await self._changes.ends(name, kind.name_label, missed))
         elif metric.fleeting:
             self._add_ends(kind, metric, begun, missed)
-        for time_ms, labels, value in begun:
-            self.lives[_identity(kind, labels)].facts.append(
-                Fact(time_ms, _slot(metric, labels), labels, value)
-            )
 
-    def _matters(self, kind: Kind, metric: StateMetric, labels: dict[str, str]) -> bool:
-        identity = _identity(kind, labels)
+    def _fact(self, kind: Kind, metric: StateMetric, point: Point) -> Fact:
+        naming = _naming_labels(kind.name_label)
+        labels = {key: text for key, text in point.labels.items() if key not in naming}
+        if (key := (metric.name, *labels, *labels.values())) not in self._alike:
+            self._alike[key] = _slot(metric, labels), {intern(k): intern(text) for k, text in labels.items()}
+        return Fact(point.time_ms, *self._alike[key], point.value)
+
+    def _matters(self, kind: Kind, metric: StateMetric, identity: Identity, labels: dict[str, str]) -> bool:
         if not identity.name or kind is NODE:
             return bool(identity.name)
         if kind is not POD:
@@ -169,15 +175,20 @@ class KubeState:
             series, life = standing[identity, slot], self.lives[identity]
             (series.discard if is_end else series.add)(point.series)
             if not series and (time_ms := life.first_seen_ms(point.time_ms)):
-                life.facts.append(
-                    Fact(time_ms, slot, {}, 0)
-                )  # with no labels, so a series of that minute wins
+                life.facts.insert(0, Fact(time_ms, slot, {}, 0))  # first, so a series of that minute wins
 
 
 def _identity(kind: Kind, labels: dict[str, str]) -> Identity:
     namespace = "" if kind.name in ("Node", "Namespace") else labels.get("namespace", "")
     return Identity(
         kind.name, namespace, labels.get(kind.name_label, ""), labels.get("uid", "") * (kind is POD)
+    )
+
+
+@cache
+def _naming_labels(name_label: str) -> frozenset[str]:
+    return frozenset(
+        f"{moved}{key}" for key in (name_label, "namespace", "uid") for moved in ("", "exported_")
     )
 
 

@@ -1,17 +1,19 @@
 """Holds a long history's samples on disk as arrays, and gives them back by node."""
 
 import sqlite3
-from collections import Counter, defaultdict
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import permutations
-from operator import attrgetter
+from functools import partial
+from itertools import permutations, product
 from pathlib import Path
 from typing import NamedTuple
 
 import cramjam
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from common.times import HOUR_MS
 from connectors.dcgm.samples import Counts, Locate, why_unplaced
@@ -21,6 +23,8 @@ from schemas.records.dead_letters import DeadLetter, Reject
 from schemas.records.samples import CARD_SIGNALS, Scrape
 
 _SCRAPES_AT_ONCE_MS = 6 * HOUR_MS
+_ENTRY = np.dtype([(name, np.int64) for name in ("first_ms", "last_ms", "samples", "rowid")])
+_decode_series = msgspec.json.Decoder(Series).decode
 
 
 class Piece(NamedTuple):
@@ -51,37 +55,43 @@ def append(path: Path, pieces: Iterable[Piece]) -> None:
         db.executemany("INSERT INTO pieces VALUES (?, ?, ?, ?, ?)", rows)
 
 
-class _Entry(NamedTuple):
-    series: Series
-    first_ms: int
-    last_ms: int
-    samples: int
-    row: int
+def sampled_series(path: Path) -> Iterator[tuple[Series, int]]:
+    """Each series, with some of its samples' times."""
+    with closing(sqlite3.connect(path)) as db:
+        for raw, first_ms, last_ms in db.execute("SELECT series, first_ms, last_ms FROM pieces"):
+            yield from product([_decode_series(raw)], (first_ms, last_ms))
 
 
 class StoredSamples(NamedTuple):
-    """Where one node's samples are in the file."""
+    """Where one node's samples are in the file. Short jobs leave millions of pieces."""
 
     path: Path
     node: str
-    entries: list[_Entry]
+    entries: NDArray[np.void]  # of _ENTRY, oldest first
 
     def between(self, start_ms: int, end_ms: int) -> "StoredSamples":
-        own = [each for each in self.entries if each.first_ms < end_ms and start_ms <= each.last_ms]
-        return self._replace(entries=own)
+        entries = self.entries
+        return self._replace(
+            entries=entries[(entries["first_ms"] < end_ms) & (start_ms <= entries["last_ms"])]
+        )
+
+    def samples(self) -> int:
+        return int(self.entries["samples"].sum())
 
     def columns(self, start_ms: int, end_ms: int) -> list[Column]:
         """Of each device that has readings in that time."""
         devices: dict[tuple[str, str], list[Piece]] = defaultdict(list)
         with closing(sqlite3.connect(self.path)) as db:
-            for series, _, _, samples, row in self.between(start_ms, end_ms).entries:
-                (body,) = db.execute("SELECT body FROM pieces WHERE rowid = ?", (row,)).fetchone()
-                data = bytes(cramjam.zstd.decompress(body))
+            for first_ms, last_ms, samples, row in self.between(start_ms, end_ms).entries.tolist():
+                raw, body = db.execute("SELECT series, body FROM pieces WHERE rowid = ?", (row,)).fetchone()
+                series, data = _decode_series(raw), bytes(cramjam.zstd.decompress(body))
                 times_ms = np.frombuffer(data, np.int64, samples)
                 values = np.frombuffer(data, np.float64, offset=times_ms.nbytes).reshape(-1, samples)
-                if (low := times_ms.searchsorted(start_ms)) < (high := times_ms.searchsorted(end_ms)):
-                    piece = Piece(series, times_ms[low:high], values[:, low:high])
-                    devices[series.uuid, series.instance].append(piece)
+                if first_ms < start_ms or end_ms <= last_ms:
+                    own = slice(*times_ms.searchsorted([start_ms, end_ms]))
+                    times_ms, values = times_ms[own], values[:, own]
+                if len(times_ms):
+                    devices[series.uuid, series.instance].append(Piece(series, times_ms, values))
         columns = [column_of(pieces) for pieces in devices.values()]
         _share_card_signals(columns)
         return columns
@@ -95,31 +105,28 @@ class StoredSamples(NamedTuple):
 
 def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[str, StoredSamples]:
     """Finds the node of each piece in the file."""
-    decode = msgspec.json.Decoder(Series).decode
-    with closing(sqlite3.connect(path)) as db:
-        rows = db.execute("SELECT series, first_ms, last_ms, samples, rowid FROM pieces")
-        known: dict[bytes, Series] = {}
-        entries = [_Entry(known.get(raw) or known.setdefault(raw, decode(raw)), *rest) for raw, *rest in rows]
-    entries.sort(key=attrgetter("first_ms"))
-    nodes = [locate(entry.series, entry.last_ms) for entry in entries]
+    entries: dict[str, array[int]] = defaultdict(partial(array, "q"))
     # A free card has no pod to be found by, but it is on the node of the others of its exporter.
     neighbours: dict[str, set[str]] = defaultdict(set)
-    for entry, node in zip(entries, nodes, strict=True):
-        if node and entry.series.hostname not in ("", node, "localhost"):
-            neighbours[entry.series.hostname].add(node)
-    only = {hostname: min(found) for hostname, found in neighbours.items() if len(found) == 1}
-
-    shelves: dict[str, StoredSamples] = {}
-    unplaced: Counter[Series] = Counter()
-    for entry, node in zip(entries, nodes, strict=True):
-        if node := node or only.get(entry.series.hostname):
-            shelves.setdefault(node, StoredSamples(path, node, [])).entries.append(entry)
-            counts.samples += entry.samples
+    homeless: dict[Series, array[int]] = defaultdict(partial(array, "q"))
+    with closing(sqlite3.connect(path)) as db:
+        for raw, *entry in db.execute(f"SELECT series, {', '.join(_ENTRY.names or ())} FROM pieces"):
+            node = locate(series := _decode_series(raw), entry[1])
+            (entries[node] if node else homeless[series]).extend(entry)
+            if node and series.hostname not in ("", node, "localhost"):
+                neighbours[series.hostname].add(node)
+    for series, own in homeless.items():
+        if len(nodes := neighbours[series.hostname]) == 1:
+            entries[min(nodes)] += own
         else:
-            unplaced[entry.series] += entry.samples
-    for series, count in unplaced.items():
-        reject(DeadLetter.of("Prometheus", None, why_unplaced(series, count), series.uuid))
-    counts.unplaced += unplaced.total()
+            count = int(np.frombuffer(own, _ENTRY)["samples"].sum())
+            reject(DeadLetter.of("Prometheus", None, why_unplaced(series, count), series.uuid))
+            counts.unplaced += count
+    shelves = {
+        node: StoredSamples(path, node, np.sort(np.frombuffer(own, _ENTRY), order=["first_ms", "rowid"]))
+        for node, own in entries.items()
+    }
+    counts.samples += sum(shelf.samples() for shelf in shelves.values())
     return shelves
 
 

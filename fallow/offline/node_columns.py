@@ -80,7 +80,7 @@ async def fleet_messages(
         advance((day.end_ms - day.start_ms) / len(folds))
         return encoded
 
-    samples = sum(entry.samples for shelf in shelves.values() for entry in shelf.between(*sampled).entries)
+    samples = sum(shelf.between(*sampled).samples() for shelf in shelves.values())
     with process_pool() if samples > SAMPLES_FOR_A_POOL else ThreadPoolExecutor(1) as pool:
         for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, DAY_MS):
             day = Period(start_ms, min(start_ms + DAY_MS, sampled.closed_ms))
