@@ -91,7 +91,7 @@ class Backlog:
         np.minimum(self._answer, _UNTRIED, out=self._answer)
 
     def room_was_made(self, nodes: list[int]) -> None:
-        helped = self._usable[:, nodes].any(axis=1)[self._kind]
+        helped = np.logical_or.reduce(self._usable[:, nodes], axis=1)[self._kind]
         for name, amounts in zip(self._resources, self._size[1:], strict=True):
             helped &= amounts <= max(self._capacity.free(name)[nodes].tolist())
         np.maximum(self._answer, helped * _UNTRIED, out=self._answer)

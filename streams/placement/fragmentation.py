@@ -73,7 +73,8 @@ class ByCpu:
         self._milli = np.maximum(of_node(none, mix) - np.cumsum([0, *gains]), 0)
 
     def milli(self, cpu_milli: Ints | int) -> NDArray[np.float64]:
-        return self._milli[self._cpu_milli.searchsorted(cpu_milli, side="right")]
+        milli: NDArray[np.float64] = self._milli[self._cpu_milli.searchsorted(cpu_milli, side="right")]
+        return milli
 
 
 def of_cluster(cluster: Cluster) -> float | None:
