@@ -12,6 +12,7 @@ and the dashboard has 30 days of trends and jobs and 50,000 actions. They are sh
 import argparse
 import asyncio
 import gc
+import sqlite3
 import sys
 import tempfile
 import types
@@ -25,7 +26,7 @@ from msgspec import Struct
 from benchmarks.connector import bound_pod_mb
 from benchmarks.fleet import Feed, Fleet, minutes, settings_of
 from common.recent_ids import RecentIds
-from common.times import MINUTE_MS
+from common.times import LATEST_MS, MINUTE_MS
 from connectors.bus.sqlite import SqliteBus
 from connectors.kubernetes.records import Records
 from fallow.dashboard.model import Model
@@ -88,6 +89,9 @@ class Pipeline:
             await asyncio.sleep(0.01)
         assert not await book_topic(self._bus, self._topics, self._ledger)
         await self._model.catch_up()
+        await self._bus.archive(
+            self._topics.ledger, LATEST_MS
+        )  # without the usual wait, which is by the clock
 
     def parts(self):
         names = (type(stage).__name__.removesuffix("Stage").lower() for stage in self._stages)
@@ -123,6 +127,15 @@ async def running(fleet, folder: Path):
             pipeline.worker.cancel()
 
 
+def disk_use(folder, gpu_days):
+    with closing(sqlite3.connect(folder / "topics.db")) as db:
+        query = "SELECT substr(topic, instr(topic, '.') + 1), sum(length(value)) FROM messages GROUP BY 1"
+        sizes = dict(db.execute(query))
+    for name in "archive/*/*", "ledger.db":
+        sizes[name] = sum(file.stat().st_size for file in folder.glob(name))
+    return ", ".join(f"{name} {size / 1000 / gpu_days:.1f}" for name, size in sizes.items())
+
+
 async def measure(options, folder):
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     fleet = Fleet(options.gpus, churn=options.churn, waiting=2, karpenter=True)
@@ -138,6 +151,7 @@ async def measure(options, folder):
                 print("day" + "".join(f"{name:>14}" for name in (*sizes, "resident")))
             sizes_kb = *(each / 1000 for each in sizes.values()), bound_pod_mb() * 1000
             print(f"{day:3}" + "".join(f"{each:14,.0f}" for each in sizes_kb), flush=True)
+    print(f"On disk, in kB a GPU-day: {disk_use(folder, options.gpus * options.days)}")
 
 
 def main():

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from common import liveness
 from common.bus import Bus
 from common.errors import FallowError
+from common.times import DAY_MS
 from connectors.bus.sqlite import SqliteBus
+from connectors.clock import now_ms
 from fallow.logs import name_process
 from fallow.monitoring.probes import probe_api_server, probing_topics
 from fallow.process import share_one_heap
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY_SECONDS = 3600
+_ARCHIVE_AFTER_MS = 2 * DAY_MS
 # Python's 700 has it search the whole cluster's objects for cycles several times a minute, and find none.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -148,6 +151,10 @@ async def _expire(settings: Settings, bus: SqliteBus) -> None:
         shown = topics.usage, topics.census, topics.resources
         for topic in (*topics.events, *shown, topics.jobs, topics.control, topics.dead_letters):
             bus.expire(topic)
+        try:
+            await bus.archive(topics.ledger, now_ms() - _ARCHIVE_AFTER_MS)
+        except (FallowError, OSError) as error:
+            log.warning("old messages of the ledger stay in %s for now: %s", topics_file(settings), error)
         await asyncio.sleep(_EXPIRE_EVERY_SECONDS)
 
 

@@ -1,17 +1,21 @@
 """Topics in one SQLite file, for a replay and for a cluster with no broker."""
 
+import asyncio
 import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from common.bus import Message, Stored
 from common.errors import FallowError
+from common.times import format_time
+from connectors.bus.archive import read_block, write_block
 from connectors.clock import now_ms
 from connectors.files.sqlite_file import prepare
 from schemas.topics import TopicSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FETCH_BYTES = 1024 * 1024
+_BLOCK_BYTES = 4 * 1024 * 1024  # of an archive's file, before compression
 _BUSY_SECONDS = 30
 
 _SCHEMA = f"""
@@ -26,6 +30,10 @@ CREATE TABLE IF NOT EXISTS ends (
     topic TEXT NOT NULL, part INTEGER NOT NULL, position INTEGER NOT NULL,
     PRIMARY KEY (topic, part)
 );
+CREATE TABLE IF NOT EXISTS archived (
+    topic TEXT NOT NULL, part INTEGER NOT NULL, last_position INTEGER NOT NULL, file TEXT NOT NULL,
+    PRIMARY KEY (topic, part, last_position)
+);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -36,6 +44,7 @@ class SqliteBus:
 
     def __init__(self, path: Path, specs: Iterable[TopicSpec] = (), *, durable: bool = True) -> None:
         self._retention_ms = {spec.name: spec.retention_ms for spec in specs}
+        self._archive = path.with_name("archive")
         try:
             self._db = sqlite3.connect(path, timeout=_BUSY_SECONDS)
             prepare(self._db, path, FORMAT_VERSION, _SCHEMA, "FULL" if durable else "OFF")
@@ -67,6 +76,21 @@ class SqliteBus:
                 )
 
     async def fetch(self, topic: str, partition: int, offset: int) -> list[Stored]:
+        found = self._read(topic, partition, offset, _FETCH_BYTES)
+        # Asked second, so that what another process archives meanwhile is in one place or the other.
+        if found and found[0].offset > offset and (file := self._archived(topic, partition, offset)):
+            return [each for each in await asyncio.to_thread(read_block, file) if each.offset >= offset]
+        return found
+
+    def _archived(self, topic: str, partition: int, offset: int) -> Path | None:
+        row = self._db.execute(
+            "SELECT file FROM archived"
+            " WHERE topic = ? AND part = ? AND last_position >= ? ORDER BY last_position LIMIT 1",
+            (topic, partition, offset),
+        ).fetchone()
+        return self._archive / row[0] if row else None
+
+    def _read(self, topic: str, partition: int, offset: int, most_bytes: int) -> list[Stored]:
         rows = self._db.execute(
             "SELECT position, key, value FROM messages"
             " WHERE topic = ? AND part = ? AND position >= ? ORDER BY position LIMIT 1000",
@@ -76,7 +100,7 @@ class SqliteBus:
         for row in rows:
             found.append(Stored(*row))
             size_bytes += len(found[-1].value)
-            if size_bytes >= _FETCH_BYTES:
+            if size_bytes >= most_bytes:
                 break
         rows.close()
         return found
@@ -94,6 +118,21 @@ class SqliteBus:
                 "DELETE FROM messages WHERE topic = ? AND part = ? AND position < ?",
                 (topic, partition, before_offset),
             )
+
+    async def archive(self, topic: str, before_ms: int) -> None:
+        """Moves what was sent before then into files, a whole block at a time. `fetch` still finds it."""
+        while len(block := self._read(topic, 0, 0, _BLOCK_BYTES)) > 1:
+            # The last stays, since only a message in the table sends `fetch` to the archive.
+            *block, stays = block
+            query = "SELECT sent_ms FROM messages WHERE topic = ? AND part = 0 AND position = ?"
+            (sent_ms,) = self._db.execute(query, (topic, stays.offset)).fetchone()
+            if sent_ms >= before_ms or stays.offset + 1 == await self.end_offset(topic, 0):
+                return
+            file = f"{format_time(sent_ms)[:7]}/{topic}-{block[0].offset:012}.zst"
+            await asyncio.to_thread(write_block, self._archive / file, block)
+            with self._db:  # which `discard` commits
+                self._db.execute("INSERT INTO archived VALUES (?, 0, ?, ?)", (topic, block[-1].offset, file))
+                self.discard(topic, 0, stays.offset)
 
     def expire(self, topic: str) -> None:
         """Applies a topic's retention, as a broker would."""

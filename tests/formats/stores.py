@@ -17,7 +17,7 @@ from unittest.mock import patch
 import msgspec
 from rich.progress import Progress
 
-from common.times import parse_time
+from common.times import LATEST_MS, parse_time
 from connectors.bus import sqlite as sqlite_bus
 from connectors.bus.sqlite import SqliteBus
 from connectors.fabric import store as fabric_store
@@ -211,6 +211,8 @@ async def write_topics(folder):
             Paused(id="3", sent_ms=sent_ms, paused=True, by="sre"),
         )
         await bus.send([each.message(TOPICS) for each in controls])
+        with patch.object(sqlite_bus, "_BLOCK_BYTES", 4000):
+            await bus.archive(TOPICS.ledger, LATEST_MS)
     _execute(folder / "topics.db", "DELETE FROM messages WHERE topic LIKE '%.checkpoints.%'")
 
 
