@@ -42,6 +42,7 @@ class Topics:
         self.advice_events = f"{prefix}.events.advice"
         self.budget_events = f"{prefix}.events.budget"  # by the ledger role, and not by a fold
         self.control = f"{prefix}.control"
+        self.reaper = f"{prefix}.reaper"
         self.jobs = f"{prefix}.jobs"
         self.ledger = f"{prefix}.ledger"
         self.dead_letters = f"{prefix}.dead-letters"
@@ -77,6 +78,7 @@ class Topics:
             TopicSpec(self.fleet, 1, input_retention_ms),
             TopicSpec(self.relay, 1, input_retention_ms),
             *(TopicSpec(topic, 1, 30 * DAY_MS) for topic in (*self.events, self.jobs, self.control)),
+            TopicSpec(self.reaper, 1, DAY_MS),
             TopicSpec(self.usage, 1, POD_HISTORY_MS),
             TopicSpec(self.census, 1, FLEET_HISTORY_MS),
             TopicSpec(self.resources, 1, RESOURCES_HISTORY_MS),

@@ -19,6 +19,7 @@ from schemas.events.stranded import StrandedEvent
 from schemas.records.batches import Batch
 from schemas.records.control import ControlRecord
 from schemas.records.dead_letters import DeadLetter
+from schemas.records.epochs import Heartbeat
 from schemas.records.fleet import FleetRecord, RelayRecord
 from schemas.records.karpenter import KarpenterLine
 from schemas.records.lifecycle import LifecycleRecord
@@ -74,6 +75,7 @@ MESSAGE_TYPES: dict[str, Any] = {
     "events.advice": AdviceEvent,
     "events.budget": BudgetEvent,
     "control": ControlRecord,
+    "reaper": Heartbeat,
     "jobs": JobEvent,
     "ledger": LedgerEvent,
     "dead-letters": DeadLetter,

@@ -9,11 +9,19 @@ offsets, which is how lost input is found, and the SQLite bus has none.
 import secrets
 from typing import Any
 
+from msgspec import Struct
+
 from common.times import DAY_MS, format_time
 from schemas.records.batches import Batch, Fence
 
 LONGEST_OUTAGE_MS = 31 * DAY_MS  # a longer leap is taken for a wrong clock
 _TIE_BITS = 20
+
+
+class Heartbeat(Struct):
+    """A reaper's. The one with the highest epoch acts."""
+
+    epoch: int
 
 
 def new_epoch(end_offset: int) -> int:

@@ -22,6 +22,7 @@ from sinks.reaper.activity import check_activity
 from sinks.reaper.follow_up import FollowUp
 from sinks.reaper.gates import announced_ms, check_caps, check_gates, is_current, warns_by_event, why_lapsed
 from sinks.reaper.kube_events import post_event
+from sinks.reaper.lease import Lease
 from sinks.reaper.live import CLUSTER_ERRORS, LiveNamespace, is_switched_on
 from sinks.reaper.outcome import OutcomeWatch
 from sinks.reaper.pause import is_trip
@@ -49,12 +50,18 @@ class _Attempts:
 
 class Reaper:
     def __init__(
-        self, settings: Settings, bus: Bus, api: Kubernetes, clock: Callable[[], int] = now_ms
+        self,
+        settings: Settings,
+        bus: Bus,
+        api: Kubernetes,
+        clock: Callable[[], int] = now_ms,
+        lease: Lease | None = None,
     ) -> None:
         self._settings = settings
         self._bus = bus
         self._api = api
         self._clock = clock
+        self._lease = lease  # with no broker, a lock keeps a second process out
         self._memory = ReaperState(bus, settings.topics())
         self._publisher = Publisher(settings, bus, self._memory, clock)
         self._follow_up = FollowUp(settings, self._memory, self._publisher, self._look)
@@ -63,6 +70,7 @@ class Reaper:
         self._due_ms: dict[str, int] = {}  # by chore
         # Spells that may have been carried out without being told, and until when that may still happen.
         self._doubts_ms: dict[str, int] = {}
+        self._inherited: set[str] = set()  # spells for which the last reaper may have a request under way
         self._watermark_ms = self._relay_end = 0
         self._started_ms = self._turn_ms = clock()
 
@@ -76,10 +84,12 @@ class Reaper:
             if self._acts_on(spell)
             or "dry_run" not in spell.refused_ms  # it may have been switched off since
         }
+        self._inherited = set(self._doubts_ms)
 
     async def turn(self) -> None:
         """Does all that is due."""
         memory = self._memory
+        await self._confirm_lease()
         await self._refresh()
         if self._is_due("renewal", DAY_MS):
             lost = await memory.has_lost_control_records()
@@ -116,6 +126,10 @@ class Reaper:
                     return  # no cap can be kept until it is known what became of this one
                 if memory.switch.position is not position:
                     return  # after a resume, the queue starts at its head
+
+    async def _confirm_lease(self) -> None:
+        if self._lease:
+            await self._lease.confirm()
 
     async def _refresh(self) -> None:
         """The watermark first: it then vouches that no event before it is still unread."""
@@ -195,13 +209,20 @@ class Reaper:
         )
 
     async def _answer(self, spell: SpellState, attempts: _Attempts) -> None:
+        action = spell.action
+        await self._confirm_lease()
         try:
             if self._acts_on(spell):
                 await self._act(spell, attempts)
             else:
                 await self._rehearse(spell, attempts)
         except (Refusal, *CLUSTER_ERRORS) as error:
-            await self._refuse(spell, attempts, Refusal.of(error))
+            refusal = Refusal.of(error)
+            if action.spell in self._inherited and refusal.reason in ("gone", "already_stopped"):
+                self._doubts_ms[action.spell] = 0
+                if not await self._settle_doubts() or not self._awaits_answer(spell):
+                    return
+            await self._refuse(spell, attempts, refusal)
 
     async def _act(self, spell: SpellState, attempts: _Attempts) -> None:
         action = spell.action
@@ -213,6 +234,7 @@ class Reaper:
         # The cluster may have been slow to answer, and somebody may have pressed a button meanwhile.
         await self._refresh()
         await check_activity(action, self._bus, self._settings, self._watermark_ms, self._clock())
+        await self._confirm_lease()
         await self._memory.catch_up()
         if not self._awaits_answer(spell) or self._is_settling_in():
             return

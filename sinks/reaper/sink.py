@@ -10,6 +10,7 @@ from connectors.bus.clock_check import keeping_time
 from connectors.kubernetes.api.client import connect
 from schemas.settings.config import Settings
 from sinks.reaper.gates import warns_by_event
+from sinks.reaper.lease import Lease, Replaced
 from sinks.reaper.reaper import Reaper
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,15 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
     else:
         log.warning("nobody can be warned, so the reaper will not act. Set chat, or reaper.warn_by_event.")
     async with connect(settings.kubernetes) as api, keeping_time(api) as clock:
+        lease = None
         while True:
             try:
                 await clock.check()  # which waits for the API server
                 with liveness.watched("reaper", pause_seconds=_LONGEST_ANSWER_SECONDS):
-                    reaper = Reaper(settings, bus, api)  # a new one finds out what the last left half done
+                    if settings.kafka.brokers and not lease:
+                        lease = await Lease.claim(bus, settings.topics().reaper)
+                    # A new one finds out what the last left half done.
+                    reaper = Reaper(settings, bus, api, lease=lease)
                     await reaper.start()
                     while True:
                         await clock.check()  # by one that is behind, old samples would pass for fresh
@@ -40,9 +45,22 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
                         readiness.confirm("reaper")
                         liveness.beat()
                         await asyncio.sleep(_POLL_SECONDS)
+            except Replaced as replaced:
+                await _stand_by(replaced.lease)
+                lease = None
             except FallowError:
                 raise
             except Exception:  # the ledger may share this process
                 log.exception("the reaper starts again in %d s", _RESTART_SECONDS)
                 readiness.fail("reaper", "starting again after an error, which is in the log")
                 await asyncio.sleep(_RESTART_SECONDS)
+
+
+async def _stand_by(lease: Lease) -> None:
+    """If it ended, it would be started again and take over in turn."""
+    log.warning("a later reaper has taken over, and this one stands by. Outside an update, stop one of them.")
+    with liveness.watched("reaper"):
+        while not await lease.has_fallen_vacant():
+            liveness.beat()
+            await asyncio.sleep(_POLL_SECONDS)
+    log.warning("the reaper that took over has fallen silent, so this one takes its place")

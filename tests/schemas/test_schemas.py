@@ -19,6 +19,7 @@ from schemas.events.budgets import BudgetEvent
 from schemas.events.idle import Event
 from schemas.records.batches import encode_timed, pack
 from schemas.records.control import Paused
+from schemas.records.epochs import Heartbeat, new_epoch
 from schemas.records.usage import Consumption
 from schemas.settings.budgets import Budget
 from schemas.settings.config import Settings
@@ -101,6 +102,7 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
     advised.scale(0)
     advised.run(1)
     sent += [Message(topics.advice_events, 0, None, msgspec.json.encode(it)) for it in advised.events]
+    sent.append(Message(topics.reaper, 0, None, msgspec.json.encode(Heartbeat(new_epoch(0)))))
     for topic in MESSAGE_TYPES:
         own = (
             each for each in sent if each.topic.endswith(f".{topic}") and ".checkpoints." not in each.topic
@@ -116,6 +118,6 @@ def test_every_message_of_a_replay_is_valid(scene, monkeypatch):
 
 def test_topics_from_a_newer_version_are_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "topics.db")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 999")
     with pytest.raises(FallowError, match="newer Fallow"):
         SqliteBus(tmp_path / "topics.db")

@@ -91,7 +91,7 @@ class Bench:
         self.activity = {}  # by device
         self.metrics = world.metrics
         self.metrics[self.namespace] = self.pod_metrics
-        self._reaper = self.last = None
+        self._reaper = self.last = self.lease = None
         self.controllers = Controllers(self)  # None leaves them to take their time, or to be missing
         self.configure()
         self.topics = self.settings.topics()
@@ -251,7 +251,7 @@ class Bench:
             api = await self._stack.enter_async_context(connect(self.settings.kubernetes))
             api.patch = partial(self._patch, api)
             self.ahead_ms -= up_ms
-            self._reaper = Reaper(self.settings, self.bus, api, self.clock)
+            self._reaper = Reaper(self.settings, self.bus, api, self.clock, self.lease)
             self.ahead_ms += up_ms
             await self._reaper.start()
         self._raced = False
