@@ -1,6 +1,8 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick."""
 
 import io
+import os
+import signal
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -78,5 +80,7 @@ app.add_typer(fabric.app, name="fabric", rich_help_panel="Costs and set-up")
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
+    if os.getpid() == 1:  # in a container, where a signal with no handler is ignored
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     with exit_on_error():
         app()

@@ -68,7 +68,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: fallow, instance: 'a:8471', check: loop}
             exp_annotations:
-              summary: 'The event loop of Fallow at a:8471 is blocked.'
+              summary: 'Fallow at a:8471 is blocked, or makes no progress.'
               action: Restart it, and point a liveness probe at /healthz. It takes up from its checkpoints.
 
   - name: A rebalance passes, and a database that stays away does not

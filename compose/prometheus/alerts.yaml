@@ -29,7 +29,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The event loop of Fallow at {{ $labels.instance }} is blocked.
+          summary: Fallow at {{ $labels.instance }} is blocked, or makes no progress.
           action: Restart it, and point a liveness probe at /healthz. It takes up from its checkpoints.
 
       - alert: FallowNotReady

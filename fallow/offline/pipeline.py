@@ -1,5 +1,6 @@
 """Sends a recording through the same topics and folds as a live cluster."""
 
+import asyncio
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -33,6 +34,7 @@ from streams.runtime.stage import ABRIDGED_STAGES, STAGES, NodeStage
 
 DEAD_LETTERS = "dead-letters.jsonl"
 _FEW = 5
+_ASK_EVERY_SECONDS = 10
 _LOOKED_FOR = """Looked for these, plain or gzipped:
   *.prom          Prometheus text with DCGM fields
   *.json, *.yaml  Prometheus API answers, or the output of kubectl get -o json or -o yaml
@@ -170,8 +172,20 @@ async def _fold(
 
     if kinds != STAGES and isinstance(bus, SqliteBus):
         await run_local(bus, settings.topics(), kinds=kinds, until_ms=period.closed_ms, progress=show)
-    else:
+    elif isinstance(bus, SqliteBus):
         await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
+    else:
+        async with asyncio.TaskGroup() as tasks:
+            asking = tasks.create_task(_fail_once_silent(bus, settings.topics().relay))
+            await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
+            asking.cancel()
+
+
+async def _fail_once_silent(bus: Bus, topic: str) -> None:
+    """Faust waits for a broker for good, which a command must not."""
+    while True:
+        await asyncio.sleep(_ASK_EVERY_SECONDS)
+        await bus.end_offset(topic, 0)
 
 
 async def _fold_columns(

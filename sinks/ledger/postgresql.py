@@ -82,12 +82,14 @@ class _Connection(psycopg.Connection[Any]):
             return end.value
 
     def _is_at_work(self) -> bool:
-        try:
-            return self._ask("wait_event_type IS DISTINCT FROM 'Client'")
-        except psycopg.Error as error:
-            if is_full := any(words in str(error) for words in _IS_FULL):
-                log.warning("PostgreSQL at %s is slow to answer, and has no free connection", self.info.host)
-            return is_full
+        for _ in range(2):  # an hour's migration must not be lost to one bad connection of these
+            try:
+                return self._ask("wait_event_type IS DISTINCT FROM 'Client'")
+            except psycopg.Error as error:
+                if any(words in str(error) for words in _IS_FULL):
+                    log.warning("PostgreSQL at %s is slow, and has no free connection", self.info.host)
+                    return True
+        return False
 
     def _ask(self, about_backend: str) -> bool:
         """Of the same server, where a name has several."""

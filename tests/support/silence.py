@@ -8,6 +8,8 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 
+_TLS_GOODBYE = bytes.fromhex("1703030013")  # the head of a record of TLS 1.3 that is as long as an alert
+
 
 class Link:
     """One connection through the proxy."""
@@ -98,7 +100,10 @@ class Proxy:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._carry_answers, args=[link], daemon=True).start()
             while data := link.client.recv(65536):
-                self._spring_trap(link, data)
+                if data[-24:].startswith(_TLS_GOODBYE):  # after which Python waits 30 s for the server's
+                    link.is_open = False
+                else:
+                    self._spring_trap(link, data)
                 if link.is_silent:
                     link.swallowed_bytes += len(data)
                 else:
