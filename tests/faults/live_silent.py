@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 from connectors.clock import now_ms
 from tests.connectors.karpenter.test_pods import pod as karpenter_pod
@@ -42,9 +43,14 @@ async def _until_well(live, name, peer, links):
     if peer == "the API server":  # a watch of what never changes loses nothing, but must be renewed
         await until(lambda: not any(link.is_open for link in links), f"{name}'s watches to close")
     if peer == "Slack's socket":
-        await until(live.proxies[name, peer].working, "another socket")
-        envelope = await live.slack.push({"type": "of no use"})
-        await until(lambda: envelope in live.slack.acknowledged, "a press to arrive")
+        live.slack.acknowledged.clear()
+
+        async def is_heard():
+            with suppress(IndexError, ConnectionError):  # the newest socket may still be an old one
+                await live.slack.push({"type": "of no use"})
+            return live.slack.acknowledged
+
+        await until(is_heard, "a press to arrive", 1)
     if name in _CONNECTORS:
         await live.until_written("single samples" if peer == "Prometheus" else name)
     await until(role.is_ready, f"{name} to be ready", 1)

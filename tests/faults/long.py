@@ -47,31 +47,36 @@ _SILENT_POSTGRESQL = {
     silent.open_postgresql_connections: 2,
     silent.all_postgresql_connections: 3,
 }
-# Some of these inject a second fault. A scenario mostly waits, so two short ones end sooner than a long one.
-PLANS = [
-    *[(accelerated.scram_and_postgresql, _ON_KAFKA)] * 2,
-    (accelerated.three_brokers, _ON_THREE),
-    (accelerated.oauth, {faults.expire_token: 4, faults.kill_worker: 1}),
-    *[(accelerated.no_broker, {faults.kill_single_process: 16, faults.fill_single_process_disk: 4})] * 3,
-    (live.real_time, _LIVE),
-    (accelerated.behind_proxies, _SILENT_KAFKA | _SILENT_START),
-    (accelerated.behind_proxies_with_tls, _SILENT_KAFKA | _SILENT_POSTGRESQL),
-    (accelerated.three_brokers_behind_proxies, _SILENT_KAFKA),
-    (live_silent.real_time_silent, live_silent.LANES),
+# Some of these inject a second fault. Crashes cost CPU, so more of them at once would only slow each
+# recovery. Silent connections cost waiting.
+TRACKS = [
+    [
+        (accelerated.scram_and_postgresql, _ON_KAFKA),
+        (accelerated.oauth, {faults.expire_token: 4, faults.kill_worker: 1}),
+        (accelerated.no_broker, {faults.kill_single_process: 16, faults.fill_single_process_disk: 4}),
+    ],
+    [(live.real_time, _LIVE), (accelerated.three_brokers, _ON_THREE)],
+    [
+        (accelerated.behind_proxies, _SILENT_KAFKA | _SILENT_START),
+        (accelerated.three_brokers_behind_proxies, _SILENT_KAFKA),
+    ],
+    [(accelerated.behind_proxies_with_tls, _SILENT_KAFKA | _SILENT_POSTGRESQL)] * 2,
+    *[[(live_silent.real_time_silent, live_silent.LANES)]] * 2,
 ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", action="append", choices=sorted({each.__name__ for each, _ in PLANS}))
+    names = sorted({scenario.__name__ for track in TRACKS for scenario, _ in track})
+    parser.add_argument("--only", action="append", choices=names)
     options = parser.parse_args()
-    plans = [plan for plan in PLANS if not options.only or plan[0].__name__ in options.only]
+    tracks = [[plan for plan in track if plan[0].__name__ in (options.only or names)] for track in TRACKS]
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # the suite's own clients lose their brokers too
     folder, began = Path(tempfile.mkdtemp(prefix="fallow-faults-")), time.monotonic()
     print(f"Seed {options.seed}. Follow it with: tail -F {folder}/*/faults.log", flush=True)
-    runs = asyncio.run(run_suite(plans, folder, options.seed))
+    runs = asyncio.run(run_suite(tracks, folder, options.seed))
     print(f"\n{report(runs)}\n\nIt took {(time.monotonic() - began) / 60:.1f} minutes.")
     if not (failed := any(run.failures for run in runs)):
         shutil.rmtree(folder)

@@ -14,9 +14,9 @@ from tests.faults.day import Day
 from tests.faults.run import Run
 
 
-async def run_suite(plans, folder, seed, limit_seconds=recovery.LIMIT_SECONDS):
-    """Each plan is a scenario, and how often to inject each fault in it. Returns their runs."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))  # most only wait for a server
+async def run_suite(tracks, folder, seed, limit_seconds=recovery.LIMIT_SECONDS):
+    """A track is scenarios that run one after another, each with how often to inject each fault."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))  # most only wait for a server
     recording, reading = cache(lambda: write_demo(folder / "day")), asyncio.Lock()
     read = cache(lambda partitions: Day(*recording(), partitions))
 
@@ -40,7 +40,10 @@ async def run_suite(plans, folder, seed, limit_seconds=recovery.LIMIT_SECONDS):
         run.note(f"ended with {len(run.failures)} failures\n{report([run])}")
         return run
 
-    return await asyncio.gather(*(carry_out(scenario, counts) for scenario, counts in plans))
+    async def follow(track):
+        return [await carry_out(scenario, counts) for scenario, counts in track]
+
+    return [*chain(*await asyncio.gather(*map(follow, tracks)))]
 
 
 def report(runs):

@@ -33,7 +33,8 @@ PLANS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    suite = run_suite(PLANS.items(), tmp_path_factory.mktemp("faults"), seed=0, limit_seconds=math.inf)
+    tracks = [[plan] for plan in PLANS.items()]
+    suite = run_suite(tracks, tmp_path_factory.mktemp("faults"), seed=0, limit_seconds=math.inf)
     return {run.name: run for run in asyncio.run(suite)}
 
 
