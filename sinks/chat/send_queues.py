@@ -89,7 +89,8 @@ class SendQueues:
             metrics.CHAT_FAILURES.add(job.service)
             wait_ms = max(failure.wait_ms, backoff_ms(wait.failures))
             wait.until_ms = self._clock.now_ms() + wait_ms
-            log.warning("%s: %s. Trying again in %d s.", job.lane, failure, wait_ms // SECOND_MS)
+            place = job.lane if job.lane == job.service else f"{job.service} {job.lane}"
+            log.warning("%s: %s. Trying again in %d s.", place, failure, wait_ms // SECOND_MS)
         else:
             self._waits.pop(job.subject, None)
             failures = self._waits.get(job.lane, _Wait()).failures if job.only_reads else 0

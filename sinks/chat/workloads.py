@@ -41,9 +41,8 @@ class WorkloadNotices:
 
     def ids_of(self, key: str) -> tuple[str, str]:
         """The second is for the dry run's channel, so that nothing said there counts as said to the owner."""
-        return derive_id(self._settings.cluster, "workload", key), derive_id(
-            self._settings.cluster, DRY_RUN, key
-        )
+        cluster = self._settings.cluster
+        return derive_id(cluster, "workload", key), derive_id(cluster, DRY_RUN, key)
 
     def notice(self, key: str, now_ms: int) -> Notice:
         spells = list(self._state.workloads[key].spells.values())
@@ -121,14 +120,9 @@ class WorkloadNotices:
             self._offer_reclaim(notice, key, coming, now_ms)
 
     def _tell_snoozed(self, notice: Notice, key: str, snooze: Snooze, protections: Protections) -> None:
-        record = self._state.snoozes.get(key)
-        by = (
-            BY_THE_REAPER
-            if snooze.is_back_off
-            else record.by
-            if record and record.sent_ms == snooze.set_ms
-            else ""
-        )
+        record, by = self._state.snoozes.get(key), BY_THE_REAPER if snooze.is_back_off else ""
+        if record and record.sent_ms == snooze.set_ms:
+            by = record.by
         until = moment(snooze.until_ms, self._zone) if snooze.until_ms < LATEST_MS - 1 else "further notice"
         notice.lines.append(f"Snoozed until {until}{_by(by)}. Nothing will be done before then.")
         if snooze.until_ms == protections.cut_short().get("snooze"):

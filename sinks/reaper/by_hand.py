@@ -41,7 +41,8 @@ async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -
         }
         await api.patch(top.path, {"metadata": {"uid": top.uid, "annotations": annotations}})
     if length_ms:
-        capped = f" Earlier snoozes count towards the cap of {Duration(cap_ms)}." if cap_ms else ""
+        # Only the running Fallow knows how much of a cap is left, and this may not be its config.
+        capped = " An admin's cap may end it sooner." if cap_ms or not settings.policies else ""
         return f"Snoozed {top} in {place} until {until}. {_ELSEWHERE}{capped}"
     return f"Lifted the snooze of {top} in {place}, if it had one. {_ELSEWHERE} A new warning comes first."
 

@@ -6,6 +6,8 @@ from schemas.records.control import BY_THE_REAPER
 from tests.streams.folds.fleet.reclaim.cast import BARE, deployment, running, story
 from tests.streams.folds.fleet.reclaim.test_changes import HOUR, Live
 from tests.streams.folds.fleet.reclaim.test_snoozes import SNOOZED, snooze
+from tests.support.objects import GPU
+from tests.support.queues import waiting_pod
 from tests.support.scene import at
 
 EXEMPT = {"fallow/exempt": "launch day"}
@@ -44,6 +46,13 @@ def test_one_within_the_cap_and_an_uncapped_namespace_are_left_as_they_are(scene
     result = scene.replay()
     assert story(result, "pod")[2:] == [(25, "warned", "a"), (35, "planned", "a")]
     assert not any("cap" in each["summary"] for each in result.told("action."))
+
+
+def test_a_waiting_job_gets_the_gpus_of_an_exemption_that_is_used_up(scene):
+    scene.config["policies"] = [{"match": {"namespace": "lab"}, "on_demand": True} | BARE, {"priority": 9000}]
+    running(scene, "lab/a", annotations=EXEMPT)
+    scene.add(waiting_pod("prod/next", {GPU: 1}), start=20)
+    assert story(scene.replay(end=40)) == [(21, "withheld"), (35, "warned"), (36, "planned")]
 
 
 def test_a_renewal_does_not_start_the_count_over(scene):
