@@ -17,6 +17,8 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 from urllib.request import Request
 
+import polars as pl
+
 from benchmarks.fleet_history import SHAPES, Shape, simulated_fleet
 from common.times import HOUR_MS, format_time, parse_time
 from fallow.offline.replay import ADVICE, EVENTS, LEDGER
@@ -114,7 +116,10 @@ def compare(commit: str, url: str, hours: int, out: Path, now: Cost) -> None:
         subprocess.run(["tar", "x", "-C", tree], input=archive.stdout, check=True)
         compileall.compile_dir(tree, quiet=1)  # or its time would include that
         then = measure(url, hours, its_out, tree)
-        _, unlike, _ = filecmp.cmpfiles(out, its_out, (EVENTS, LEDGER, ADVICE), shallow=False)
+        _, unlike, _ = filecmp.cmpfiles(out, its_out, (EVENTS, ADVICE), shallow=False)
+        # Columns may have been added since.
+        ours, theirs = (pl.read_csv(each / LEDGER, infer_schema=False) for each in (out, its_out))
+        unlike += [] if ours.select(theirs.columns).equals(theirs) else [LEDGER]
     print(
         f"at {commit}: {then}\n"
         f"  now {then.seconds / now.seconds:.1f} times as fast, {then.cpu_seconds / now.cpu_seconds:.1f} by "

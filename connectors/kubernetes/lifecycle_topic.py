@@ -165,13 +165,15 @@ class LifecycleTopic:
             if not holds_gpus:
                 return
         known = self._named[namespace][metadata.name] = known or _Known(obj)
+        is_news = not (observation.deleted and known.record and known.object is obj)
         known.object = obj
 
         ended_ms = None
         if isinstance(obj, NodeObject):
             self._see_node(known, obj, seen_ms, gpus_are_new=known.seen_ms is not None)
         elif isinstance(obj, PodObject):
-            self._see_pod(known, obj, seen_ms)
+            if is_news:
+                self._see_pod(known, obj, seen_ms)
             ended_ms = ending_ms(obj, seen_ms, known.seen_ms)
         known.seen_ms = seen_ms
         if ended_ms is not None:

@@ -98,13 +98,17 @@ class ObjectsTopic:
     def see(self, observation: Observation, changes: list[Change]) -> None:
         """`changes` are the lifecycle records that the observation led to."""
         obj = observation.object
+        is_repeat = observation.deleted and (last := self._named.get(_name(obj))) and last.object is obj
         known = self._find(observation) if isinstance(obj, _KINDS) else None
+        gpus = known and known.gpus
         if isinstance(obj, NodeObject) and known:
             self._groups.tree.see_node(obj, deleted=observation.deleted)
         self.follow(changes, observation.seen_ms)
         self._regroup(self._groups.see_other(obj, deleted=observation.deleted), observation.seen_ms)
         if known:
-            self._update(known, observation)
+            # `follow` has just sent a pod whose lifecycle record is new.
+            is_sent = isinstance(known.record, BoundPod) and bool(is_repeat or known.gpus is not gpus)
+            self._update(known, observation, is_sent=is_sent)
         elif isinstance(obj, Slice) and (host := self._named.get(("Node", "", obj.spec.node_name))):
             if host.record:  # its driver may be of an accelerator that is not known
                 self._send(host, self._record(host, observation.seen_ms), observation.seen_ms)
@@ -167,7 +171,7 @@ class ObjectsTopic:
             self._claiming[_name(obj)] = known
         return known
 
-    def _update(self, known: _Known, observation: Observation) -> None:
+    def _update(self, known: _Known, observation: Observation, *, is_sent: bool) -> None:
         obj, seen_ms = observation.object, observation.seen_ms
         ended_ms = ending_ms(obj, seen_ms, known.seen_ms) if isinstance(obj, PodObject) else None
         finish = kueue_records.finish_of(obj) if isinstance(obj, WorkloadObject) else None
@@ -175,7 +179,7 @@ class ObjectsTopic:
             self._workloads |= dict.fromkeys(_owners(obj), obj.metadata.name)
         elif isinstance(obj, GroupObject):
             self._groups.see_group(obj, deleted=False)
-        if not (known.record and (ended_ms or finish)) or isinstance(known.record, PendingPod):
+        if not (is_sent or (known.record and (ended_ms or finish))) or isinstance(known.record, PendingPod):
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
         self._reprice(_name(obj), seen_ms)

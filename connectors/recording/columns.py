@@ -15,14 +15,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from common.times import HOUR_MS
 from connectors.dcgm.samples import Counts, Locate, why_unplaced
 from connectors.dcgm.series import Series
-from schemas.records.columns import Column, Floats, Ints, Labels, scrapes_of
+from schemas.records.columns import Column, Floats, Ints, Labels
 from schemas.records.dead_letters import DeadLetter, Reject
-from schemas.records.samples import CARD_SIGNALS, Scrape
+from schemas.records.samples import CARD_SIGNALS
 
-_SCRAPES_AT_ONCE_MS = 6 * HOUR_MS
 _ENTRY = np.dtype([(name, np.int64) for name in ("first_ms", "last_ms", "samples", "rowid")])
 _decode_series = msgspec.json.Decoder(Series).decode
 
@@ -95,12 +93,6 @@ class StoredSamples(NamedTuple):
         columns = [column_of(pieces) for pieces in devices.values()]
         _share_card_signals(columns)
         return columns
-
-    def scrapes(self, start_ms: int, end_ms: int) -> Iterator[Scrape]:
-        """Oldest first."""
-        for from_ms in range(start_ms, end_ms, _SCRAPES_AT_ONCE_MS):
-            columns = self.columns(from_ms, min(from_ms + _SCRAPES_AT_ONCE_MS, end_ms))
-            yield from scrapes_of(self.node, ((each, range(len(each.times_ms))) for each in columns))
 
 
 def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[str, StoredSamples]:

@@ -20,7 +20,7 @@ class Observations:
         self._parse = partial(parse_object, table=table, gpu_resources=gpu_resources)
         self.found: list[Observation] = []
         self.stated_ms: list[int] = []  # the times that the recording gave
-        self._last_ms: dict[str, int] = {}  # by UID, within the current file
+        self._last: dict[str, Observation] = {}  # by UID, within the current file
         self._newest_ms = 0
         self._undated: dict[int, int | None] = {}  # index of a deletion: the next time in its file
         self._awaiting_next: list[int] = []
@@ -28,7 +28,7 @@ class Observations:
 
     def read(self, file: TextFile, line: int, document: Any, kind: str | None = None) -> None:
         if file is not self._file:
-            self._file, self._last_ms, self._newest_ms, self._awaiting_next = file, {}, 0, []
+            self._file, self._last, self._newest_ms, self._awaiting_next = file, {}, 0, []
         try:
             if isinstance(document, list):
                 self._read_items(file, line, document, kind)
@@ -97,7 +97,9 @@ class Observations:
 
     def _add(self, obj: Object, change: str, seen_ms: int | None, missed_since_ms: int | None) -> None:
         msgspec.json.encode(obj)  # raises on half a surrogate pair, which JSON allows and no topic can carry
-        last_ms = self._last_ms.get(obj.metadata.uid)
+        last = self._last.get(obj.metadata.uid)
+        last_ms = last.seen_ms if last else None
+        obj = last.object if last and last.object == obj else obj  # as a deletion often repeats it
         if seen_ms is None:
             # The object's own newest time. If that says nothing new, the event's place in the file does.
             seen_ms = max(filter(None, map(instant, obj.moments())), default=0)
@@ -109,13 +111,13 @@ class Observations:
             elif change == "MODIFIED" and last_ms is not None and seen_ms <= last_ms:
                 seen_ms = self._newest_ms
             seen_ms = max(seen_ms, last_ms or 0)
-        self._last_ms[obj.metadata.uid] = seen_ms
         if seen_ms > self._newest_ms:
             self._undated |= dict.fromkeys(self._awaiting_next, seen_ms)
             self._newest_ms, self._awaiting_next = seen_ms, []
         if len(self.found) in self._undated:
             self._awaiting_next.append(len(self.found))
         self.found.append(Observation(obj, seen_ms, change == "DELETED", missed_since_ms))
+        self._last[obj.metadata.uid] = self.found[-1]
 
 
 def _version(observation: Observation) -> int:

@@ -1,7 +1,7 @@
 """Reads a recording with the live connectors' parsers, and gives the messages that they would have sent."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,7 @@ from connectors.recording.files import TextFile, format_of
 from connectors.recording.observations import Observations
 from connectors.recording.period import Period, choose_period, last_period
 from connectors.recording.spool import Spool
+from connectors.recording.ties import Ties
 from schemas.records.batches import Timed, encode_timed, pack
 from schemas.records.dead_letters import DeadLetter, Reject
 from schemas.records.karpenter import KarpenterLine
@@ -56,6 +57,7 @@ class Recording:
         self.observations = Observations(settings.kinds(), settings.kubernetes.gpu_resources)
         self.karpenter: list[KarpenterLine] = []
         self.gpu_nodes: set[str] = set()
+        self.ties = Ties()
         self.is_simulated = False
         self.shelves: dict[str, StoredSamples] = {}  # by node, the samples that are columns and not messages
         self.overrun_ms: int | None = None  # its own last time, if the period goes on well past that
@@ -139,14 +141,20 @@ class Recording:
             self._spool.add_scrapes(samples.scrapes(self._directory.locate, period.start_ms))
         return period
 
-    def changes(self, period: Period, settings: Settings) -> tuple[list[Change], list[Change]]:
-        """The records of the lifecycle topic and of the objects topic, not yet clamped to the period."""
+    def changes(
+        self, period: Period, settings: Settings, without: Container[str] = ()
+    ) -> tuple[list[Change], list[Change]]:
+        """The records of the lifecycle topic and of the objects topic, not yet clamped to the period.
+
+        `without` has the UIDs of objects to leave out.
+        """
         joined = Records(settings)
         rules = settings.fleet_rules(0)
         joined.view.add(rules if self.usage else msgspec.structs.replace(rules, advice_period_ms=None))
         joined.view.add(self._fabric)
         for observation in self._in_order:
-            joined.see(observation)
+            if observation.object.metadata.uid not in without:
+                joined.see(observation)
         joined.add_to_lifecycle(Stop(time_ms=period.end_ms))
         joined.pass_to(period.end_ms)
         joined.view.add(Stop(time_ms=period.end_ms))
@@ -157,9 +165,7 @@ class Recording:
         return changes, objects
 
     def scrapes_of(self, node: str, period: Period) -> Iterator[Scrape]:
-        """One node's samples, oldest first, with the same lead-in as the folds get."""
-        if shelf := self.shelves.get(node):
-            return shelf.scrapes(*with_lead_in(period))
+        """Of a node that has no shelf: oldest first, with the same lead-in as the folds get."""
         return self._spool.scrapes_of(node, *with_lead_in(period))
 
     def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
@@ -171,6 +177,7 @@ class Recording:
         topics, partitions = self._topics, range(self._topics.partitions)
         settings = settings or self._settings
         changes, objects = self.changes(period, settings)
+        self.ties = Ties(chain(changes, objects))
         nodes = [change for change in changes if isinstance(change, Node)]
         self.gpu_nodes = {each.node for each in nodes}
         self.is_simulated = any(each.provider_id.startswith(SIMULATED) for each in nodes)

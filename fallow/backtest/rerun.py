@@ -7,7 +7,7 @@ the findings, and what is left to fold is which rule each pod is under, and the 
 import asyncio
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -28,13 +28,15 @@ from schemas.records.fleet import FindingRecord, RuleAssigned
 from schemas.records.lifecycle import Change, LifecycleRecord, Pod, Rules
 from schemas.records.objects import BoundPod, ObjectRecord, PendingPod
 from schemas.settings.config import Settings
-from schemas.settings.policies import Consent, Rule
+from schemas.settings.policies import Consent
+from sinks.ledger.totals import PodName
 from streams.folds.fleet.fold import FleetFold
+from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 from streams.offline import ReclaimFold, RuleFold, steps
 from streams.runtime.stage import MINUTES_AT_ONCE
 
-_TIME = attrgetter("time_ms")
+_TIME, _YARDSTICK = attrgetter("time_ms"), attrgetter("threshold", "window_minutes")
 
 
 class Changes(NamedTuple):
@@ -45,9 +47,10 @@ class Changes(NamedTuple):
     objects: list[ObjectRecord]
 
     @classmethod
-    def of(cls, done: Folded, settings: Settings) -> "Changes":
+    def of(cls, done: Folded, settings: Settings, without: Container[str] = ()) -> "Changes":
+        """`without` has the UIDs of pods to leave out."""
         lifecycle, objects = (
-            clamp(each, *done.period) for each in done.recording.changes(done.period, settings)
+            clamp(each, *done.period) for each in done.recording.changes(done.period, settings, without)
         )
         records = list(_valid(lifecycle, LifecycleRecord))
         by_node: dict[str, list[LifecycleRecord]] = {
@@ -121,36 +124,55 @@ def _folded_again(
     done: Folded, node: str, lifecycle: list[LifecycleRecord], rules: Rules
 ) -> Iterator[list[Any]]:
     """The node fold's outputs. Samples that are columns take the same fast way as they did at first."""
-    fold, sampled = NodeFold(), with_lead_in(done.period)
+    fold = NodeFold()
     fold.step(0, [rules])
-    if not (stored := done.recording.shelves.get(node)):
+    if node in done.recording.shelves:
+        yield from (fold_columns(fold, day) for day in stored_days(done, node, lifecycle, done.period))
+    else:
         inputs = heapq.merge(lifecycle, done.recording.scrapes_of(node, done.period), key=_TIME)
-        yield from steps(fold, inputs, sampled.closed_ms)
-        return
-    from streams.folds.node.fast.across_time import fold_columns  # a replay has no need of numpy
+        yield from steps(fold, inputs, done.period.closed_ms)
 
+
+def stored_days(
+    done: Folded, node: str, lifecycle: Iterable[LifecycleRecord], period: Period
+) -> Iterator[Stored]:
+    """Of a node whose samples are columns, with the same lead-in as the folds get."""
+    shelf, sampled = done.recording.shelves[node], with_lead_in(period)
     minutes = {
         ms: list(alike) for ms, alike in groupby(lifecycle, lambda each: floor_to(each.time_ms, MINUTE_MS))
     }
-    for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, DAY_MS):
+    for start_ms in range(floor_to(min([sampled.start_ms, *minutes]), MINUTE_MS), sampled.closed_ms, DAY_MS):
         end_ms = min(start_ms + DAY_MS, sampled.closed_ms)
-        columns = stored.columns(max(start_ms, sampled.start_ms), min(end_ms, sampled.end_ms))
-        yield fold_columns(fold, node, minutes, columns, start_ms, end_ms)
+        columns = shelf.columns(max(start_ms, sampled.start_ms), min(end_ms, sampled.end_ms))
+        yield Stored(node, minutes, columns, start_ms, end_ms)
+
+
+async def bystanders(done: Folded, settings: Settings, but: Collection[PodName] = ()) -> set[str]:
+    """The UIDs of pods that those policies need not see: nothing was found of them or of their workloads.
+
+    Short jobs are most of a history's pods, and end before a finding can open.
+    """
+    if not _has_one_yardstick(done, settings) or any(rule.on_demand for rule in settings.reclaim_rules()):
+        return set()
+    found, decode = set(), msgspec.json.Decoder(IdleEvent).decode
+    async for messages in read_topic(done.bus, done.settings.topics().idle_events):
+        found |= {decode(message.value).data.pod_uid for message in messages}
+    return done.recording.ties.apart_from(found, but)
+
+
+def _has_one_yardstick(done: Folded, settings: Settings) -> bool:
+    rules = [done.settings.rules(0), *done.settings.reclaim_rules(), *settings.reclaim_rules()]
+    return len(set(map(_YARDSTICK, rules))) == 1
 
 
 def _judged_differently(done: Folded, changes: Changes) -> set[str]:
     """The nodes with a pod that does not keep one threshold and window under both sets of policies."""
-    cluster = done.settings.rules(0)
-
-    def yardstick(rule: Rule | None) -> tuple[float, int]:
-        return (rule or cluster).threshold, (rule or cluster).window_minutes
-
-    rules = [*done.settings.reclaim_rules(), *changes.settings.reclaim_rules()]
-    if all(yardstick(rule) == yardstick(None) for rule in rules):
+    if _has_one_yardstick(done, changes.settings):
         return set()
+    cluster = done.settings.rules(0)
     yardsticks: dict[tuple[str, str], set[tuple[float, int]]] = defaultdict(set)
     for pod in (*Changes.of(done, done.settings).pods(), *changes.pods()):
-        yardsticks[pod.node, pod.uid].add(yardstick(pod.rule))
+        yardsticks[pod.node, pod.uid].add(_YARDSTICK(pod.rule or cluster))
     return {node for (node, _), each in yardsticks.items() if len(each) > 1}
 
 

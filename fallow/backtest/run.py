@@ -10,7 +10,7 @@ from common.times import format_time
 from connectors.bus.reader import read_topic
 from fallow.backtest.candidates import SUGGESTED, Candidate
 from fallow.backtest.figures import Backtest, SetFigures, column_of
-from fallow.backtest.rerun import Changes, rerun
+from fallow.backtest.rerun import Changes, bystanders, rerun
 from fallow.backtest.trial import Trial
 from fallow.offline.pipeline import Folded, Source, folded_here, ignored, past_the_end, unused_prices
 from schemas.events.idle import Event
@@ -37,7 +37,8 @@ async def over_recording(source: Source, candidates: Sequence[Candidate], progre
             if isinstance(event, LedgerStatement):
                 totals.add(event.data)
         for candidate in progress.track(others, description="Comparing"):
-            trial = await rerun(done, Changes.of(done, candidate.settings))
+            without = await bystanders(done, candidate.settings)
+            trial = await rerun(done, Changes.of(done, candidate.settings, without))
             columns.append(column_of(candidate.name, trial))
     states = totals.overall.states
     held = sum(states[state].gpu_hours for state in ("busy", "idle", "standby", "unmeasured"))

@@ -19,7 +19,7 @@ from connectors.recording.period import Period
 from schemas.records.batches import encode_timed, pack
 from schemas.records.lifecycle import LifecycleRecord
 from schemas.topics import Topics
-from streams.folds.node.fast.across_time import fold_columns
+from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 from streams.runtime.inbox import Cursor, Inbox
 
@@ -93,7 +93,7 @@ def _fold_day(
     fold: NodeFold, node: str, changes: _Changes, shelf: StoredSamples | None, day: Period, sampled: Period
 ) -> tuple[NodeFold, _Encoded]:
     read = max(day.start_ms, sampled.start_ms), min(day.end_ms, sampled.end_ms)
-    outputs = fold_columns(fold, node, changes, shelf.columns(*read) if shelf else [], *day)
+    outputs = fold_columns(fold, Stored(node, changes, shelf.columns(*read) if shelf else [], *day))
     return fold, list(encode_timed(outputs))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.progress import Progress
 
 from fallow.backtest.candidates import with_suggested
-from fallow.backtest.rerun import Changes, decide, fleet_records, with_consent
+from fallow.backtest.rerun import Changes, bystanders, decide, fleet_records, with_consent
 from fallow.backtest.trial import Trial
 from fallow.offline.pipeline import Folded
 from fallow.report.policies import PolicySet, Result, policy_set
@@ -34,8 +34,9 @@ async def gather(done: Folded, summary: Summary, own: Trial, progress: Progress)
     if not spend.is_measured:
         return PageExtras(settings.threshold_percent, {}, None, None, None, {})
     task = progress.add_task("Reporting", total=3)
-    changes = Changes.of(done, with_suggested(settings))
-    traces = traces_of(_offenders(summary), done, changes)
+    offenders, tried = _offenders(summary), with_suggested(settings)
+    changes = Changes.of(done, tried, await bystanders(done, tried, but=offenders))
+    traces = traces_of(offenders, done, changes)
     progress.advance(task)
     records = await fleet_records(done, changes)
     progress.advance(task)

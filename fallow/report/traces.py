@@ -6,13 +6,15 @@ ledger was booked from, and has a gap wherever that says `unmeasured`.
 
 import heapq
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
+from typing import NamedTuple
 
 from common.times import MINUTE_MS, floor_to
 from connectors.recording.period import Period
-from fallow.backtest.rerun import Changes
+from fallow.backtest.rerun import Changes, stored_days
 from fallow.offline.pipeline import Folded
 from fallow.report.axis import Axis
 from schemas.events.ledger import State
@@ -21,6 +23,9 @@ from schemas.records.samples import Scrape
 from sinks.ledger.totals import PodName
 from streams.folds.node.attribution import Attribution, Track
 from streams.folds.node.devices import Device, measure, still_shown
+from streams.folds.node.fast.across_time import Run, fold_in_runs
+from streams.folds.node.fast.steady_node import steady_until_ms
+from streams.folds.node.minute_summary import ACTIVITY_SCALE
 from streams.folds.node.occupancy import Occupancy, Stretch, cards_held, standby_reason
 from streams.offline import steps, walk_minute
 
@@ -57,14 +62,17 @@ def traces_of(names: Collection[PodName], done: Folded, changes: Changes) -> dic
     rules = done.settings.rules(0)
     for node in (node for node in stays if stays[node]):
         start_ms, end_ms = _span([stay for _, stay in stays[node]])
-        inputs = heapq.merge(
-            (record for record in changes.by_node[node] if record.time_ms <= end_ms),
-            done.recording.scrapes_of(node, Period(start_ms, end_ms)),
-            key=attrgetter("time_ms"),
-        )
-        for held in steps(_Watch(rules, names), inputs, Period(start_ms, end_ms).closed_ms):
-            for pod, stretch, tracks in held:
-                _add(traces[pod.namespace, pod.name], pod, stretch, tracks, rules)
+        watch, period = _Watch(rules, names), Period(start_ms, end_ms)
+        records = [record for record in changes.by_node[node] if record.time_ms <= end_ms]
+        if node in done.recording.shelves:
+            parts: Iterable[list[_Held]] = (
+                fold_in_runs(watch, day, rules) for day in stored_days(done, node, records, period)
+            )
+        else:
+            inputs = heapq.merge(records, done.recording.scrapes_of(node, period), key=attrgetter("time_ms"))
+            parts = steps(watch, inputs, period.closed_ms)
+        for held in chain.from_iterable(parts):
+            _add(traces[held.pod.namespace, held.pod.name], held)
     return traces
 
 
@@ -83,6 +91,22 @@ def _span(stays: Sequence[Period]) -> Period:
     return Period(min(stay.start_ms for stay in stays), max(stay.end_ms for stay in stays))
 
 
+class _Part(NamedTuple):
+    """What was measured of a track in one stretch."""
+
+    track: Track
+    measured_ms: int = 0
+    activity_ms: float = 0.0
+    peak: float = 0.0
+    is_busy: bool = False
+
+
+class _Held(NamedTuple):
+    pod: Pod
+    stretch: Stretch  # within one minute
+    parts: list[_Part]
+
+
 @dataclass
 class _Watch:
     """A fold of one node that books nothing and finds nothing, and gives the named pods' tracks."""
@@ -96,9 +120,7 @@ class _Watch:
         is_wanted = self.devices or any(self._is_named(each.pod) for each in self.occupancy.holdings.values())
         return from_ms if is_wanted else self.occupancy.next_ending_minute_ms()
 
-    def step(
-        self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]
-    ) -> list[tuple[Pod, Stretch, list[Track]]]:
+    def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[_Held]:
         spans = measure(
             self.devices, [each for each in records if isinstance(each, Scrape)], start_ms, self.rules
         )
@@ -113,14 +135,55 @@ class _Watch:
         tracks = self.occupancy.tracks(stretches, Attribution(self.devices, spans, self.rules))
         self.occupancy.forget_ended(start_ms + MINUTE_MS)
         return [
-            (pod, each, tracks[pod.uid]) for each in stretches for pod, _ in each.stays if self._is_named(pod)
+            _Held(pod, each, [_part_of(track, each, self.rules) for track in tracks[pod.uid]])
+            for each in stretches
+            for pod, _ in each.stays
+            if self._is_named(pod)
         ]
+
+    def steady_until_ms(self, from_ms: int) -> int:
+        return steady_until_ms(self.occupancy, from_ms)
+
+    def take(self, run: Run) -> list[_Held] | None:
+        if not (settled := run.settled(self.occupancy, self.devices, self.rules)):
+            return None
+        run.catch_up(self.devices)
+        (whole, tracks), held = settled, []
+        for pod in (pod for pod, _ in whole.stays if self._is_named(pod)):
+            by_track = [_parts_of(track, run, self.rules) for track in tracks[pod.uid]]
+            for start_ms, *parts in zip(range(run.start_ms, run.end_ms, MINUTE_MS), *by_track, strict=True):
+                held.append(_Held(pod, whole._replace(start_ms=start_ms, end_ms=start_ms + MINUTE_MS), parts))
+        return held
 
     def _is_named(self, pod: Pod) -> bool:
         return (pod.namespace, pod.name) in self.names
 
 
-def _add(trace: Trace, pod: Pod, stretch: Stretch, tracks: list[Track], rules: Rules) -> None:
+def _part_of(track: Track, stretch: Stretch, rules: Rules) -> _Part:
+    measured_ms, activity_ms, peak = 0, 0.0, 0.0
+    for span in track.spans:
+        if (length_ms := min(span.end_ms, stretch.end_ms) - max(span.start_ms, stretch.start_ms)) > 0:
+            measured_ms += length_ms
+            activity_ms += span.activity * length_ms
+            peak = max(span.activity, peak)
+    return _Part(track, measured_ms, activity_ms, peak, track.summary.peak >= rules.threshold)
+
+
+def _parts_of(track: Track, run: Run, rules: Rules) -> list[_Part]:
+    """One for each minute."""
+    if not track.spans:
+        return [_Part(track)] * (run.minutes.stop - run.minutes.start)
+    summaries = run.plain[track.device].summaries
+    minutes = zip(
+        summaries.activity_ms[run.minutes].tolist(), summaries.peak[run.minutes].tolist(), strict=True
+    )
+    return [
+        _Part(track, MINUTE_MS, ms / ACTIVITY_SCALE, peak, peak >= rules.threshold) for ms, peak in minutes
+    ]
+
+
+def _add(trace: Trace, held: _Held) -> None:
+    pod, stretch, parts = held
     start_ms, end_ms = stretch.start_ms, stretch.end_ms
     if not trace.axis.period.start_ms <= start_ms < trace.axis.period.end_ms:
         return
@@ -128,15 +191,12 @@ def _add(trace: Trace, pod: Pod, stretch: Stretch, tracks: list[Track], rules: R
     if not step.state_ms:
         trace.gpus = max(trace.gpus, float(cards_held(pod, stretch.node, stretch.sharers)))
     quiet: State = "standby" if standby_reason(pod, start_ms) else "idle"
-    for track in tracks:
+    for track, measured_ms, activity_ms, peak, is_busy in parts:
         trace.is_shared |= stretch.node.pool(track.resource).replicas > 1 or any(
             len(stretch.sharers.get(device.name, ())) > 1 for device in track.claimed
         )
-        measured_ms = 0
-        for span in track.spans:
-            if (length_ms := min(span.end_ms, end_ms) - max(span.start_ms, start_ms)) > 0:
-                measured_ms += length_ms
-                step.activity_ms += span.activity * length_ms * track.units
-                step.peak = max(span.activity, step.peak or 0.0)
-        step.state_ms["busy" if track.summary.peak >= rules.threshold else quiet] += measured_ms * track.units
+        if measured_ms:
+            step.activity_ms += activity_ms * track.units
+            step.peak = max(peak, step.peak or 0.0)
+        step.state_ms["busy" if is_busy else quiet] += measured_ms * track.units
         step.state_ms["unmeasured"] += (end_ms - start_ms - measured_ms) * track.units

@@ -53,10 +53,11 @@ class _Unpacked(Scrape, gc=False):
         return self.own
 
 
-def scrapes_of(node: str, wanted: Iterable[tuple[Column, Iterable[int]]]) -> list[Scrape]:
-    """Of those readings of each column, oldest first."""
+def scrapes_of(node: str, columns: Iterable[Column], start_ms: int, end_ms: int) -> list[Scrape]:
+    """Oldest first."""
     instants: dict[int, list[Reading]] = {}
-    for column, indexes in wanted:
+    for column in columns:
+        indexes = range(column.times_ms.searchsorted(start_ms), column.times_ms.searchsorted(end_ms))
         for time_ms, reading in column.readings(indexes):
             instants.setdefault(time_ms, []).append(reading)
     return [_Unpacked(time_ms, node, Raw(b"[]"), b"", instants[time_ms]) for time_ms in sorted(instants)]

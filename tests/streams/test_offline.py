@@ -6,10 +6,11 @@ from itertools import chain
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 from rich.progress import Progress
 
 from connectors.bus.reader import read_topic
-from fallow.backtest.rerun import Changes, fleet_records
+from fallow.backtest.rerun import Changes, bystanders, fleet_records
 from fallow.config import load_settings
 from fallow.offline.pipeline import Source, folded
 from schemas.events.actions import ActionEvent
@@ -54,6 +55,12 @@ def populate(scene, chance):
             wakes = chance.uniform(0, 200)
             percent = lambda minute, wakes=wakes: 90 * (wakes <= minute < wakes + 10)  # noqa: E731
             scene.gpu(name, 0, f"ml/{name}", percent, end=MINUTES, every=1)
+        # Too brief for a finding: one of this workload, one of its Kueue Workload, and a bystander.
+        scene.node(node := f"brief-{number}", 3)
+        queued = {"kueue.x-k8s.io/workload": f"shared-{number // 4}"}
+        for name, ties in ("own", {"owner": owner}), ("queued", {"annotations": queued}), ("apart", {}):
+            start = chance.uniform(20, 100)
+            scene.pod(f"ml/{name}-{number}", node, start=start, end=start + 3, **ties)
     scene.write()
 
 
@@ -62,7 +69,9 @@ def test_it_decides_as_the_whole_pipeline_does(scene, seed):
     populate(scene, random.Random(seed))
 
     def by_id(events):
-        return {each.id: each for each in events if isinstance(each, ActionEvent)}
+        """A surge counts all pods, and only the reaper looks at it."""
+        actions = (each for each in events if isinstance(each, ActionEvent))
+        return {each.id: replace(each, data=replace(each.data, surge=None)) for each in actions}
 
     async def both():
         source, settings = (
@@ -72,7 +81,9 @@ def test_it_decides_as_the_whole_pipeline_does(scene, seed):
         async with folded(source, settings, Progress(disable=True)) as done:
             topic = read_topic(done.bus, done.settings.topics().action_events)
             told = [msgspec.json.decode(each.value, type=Event) async for batch in topic for each in batch]
-            records = await fleet_records(done, Changes.of(done, done.settings))
+            without = await bystanders(done, done.settings)
+            assert len(without) == 15
+            records = await fleet_records(done, Changes.of(done, done.settings, without))
             return by_id(told), by_id(chain(*steps(ReclaimFold(), records, done.period.closed_ms)))
 
     expected, decided = asyncio.run(both())

@@ -64,7 +64,9 @@ class Device(Struct, array_like=True):
 
     def has_pulse_of(self, values: Values) -> bool:
         """Whether these, its last values, say all there is to know of when it may be frozen."""
-        pulse = pulse_of(filled(values))
+        return self.has_pulse(pulse_of(filled(values)))
+
+    def has_pulse(self, pulse: float) -> bool:
         return self.pulse == pulse if pulse >= 0 else self.flat_seen_ms is None
 
     def _take_pulse(self, time_ms: int, values: Values) -> None:

@@ -13,6 +13,7 @@ from connectors.dcgm.samples import Counts, Samples
 from connectors.dcgm.series import identify
 from connectors.recording import columns
 from connectors.recording.recorder import Recorder
+from schemas.records.columns import scrapes_of
 from schemas.records.samples import SIGNALS, Holder
 from streams.rules.work import filled, has_only_point_readings, marks_of
 from tests.connectors.dcgm.reading import parse, readings
@@ -149,4 +150,5 @@ def test_columns_give_what_scrapes_do(tmp_path):
         return {(scrape.time_ms, each.device): each for scrape in scrapes for each in scrape.readings()}
 
     expected = by_instant(samples.scrapes(lambda *_: "n1"))
-    assert by_instant(shelf.scrapes(START_MS, START_MS + 3000)) == expected and len(expected) == 12
+    scrapes = scrapes_of(shelf.node, shelf.columns(START_MS, START_MS + 3000), START_MS, START_MS + 3000)
+    assert by_instant(scrapes) == expected and len(expected) == 12

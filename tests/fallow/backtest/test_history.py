@@ -21,6 +21,7 @@ from connectors.history.recording import Sources, write_history
 from connectors.recording.columns import shelve
 from connectors.recording.period import Period
 from fallow.commands.history import period_of, prometheus_of
+from schemas.records.columns import scrapes_of
 from schemas.settings.config import PrometheusSettings, Settings
 from tests.fallow.backtest.backtests import answer_of, run
 from tests.support.command import write_config
@@ -234,7 +235,8 @@ async def written(folder, url, intervene=lambda *_: None, **options):
     with closing(sqlite3.connect(history.columns)) as db:
         (stored,) = db.execute("SELECT sum(samples) FROM pieces").fetchone()
     (shelf,) = shelve(history.columns, lambda *_: "n1", pytest.fail, Counts()).values()
-    points = [(each.time_ms, str(each.readings())) for each in shelf.scrapes(*history.period)]
+    scrapes = scrapes_of("n1", shelf.columns(*history.period), *history.period)
+    points = [(each.time_ms, str(reading)) for each in scrapes for reading in each.readings()]
     assert len(points) == stored
     return sorted(events, key=json.dumps), sorted(points)
 

@@ -10,10 +10,12 @@ from rich.progress import Progress
 from connectors.bus.reader import read_topic
 from connectors.history.recording import Sources
 from connectors.recording.period import Period
+from fallow.backtest.rerun import Changes
 from fallow.config import load_settings
 from fallow.offline import node_columns
 from fallow.offline.audit import history_of
 from fallow.offline.pipeline import Source, folded_here
+from fallow.report.traces import traces_of
 from schemas.settings.config import PrometheusSettings
 from tests.fallow.offline.stores import audit, finish, stored
 from tests.support.lab import MINUTES as LAB_MINUTES
@@ -147,6 +149,31 @@ def test_what_a_range_query_would_get_wrong(hard):
         result.plans = [(each["minute"], each["pod"]) for each in result.told("action.planned")]
     assert audited.plans == replayed.plans != []
     assert "Values dropped as out of range: 6." in audited.printed  # NaN is dropped, and not counted
+
+
+def test_charts_from_columns_are_those_from_samples(hard):
+    scene, url = hard
+    scene.write()
+    settings, progress = load_settings(scene.folder / "fallow.yaml", {}, None), Progress(disable=True)
+    names = [("ml", name) for name in ("burst", "gap", "frozen", "hung", "book-0", "slice-2", "one", "draws")]
+
+    async def drawn(source):
+        async with folded_here(source, settings, progress) as done:
+            traces = traces_of(names, done, Changes.of(done, done.settings))
+        steps = [step for trace in traces.values() for step in trace.steps]
+        return [(+each.state_ms, each.peak, round(each.activity_ms, 4)) for each in steps]
+
+    async def compare():
+        period = Period(ms(0), ms(MINUTES))
+        async with history_of(Sources(PrometheusSettings(url=url)), period, settings, progress) as (
+            _,
+            source,
+        ):
+            recorded = await drawn(Source(scene.recording, *period))
+            assert await drawn(source) == recorded
+        assert {state for states, *_ in recorded for state in states} == {"busy", "idle", "unmeasured"}
+
+    asyncio.run(compare())
 
 
 def test_a_history_can_be_folded_again_for_a_part_of_its_period(hard):

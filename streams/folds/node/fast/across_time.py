@@ -7,6 +7,7 @@ attributed and booked once. Every other minute goes through the node fold as it 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,61 +15,122 @@ from common.times import HOUR_MS, MINUTE_MS
 from schemas.records.columns import Column, scrapes_of
 from schemas.records.fleet import FindingRecord, FleetRecord
 from schemas.records.lifecycle import LifecycleRecord, Rules
+from streams.folds import Fold
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Track
 from streams.folds.node.devices import Device
 from streams.folds.node.fast.device_minutes import DeviceColumn, contradicted_minutes
-from streams.folds.node.fast.steady_node import settled_tracks, steady_until_ms
+from streams.folds.node.fast.steady_node import Settled, settled_tracks, steady_until_ms
 from streams.folds.node.fold import NodeFold, NodeOutput
-from streams.folds.node.occupancy import Holding, Stretch
+from streams.folds.node.occupancy import Holding, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
-from streams.folds.node.state import NodeState
 from streams.folds.node.utilisation_window import are_stalled
 from streams.rules.work import WORKED
 
 
-def fold_columns(
-    fold: NodeFold,
-    node: str,
-    changes: Mapping[int, Sequence[LifecycleRecord]],
-    columns: list[Column],
-    start_ms: int,
-    end_ms: int,
-) -> list[NodeOutput]:
-    """Folds whole minutes. `fold` holds this node alone, and has its rules. `changes` are by minute."""
+class Run(NamedTuple):
+    """Minutes of one hour that have no record but samples, and in which these devices are plain."""
+
+    plain: dict[str, DeviceColumn]
+    minutes: slice  # in the columns' count
+    start_ms: int
+
+    @property
+    def end_ms(self) -> int:
+        return int(self.start_ms + (self.minutes.stop - self.minutes.start) * MINUTE_MS)
+
+    def settled(self, occupancy: Occupancy, devices: dict[str, Device], rules: Rules) -> Settled | None:
+        """None if these minutes must be taken one at a time."""
+        if self.plain.keys() != devices.keys() or any(
+            each.pod.devices for each in occupancy.holdings.values()
+        ):
+            return None
+        if not all(
+            self.plain[key].goes_on_from(device, self.minutes.start) for key, device in devices.items()
+        ):
+            return None
+        return settled_tracks(occupancy, devices, self.start_ms, self.end_ms, rules)
+
+    def catch_up(self, devices: dict[str, Device]) -> None:
+        for key, device in devices.items():
+            self.plain[key].catch_up(device, self.minutes)
+
+
+class RunFold(Fold, Protocol):
+    """A fold of one node that can also take a run."""
+
+    def steady_until_ms(self, from_ms: int) -> int: ...
+
+    def take(self, run: Run) -> list[Any] | None:
+        """None, with nothing changed, if its minutes must be taken one at a time."""
+
+
+class Stored(NamedTuple):
+    """Some whole minutes of one node's history."""
+
+    node: str
+    changes: Mapping[int, Sequence[LifecycleRecord]]  # by minute
+    columns: list[Column]
+    start_ms: int
+    end_ms: int
+
+
+def fold_columns(fold: NodeFold, stored: Stored) -> list[NodeOutput]:
+    """`fold` holds this node alone, and has its rules."""
     assert fold.rules
+    return fold_in_runs(_NodeRuns(fold, stored.node), stored, fold.rules)
+
+
+def fold_in_runs(fold: RunFold, stored: Stored, rules: Rules) -> list[Any]:
+    node, changes, columns, start_ms, end_ms = stored
     edges_ms = np.arange(start_ms, end_ms + 1, MINUTE_MS)
-    devices = [DeviceColumn(column, edges_ms, fold.rules) for column in columns]
+    devices = [DeviceColumn(column, edges_ms, rules) for column in columns]
     count = len(edges_ms) - 1
     is_plain = np.array([each.is_plain for each in devices], bool).reshape(-1, count)
     is_read = np.array([np.diff(each.firsts) > 0 for each in devices], bool).reshape(-1, count)
     has_change = np.isin(edges_ms[:-1], list(changes))
     is_odd = has_change | (is_read & ~is_plain).any(axis=0)
-    is_odd |= contradicted_minutes(devices, fold.rules.threshold).reshape(-1, count).any(axis=0)
+    is_odd |= contradicted_minutes(devices, rules.threshold).reshape(-1, count).any(axis=0)
     starts_anew = is_odd | np.diff(is_plain, prepend=False).any(axis=0) | (edges_ms[:-1] % HOUR_MS == 0)
     breaks = [*np.flatnonzero(starts_anew).tolist(), count]
     with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
 
-    out: list[NodeOutput] = []
+    out: list[Any] = []
     minute = 0
     while True:
         due = (fold.next_minute_ms(start_ms + minute * MINUTE_MS) - start_ms) // MINUTE_MS
         if (minute := min(max(minute, due), with_records[bisect_left(with_records, minute)])) == count:
             return out
         now_ms = start_ms + minute * MINUTE_MS
-        if not is_odd[minute] and (state := fold.nodes.get(node)):
-            until_ms = steady_until_ms(state.occupancy, now_ms)
-            stop = min(breaks[bisect_right(breaks, minute)], (until_ms - start_ms) // MINUTE_MS)
+        if not is_odd[minute]:
+            steady = (fold.steady_until_ms(now_ms) - start_ms) // MINUTE_MS
+            stop = min(breaks[bisect_right(breaks, minute)], steady)
             plain = {each.device: each for each in devices if each.is_plain[minute]}
-            if (records := _fold_run(fold, node, plain, slice(minute, stop), now_ms)) is not None:
-                out += records
+            if minute < stop and (taken := fold.take(Run(plain, slice(minute, stop), now_ms))) is not None:
+                out += taken
                 minute = stop
                 continue
-        scrapes = scrapes_of(
-            node, ((each.column, range(*each.firsts[minute : minute + 2].tolist())) for each in devices)
-        )
+        scrapes = scrapes_of(node, columns, now_ms, now_ms + MINUTE_MS)
         out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
         minute += 1
+
+
+class _NodeRuns:
+    def __init__(self, fold: NodeFold, node: str) -> None:
+        self._fold, self._node = fold, node
+
+    def next_minute_ms(self, from_ms: int) -> int:
+        return self._fold.next_minute_ms(from_ms)
+
+    def step(self, start_ms: int, records: Sequence[Any]) -> list[NodeOutput]:
+        return self._fold.step(start_ms, records)
+
+    def steady_until_ms(self, from_ms: int) -> int:
+        state = self._fold.nodes.get(self._node)
+        return steady_until_ms(state.occupancy, from_ms) if state else from_ms
+
+    def take(self, run: Run) -> list[FleetRecord] | None:
+        return _fold_run(self._fold, self._node, run)
 
 
 class _RunTrack(Track):
@@ -80,28 +142,14 @@ class _RunTrack(Track):
         return self.busy_minutes * MINUTE_MS
 
 
-def _is_simple(state: NodeState, plain: dict[str, DeviceColumn], run: slice) -> bool:
-    if plain.keys() != state.devices.keys():
-        return False
-    for key, device in state.devices.items():
-        ((_, last),) = plain[key].column.readings([int(plain[key].firsts[run.start]) - 1])
-        if not device.has_pulse_of(last.values):
-            return False
-    return not any(each.pod.devices for each in state.occupancy.holdings.values())
-
-
-def _fold_run(
-    fold: NodeFold, node: str, plain: dict[str, DeviceColumn], run: slice, start_ms: int
-) -> list[FleetRecord] | None:
-    """None, with nothing changed, if these minutes must be taken one at a time. They lie within an hour."""
+def _fold_run(fold: NodeFold, node: str, whole: Run) -> list[FleetRecord] | None:
     state, rules = fold.nodes[node], fold.rules
     assert rules
-    if run.stop <= run.start or rules.usage or rules.provisional_minutes or not _is_simple(state, plain, run):
+    if rules.usage or rules.provisional_minutes:
         return None
-    end_ms = start_ms + (run.stop - run.start) * MINUTE_MS
-    if not (settled := settled_tracks(state.occupancy, state.devices, start_ms, end_ms, rules)):
+    if not (settled := whole.settled(state.occupancy, state.devices, rules)):
         return None
-    stretch, tracks = settled
+    (plain, run, start_ms), end_ms, (stretch, tracks) = whole, whole.end_ms, settled
     left = unrequested.unclaimed(plain, [stretch], tracks)
     worked = {key: plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices}
     is_unexplained = sum(worked.values()) > left.allowance
@@ -125,8 +173,7 @@ def _fold_run(
         out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
         out += state.close_hour(node, end_ms - MINUTE_MS, end_ms, rules)
         state.books = None
-    for key, device in state.devices.items():
-        plain[key].catch_up(device, run)
+    whole.catch_up(state.devices)
     state.asleep_since_ms = fold.due_ms[node] = end_ms
     return out
 

@@ -79,6 +79,10 @@ class DeviceColumn:
             )
         return self._judged[key]
 
+    def goes_on_from(self, device: Device, minute: int) -> bool:
+        """Whether the reading that stands as this plain minute begins says all of the device's pulse."""
+        return device.has_pulse(self._pulses.item(self.firsts.item(minute) - 1))
+
     def catch_up(self, device: Device, run: slice) -> None:
         """Leaves the device as all the readings of these plain minutes would."""
         first, last = int(self.firsts[run.start]), int(self.firsts[run.stop]) - 1

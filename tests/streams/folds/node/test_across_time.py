@@ -14,7 +14,7 @@ from connectors.recording.columns import Piece, column_of
 from schemas.records.fleet import FindingRecord, HourTally
 from schemas.records.lifecycle import Node
 from schemas.records.samples import SIGNALS
-from streams.folds.node.fast.across_time import fold_columns
+from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 from streams.offline import steps
 from tests.streams.folds.histories import histories
@@ -54,7 +54,7 @@ def both_ways(node, changes, scrapes, chunk_minutes):
     for low in range(start_ms, end_ms, chunk_minutes * MINUTE_MS):
         high = min(low + chunk_minutes * MINUTE_MS, end_ms)
         columns = columns_of(each for each in scrapes if low <= each.time_ms < high)
-        in_runs += fold_columns(fold, node, by_minute, columns, low, high)
+        in_runs += fold_columns(fold, Stored(node, by_minute, columns, low, high))
     records = heapq.merge([rules, *changes], scrapes, key=attrgetter("time_ms"))
     one_by_one = [each for outputs in steps(NodeFold(), records, end_ms) for each in outputs]
     for each in (*in_runs, *one_by_one):

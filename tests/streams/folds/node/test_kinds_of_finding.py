@@ -15,7 +15,7 @@ from schemas.records.lifecycle import Node, Pod, Pool, Rules
 from schemas.records.samples import Holder, Reading, Scrape
 from schemas.records.scheduling import GPU
 from streams.folds.node import fold as node_fold
-from streams.folds.node.fast.across_time import fold_columns
+from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 from streams.folds.node.state import NodeState
 from streams.offline import steps
@@ -79,7 +79,9 @@ def across_time(rules, changes, scrapes, end_ms):
     fold = NodeFold()
     fold.step(0, [rules])
     with mock.patch.object(node_fold, "steady_node_of", return_value=None):
-        return fold_columns(fold, "n", {rules.time_ms: changes}, columns_of(scrapes), rules.time_ms, end_ms)
+        return fold_columns(
+            fold, Stored("n", {rules.time_ms: changes}, columns_of(scrapes), rules.time_ms, end_ms)
+        )
 
 
 def fold_by(path, kind):
