@@ -56,7 +56,7 @@ class _Page:
     period: Period
     interval_ms: int  # between scrapes
     series: dict[Series, int] = field(default_factory=dict)  # with their indexes
-    by_labels: dict[bytes, tuple[Series, int] | None] = field(default_factory=dict)
+    by_labels: dict[bytes, tuple[Series, int]] = field(default_factory=dict)
     stored: list[list[_Found]] = field(default_factory=list)  # by query
     peaks: list[list[_Found]] = field(default_factory=list)
     faults: list[Piece] = field(default_factory=list)
@@ -166,12 +166,12 @@ class SampleReader:
             if named := _NAME.search(labels):
                 labels, own_name = labels[: named.start()] + labels[named.end() :], named[1].decode()
             if labels not in page.by_labels:
-                series = self._identify(points.labels(), own_name)
-                if own_name in self.nameless and not series:
-                    continue  # so that each of its metrics is noted
-                page.by_labels[labels] = series and (series, page.series.setdefault(series, len(page.series)))
-            if (known := page.by_labels[labels]) and known[0].is_measured_by(own := self._fields[own_name]):
-                found.append(_Found(known[1], own, points))
+                if not (series := self._identify(points.labels(), own_name)):
+                    continue
+                page.by_labels[labels] = series, page.series.setdefault(series, len(page.series))
+            series, index = page.by_labels[labels]
+            if series.is_measured_by(own := self._fields[own_name]):
+                found.append(_Found(index, own, points))
         return found
 
     def _identify(self, labels: dict[str, str], name: str) -> Series | None:
