@@ -6,6 +6,7 @@ An answer is joined from lines that were formatted beforehand, so that serving c
 
 import asyncio
 import random
+import re
 import socket
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ _LISTENERS = 32  # so that a whole round of connections fits in their queues
 _IDLE_SECONDS = 10
 _ROWS = 20_000  # enough that a message seldom holds one twice, which would flatter its compression
 _ENERGY = "DEV_TOTAL_ENERGY_CONSUMPTION"
+_SCRAPER = re.compile(rb"\?for=(\S+)")
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/plain; charset=utf-8\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
@@ -55,7 +57,7 @@ def _line_ends(values):
 
 class Exporters:
     def __init__(self, fleet):
-        self.scrapes = Counter()  # by "prometheus" and "fallow"
+        self.scrapes = Counter()  # by the `for` of the URL, or else "fallow"
         self._fleet, self._chance = fleet, random.Random(1)
         self._sockets = [_loopback_listener() for _ in range(_LISTENERS)]
         self.addresses = {
@@ -131,7 +133,8 @@ class _Connection(asyncio.Protocol):
         request, self._request = self._request.lower(), b""
         body = self._exporters.body(self._transport.get_extra_info("sockname")[0])
         self._transport.write(b"%b%x\r\n%b\r\n0\r\n\r\n" % (_HEAD, len(body), body))
-        self._exporters.scrapes["prometheus" if b"user-agent: prometheus" in request else "fallow"] += 1
+        scraper = _SCRAPER.search(request)
+        self._exporters.scrapes[scraper[1].decode() if scraper else "fallow"] += 1
         if self._closing:
             self._closing.cancel()
         if b"connection: close" in request:
