@@ -129,6 +129,8 @@ class Downloader:
         if self._ca_file:
             handle.setopt(pycurl.CAINFO, self._ca_file)
         if self._are_pods:
+            # It would keep each address as if it were a name, and go through them all at each request.
+            handle.setopt(pycurl.DNS_CACHE_TIMEOUT, 0)
             handle.setopt(pycurl.SSL_VERIFYHOST, 0)  # no certificate names a pod's address
             handle.setopt(pycurl.SSL_VERIFYPEER, self._only_tls)
         if self._only_tls:

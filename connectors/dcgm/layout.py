@@ -7,10 +7,12 @@ Checking that they are the same is several times cheaper than taking them apart.
 import io
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import count, repeat
 from math import nan
-from operator import le, truediv
+from operator import getitem, itemgetter, le, truediv
+from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
 from msgspec import Raw, Struct, structs
@@ -25,12 +27,17 @@ from connectors.dcgm.unread import kind_of
 from connectors.dcgm.vendors.vendor import Field
 from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values, one_for_each_device
 
+T = TypeVar("T")
 
-class _Shape(Struct, frozen=True, weakref=True):
+_part = cast("Callable[[bytes, slice], bytes]", getitem)
+
+
+class _Shape(Struct, frozen=True, weakref=True, dict=True):
     """What exporters with the same fields and as many devices have in common."""
 
     starts: tuple[bytes, ...]  # how each line must begin
     used: tuple[int, ...]  # the lines whose values are read, series by series
+    alike: tuple[int, ...]  # for each used line, the first of them that has the same labels
     watched: tuple[int, ...]  # the lines that may tell of a fault, which must stay the same, value and all
     unread: tuple[str, ...]  # the metrics that seem to be another accelerator's
     fields: tuple[Field, ...]  # of the used lines
@@ -41,12 +48,28 @@ class _Shape(Struct, frozen=True, weakref=True):
     rivals: tuple[tuple[int, int], ...]  # pairs of used lines; the first takes the higher of their values
     cells: tuple[int, ...]  # for each of a Scrape's values, which of the used lines has it, or -1
 
+    @cached_property
+    def joined_starts(self) -> bytes:
+        return b"".join(self.starts)
+
+    @cached_property
+    def start_slices(self) -> list[slice]:
+        return [slice(len(start)) for start in self.starts]
+
+    @cached_property
+    def rest_slices(self) -> list[slice]:
+        """Of the used lines."""
+        return [slice(len(self.starts[index]), None) for index in self.used]
+
+    @cached_property
+    def unlike(self) -> list[int]:
+        return sorted(set(self.alike))
+
 
 class _Layout(Struct, gc=False):
     shape: _Shape
     series: tuple[Series, ...]
-    # Of the used lines without their values. The lines themselves would be most of the connector's memory.
-    heads_hash: int
+    labels_hash: int  # the labels themselves would be most of the connector's memory
     devices: Raw | None  # as a Scrape has them, unless a value was out of range
 
 
@@ -75,7 +98,7 @@ class ExporterParser:
                 values[kept] = values[other]
         values.append(nan)
         cells = layout.shape.cells
-        packed = struct.pack(f"<{len(cells)}d", *map(values.__getitem__, cells))
+        packed = struct.pack(f"<{len(cells)}d", *_pick(values, cells))
         return Scrape(time_ms, node, layout.devices, packed)
 
     def parse(self, body: bytes, samples: Samples) -> None:
@@ -130,10 +153,13 @@ def _lines_of(body: bytes) -> list[bytes]:
 def _raws_by(layout: _Layout, lines: list[bytes]) -> list[float] | None:
     """The used lines' numbers, or None if the lines do not fit. Each step runs in C, over all at once."""
     shape = layout.shape
-    if len(lines) != len(shape.starts) or not all(map(bytes.startswith, lines, shape.starts)):
+    if len(lines) != len(shape.starts):
         return None
-    heads, tails = _cut(lines, shape.used)
-    if _hash(heads, lines, shape) != layout.heads_hash:
+    # A line that is too short leaves its end among them. This takes half the time of `startswith`.
+    if b"".join(map(_part, lines, shape.start_slices)) != shape.joined_starts:
+        return None
+    labels, _, tails = _cut(map(_part, _pick(lines, shape.used), shape.rest_slices))
+    if labels != _pick(labels, shape.alike) or _hash(labels, lines, shape) != layout.labels_hash:
         return None
     try:
         return list(map(float, tails))
@@ -161,14 +187,17 @@ def _add(layout: _Layout, raws: list[float], samples: Samples) -> None:
                 samples.add_fault(None, series)
 
 
-def _hash(heads: tuple[bytes, ...], lines: list[bytes], shape: _Shape) -> int:
-    return hash((heads, *map(lines.__getitem__, shape.watched)))
+def _hash(labels: Sequence[bytes], lines: list[bytes], shape: _Shape) -> int:
+    return hash((_pick(labels, shape.unlike), _pick(lines, shape.watched)))
 
 
-def _cut(lines: list[bytes], used: Sequence[int]) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
-    """Those lines up to their last brace, and after it."""
-    heads, _, tails = zip(*map(bytes.rpartition, map(lines.__getitem__, used), repeat(b"}")), strict=True)
-    return heads, tails
+def _cut(rests: Iterable[bytes]) -> Iterable[tuple[bytes, ...]]:
+    """What each has before its last brace, the braces, and what each has after."""
+    return zip(*map(bytes.rpartition, rests, repeat(b"}")), strict=True)
+
+
+def _pick(values: Sequence[T], places: Sequence[int]) -> tuple[T, ...]:
+    return itemgetter(*places)(values) if len(places) > 1 else tuple(values[each] for each in places)
 
 
 def _learn(
@@ -207,9 +236,12 @@ def _learn(
         return None
     readings, rivals, counted = _numbered(places, order)
     signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
+    label_sets, _, _ = _cut(lines[index][len(starts[index]) :] for index in used)
+    firsts: dict[bytes, int] = {}
     shape = _Shape(
         starts=tuple(starts),
         used=tuple(used),
+        alike=tuple(firsts.setdefault(each, number) for number, each in enumerate(label_sets)),
         watched=tuple(watched),
         unread=tuple(filter(kind_of, (start[:-1].decode() for start in dict.fromkeys(starts)))),
         fields=tuple(used.values()),
@@ -221,8 +253,7 @@ def _learn(
         cells=tuple(int(each.values.get(signal, -1)) for each in readings for signal in SIGNALS),
     )
     shape = _SHAPES.setdefault(structs.astuple(shape), shape)
-    heads_hash = _hash(_cut(lines, shape.used)[0], lines, shape)
-    return _Layout(shape, tuple(places), heads_hash, Scrape.of(0, "", readings).devices)
+    return _Layout(shape, tuple(places), _hash(label_sets, lines, shape), Scrape.of(0, "", readings).devices)
 
 
 def _numbered(

@@ -80,6 +80,17 @@ def test_an_ordinary_scrape_is_taken_apart_only_once(monkeypatch):
     assert [parser.scrape(second, "n1", 1)] == plain.scrapes(lambda *_: "n1", 1)
 
 
+def test_a_change_to_any_one_line_is_noticed():
+    parser, body = layout.ExporterParser(FIELDS), simulate_scrape(0, random.Random(0))
+    parser.parse(body, Samples("test", print))
+    lines = body.splitlines(keepends=True)
+    read = [index for index, line in enumerate(lines) if line.partition(b"{")[0].decode() in FIELDS]
+    assert read and parser.scrape(body, "n1", 1)
+    for index in read:
+        for changed in lines[index].replace(b'UUID="', b'UUID="x'), b"X" + lines[index], b"DCGM\n":
+            assert not parser.scrape(b"".join([*lines[:index], changed, *lines[index + 1 :]]), "n1", 1)
+
+
 def test_an_exporter_keeps_little_however_its_pods_change():
     chance = random.Random(0)
     parsers = [layout.ExporterParser(FIELDS) for _ in range(20)]
