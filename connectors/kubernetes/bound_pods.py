@@ -5,9 +5,9 @@ from fractions import Fraction
 
 from msgspec.structs import replace
 
+from common.interning import shared
 from common.times import LATEST_MS, Duration
 from connectors.kubernetes import cluster_autoscaler
-from connectors.kubernetes.interning import shared
 from connectors.kubernetes.needs import Claimed, needs_of, under_layer
 from connectors.kubernetes.node_info import DO_NOT_DISRUPT, identity
 from connectors.kubernetes.objects import PodObject, instant, true_condition

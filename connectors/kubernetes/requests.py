@@ -7,8 +7,8 @@ from math import ceil
 
 from msgspec.structs import replace
 
+from common.interning import once
 from connectors.kubernetes import objects
-from connectors.kubernetes.interning import once
 from connectors.kubernetes.objects import Container, PodObject, PodSpec
 from schemas.records.quantities import Quantities, parse_quantity
 from schemas.records.scheduling import MAX_AMOUNT, Resources, is_gpu

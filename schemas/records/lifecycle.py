@@ -1,5 +1,6 @@
 """Records of the lifecycle topic: which nodes have GPUs, and which pods hold them."""
 
+import sys
 from collections import Counter
 from fractions import Fraction
 from math import ceil, lcm
@@ -8,6 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from common.amounts import Amount
+from common.interning import shared
 from common.times import Instant
 from schemas.records.ownership import Ownership
 from schemas.records.prices import Price
@@ -141,6 +143,10 @@ class Pod(Change, kw_only=True):
     rule: Rule | None = None  # of today's config. The fold knows whether it applies to this pod.
     devices: tuple[Claimed, ...] = ()  # each is one unit of `requests`
     privileged: bool = False  # or it names its own visible devices
+
+    def __post_init__(self) -> None:
+        self.requests, self.rule = shared("units", self.requests), shared("rule", self.rule)
+        self.namespace, self.node, self.team = map(sys.intern, (self.namespace, self.node, self.team))
 
     def plain_requests(self) -> dict[str, int]:
         """The units for which Kubernetes does not say which device they are."""

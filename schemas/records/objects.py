@@ -3,12 +3,14 @@
 A thing is sent again whenever any of its fields changes, and replaces the one of its type and name.
 """
 
+import sys
 from fractions import Fraction
 from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from common.interning import shared
 from common.times import DAY_MS, Instant
 from schemas.events.ledger import PodOutcome
 from schemas.records.control import Acted, Declined, Dismissed, ReclaimNow, Snoozed, Undone
@@ -130,6 +132,13 @@ class BoundPod(Named, kw_only=True, tag="resident"):
     ownership: Ownership | None = field(name="custody", default=None)  # of a pod that holds GPUs
     attempt: Count = 0  # how often its GPU containers have started over
     gpu_container: str = ""  # the one that asks for all its GPUs, if one does
+
+    def __post_init__(self) -> None:
+        """Pods are most of a cluster, which one process may hold several times."""
+        self.needs, self.labels = shared("needs", self.needs), shared("labels", self.labels)
+        self.namespace, self.node, self.controller, self.team, self.gpu_container = map(
+            sys.intern, (self.namespace, self.node, self.controller, self.team, self.gpu_container)
+        )
 
     @property
     def is_daemon(self) -> bool:
