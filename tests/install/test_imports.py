@@ -11,20 +11,21 @@ def python(folder, code):
 
 def test_the_kubernetes_library_is_whole_after_fallow_has_used_it(tmp_path, cluster):
     code = f"""
-import asyncio
+import asyncio, sys
 from connectors.kubernetes.api.client import connect
 from schemas.settings.config import KubernetesSettings
 
 async def main():
     async with connect(KubernetesSettings(kubeconfig="{cluster.kubeconfig}")) as api:
         await api.get("/api")
+    print("kubernetes_asyncio.client.api" in sys.modules)
     from kubernetes_asyncio import client, config
     async with await config.new_client_from_config("{cluster.kubeconfig}") as api:
         print((await client.CoreV1Api(api).read_namespace("default")).status.phase)
 
 asyncio.run(main())
 """
-    assert python(tmp_path, code) == "Active\n"
+    assert python(tmp_path, code) == "False\nActive\n"
 
 
 def test_no_role_loads_the_kubernetes_library_before_it_connects(tmp_path):

@@ -2,8 +2,6 @@
 
 kubernetes-asyncio supplies credentials and connections. Its own watch and log streams are not
 used: they have no timeout, ignore the HTTP status, never list again after a 410, and do not back off.
-
-Importing it loads a class for every kind and API, so only a process that connects does.
 """
 
 import asyncio
@@ -25,6 +23,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from common import liveness
 from common.errors import FallowError
 from common.times import to_ms
+from connectors.kubernetes.api.library import load_client
 from connectors.tls import verify_like_kubectl
 from schemas.settings.config import KubernetesSettings
 
@@ -183,6 +182,7 @@ def _kill_plugin(cancellation: BaseException) -> None:
 @asynccontextmanager
 async def connect(settings: KubernetesSettings) -> AsyncIterator[Kubernetes]:
     """Uses the kubeconfig in the settings or in $KUBECONFIG, else the pod's account, else ~/.kube/config."""
+    load_client()
     from kubernetes_asyncio import client, config
 
     configuration = client.Configuration()
