@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_M_ARENA_MAX = -8  # from malloc.h
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # from malloc.h
+_MAPPED_BYTES = 128 * 1024
 STOP_SECONDS = 25  # a kubelet allows 30 by default
 
 
@@ -63,10 +64,11 @@ def _give_up() -> None:
         os._exit(1)
 
 
-def share_one_heap() -> None:
-    """glibc gives each thread its own, which keeps what it frees. Under the GIL that gains nothing."""
+def tune_heap() -> None:
+    """So that glibc keeps less of what is freed. Python's small objects live elsewhere, and cannot use it."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_ARENA_MAX, 1)  # one for each thread gains nothing under the GIL
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)  # it would rise to the largest block that was ever freed
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from connectors.bus.sqlite import SqliteBus
 from connectors.clock import now_ms
 from fallow.logs import name_process
 from fallow.monitoring.probes import probe_api_server, probing_topics
-from fallow.process import share_one_heap
+from fallow.process import tune_heap
 from fallow.roles import SOURCE_ROLES, Role
 from fallow.storage import ledger_location, open_bus, sole_use_of_state, topic_specs, topics_file
 from schemas.settings.config import Settings
@@ -39,7 +39,7 @@ async def run(settings: Settings, chosen: Collection[Role], shard: str | None) -
     dcgm_partitions = _shard_partitions(shard, roles, settings.topics().partitions)
     name_process(roles, settings.cluster)
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    share_one_heap()
+    tune_heap()
     with monitored(settings, roles):
         await _run(settings, chosen, roles, dcgm_partitions)
 
