@@ -53,8 +53,12 @@ class WakingBus(Protocol):
         """The messages of a single-partition topic from `offset` on, as they come."""
 
 
+@runtime_checkable
 class LocalBus(Bus, Protocol):
     """A bus on which each `send` is one transaction."""
+
+    async def wait(self, seconds: float) -> None:
+        """Until the next `send`, or that long. What another process sends does not end it."""
 
     def discard(self, topic: str, partition: int, before_offset: int) -> None:
         """Frees the space of messages that will not be read again."""

@@ -6,10 +6,10 @@ from contextlib import aclosing, suppress
 
 import msgspec
 
-from common.bus import Bus, Stored, WakingBus
+from common.bus import Bus, LocalBus, Stored, WakingBus
 from schemas.records.batches import Batch
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 1  # for what another process writes
 
 
 async def read_topic(
@@ -20,13 +20,14 @@ async def read_topic(
         async with aclosing(bus.follow(topic, offset)) as coming:
             async for messages in coming:
                 yield messages
+    pause = bus.wait if follow and isinstance(bus, LocalBus) else asyncio.sleep
     while True:
         if messages := await bus.fetch(topic, 0, offset):
             offset = messages[-1].offset + 1
             yield messages
         elif not follow:
             return
-        await asyncio.sleep(0 if messages else POLL_SECONDS)
+        await (asyncio.sleep(0) if messages else pause(POLL_SECONDS))
 
 
 async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncGenerator[Stored, None]:

@@ -43,6 +43,7 @@ class SqliteBus:
     """Topics that `specs` marks as compacted are compacted on every write."""
 
     def __init__(self, path: Path, specs: Iterable[TopicSpec] = (), *, durable: bool = True) -> None:
+        self._waiting: set[asyncio.Event] = set()
         self._retention_ms = {spec.name: spec.retention_ms for spec in specs}
         self._archive = path.with_name("archive")
         try:
@@ -55,6 +56,8 @@ class SqliteBus:
         self._db.close()
 
     async def send(self, messages: Sequence[Message]) -> None:
+        for woken in self._waiting:
+            woken.set()
         sent_ms = now_ms()
         with self._db:
             for topic, partition, key, value in messages:
@@ -74,6 +77,15 @@ class SqliteBus:
                     "INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?)",
                     (topic, partition, end - 1, sent_ms, key, value),
                 )
+
+    async def wait(self, seconds: float) -> None:
+        self._waiting.add(woken := asyncio.Event())
+        timer = asyncio.get_running_loop().call_later(seconds, woken.set)
+        try:
+            await woken.wait()
+        finally:
+            timer.cancel()
+            self._waiting.remove(woken)
 
     async def fetch(self, topic: str, partition: int, offset: int) -> list[Stored]:
         found = self._read(topic, partition, offset, _FETCH_BYTES)
