@@ -59,9 +59,10 @@ async def _check_partitions(settings: Settings) -> None:
 async def _check_ends(bus: Bus, stages: Collection[Stage]) -> set[tuple[str, int, int]]:
     """Returns the places of the messages that are wanted next, and are there."""
     unread = set()
-    for stage, inbox in [(each, inbox) for each in stages for inbox in each.inboxes.values()]:
-        read = inbox.next_offset
-        if (end := await bus.end_offset(inbox.topic, inbox.partition)) < read:
+    inputs = [(stage, inbox, inbox.next_offset) for stage in stages for inbox in stage.inboxes.values()]
+    ends = await asyncio.gather(*(bus.end_offset(inbox.topic, inbox.partition) for _, inbox, _ in inputs))
+    for (stage, inbox, read), end in zip(inputs, ends, strict=True):
+        if end < read:
             raise inbox.lost(f"ends at offset {end}, but was read up to {read}")
         if read < end and stage.wants(inbox.topic):
             unread.add((inbox.topic, inbox.partition, read))

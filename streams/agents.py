@@ -107,8 +107,9 @@ def _app(topics: Topics, settings: KafkaSettings, client_options: Mapping[str, A
         broker_request_timeout=max(request_seconds, settings.session_timeout.seconds),
         producer_request_timeout=request_seconds,
         broker_session_timeout=settings.session_timeout.seconds,
-        broker_heartbeat_interval=min(1.0, settings.session_timeout.seconds / 4),
-        broker_commit_interval=10,  # the group's offsets only show its lag
+        broker_heartbeat_interval=min(2.0, settings.session_timeout.seconds / 4),
+        # The group's offsets only show its lag.
+        broker_commit_interval=min(60, max(1, settings.checkpoint_every.seconds)),
         datadir=datadir,
         key_serializer="raw",
         value_serializer="raw",

@@ -36,6 +36,15 @@ class Unreachable(FallowError):
     """No broker answers, so it may only be down."""
 
 
+class _Question:
+    """Where some partitions end. The broker charges by the request, so tasks that ask together share one."""
+
+    def __init__(self) -> None:
+        self.places: set[Any] = set()
+        self.ends: dict[Any, int] = {}
+        self.is_over = asyncio.Event()
+
+
 class KafkaBus:
     def __init__(self, settings: KafkaSettings, producer: Any, consumer: Any, *, is_patient: bool) -> None:
         self._settings = settings
@@ -45,6 +54,7 @@ class KafkaBus:
         # The consumer has one position, and several tasks may fetch.
         self._fetching = asyncio.Lock()
         self._next_read: tuple[Any, int] | None = None
+        self._question: _Question | None = None  # until it is sent
 
     async def send(self, messages: Sequence[Message]) -> None:
         shares: dict[tuple[str, int], list[Message]] = defaultdict(list)
@@ -125,8 +135,25 @@ class KafkaBus:
         return {place.topic: end for place, end in ends.items()}
 
     async def _ends(self, places: list[Any]) -> dict[Any, int]:
-        topics = [place.topic for place in places]
-        return dict(await self._patiently(topics, lambda: self._consumer.end_offsets(places)))
+        while True:
+            is_first = self._question is None
+            question = self._question = self._question or _Question()
+            question.places.update(places)
+            await (self._ask(question) if is_first else question.is_over.wait())
+            if is_first or question.ends:  # else the task that asked has failed, or was cancelled
+                return {place: question.ends[place] for place in places}
+
+    async def _ask(self, question: _Question) -> None:
+        try:
+            try:
+                await asyncio.sleep(0)
+            finally:
+                self._question = None
+            places = list(question.places)
+            topics = [place.topic for place in places]
+            question.ends = await self._patiently(topics, lambda: self._consumer.end_offsets(places))
+        finally:
+            question.is_over.set()
 
     async def _patiently(self, topics: list[str], ask: Callable[[], Awaitable[T]]) -> T:
         while True:

@@ -4,6 +4,7 @@ It keeps no state of its own. At each start it sends everything that exists and 
 folds, which do have state, close whatever was not sent again.
 """
 
+import asyncio
 import logging
 from pathlib import Path
 
@@ -75,10 +76,11 @@ class KubernetesConnector:
                     self._lifecycle.declare_gap(watermark_ms, silent_from_ms)
                 self._records.pass_to(watermark_ms)
                 lifecycle, objects = self._records.drain()
-                await self._lifecycle.write(lifecycle, watermark_ms)
-                await self._objects.write(objects, watermark_ms)
-                for writer in self._no_log:
-                    await writer.write([], watermark_ms)
+                await asyncio.gather(  # so that they share their requests
+                    self._lifecycle.write(lifecycle, watermark_ms),
+                    self._objects.write(objects, watermark_ms),
+                    *(writer.write([], watermark_ms) for writer in self._no_log),
+                )
                 readiness.confirm("kubernetes")
             else:
                 readiness.fail("kubernetes", self._watcher.trouble())

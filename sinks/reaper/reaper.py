@@ -71,7 +71,8 @@ class Reaper:
         # Spells that may have been carried out without being told, and until when that may still happen.
         self._doubts_ms: dict[str, int] = {}
         self._inherited: set[str] = set()  # spells for which the last reaper may have a request under way
-        self._watermark_ms = self._relay_end = 0
+        self._watermark_ms = 0
+        self._ends: dict[str, int] = {}  # of the topics that it reads, when it last did
         self._started_ms = self._turn_ms = clock()
 
     async def start(self) -> None:
@@ -133,10 +134,13 @@ class Reaper:
 
     async def _refresh(self) -> None:
         """The watermark first: it then vouches that no event before it is still unread."""
-        relay = self._settings.topics().relay
-        if (end := await self._bus.end_offset(relay, 0)) != self._relay_end:
-            self._watermark_ms, self._relay_end = await last_watermark_ms(self._bus, relay), end
-        await self._memory.catch_up()
+        topics = self._settings.topics()
+        ends = await self._bus.end_offsets([topics.relay, topics.action_events, topics.control])
+        if ends != self._ends:  # most turns cost this one request
+            if ends[topics.relay] != self._ends.get(topics.relay, 0):
+                self._watermark_ms = await last_watermark_ms(self._bus, topics.relay)
+            await self._memory.catch_up()
+            self._ends = ends
         while self._memory.surges:
             action = self._memory.surges.pop(0)
             if record := self._memory.switch.trip(action, self._settings.reaper, self._clock()):

@@ -33,6 +33,7 @@ from streams.runtime.stage import STAGES, Stage
 
 # The broker answers a fetch as soon as it has a record. Until then, nothing else can be asked of it.
 _SHORT_FETCH_MS, _LONG_FETCH_MS = 100, 2000
+_LONE_FETCH_MS = 5000  # for a worker that has every partition, and so has no other's to take over
 _CHECKPOINT_PHASE_SECONDS = 15  # into the minute: after the last one was folded, and before the next scrape
 
 
@@ -71,6 +72,8 @@ class Worker:
         # Held from folding until the outputs are sent, so that no checkpoint gets ahead of them.
         self._busy = asyncio.Lock()
         self.stages: dict[TP, Stage] = {}  # by each of their inputs
+        wirings = [kind.wiring(topics) for kind in STAGES]
+        self._all_inputs = sum(len(each.inputs) * each.partitions for each in wirings)
         self._set_aside: dict[TP, Stage] = {}  # during a rebalance, after which most come back
         self.error: Exception | None = None
         self.moved = _Bell()  # a stage has come, gone, advanced or failed
@@ -80,6 +83,10 @@ class Worker:
         app.on_rebalance_complete.connect(self._on_recovered)
         app.transport.Consumer = _Consumer
         app.consumer.worker = self
+
+    @property
+    def fetch_wait_ms(self) -> int:
+        return _LONE_FETCH_MS if len(self.stages) == self._all_inputs else _LONG_FETCH_MS
 
     async def fold(self, stream: Any) -> None:
         """An agent's body. Each message goes to the stage of its partition."""
@@ -168,7 +175,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
     def _create_worker_consumer(self, transport: Any) -> Any:
         consumer = super()._create_worker_consumer(transport)
         consumer._fetch_max_wait_ms = _SHORT_FETCH_MS
-        consumer._consumer_timeout = _LONG_FETCH_MS / 1000
+        consumer._consumer_timeout = _LONE_FETCH_MS / 1000
         return consumer
 
     async def on_start(self) -> None:
@@ -183,7 +190,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
                 self.parent_loop.call_soon_threadsafe(owner.worker.may_read.set)
             # A partition with unread records is left out of the fetch, and must not wait long for the next.
             is_level = not unread and owner.worker.stages and not self.app.rebalancing
-            fetcher._fetch_max_wait_ms = _LONG_FETCH_MS if is_level else _SHORT_FETCH_MS
+            fetcher._fetch_max_wait_ms = owner.worker.fetch_wait_ms if is_level else _SHORT_FETCH_MS
             return plan_fetches(assignment)
 
         fetcher._get_actions_per_node = after_each_fetch
@@ -224,7 +231,7 @@ class _Consumer(driver.Consumer):
         if records and not stages:
             liveness.beat("worker")  # it is reading its checkpoints
         if not records:
-            await self.worker.may_read.wait_at_most(_LONG_FETCH_MS / 1000)
+            await self.worker.may_read.wait_at_most(self.worker.fetch_wait_ms / 1000)
         return records
 
     def verify_event_path(self, now: float, tp: TP) -> None:
