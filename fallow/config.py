@@ -1,7 +1,7 @@
 """Loads the settings: one YAML file, then overrides from the environment."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from schemas.settings.config import Settings
 
 ENV_PREFIX = "FALLOW_"
 MAX_CONFIG_BYTES = 16 * 1024 * 1024
+_NEVER_LEFT_OUT = {"dashboard": ("enabled", "edit_policies")}  # other roles go by these
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _SERVICE_LINK = re.compile(r"_(PORT(_\d+(_[A-Z]+){1,2})?|SERVICE_HOST|SERVICE_PORT(_[A-Z0-9]+)+)$")
 _EXPECTED = {
@@ -54,8 +55,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_settings(path: Path | None, environment: Mapping[str, str], brokers: str | None = None) -> Settings:
-    """`brokers` is the --kafka option, which outranks both the file and the environment."""
+def load_settings(
+    path: Path | None,
+    environment: Mapping[str, str],
+    brokers: str | None = None,
+    *,
+    without: Collection[str] = (),
+) -> Settings:
+    """`brokers` is the --kafka option, which outranks both the file and the environment.
+
+    The sections `without` are left at their defaults, so that nobody needs secrets that they will not use.
+    """
     document = _read(path) if path else {}
     origins = {}
     for name, keys in _overrides(environment):
@@ -63,6 +73,10 @@ def load_settings(path: Path | None, environment: Mapping[str, str], brokers: st
         origins[".".join(keys)] = name
     if brokers:
         _set(document, ["kafka", "brokers"], brokers)
+    for section in without:
+        own, kept = document.pop(section, None), _NEVER_LEFT_OUT.get(section, ())
+        if kept and isinstance(own, dict):
+            document[section] = {key: own[key] for key in kept if key in own}
     try:
         _tidy(document, inspect.type_info(Settings), "")
         return msgspec.convert(document, Settings, strict=False, dec_hook=_duration)

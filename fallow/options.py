@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,8 @@ from common.times import Duration, parse_time
 from fallow.config import load_settings
 from schemas.records.scheduling import Requirement, Selector
 from schemas.settings.config import MonitoringSettings, Settings
+
+SERVED = ("chat", "dashboard")  # the sections whose secrets only `run` and `doctor` use
 
 _KEY, _VALUE = r"\w[\w./-]*", r"[\w.-]*"
 _PRESENCE = re.compile(rf"(!?)\s*({_KEY})")
@@ -99,8 +102,14 @@ MaybeRecording = Annotated[
 Output = Annotated[Format, typer.Option("--output", "-o", help="For people, or for programs.")]
 
 
-def settings_of(config: Path | None, kafka: str | None = None, monitoring: str | None = None) -> Settings:
-    settings = load_settings(config, os.environ, kafka)
+def settings_of(
+    config: Path | None,
+    kafka: str | None = None,
+    monitoring: str | None = None,
+    *,
+    without: Collection[str] = SERVED,
+) -> Settings:
+    settings = load_settings(config, os.environ, kafka, without=without)
     if monitoring:
         settings.monitoring.enabled, settings.monitoring.listen = True, monitoring
     return settings

@@ -11,6 +11,7 @@ from common.errors import FallowError
 from common.times import SECOND_MS, floor_to, format_time
 from common.words import printable
 from fallow.options import (
+    SERVED,
     At,
     Config,
     End,
@@ -103,7 +104,9 @@ def tail(
 
 
 def explain(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD", help="A pod that holds GPUs.")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAMESPACE/[KIND/]NAME", help="A workload, or one of its pods.")
+    ],
     recording: Annotated[
         Path | None, typer.Argument(metavar="RECORDING", help="A recording. Without one, a running Fallow.")
     ] = None,
@@ -112,23 +115,22 @@ def explain(
     kafka: Kafka = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Tell a pod's evidence and rule, and what happens next and when, or why nothing will."""
-    from fallow.explain.sources import from_recording, from_running
-    from fallow.explain.story import story_of
+    """Tell a workload's evidence and rule, and what happens next and when, or why nothing will."""
+    from fallow.explain.sources import Target, from_recording, from_running
 
-    namespace, _, name = pod.partition("/")
-    if not (namespace and name) or "/" in name:
-        raise typer.BadParameter("write it as NAMESPACE/POD")
+    try:
+        target = Target.parse(name)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
     check_at(at_ms, recording)
-    settings = settings_of(config, kafka)
-    known = run_until_signalled(
-        from_recording(recording, at_ms, config, settings, namespace, name)
+    settings = settings_of(config, kafka, without=(*SERVED, "kafka") if recording else SERVED)
+    story = run_until_signalled(
+        from_recording(recording, at_ms, config, settings, target)
         if recording
-        else from_running(settings, namespace, name)
+        else from_running(settings, target)
     )
-    if known is None:
+    if story is None:
         raise FallowError("interrupted.")
-    story = story_of(known, settings)
     if output is Format.JSON:
         echo_json(story)
         return

@@ -28,7 +28,7 @@ def run(
     """Account for a live cluster. With no broker, it is one process with its state in SQLite."""
     from fallow.run import run
 
-    run_until_signalled(run(settings_of(config, kafka, monitoring), role or [], shard))
+    run_until_signalled(run(settings_of(config, kafka, monitoring, without=()), role or [], shard))
 
 
 def doctor(
@@ -61,7 +61,7 @@ def doctor(
     if not logging.getLogger().isEnabledFor(logging.INFO):  # the checks say the same, and more plainly
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
-        settings = settings_of(config, kafka)
+        settings = settings_of(config, kafka, without=())
         roles = roles_to_run(settings, role or [])
     except FallowError as error:
         checks = [Check("config", "fault", sentence(error), "Correct that. Nothing else was checked.")]

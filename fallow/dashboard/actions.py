@@ -10,14 +10,16 @@ from aiohttp import web
 from common.times import SECOND_MS, format_time
 from fallow.dashboard.access import session_of
 from fallow.dashboard.changes import Accepted, DismissRequest, ItemRequest, SnoozeRequest, WorkloadRequest
-from fallow.dashboard.context import MODEL, SETTINGS
+from fallow.dashboard.context import MODEL
 from fallow.dashboard.me import check_answerer
-from fallow.dashboard.responses.control import WorkloadQuery
+from fallow.dashboard.model import find_group
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
 from fallow.dashboard.sending import accepted, send, signature
 from schemas.records.control import Dismissed, ReclaimNow, Restore, Snoozed
-from schemas.records.ownership import Owner
+from schemas.records.ownership import Owner, workload_key
+
+_CHECKS_FIRST = "Fallow checks first, and may refuse. The workload's page will say what came of it."
 
 api = Routes()
 
@@ -27,7 +29,7 @@ async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
     """Hold off every step against a workload
     Of several snoozes, the one that ends last counts.
     """
-    await _find(request, body)
+    _find(request, body)
     signed = signature(request)
     record = Snoozed(
         **signed,
@@ -46,25 +48,26 @@ async def reclaim(request: web.Request, body: WorkloadRequest) -> Accepted:
     """Ask for an idle workload to be reclaimed now
     It waives the wait and the warning. Every other check of its rule and of the reaper still applies.
     """
-    workload = await _find(request, body)
-    if not workload.can_reclaim:
-        why = "no rule applies to it" if workload.rule is None else "not all of its pods have been found idle"
+    _find(request, body)
+    forecast, key = request.app[MODEL].snapshot.forecast, _key(body)
+    if why := forecast.why_no_request(forecast.known.units([key]).get(key)):
         raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} cannot be reclaimed: {why}")
-    if workload.snoozed_until:
-        raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} is snoozed until {workload.snoozed_until}")
     record = ReclaimNow(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
     await send(request, record, f"{record.by} asked to reclaim {_title(body)}")
-    return accepted(request, record, f"Asked to reclaim {_title(body)}.", _outlook(request, body))
+    _, held = forecast.hold(body.namespace)
+    return accepted(request, record, f"Asked to reclaim {_title(body)}.", held or _CHECKS_FIRST)
 
 
 @api.post("/actions/restore", role="owner")
 async def restore(request: web.Request, body: WorkloadRequest) -> Accepted:
     """Ask for the latest action on a workload to be undone"""
-    if not (await _find(request, body)).can_restore:
+    if not _find(request, body).can_restore:
         raise HttpError(HTTPStatus.CONFLICT, f"no action on {_title(body)} is known that could be undone")
     record = Restore(**signature(request), namespace=body.namespace, owner=Owner(body.kind, body.name))
     await send(request, record, f"{record.by} asked to restore {_title(body)}")
-    return accepted(request, record, f"Asked to restore {_title(body)}.", _outlook(request, body))
+    hold, held = request.app[MODEL].snapshot.forecast.hold(body.namespace)
+    outlook = held if hold == "dry_run" else _CHECKS_FIRST  # a pause holds up no restore
+    return accepted(request, record, f"Asked to restore {_title(body)}.", outlook)
 
 
 @api.post("/advice/dismiss")
@@ -94,19 +97,15 @@ def _require(request: web.Request, body: ItemRequest, status: str) -> None:
         raise HttpError(HTTPStatus.CONFLICT, f"the item {body.item} is {state.status}, and not {status}")
 
 
-async def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
+def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
     if not session_of(request).actions_enabled:
         raise HttpError(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
     check_answerer(request, body.namespace, body.kind, body.name)
-    query = WorkloadQuery(namespace=body.namespace, kind=body.kind, name=body.name, range="1h", page_size=1)
-    return (await request.app[MODEL].workload(query)).workload
+    return find_group(request.app[MODEL].snapshot, body.namespace, Owner(body.kind, body.name)).row
 
 
-def _outlook(request: web.Request, body: WorkloadRequest) -> str:
-    is_selected = request.app[MODEL].is_selected(body.namespace)
-    if not request.app[SETTINGS].reaper.acts_in(body.namespace, is_selected=is_selected):
-        return f"The reaper is not switched on for {body.namespace}, so it will change nothing."
-    return "Fallow checks first, and may refuse. The log of actions will say what came of it."
+def _key(body: WorkloadRequest) -> str:
+    return workload_key(body.namespace, Owner(body.kind, body.name))
 
 
 def _title(body: WorkloadRequest) -> str:

@@ -33,7 +33,7 @@ def may_answer(request: web.Request, row: WorkloadRow) -> bool:
 def check_answerer(request: web.Request, namespace: str, kind: str, name: str) -> None:
     """It does not tell one who may not see others' workloads whether this one exists."""
     session = session_of(request)
-    group = request.app[MODEL].snapshot.groups.get(workload_key(namespace, Owner(kind, name)))
+    group = request.app[MODEL].snapshot.find(workload_key(namespace, Owner(kind, name)))
     if not (may_answer(request, group.row) if group else session.role != "owner"):
         cause = f"that workload is not known to belong to {session.name} or their team"
         raise HttpError(HTTPStatus.FORBIDDEN, cause)

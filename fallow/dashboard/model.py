@@ -11,11 +11,13 @@ from msgspec.structs import asdict
 from common.bus import Bus
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
+from connectors.bus.rule_edits import Edits
 from connectors.clock import now_ms
 from fallow.dashboard.attention import Attention
 from fallow.dashboard.queries.advice import advice_overview, item_of
 from fallow.dashboard.queries.checkpoint import Checkpoint
 from fallow.dashboard.queries.control import chart_of, framework_rows, pod_page, with_last_hour
+from fallow.dashboard.queries.evidence import NodeCache
 from fallow.dashboard.queries.freshness import SourceName, freshness_of
 from fallow.dashboard.queries.jobs import shape_rows
 from fallow.dashboard.queries.ledger_reader import STILL_READING, LedgerReader
@@ -25,6 +27,7 @@ from fallow.dashboard.queries.search import matching, of_entry, of_node, of_work
 from fallow.dashboard.queries.snapshot import MinuteSnapshot, draw
 from fallow.dashboard.queries.tables import in_order, page_of
 from fallow.dashboard.queries.topology import topology
+from fallow.dashboard.queries.workloads import Group
 from fallow.dashboard.responses.advice import AdviceOverview, AdviceQuery
 from fallow.dashboard.responses.common import Freshness, Page, Range
 from fallow.dashboard.responses.control import (
@@ -54,6 +57,10 @@ from fallow.dashboard.responses.topology import (
     Waiting,
     WaitingQuery,
 )
+from fallow.explain.known import Known
+from fallow.explain.outlook import Forecast
+from fallow.explain.story import Story, story_of
+from fallow.explain.subject import Subject, find_pod, witnesses
 from schemas.events.advice import Item
 from schemas.records.ownership import Owner, workload_key
 from schemas.settings.config import Settings
@@ -68,6 +75,12 @@ class NotFoundError(FallowError):
     """There is no such workload, pod or month, or no longer."""
 
 
+def find_group(picture: MinuteSnapshot, namespace: str, owner: Owner) -> Group:
+    if not (group := picture.find(workload_key(namespace, owner))):
+        raise NotFoundError(f"no {owner.kind} {namespace}/{owner.name} holds or waits for a GPU")
+    return group
+
+
 class Model:
     """It answers from the start, with empty tables until `run` or `catch_up` has read the topics."""
 
@@ -77,10 +90,11 @@ class Model:
         """With `simulated` data, the clock stands at their end."""
         self.settings, self.simulated = settings, simulated
         self._checkpoint = Checkpoint(bus, settings.topics())
-        self._view = ReadModel(bus, settings.topics())
+        self._edits, self._nodes = Edits(settings), NodeCache(bus, settings.topics())
+        self._view = ReadModel(bus, settings.topics(), self._edits.see)
         self._bus, self._topics = bus, [settings.topics().fleet_checkpoints, *self._view.topics]
         self._ledger_reader = LedgerReader(settings)
-        self._picture = MinuteSnapshot()
+        self._picture = MinuteSnapshot(Forecast(self._known()))
         self._is_drawn = True
         self._reading = asyncio.Lock()  # the view must not change while a thread draws from it
         self._attention = Attention(may_rest=may_rest)
@@ -146,6 +160,7 @@ class Model:
             and query.team in ("", row.team)
             and query.framework in ("", row.framework)
             and query.status in (None, row.status)
+            and query.next in (None, row.next.kind)
             and (row.pods or not query.holding)
         ]
         return Workloads(await self.freshness(), page_of(in_order(rows, query.sort, query.order), query))
@@ -170,16 +185,16 @@ class Model:
     async def workload(self, query: WorkloadQuery) -> WorkloadDetail:
         """Raises NotFoundError."""
         picture, range_ = self._picture, within_pod_history(query.range)
-        key = workload_key(query.namespace, Owner(query.kind, query.name))
-        if not (group := picture.groups.get(key)):
-            raise NotFoundError(f"no {query.kind} {query.namespace}/{query.name} holds or waits for a GPU")
+        subject = Subject(query.namespace, owner := Owner(query.kind, query.name))
+        group = find_group(picture, query.namespace, owner)
         return WorkloadDetail(
             freshness=await self.freshness(),
             range=range_,
             workload=group.row,
             chart=chart_of(group.holders, range_, picture, self._view),
             pods=pod_page(group.holders, query, picture, self._view),
-            advice=self.advice_on(key),
+            advice=self.advice_on(subject.key),
+            story=await self._story(picture, subject),
         )
 
     async def advice(self, query: AdviceQuery) -> AdviceOverview:
@@ -191,19 +206,21 @@ class Model:
     def item(self, item_id: str) -> ItemState | None:
         return self._view.advice.state_of(item_id)
 
-    def is_selected(self, namespace: str) -> bool:
-        """Whether its labels switch the reaper on."""
-        return namespace in self._picture.selected
-
     async def pod(self, query: PodQuery) -> PodDetail:
         """Raises NotFoundError."""
         picture, range_ = self._picture, within_pod_history(query.range)
-        for holder in (holder for site in picture.sites for holder in site.holders):
-            if holder.row.name == query.name and holder.row.namespace == query.namespace:
-                row = with_last_hour(holder.row, picture, self._view)
-                chart = chart_of([holder], range_, picture, self._view)
-                return PodDetail(await self.freshness(), range_, row, chart)
-        raise NotFoundError(f"no pod {query.namespace}/{query.name} holds a GPU")
+        subject = find_pod(picture.forecast.known, query.namespace, query.name)
+        if not (subject and (group := picture.find(subject.key))):
+            raise NotFoundError(f"no pod {query.namespace}/{query.name} holds or waits for a GPU")
+        own = [holder for holder in group.holders if holder.row.name == query.name]
+        return PodDetail(
+            freshness=await self.freshness(),
+            range=range_,
+            pod=with_last_hour(own[0].row, picture, self._view) if own else None,
+            chart=chart_of(own, range_, picture, self._view),
+            workload=group.row,
+            story=await self._story(picture, subject),
+        )
 
     async def topology(self, query: TopologyQuery) -> Topology:
         return topology(self._picture, query, await self.freshness())
@@ -228,10 +245,20 @@ class Model:
         return Costs(freshness=self._freshness("ledger"), months=months, **fields or {"month": month})
 
     async def actions(self, query: ActionsQuery) -> Actions:
-        log, start_ms = self._view.log, self._start_ms(query.range)
-        found = matching(log.after(start_ms), query.search, of_entry)
-        page = page_of([entry for entry in found if query.type in (None, entry.type)], query)
-        rows = [convert(asdict(each) | {"time": format_time(each.time_ms)}, ActionRow) for each in page.rows]
+        log, start_ms, hold_on = self._view.log, self._start_ms(query.range), self._picture.forecast.hold_on
+        entries = [
+            entry
+            for entry in matching(log.after(start_ms), query.search, of_entry)
+            if query.type in (None, entry.type)
+            and query.namespace in ("", entry.namespace)
+            and query.kind in ("", entry.kind)
+            and query.name in ("", entry.name)
+        ]
+        page = page_of(entries, query)
+        rows = [
+            convert(asdict(each) | {"time": format_time(each.time_ms), "hold": hold_on(each)}, ActionRow)
+            for each in page.rows
+        ]
         return Actions(
             freshness=self._freshness("objects"),
             range=query.range,
@@ -255,18 +282,23 @@ class Model:
             if await view.read_newer(max(0, checkpoint.until_ms - MINUTE_MS)):
                 self._is_drawn = False
             if not self._is_drawn:
-                view.standing.forget_old(checkpoint.until_ms)
+                view.reclaims.move_on(checkpoint.until_ms)
             if not (self._is_drawn or self._attention.is_deserted):
-                kinds = self.settings.kinds()
-                self._picture = await asyncio.to_thread(
-                    draw, checkpoint.fold, checkpoint.until_ms, view, kinds
-                )
+                self._picture = await asyncio.to_thread(draw, self._known(), view)
                 self._is_drawn = True
 
     async def _read_older(self) -> None:
         async with self._reading:
             await self._view.read_older()
             self._is_drawn &= self._view.has_older  # old events say what a reclaimed workload was
+
+    def _known(self) -> Known:
+        checkpoint = self._checkpoint
+        return Known(self.settings, checkpoint.fold, checkpoint.until_ms, self._view.reclaims, self._edits)
+
+    async def _story(self, picture: MinuteSnapshot, subject: Subject) -> Story:
+        names = {pod.node for pod in witnesses(picture.forecast.known, subject)}
+        return story_of(picture.forecast, subject, await self._nodes.states(names, picture.until_ms))
 
     def _now_ms(self) -> int:
         return self._picture.until_ms if self.simulated else now_ms()

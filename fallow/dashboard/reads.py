@@ -111,7 +111,7 @@ async def pod(request: web.Request, query: PodQuery) -> PodDetail:
     """One pod, with its use over time"""
     with _refusing():
         answer = await request.app[MODEL].pod(query)
-    check_reader(request, query.namespace, answer.pod.owner_kind, answer.pod.owner_name)
+    check_reader(request, query.namespace, answer.workload.kind, answer.workload.name)
     return answer
 
 

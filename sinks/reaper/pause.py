@@ -61,12 +61,16 @@ class PauseSwitch:
             id=f"{_BREAKER}{began_ms}", sent_ms=now_ms, by="the breaker", paused=True, reason=reason
         )
 
+    def why_paused(self) -> str | None:
+        if not ((position := self.position) and position.paused):
+            return None
+        by = f" by {position.by}" if position.by else ""
+        because = f" ({position.reason})" if position.reason else ""
+        return (
+            f"the reaper was paused{by} at {format_time(position.sent_ms)}{because}, "
+            "until somebody runs `fallow resume`"
+        )
+
     def check(self) -> None:
-        if (position := self.position) and position.paused:
-            by = f" by {position.by}" if position.by else ""
-            because = f" ({position.reason})" if position.reason else ""
-            raise Refusal(
-                "breaker" if is_trip(position) else "paused",
-                f"the reaper was paused{by} at {format_time(position.sent_ms)}{because}, "
-                "until somebody runs `fallow resume`",
-            )
+        if self.position and (why := self.why_paused()):
+            raise Refusal("breaker" if is_trip(self.position) else "paused", why)

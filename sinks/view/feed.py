@@ -20,8 +20,11 @@ _TURN_BYTES = 64 * 1024  # read between two turns of the event loop
 class Feed:
     """Gives each message of a single-partition topic to `take`, decoded as `kind`."""
 
-    def __init__(self, bus: Bus, topic: str, kind: Any, take: Callable[[Any], None]) -> None:
-        self._bus, self.topic, self._take = bus, topic, take
+    def __init__(
+        self, bus: Bus, topic: str, kind: Any, take: Callable[[Any], None], *, in_order: bool = False
+    ) -> None:
+        """With `in_order` it reads the whole topic at once, from its start."""
+        self._bus, self.topic, self._take, self._in_order = bus, topic, take, in_order
         self._step = _FIRST_STEP  # messages to go back at a time. It grows to what one fetch brings.
         self._decode = msgspec.json.Decoder(kind).decode
         self._start = self._end = 0  # the offsets between them have been read
@@ -34,7 +37,10 @@ class Feed:
         end = await self._bus.end_offset(self.topic, 0)
         if end == self._end:
             return False
-        if not self._end or end < self._end:  # the second is a topic that was made anew
+        is_made_anew = end < self._end
+        if self._in_order:
+            await self._read(0 if is_made_anew else self._end, end)
+        elif is_made_anew or not self._end:
             self._start = end
             await self.read_older()
         else:

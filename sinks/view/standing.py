@@ -1,7 +1,5 @@
 """The snoozes and the reaper's actions that are still in force."""
 
-from common.times import parse_time
-from schemas.events.actions import ActionApplied, ActionEvent
 from schemas.records.control import Acted, ControlRecord, Snoozed, Undone, snoozes_of
 from schemas.records.ownership import workload_key
 from schemas.records.protections import Protections
@@ -13,9 +11,8 @@ class Standing:
 
     def __init__(self) -> None:
         self.snoozes: dict[str, Snoozed] = {}  # as their `keep_in` has them
-        self._acted: dict[str, Acted] = {}  # by spell, like the next two
+        self._acted: dict[str, Acted] = {}  # by spell, like the next
         self._undone_ms: dict[str, int] = {}
-        self._frameworks: dict[str, tuple[int, str]] = {}
 
     def take_record(self, record: ControlRecord) -> None:
         if isinstance(record, Snoozed):
@@ -24,10 +21,6 @@ class Standing:
             self._acted[record.spell] = record
         elif isinstance(record, Undone):
             self._undone_ms[record.spell] = record.sent_ms
-
-    def take_event(self, event: ActionEvent) -> None:
-        if isinstance(event, ActionApplied) and event.data.framework:
-            self._frameworks[event.data.spell] = parse_time(event.time), event.data.framework
 
     def protections(self, key: str, folded: Protections | None) -> Protections:
         """A workload's, with the snoozes that the fleet fold has not met yet."""
@@ -42,13 +35,9 @@ class Standing:
             if each.spell not in self._undone_ms
         }
 
-    def framework_of(self, acted: Acted) -> str:
-        return self._frameworks.get(acted.spell, (0, ""))[1]
-
     def forget_old(self, time_ms: int) -> None:
         """As the topics do, so that a restart changes nothing."""
         oldest_ms = time_ms - FLEET_HISTORY_MS
         self.snoozes = {key: each for key, each in self.snoozes.items() if each.kept_until_ms > time_ms}
         self._acted = {spell: each for spell, each in self._acted.items() if each.sent_ms > oldest_ms}
         self._undone_ms = {spell: ms for spell, ms in self._undone_ms.items() if ms > oldest_ms}
-        self._frameworks = {spell: each for spell, each in self._frameworks.items() if each[0] > oldest_ms}

@@ -1,7 +1,8 @@
 """Keeps every part of the view level with its topic."""
 
+from collections.abc import Callable
+
 from common.bus import Bus
-from schemas.events.actions import ActionEvent
 from schemas.events.advice import AdviceEvent
 from schemas.events.jobs import JobEvent
 from schemas.records.batches import Batch
@@ -11,26 +12,24 @@ from schemas.topics import Topics
 from sinks.view.advice import StandingAdvice
 from sinks.view.feed import Feed
 from sinks.view.jobs import JobHistory
-from sinks.view.log import Log
-from sinks.view.standing import Standing
+from sinks.view.reclaims import Reclaims
 from sinks.view.trend import Steps, Trend, TrendSpan
 from sinks.view.usage import Resources, Usage
 
 
 class ReadModel:
-    def __init__(self, bus: Bus, topics: Topics) -> None:
+    def __init__(self, bus: Bus, topics: Topics, *listeners: Callable[[ControlRecord], None]) -> None:
         self.usage, self.trend = Usage(topics.partitions), Trend(topics.partitions)
-        self.resources, self.jobs, self.log, self.standing = Resources(), JobHistory(), Log(), Standing()
-        self.advice = StandingAdvice()
+        self.resources, self.jobs, self.advice = Resources(), JobHistory(), StandingAdvice()
+        self.reclaims = Reclaims(bus, topics, self._take_record, *listeners)
+        self.log, self.standing = self.reclaims.log, self.reclaims.standing
         self._usage = Feed(bus, topics.usage, Batch[NodeUsage], self.usage.take)
         self._census = Feed(bus, topics.census, Batch[Census], self.trend.take)
         self._resources = Feed(bus, topics.resources, Batch[Consumption], self.resources.take)
-        self._control = Feed(bus, topics.control, ControlRecord, self._take_record)
-        self._actions = Feed(bus, topics.action_events, ActionEvent, self._take_event)
         self._jobs = Feed(bus, topics.jobs, JobEvent, self.jobs.take)
         self._advice = Feed(bus, topics.advice_events, AdviceEvent, self.advice.take_event)
-        self._events = self._advice, self._actions, self._jobs
-        feeds = self._usage, self._census, self._resources, self._control, *self._events
+        self._events = self._advice, self.reclaims.actions, self._jobs
+        feeds = self._usage, self._census, self._resources, self.reclaims.control, *self._events
         self.topics = [feed.topic for feed in feeds]
 
     @property
@@ -43,11 +42,9 @@ class ReadModel:
             self.usage.forget_what_has_gone()
         while minute_ms and self._usage.has_older and self.usage.reach.from_ms > minute_ms:
             await self._usage.read_older()
-        for feed in self._census, *self._events:
+        for feed in self._census, self._advice, self._jobs:
             await feed.read_newer()
-        has_changed = await self._control.read_newer()
-        while self._control.has_older:
-            await self._control.read_older()
+        has_changed = await self.reclaims.read_newer()
         return await self._resources.read_newer() or has_changed
 
     async def read_older(self) -> None:
@@ -64,11 +61,5 @@ class ReadModel:
         return [feed for feed in (self._census, *usage, *self._events) if feed.has_older]
 
     def _take_record(self, record: ControlRecord) -> None:
-        self.log.take_record(record)
-        self.standing.take_record(record)
         if isinstance(record, Dismissed):
             self.advice.take_request(record)
-
-    def _take_event(self, event: ActionEvent) -> None:
-        self.log.take_event(event)
-        self.standing.take_event(event)

@@ -12,6 +12,7 @@ from aiohttp import web
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from msgspec import Struct
 
+from common.times import parse_time
 from fallow.dashboard.access import SESSION
 from fallow.dashboard.changes import Policies, PolicyInForce
 from fallow.dashboard.guard import STATIC
@@ -125,6 +126,7 @@ def _environment() -> Environment:
         "link": _link,
         "rules_of": rules_of,
         "options": options,
+        "parse_time": parse_time,
         "plotly_url": PLOTLY_URL,
         "wording": advice,
     }

@@ -44,7 +44,7 @@ async def own_workloads(model: Model, person: Person, query: MeQuery) -> Me:
 
 def _urgency(group: Group, relation: Relation | None) -> tuple[object, ...]:
     row = group.row
-    return not row.reclaim_due, row.reclaim_due or "", not row.can_restore, relation != "owner", -row.cards
+    return not row.next.due, row.next.due or "", not row.can_restore, relation != "owner", -row.cards
 
 
 def _holdings(groups: list[Group], hosts: Mapping[str, NodeInfo]) -> Holdings:

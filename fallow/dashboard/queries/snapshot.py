@@ -1,14 +1,14 @@
 """The cluster in one minute, as rows. It is made once for all requests, and never changed."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fallow.dashboard.queries.jobs import waiting_rows
 from fallow.dashboard.queries.nodes import Site, sites_of
-from fallow.dashboard.queries.workloads import Group, groups_of
+from fallow.dashboard.queries.workloads import Group, groups_of, past_group
 from fallow.dashboard.responses.topology import WaitingJob
+from fallow.explain.known import Known
+from fallow.explain.outlook import Forecast
 from schemas.records.scheduling import HOSTNAME, LEVEL_PRESETS
-from schemas.settings.owner_kinds import OwnerKind
 from sinks.view.view import ReadModel
 from streams.folds.fleet.fold import FleetFold
 from streams.placement.demand import known_paths
@@ -16,20 +16,24 @@ from streams.placement.demand import known_paths
 
 @dataclass(frozen=True)
 class MinuteSnapshot:
+    forecast: Forecast
     until_ms: int = 0
     levels: tuple[str, ...] = ()  # the node labels that the map is drawn by, widest first
     sites: list[Site] = field(default_factory=list)  # by name
     groups: dict[str, Group] = field(default_factory=dict)  # by namespace/kind/name, in that order
     waiting: list[WaitingJob] = field(default_factory=list)
-    selected: tuple[str, ...] = ()  # the namespaces that their labels switch the reaper on for
+
+    def find(self, key: str) -> Group | None:
+        """Also a workload that has gone, but that the log of actions tells of."""
+        return self.groups.get(key) or past_group(self.forecast, key)
 
 
-def draw(fold: FleetFold, until_ms: int, view: ReadModel, kinds: Mapping[str, OwnerKind]) -> MinuteSnapshot:
+def draw(known: Known, view: ReadModel) -> MinuteSnapshot:
+    fold, until_ms, forecast = known.fleet, known.until_ms, Forecast(known)
     sites = sites_of(fold, view.usage.nodes(), view.resources.current(until_ms), until_ms)
-    groups = groups_of(fold, sites, view.standing, kinds, until_ms)
-    selected = fold.cluster.rules.selected if fold.cluster.rules else ()
+    groups = groups_of(forecast, sites)
     return MinuteSnapshot(
-        until_ms, _levels(fold, sites), sites, groups, waiting_rows(fold, until_ms), selected
+        forecast, until_ms, _levels(fold, sites), sites, groups, waiting_rows(fold, until_ms)
     )
 
 

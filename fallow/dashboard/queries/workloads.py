@@ -8,14 +8,13 @@ from common.times import SECOND_MS, format_time
 from fallow.dashboard.queries.nodes import OTHER, Holder, Site, total_load
 from fallow.dashboard.queries.tables import in_cards
 from fallow.dashboard.responses.overview import Reclaimed, WorkloadRow, WorkloadStatus
+from fallow.explain.outlook import Forecast, OutlookKind
 from schemas.records.control import Acted
 from schemas.records.objects import PendingPod
 from schemas.records.ownership import Owner, workload_key
-from schemas.records.protections import Snooze
 from schemas.settings.owner_kinds import OwnerKind
 from schemas.settings.policies import Rule
-from sinks.view.standing import Standing
-from streams.folds.fleet.fold import FleetFold
+from streams.folds.fleet.reclaim.wording import losses_of
 from streams.folds.fleet.reclaim.workloads import OwnedPods
 
 _BUSIEST_FIRST: tuple[WorkloadStatus, ...] = (
@@ -24,8 +23,10 @@ _BUSIEST_FIRST: tuple[WorkloadStatus, ...] = (
     "idle",
     "standby",
     "pending",
+    "restoring",
     "reclaimed",
 )
+_WITHOUT_PODS: dict[OutlookKind, WorkloadStatus] = {"stopped": "reclaimed", "restoring": "restoring"}
 
 
 class Group(NamedTuple):
@@ -45,24 +46,19 @@ class _Parts:
     reclaim_due: str | None = None
 
 
-def groups_of(
-    fold: FleetFold, sites: list[Site], standing: Standing, kinds: Mapping[str, OwnerKind], until_ms: int
-) -> dict[str, Group]:
-    units, groups = fold.reclaim.workloads(fold.cluster), {}
-    for key, parts in sorted(_gather(fold, sites, standing).items()):
-        parts.holders.sort(key=lambda holder: holder.row.name)
-        unit, kind = units.get(key), kinds.get(parts.owner.kind)
-        if parts.holders:
-            framework = parts.holders[0].row.framework
-        else:
-            framework = (
-                (parts.acted and standing.framework_of(parts.acted)) or (kind and kind.framework) or OTHER
-            )
-        snooze = standing.protections(key, unit.protections if unit else None).snooze_at(until_ms)
-        rules = [member.rule for member in unit.members if member.rule] if unit else []
-        row = _row(parts, unit, framework, snooze, until_ms)
-        groups[key] = Group(row, parts.holders, rules, parts.pending)
-    return groups
+def groups_of(forecast: Forecast, sites: list[Site]) -> dict[str, Group]:
+    units, kinds = forecast.known.units(), forecast.known.settings.kinds()
+    gathered = sorted(_gather(forecast, sites).items())
+    return {key: _group(forecast, key, parts, units.get(key), kinds) for key, parts in gathered}
+
+
+def past_group(forecast: Forecast, key: str) -> Group | None:
+    """Of a workload that only the log of actions knows."""
+    if not (history := forecast.known.reclaims.log.about(key)):
+        return None
+    last = history[0]
+    parts = _Parts(last.namespace or "", Owner(last.kind or "", last.name or ""))
+    return _group(forecast, key, parts, None, forecast.known.settings.kinds())
 
 
 def busiest(statuses: Iterable[str]) -> WorkloadStatus | None:
@@ -70,7 +66,8 @@ def busiest(statuses: Iterable[str]) -> WorkloadStatus | None:
     return next((status for status in _BUSIEST_FIRST if status in present), None)
 
 
-def _gather(fold: FleetFold, sites: list[Site], standing: Standing) -> dict[str, _Parts]:
+def _gather(forecast: Forecast, sites: list[Site]) -> dict[str, _Parts]:
+    fold = forecast.known.fleet
     gathered: dict[str, _Parts] = {}
 
     def parts_of(namespace: str, owner: Owner) -> _Parts:
@@ -83,8 +80,10 @@ def _gather(fold: FleetFold, sites: list[Site], standing: Standing) -> dict[str,
         )
     for pod in fold.cluster.pending_pods.values():
         parts_of(pod.namespace, pod.owner or Owner("Pod", pod.name)).pending.append(pod)
-    for acted in standing.acted().values():
+    for acted in forecast.acted.values():
         parts_of(acted.namespace, acted.owner).acted = acted
+    for entry in forecast.restoring():
+        parts_of(entry.namespace or "", Owner(entry.kind or "", entry.name or ""))
     for action in (spell.action for spell in fold.reclaim.spells.open.values()):
         parts = gathered.get(workload_key(action.namespace, action.owner))
         if parts and action.action == "reclaim" and action.due:
@@ -92,11 +91,27 @@ def _gather(fold: FleetFold, sites: list[Site], standing: Standing) -> dict[str,
     return gathered
 
 
+def _group(
+    forecast: Forecast, key: str, parts: _Parts, unit: OwnedPods | None, kinds: Mapping[str, OwnerKind]
+) -> Group:
+    parts.holders.sort(key=lambda holder: holder.row.name)
+    rules = [member.rule for member in unit.members if member.rule] if unit else []
+    row = _row(forecast, key, parts, unit, kinds.get(parts.owner.kind))
+    return Group(row, parts.holders, rules, parts.pending)
+
+
 def _row(
-    parts: _Parts, unit: OwnedPods | None, framework: str, snooze: Snooze | None, until_ms: int
+    forecast: Forecast, key: str, parts: _Parts, unit: OwnedPods | None, kind: OwnerKind | None
 ) -> WorkloadRow:
-    holders, acted, rule = parts.holders, parts.acted, unit.rule if unit else None
+    known, holders, acted, outlook = forecast.known, parts.holders, parts.acted, forecast.of(key, unit)
     pods, bound_pods = [each.row for each in holders], [each.bound_pod for each in holders]
+    # With no pod left to ask, it is what it was at its last event.
+    last = None if holders else known.reclaims.log.last_event(key)
+    rule, until_ms = unit.rule if unit else known.last_rule(key), known.until_ms
+    people = [*(pod.ownership.person for pod in bound_pods if pod.ownership), last.person if last else None]
+    framework = pods[0].framework if pods else (last and last.framework) or (kind and kind.framework) or OTHER
+    snooze = known.reclaims.standing.protections(key, unit.protections if unit else None).snooze_at(until_ms)
+    can_reclaim = forecast.why_no_request(unit) is None
     started_ms = min((pod.bound_ms for pod in bound_pods), default=None)
     load = total_load(each.load for each in holders)
     states = ["running" if pod.state == "busy" else pod.state for pod in pods]
@@ -104,6 +119,7 @@ def _row(
         *(pod.team for pod in pods),
         *(pod.team for pod in parts.pending),
         acted.team if acted else "",
+        last.team if last else "",
     ]
     # Pods that metrics.k8s.io leaves out would make the sum look too low.
     is_metered = bool(pods) and all(pod.cpu_used_cores is not None for pod in pods)
@@ -113,9 +129,9 @@ def _row(
         kind=parts.owner.kind,
         name=parts.owner.name,
         team=next(filter(None, teams), None),
-        person=next(filter(None, (pod.ownership.person for pod in bound_pods if pod.ownership)), None),
+        person=next(filter(None, people), None),
         framework=framework,
-        status=busiest(states) or ("pending" if parts.pending else "reclaimed"),
+        status=busiest(states) or ("pending" if parts.pending else _WITHOUT_PODS.get(outlook.kind, "ended")),
         started=None if started_ms is None else format_time(started_ms),
         runtime_seconds=None if started_ms is None else max(0, until_ms - started_ms) // SECOND_MS,
         pods=len(pods),
@@ -137,6 +153,8 @@ def _row(
         reclaimed=Reclaimed(acted.action, format_time(acted.sent_ms), acted.did, acted.spell)
         if acted
         else None,
-        can_reclaim=is_idle and rule is not None and "standby" not in states,
+        can_reclaim=can_reclaim,
         can_restore=acted is not None,
+        next=outlook,
+        losses=losses_of(unit) if unit and can_reclaim else [],
     )

@@ -14,6 +14,7 @@ from fallow.dashboard.responses.common import (
     UsageChart,
 )
 from fallow.dashboard.responses.overview import WorkloadRow, WorkloadStatus
+from fallow.explain.story import Story
 from schemas.events.advice import Item
 from schemas.events.idle import Finding
 from schemas.events.ledger import State
@@ -119,10 +120,13 @@ class WorkloadDetail(Struct):
     chart: UsageChart  # of its present pods, weighted by their cards
     pods: Page[PodRow]
     advice: Item | None  # its open item
+    story: Story
 
 
 class PodDetail(Struct):
     freshness: Freshness
     range: Range
-    pod: PodRow
+    pod: PodRow | None  # null for one that waits, or that has gone and is named in the log of actions
     chart: UsageChart
+    workload: WorkloadRow
+    story: Story

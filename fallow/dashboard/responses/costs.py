@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from common.amounts import SignedAmount
 from common.times import Timestamp
 from fallow.dashboard.responses.common import Freshness, Page, PageNumber, PageSize, Range, Text
+from fallow.explain.holds import Hold
 from schemas.events.budgets import BudgetStanding
 
 MonthText = Annotated[str, Meta(pattern=r"^2[0-9]{3}-(0[1-9]|1[0-2])$", max_length=7)]
@@ -25,6 +26,7 @@ ActionType = Literal[
 ]
 RequestType = Literal[
     "snoozed",
+    "snooze_lifted",
     "reclaim_requested",
     "restore_requested",
     "paused",
@@ -32,6 +34,7 @@ RequestType = Literal[
     "edited",
     "dismissed",
     "brought_back",
+    "dropped",
 ]
 
 
@@ -47,6 +50,9 @@ class ExportQuery(Struct, frozen=True, kw_only=True):
 class ActionsQuery(Struct, frozen=True, kw_only=True):
     range: Range = "30d"
     search: Text = ""  # a part of the namespace, name, team, person or summary, in any letter case
+    namespace: Text = ""  # with `kind` and `name`, of one workload
+    kind: Text = ""
+    name: Text = ""
     type: ActionType | RequestType | None = None
     page: PageNumber = 1
     page_size: PageSize = 25
@@ -131,6 +137,9 @@ class ActionRow(Struct):
     gpus: float | None
     cost_per_hour: SignedAmount | None
     currency: str | None
+    hold: (
+        Hold | None
+    )  # of a step that is announced here and still to come: the reaper will not take it for now
 
 
 class Actions(Struct):

@@ -16,12 +16,16 @@ from fallow.dashboard.responses.common import (
     Range,
     Text,
 )
+from fallow.explain.outlook import Outlook, OutlookKind
 from schemas.events.remarks import Remark
 
 # `allocated` has no free card, and `free` has some. `unavailable` is cordoned or not ready.
 NodeStatus = Literal["allocated", "free", "unavailable", "no_gpus"]
 # `running` if any pod is busy. Else `unmeasured` if any is, then `idle`, then `standby`.
-WorkloadStatus = Literal["running", "idle", "standby", "unmeasured", "pending", "reclaimed"]
+# One that has `ended` is in no list, but has a page for as long as the log of actions tells of it.
+WorkloadStatus = Literal[
+    "running", "idle", "standby", "unmeasured", "pending", "reclaimed", "restoring", "ended"
+]
 NodeSort = Literal[
     "name",
     "status",
@@ -56,6 +60,7 @@ WorkloadSort = Literal[
     "memory_used_bytes",
     "priority",
     "idle_threshold_seconds",
+    "next.due",
 ]
 
 
@@ -78,6 +83,7 @@ class WorkloadsQuery(Struct, frozen=True, kw_only=True):
     team: Text = ""
     framework: Text = ""
     status: WorkloadStatus | None = None
+    next: OutlookKind | None = None
     holding: bool = False  # only those that hold cards now, so none that is pending or reclaimed
     sort: WorkloadSort = "cards"
     order: Order = "desc"
@@ -221,15 +227,19 @@ class WorkloadRow(Struct):
     memory_requested_bytes: int
     memory_used_bytes: int | None
     idle_since: Timestamp | None  # if every pod has an open `idle` finding
-    rule: str | None  # the name of the reclaim rule that applies to it
+    rule: str | None  # the name of the reclaim rule that applies to it, or last did
     priority: int | None  # the rule's
     idle_threshold_seconds: int | None  # the rule's window
     snoozed_until: Timestamp | None
     snooze_reason: str | None
-    reclaim_due: Timestamp | None  # once it has been warned
+    reclaim_due: Timestamp | None  # once it has been warned. `next.hold` says if it will not be acted on.
     reclaimed: Reclaimed | None
-    can_reclaim: bool  # it has a rule and is idle. The fold and the reaper still make their own checks.
+    can_reclaim: (
+        bool  # it is idle, and nothing known stands in the way. The reaper still makes its own checks.
+    )
     can_restore: bool
+    next: Outlook
+    losses: list[str]  # what a reclaim would destroy, if `can_reclaim`
 
 
 class Nodes(Struct):

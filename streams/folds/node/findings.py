@@ -39,6 +39,7 @@ _WHY_CLOSED: dict[CloseReason, str] = {
     "unmeasured": "its GPUs are not being measured",
     "changed": "another finding takes its place",
 }
+_LONGER_WINDOW = "its rule now asks for a longer window"
 
 
 class _Facts(Struct):
@@ -74,9 +75,10 @@ def decide(
     if earlier and (earlier.finding != finding or _is_outdated(earlier, rules, is_resent=is_resent)):
         # A sign of work ends an idle spell, however much else was missing.
         active = holding.window.is_whole(rules) or (worked and earlier.finding == "idle")
-        events += close(
-            holding, "changed" if finding else "active" if active else "unmeasured", end_ms, rules
-        )
+        # A gap empties the window. One that goes on and is no longer whole has been made longer.
+        is_longer = not active and holding.window.minutes() > 1
+        reason: CloseReason = "changed" if finding else "active" if active or is_longer else "unmeasured"
+        events += close(holding, reason, end_ms, rules, _LONGER_WINDOW if is_longer else "")
     if verdict is None:
         return events
     faults = sorted(
@@ -121,15 +123,14 @@ def _is_outdated(finding: OpenFinding, rules: Rules, *, is_resent: bool) -> bool
     return percent(rules.threshold) < evidence.threshold_percent or (is_resent and evidence.basis is None)
 
 
-def close(holding: Holding, reason: CloseReason, end_ms: int, rules: Rules) -> list[IdleEvent]:
+def close(holding: Holding, reason: CloseReason, end_ms: int, rules: Rules, why: str = "") -> list[IdleEvent]:
     if (finding := holding.finding) is None:
         return []
     holding.finding = None
     fields = msgspec.structs.asdict(finding)
     del fields["evidence"], fields["faults"]
-    fields["summary"] = (
-        f"{finding.namespace}/{finding.pod} no longer counts as {finding.finding}: {_WHY_CLOSED[reason]}."
-    )
+    why = why or _WHY_CLOSED[reason]
+    fields["summary"] = f"{finding.namespace}/{finding.pod} no longer counts as {finding.finding}: {why}."
     return [IdleClosed(**_envelope(IdleClosed, ClosedFinding(**fields, reason=reason), end_ms, rules))]
 
 

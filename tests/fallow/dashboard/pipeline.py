@@ -39,6 +39,9 @@ class Pipeline:
     def lists_of_places(self):
         return 1
 
+    def take_silence_ms(self):
+        return 0
+
     def trouble(self):
         return "a watch is down"
 
@@ -72,6 +75,12 @@ class Pipeline:
         self.add(pod(f"lab/{name}", f"n-{name}", **more))
         self.set_activity(name, activity)
 
+    def delete_pod(self, name):
+        (obj,) = [each for each in self._objects if (each["kind"], each["metadata"]["name"]) == ("Pod", name)]
+        self._objects.remove(obj)
+        self._show(obj, deleted=True)
+        self.set_activity(name, None)
+
     def set_activity(self, name, activity):
         self._activity[name] = activity
 
@@ -104,9 +113,9 @@ class Pipeline:
             stories[event.data.pod].append((minute_of(event.time), event.type_name().rpartition(".")[2]))
         return dict(stories)
 
-    def _show(self, obj):
+    def _show(self, obj, deleted=False):
         for listener in self.listeners:
-            listener(Observation(parse_object(obj), ms(self.minute)), obj)
+            listener(Observation(parse_object(obj), ms(self.minute), deleted), obj)
 
     async def _sleep(self, _time_ms):
         self._slept.put_nowait(None)

@@ -14,6 +14,10 @@ def about(name, **more):
     return {"namespace": "lab", "kind": "Pod", "name": name} | more
 
 
+async def outcomes(pipeline):
+    return [(each.type_name().rpartition(".")[2], each.data.reason) for each in await pipeline.events()]
+
+
 @pytest.fixture
 async def visitor(pipeline):
     """Its dashboard has read the first five minutes, and reads on only when `look` is called."""
@@ -56,7 +60,7 @@ async def test_a_request_from_a_stale_page_is_dropped_for_good(pipeline, visitor
     await pipeline.run_to(pipeline.minute + 1)
     pipeline.set_activity("idle", 0.0)
     await pipeline.run_to(20)
-    assert await pipeline.stories() == {}
+    assert await outcomes(pipeline) == [("withheld", "not_idle")]
 
 
 async def test_a_request_does_not_come_back_with_the_connector(pipeline, visitor):
@@ -69,11 +73,12 @@ async def test_a_request_does_not_come_back_with_the_connector(pipeline, visitor
     await pipeline.run_to(11)
     await pipeline.start(pipeline.settings)  # which relays it again
     await pipeline.run_to(20)
-    assert await pipeline.stories() == {}
+    assert await outcomes(pipeline) == [("withheld", "not_idle")]
 
 
 @pytest.mark.parametrize(
-    ("activity", "back_at", "stories"), [(0.0, 11, {"idle": [(12, "planned")]}), (0.9, 11, {}), (0.0, 15, {})]
+    ("activity", "back_at", "stories"),
+    [(0.0, 11, {"idle": [(12, "planned")]}), (0.9, 11, {"idle": [(12, "withheld")]}), (0.0, 15, {})],
 )
 async def test_a_held_up_request_lasts_ten_idle_minutes(pipeline, visitor, activity, back_at, stories):
     pipeline.is_watching = False

@@ -17,8 +17,7 @@ from connectors.bus.rule_edits import Edits, Keeper
 from connectors.bus.sqlite import SqliteBus
 from connectors.bus.writer import Writer
 from fallow.dashboard import sending
-from fallow.explain.sources import _gather
-from fallow.explain.story import story_of
+from fallow.explain.sources import Target, from_topics
 from schemas.records.control import Edited, Kept
 from schemas.settings.config import KafkaSettings
 from schemas.settings.policies import Tuning
@@ -58,7 +57,7 @@ async def test_a_shorter_threshold_is_for_pods_that_start_afterwards(pipeline, m
     assert await warned_at(pipeline) == {"just-before": 11, "after": 5}
 
     settings = pipeline.settings
-    assert story_of(await _gather(pipeline.bus, settings, "lab", "just-before"), settings).policy[2:] == [
+    assert (await from_topics(pipeline.bus, settings, Target("lab", "just-before"))).policy[2:] == [
         "It is older than rule lab, and keeps what was more lenient before.",
         f"At {at(1)}, ops (dashboard token) set rule lab to priority 8000 and an idle threshold of 2m. "
         "The config has priority 8000 and an idle threshold of 10m.",

@@ -74,7 +74,7 @@ async def test_a_label_brings_a_real_warning_and_its_removal_takes_that_back(ben
         assert await pipeline.run(4) == []
         assert len(chat.slack.messages) == posts + 1 and words in chat.slack.messages[-1].text
         await model.catch_up()
-        assert model.is_selected(bench.namespace) == is_on
+        assert model.snapshot.forecast.known.is_dry_run(bench.namespace) != is_on
     assert await pipeline.run(7) == ["applied: evicted"]
 
 

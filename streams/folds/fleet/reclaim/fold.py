@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from common.times import HOUR_MS, MINUTE_MS, parse_time
-from schemas.events.actions import Action, ActionEvent, ActionPlanned, Surge
+from schemas.events.actions import Action, ActionEvent, ActionPlanned, ActionWithheld, Surge
 from schemas.events.idle import IdleClosed, IdleEvent, IdleOpened
 from schemas.records.control import Declined, ReclaimNow, Snoozed
 from schemas.records.fleet import FindingRecord, RuleAssigned
@@ -19,15 +19,16 @@ from schemas.settings.policies import Rule
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.registers import Register
 from streams.cluster.state import Cluster
-from streams.folds.fleet.reclaim import triggers
+from streams.folds.fleet.reclaim import triggers, wording
 from streams.folds.fleet.reclaim.cap_clocks import CapClocks
 from streams.folds.fleet.reclaim.outcomes import Outcomes
-from streams.folds.fleet.reclaim.spells import DueStep, Spell, Spells
+from streams.folds.fleet.reclaim.spells import DueStep, Spell, Spells, event_of
 from streams.folds.fleet.reclaim.timers import Timers
 from streams.folds.fleet.reclaim.workloads import OwnedPods, QuietPod, workloads_of
 from streams.rules.obstacles import Obstacle
 
 SURGE_MS = 5 * MINUTE_MS  # spells that began this close together count as one surge
+_OTHER_PODS = Obstacle("policy", "its pods have changed")
 
 
 class Reclaim(Struct):
@@ -69,7 +70,7 @@ class Reclaim(Struct):
         if cluster.rules is None or not self.is_busy():
             self.not_idle, self.worker_left_ms = {}, {}
             cluster.drop_view(Timers)
-            return []
+            return self._turn_down(requests, cluster, end_ms)
         outcomes = self.outcomes.follow(changes, cluster, self.spells, cluster.rules.cluster, end_ms)
         not_for = {*launching, *self.outcomes.passed_over(end_ms)}
         timers = cluster.view(Timers)
@@ -81,6 +82,13 @@ class Reclaim(Struct):
         def why_void(action: Action) -> str | None:
             if action.action != "notify" and action.selected != (action.namespace in selected):
                 return "switched"  # a dry run's notice is no warning, and a warning must be taken back
+            key = workload_key(action.namespace, action.owner)
+            if (
+                action.trigger == "request"
+                and key in requests
+                and parse_time(action.due or action.since) < end_ms
+            ):
+                return "renewed"  # the reaper answers a decision only once
             return "lapsed" if action.spell in lapsed else None
 
         events = self.spells.void(looked_at, why_void, cluster.rules.cluster, end_ms)
@@ -116,8 +124,17 @@ class Reclaim(Struct):
         def why_over(spell: Spell, due: DueStep | None) -> Obstacle | str:
             action = spell.action
             key = workload_key(action.namespace, action.owner)
+            rule = every_workload[key].rule if key in every_workload else None
             if reasons := [closings[pod.uid] for pod in action.pods if pod.uid in closings]:
-                return reasons[0]
+                is_retuned = (
+                    rule
+                    and reasons[0] != "gone"
+                    and (
+                        rule.window_minutes > action.rule.window_minutes
+                        or rule.threshold < action.rule.threshold
+                    )
+                )
+                return "policy" if is_retuned else reasons[0]
             if due and due.obstacle:
                 return due.obstacle
             if key not in every_workload:
@@ -128,7 +145,7 @@ class Reclaim(Struct):
                 return "active"
             if action.trigger == "demand":
                 return "declined" if key in self.declined_until_ms else "not_needed"
-            return "policy"
+            return _OTHER_PODS if rule and rule.is_like(action.rule) else "policy"
 
         events += self.spells.advance(looked_at, due_steps, why_over, surge_of, cluster.rules.cluster, end_ms)
         for workload, rule in workloads:
@@ -140,7 +157,21 @@ class Reclaim(Struct):
         for event in events:
             if isinstance(event, ActionPlanned):
                 self.outcomes.expect(event.data, end_ms)
-        return events + outcomes
+        unanswered = {
+            key: each for key, each in requests.items() if f"{key}{triggers.REQUEST}" not in due_steps
+        }
+        return events + self._turn_down(unanswered, cluster, end_ms) + outcomes
+
+    def _turn_down(self, requests: dict[str, ReclaimNow], cluster: Cluster, end_ms: int) -> list[ActionEvent]:
+        """An event needs a rule, so a workload that has none, or has gone, gets no answer here."""
+        if not (requests and cluster.rules):
+            return []
+        name = cluster.rules.cluster
+        return [
+            event_of(ActionWithheld, wording.turning_down(workload, rule, requests[key]), name, end_ms)
+            for key, workload in self.workloads(cluster, requests).items()
+            if (rule := workload.rule)
+        ]
 
     def _take_snoozes(self, changes: Sequence[Change], end_ms: int) -> list[str]:
         """Returns the workloads that they are about."""

@@ -94,14 +94,13 @@ class Spells(Struct):
             if due.obstacle:
                 earlier = withheld_before.get(step_key)
                 withheld = wording.withholding(action, due.obstacle)
-                is_news = earlier is None or _differ(earlier, withheld)
+                is_news = earlier is None or action.trigger == "request" or _differ(earlier, withheld)
                 self.withheld[step_key] = earlier if earlier and not is_news else withheld
                 told += [(ActionWithheld, self.withheld[step_key])] if is_news else []
                 continue
             if step_key not in self.open:
-                trusted_ms = parse_time(action.since) + _LEAST_SPELL_MS
-                warned_ms = end_ms + action.lead_seconds * SECOND_MS
-                due_ms = ceil_to(max(due.earliest_ms, trusted_ms, warned_ms), MINUTE_MS)
+                lead_ends_ms = end_ms + action.lead_seconds * SECOND_MS
+                due_ms = due_ms_of(parse_time(action.since), due.earliest_ms, lead_ends_ms)
                 self.open[step_key] = Spell(
                     replace(action, due=None if action.action == "notify" else format_time(due_ms)),
                     warned_ms=end_ms,
@@ -135,6 +134,11 @@ class Spells(Struct):
 
     def _open_in(self, step_keys: Set[str]) -> list[tuple[str, Spell]]:
         return sorted((step_key, self.open[step_key]) for step_key in step_keys if step_key in self.open)
+
+
+def due_ms_of(since_ms: int, earliest_ms: int, lead_ends_ms: int) -> int:
+    """When a step is planned: by its rule's times, and once its warning has been out for long enough."""
+    return ceil_to(max(earliest_ms, since_ms + _LEAST_SPELL_MS, lead_ends_ms), MINUTE_MS)
 
 
 def _differ(earlier: Action, withheld: Action) -> bool:

@@ -20,7 +20,8 @@ from streams.rules.obstacles import LOWER_PRIORITY, Obstacle
 
 WithRules = Sequence[tuple[OwnedPods, Rule]]
 
-_STEPS = "/notify/time", "/share/time", "/reclaim/time", "/reclaim/request", "/reclaim/demand"
+REQUEST = "/reclaim/request"
+_STEPS = "/notify/time", "/share/time", "/reclaim/time", REQUEST, "/reclaim/demand"
 _OUTRANKS = Obstacle("priority", "its priority outranks the jobs that wait", LOWER_PRIORITY)
 
 

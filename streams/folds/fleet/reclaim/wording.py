@@ -4,8 +4,10 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
+from common.ids import derive_id
 from common.times import SECOND_MS, format_time
 from schemas.events.actions import Action, ActionPod, Miss, Step, Trigger, WaitingJob
+from schemas.records.control import ReclaimNow
 from schemas.settings.policies import Rule
 from streams.folds.fleet.reclaim.workloads import MOST_PODS, OwnedPods
 from streams.rules.obstacles import Obstacle
@@ -20,6 +22,7 @@ _WHY_CLOSED = {
     "not_needed": "no waiting job needs its GPUs any more",
     "declined": "the reaper will not act on it for now",
     "snoozed": "it has been snoozed since, so a new warning comes first",
+    "renewed": "a newer request takes its place",
     "lapsed": "it was held up for too long",
     "switched": "the reaper has been switched on or off for its namespace",
 }
@@ -76,7 +79,7 @@ def describe(workload: OwnedPods, step: Step, trigger: Trigger, rule: Rule, lead
         else f"{sum(map(Decimal, filter(None, costs)), Decimal(0)).normalize():f}",
         currency=first.currency,
         list_price=any(finding.list_price for finding in findings),
-        losses=_losses(workload) if step != "notify" else [],
+        losses=losses_of(workload) if step != "notify" else [],
         protections=workload.protections,
         spawner=members[0].ownership.spawner or None,
     )
@@ -89,19 +92,50 @@ def warning(action: Action) -> Action:
     )
     if action.action == "notify":
         return replace(action, summary=f"{state}.")
-    step = f"is to be {_DONE[action.action]}{_for_whom(action)} at {action.due}"
+    step = f"is to be {_DONE[action.action]}{for_whom(action)} at {action.due}"
     return replace(action, summary=f"{state}, and {'it ' * (state != _state(action))}{step}.")
 
 
 def decision(action: Action) -> Action:
     return replace(
-        action, summary=f"{_state(action)}, and is to be {_DONE[action.action]}{_for_whom(action)} now."
+        action, summary=f"{_state(action)}, and is to be {_DONE[action.action]}{for_whom(action)} now."
     )
 
 
 def withholding(action: Action, obstacle: Obstacle) -> Action:
     summary = f"{_name(action)} will not be {_DONE[action.action]}: {obstacle.words}."
     return replace(action, summary=summary, reason=obstacle.reason, advice=obstacle.advice)
+
+
+def turning_down(workload: OwnedPods, rule: Rule, request: ReclaimNow) -> Action:
+    """Answers a request for a workload that is not idle, or was not when it was made. It lists no pods."""
+    pod, ownership, *_ = workload.members[0]
+    action = Action(
+        summary="",
+        namespace=workload.namespace,
+        pod=pod.name,
+        action="reclaim",
+        reason="",
+        spell=derive_id(workload.key, request.id),
+        trigger="request",
+        owner=workload.owner,
+        pods=[],
+        team=pod.team or None,
+        person=ownership.person or None,
+        framework=ownership.framework or None,
+        rule=rule,
+        since=format_time(request.sent_ms),
+        due=None,
+        lead_seconds=0,
+        gpus=0,
+        cost_per_hour=None,
+        currency=None,
+        list_price=False,
+        losses=[],
+        by=request.by,
+    )
+    words = "it has not been measured idle all the time since the request"
+    return withholding(action, Obstacle("not_idle", words))
 
 
 def closing(action: Action, why: Obstacle | str) -> Action:
@@ -141,13 +175,13 @@ def _state(action: Action) -> str:
     return f"{_name(action)} has been {action.reason} since {action.since}{cost}"
 
 
-def _for_whom(action: Action) -> str:
+def for_whom(action: Action) -> str:
     if job := action.for_job:
         return f" for {job.namespace}/{job.name}"
     return f" at the request of {action.by}" if action.by else ""
 
 
-def _losses(workload: OwnedPods) -> list[str]:
+def losses_of(workload: OwnedPods) -> list[str]:
     volumes = sorted({name for member in workload.members for name in member.ownership.empty_dirs})
     return [
         "what is in memory, and files outside persistent volumes",

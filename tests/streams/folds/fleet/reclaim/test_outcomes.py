@@ -6,8 +6,7 @@ import msgspec
 import pytest
 
 from fallow.config import load_settings
-from fallow.explain.sources import from_recording
-from fallow.explain.story import story_of
+from fallow.explain.sources import Target, from_recording
 from schemas.events.actions import ActionMissed
 from sinks.view.log import Log
 from tests.streams.folds.fleet.reclaim.cast import BARE, running
@@ -138,9 +137,7 @@ def test_a_miss_is_told_in_the_report_the_dashboards_log_and_explain(scene, job)
     assert [(each.type, each.summary) for each in log.after(0)] == [("missed", words)]
     settings = load_settings(scene.folder / "fallow.yaml", {})
     for name in ("a", "next"):
-        story = story_of(
-            asyncio.run(from_recording(scene.recording, ms(13), None, settings, "lab", name)), settings
-        )
+        story = asyncio.run(from_recording(scene.recording, ms(13), None, settings, Target("lab", name)))
         assert story.history[-1].endswith(words)
 
 
