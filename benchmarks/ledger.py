@@ -1,9 +1,10 @@
-"""Books a simulated month of 10,000 GPUs, and times the ledger's commands on both databases."""
+"""Books a simulated month of 2,000 GPUs, and times the ledger's commands on both databases."""
 
 import argparse
 import json
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -12,12 +13,23 @@ import time
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from common.ids import derive_id
 from common.times import DAY_MS, HOUR_MS, format_time, parse_time
-from schemas.events.ledger import Capacity, Entry, Hour, LedgerHour, LedgerStatement, Statement
+from schemas.events.ledger import (
+    Capacity,
+    Ending,
+    Entry,
+    Hour,
+    LedgerEnding,
+    LedgerHour,
+    LedgerStatement,
+    Statement,
+)
 from schemas.records.prices import Price
 from sinks.ledger.booking import book
+from sinks.ledger.dimensions import Dimension
 from sinks.ledger.selection import known_clusters
 from sinks.ledger.store import Ledger
 from tests.support.postgresql import run_postgresql
@@ -34,7 +46,6 @@ POOLS = {
 STATES = {"busy": 65, "idle": 15, "standby": 3, "unmeasured": 2}
 START_MS, END_MS = parse_time("2026-09-01"), parse_time("2026-10-01")
 STATEMENTS_AT_ONCE = 200  # about what one fetch from the topic brings
-RUNS = 5
 
 
 def events(nodes, hours_ms):
@@ -49,6 +60,12 @@ def events(nodes, hours_ms):
             statement_id, entries = derive_id(node, start_ms), []
             for card in range(CARDS):
                 if (node, card) not in holders or rng.random() < 1 / MEAN_POD_HOURS:
+                    if (last := holders.get((node, card))) and last["pod"]:
+                        outcome = "failed" if last["pod_uid"] < "3" else "succeeded"
+                        ending = Ending(
+                            "", "bench", last["namespace"], last["pod"], last["pod_uid"], 0, outcome
+                        )
+                        yield LedgerEnding(id=last["pod_uid"], **envelope, data=ending)
                     holders[node, card] = _holder(rng)
                 holder = holders[node, card]
                 entries.append(
@@ -96,6 +113,7 @@ def _holder(rng):
     namespace, uid = rng.randrange(NAMESPACES), f"{rng.getrandbits(128):032x}"
     workload = f"train-{rng.randrange(100)}"
     names = {"namespace": f"namespace-{namespace}", "team": f"team-{namespace % TEAMS}"}
+    names["person"] = f"user-{namespace}-{workload[-1]}"
     return names | {"pod": f"{workload}-{uid[:5]}", "pod_uid": uid, "workload": f"Job/{workload}"}
 
 
@@ -115,50 +133,78 @@ def load(location, nodes):
             started = time.perf_counter()
             with ledger.writing() as connection:
                 assert not book(connection, ledger.calendar, batch)
-            seconds, count = seconds + time.perf_counter() - started, count + len(batch)
+            seconds += time.perf_counter() - started
+            count += sum(isinstance(each, LedgerStatement) for each in batch)
     print(f"  booking: {count / seconds:,.0f} statements a second", flush=True)
 
 
+class Cost(NamedTuple):
+    seconds: float  # from start to exit
+    cpu_seconds: float  # without PostgreSQL's own
+    megabytes: float
+
+
 def measure(location, *arguments):
-    """The command's seconds from start to exit, its peak memory in MB, and its output."""
+    """The command's cost, and the start of its output."""
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
-        process = subprocess.Popen([FALLOW, "ledger", *arguments, "--ledger", location], stdout=output)
+        command = [FALLOW, "ledger", *arguments, "--month", "2026-09", "--ledger", location]
+        process = subprocess.Popen(command, stdout=output)
         _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
         assert process.returncode == 0, arguments
         output.seek(0)
-        return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, output.read()
+        return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6), output.read(
+            10**6
+        )
 
 
-def run(location, nodes, folder):
-    month = "--month", "2026-09"
-    runs = [measure(location, "report", *month, "--by", "team", "-o", "json") for _ in range(RUNS)]
-    assert json.loads(runs[0][2])["totals"][0]["gpu_seconds"] == str(
-        nodes * CARDS * (END_MS - START_MS) // 1000
-    )
-    seconds = sorted(each[0] for each in runs)
-    print(
-        f"  report by team: {statistics.median(seconds):.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f})",
-        flush=True,
-    )
-    for name, arguments in {
-        "report by team, overhead spread": ["report", "--overhead", "gpu-hours"],
-        "report by workload": ["report", "--by", "workload", "-o", "json"],
+def commands(folder):
+    spread = "--overhead", "gpu-hours"
+    return {
+        **{f"report by {each}": ["report", "--by", each] for each in Dimension if each != "team"},
+        **{
+            f"report by {each}, overhead spread": ["report", "--by", each, *spread]
+            for each in ("team", "workload")
+        },
+        **{
+            f"report by {each}, as JSON": ["report", "--by", each, "-o", "json"]
+            for each in ("workload", "pod")
+        },
         "verify": ["verify"],
         **{f"export {each}": ["export", folder / f"month.{each}"] for each in ("csv", "parquet", "xlsx")},
         "export focus": ["export", folder / "focus.csv", "--format", "focus"],
-    }.items():
-        seconds, megabytes, _ = measure(location, *arguments, *month)
-        print(f"  {name}: {seconds:.1f} s, {megabytes:,.0f} MB", flush=True)
+    }
+
+
+def run(location, nodes, folder, options):
+    """A report by team comes before each run of a command, so that both meet the same load."""
+    total = json.loads(measure(location, "report", "-o", "json")[1])["totals"][0]
+    assert total["gpu_seconds"] == str(nodes * CARDS * (END_MS - START_MS) // 1000)
+    for name, arguments in commands(folder).items():
+        if not re.search(options.only, name):
+            continue
+        runs = [
+            [measure(location, *each)[0] for each in (["report"], arguments)] for _ in range(options.runs)
+        ]
+        team, own = (
+            Cost(*map(statistics.median, zip(*each, strict=True))) for each in zip(*runs, strict=True)
+        )
+        wall = f"{own.seconds:.2f} s, {own.seconds / team.seconds:.1f} times by team's {team.seconds:.2f}"
+        cpu = f"{own.cpu_seconds:.2f} CPU-s, {own.cpu_seconds / team.cpu_seconds:.1f} times"
+        print(f"  {name}: {wall}; {cpu}; {own.megabytes:,.0f} MB", flush=True)
         if arguments[0] == "export":
             arguments[1].unlink()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, default=10_000)
+    parser.add_argument("--gpus", type=int, default=2000)
     parser.add_argument("--ledger", metavar="FILE|URL", help="keep the ledger here, and book it only once")
+    parser.add_argument("--runs", type=int, default=3, help="of each command; the median is shown")
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="the commands to time, such as 'verify|csv'"
+    )
     options = parser.parse_args()
     nodes = options.gpus // CARDS
     for name in [options.ledger] if options.ledger else ["sqlite", "postgresql"]:
@@ -169,7 +215,7 @@ def main():
                 location = stack.enter_context(run_postgresql(durable=True)).new_database()
             print(f"{name}, {options.gpus:,} GPUs", flush=True)
             load(location, nodes)
-            run(location, nodes, folder)
+            run(location, nodes, folder, options)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def read_ledger(
             store.reading() as connection,
             closing(read_lines(connection, store.calendar, selection, settings.ledger.overhead)) as batches,
         ):
-            lines = pl.concat(batch.select(_listed(columns)) for batch in batches)
+            lines = pl.concat(batch.frame(_listed(columns)) for batch in batches)
     return _for_pandas(lines) if frame == "pandas" else lines
 
 

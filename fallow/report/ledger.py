@@ -12,18 +12,22 @@ from common.words import printable
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
 from sinks.ledger.amounts import gpu_hours, money_text, seconds_text
-from sinks.ledger.report import Report, Row, in_cents
+from sinks.ledger.report import Report
+from sinks.ledger.rows import Figures, Row, in_cents
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Report, console: Console, top: int | None = None) -> None:
     if not report.rows:
         console.print(Text(f"{_heading(report)}: no GPU time is booked."))
         return
     console.print(Text(_heading(report), "dim"), soft_wrap=True)
+    notes = _notes(report)
     for total in report.totals:
-        print_table(_table(report, total), console)
+        print_table(_table(report, total, top), console)
+    if top and any(_count(report, total) > top for total in report.totals):
+        notes.insert(0, "`--top 0` shows every row, and so does `-o json`.")
     console.print()
-    for note in _notes(report):
+    for note in notes:
         console.print(Text(note), soft_wrap=True)
 
 
@@ -78,18 +82,31 @@ def _heading(report: Report) -> str:
     return printable(period + (f", for {', '.join(selection.clusters)}" if selection.clusters else ""))
 
 
-def _table(report: Report, total: Row) -> Table:
+def _rows(report: Report, total: Row) -> list[Row]:
+    return [row for row in (*report.rows, *report.emptied) if row.currency == total.currency]
+
+
+def _count(report: Report, total: Row) -> int:
+    return len(_rows(report, total)) + report.left_out.get(total.currency, 0)
+
+
+def _table(report: Report, total: Row, top: int | None) -> Table:
+    """The rows after `top` are added up in one."""
     is_spread = set(report.overhead) != {"platform"} and any(each.is_of_holder for each in report.by)
-    rows = [row for row in (*report.rows, *report.emptied) if row.currency == total.currency]
-    is_adjusted = any(row.figures.adjusted_nanos for row in rows)
+    known = [*(rows := _rows(report, total)), _rest(total, rows)]
+    is_adjusted = any(row.figures.adjusted_nanos for row in known)
     cents = {
-        name: in_cents({row.names: getattr(row.figures, name) for row in rows})
+        name: in_cents({row.names: getattr(row.figures, name) for row in known})
         for name in ("idle_nanos", "overhead_nanos", "adjusted_nanos")
     }
+    rows = rows[:top]
 
     def part(row: Row, name: str) -> Decimal:
         """In the same cents as in the statement."""
-        return sum(cents[name].values(), Decimal(0)) if row is total else cents[name][row.names]
+        if row.names:
+            return cents[name][row.names]
+        others = [] if row is total else rows
+        return sum(cents[name].values(), Decimal(0)) - sum(cents[name][each.names] for each in others)
 
     def cells(row: Row) -> dict[str, str]:
         figures = row.figures
@@ -110,9 +127,18 @@ def _table(report: Report, total: Row) -> Table:
 
     names = [each.replace("-", " ").capitalize().replace("Gpu", "GPU") for each in report.by]
     lines = [[*(name or "(none)" for name in row.names), *cells(row).values()] for row in rows]
-    lines.append(["Total", *[""] * (len(names) - 1), *cells(total).values()])
+    blanks = [""] * (len(names) - 1)
+    if more := _count(report, total) - len(rows):
+        lines.append([f"({more:,} more)", *blanks, *cells(_rest(total, rows)).values()])
+    lines.append(["Total", *blanks, *cells(total).values()])
     title = f"Cost in {total.currency}" if total.currency else "Unpriced"
     return Table(title, [*names, *cells(total)], lines, len(names))
+
+
+def _rest(total: Row, rows: list[Row]) -> Row:
+    figures = total.figures - sum((row.figures for row in rows), Figures())
+    before = (total.cost_before or Decimal(0)) - sum(row.cost_before or 0 for row in rows)
+    return Row((), total.currency, figures, total.cost - sum(row.cost for row in rows), before)
 
 
 def _percent(change: Decimal | None, before: Decimal | None) -> str:

@@ -9,7 +9,7 @@ from fallow.report.words import format_amount, format_share
 from schemas.events.ledger import STATES, State
 from sinks.ledger.amounts import NANOS
 from sinks.ledger.overhead import RULES
-from sinks.ledger.report import in_cents
+from sinks.ledger.rows import in_cents
 from sinks.ledger.totals import Breakdown, PodName, Total, Totals
 
 

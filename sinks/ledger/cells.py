@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import sqlalchemy as sql
@@ -56,27 +55,16 @@ def read_cells(
     if not OF_ROLLUPS.keys() >= set(by):
         yield from sum_entries(connection, selection, by)
         return
-    conditions: list[sql.ColumnElement[bool]] = []
-    if selection.clusters:
-        conditions.append(rollups.c.cluster.in_(selection.clusters))
-    if selection.month:
-        yield from _sum_rollups(connection, [*conditions, rollups.c.billing_month == selection.month], by)
-        return
     # Whole days come from the rollups, and the odd hours at either end from the entries.
-    start_ms, end_ms = selection.hours_ms(calendar)
-    if start_ms is not None:
-        first_day = calendar.day_of(start_ms - 1) + timedelta(days=1)
-        conditions.append(rollups.c.usage_day >= first_day.isoformat())
-        days_start_ms = calendar.day_start_ms(first_day)
-        if end_ms is not None and end_ms <= days_start_ms:
-            yield from sum_entries(connection, selection, by)
-            return
-        yield from sum_entries(connection, replace(selection, end_ms=days_start_ms), by)
-    if end_ms is not None:
-        last_day = calendar.day_of(end_ms)
-        conditions.append(rollups.c.usage_day < last_day.isoformat())
-        yield from sum_entries(connection, replace(selection, start_ms=calendar.day_start_ms(last_day)), by)
-    yield from _sum_rollups(connection, conditions, by)
+    first, end = selection.whole_days(calendar)
+    if first and end and end < first:
+        yield from sum_entries(connection, selection, by)
+        return
+    if first:
+        yield from sum_entries(connection, replace(selection, end_ms=calendar.day_start_ms(first)), by)
+    if end:
+        yield from sum_entries(connection, replace(selection, start_ms=calendar.day_start_ms(end)), by)
+    yield from _sum_rollups(connection, selection.rolled_up(first, end), by)
 
 
 def sum_entries(connection: sql.Connection, selection: Selection, by: Sequence[Dimension]) -> Iterator[Cell]:

@@ -6,12 +6,13 @@ from itertools import chain
 import sqlalchemy as sql
 
 from common.billing import Calendar, Month
-from schemas.events.ledger import Overhead
+from schemas.events.ledger import Close, Overhead
 from sinks.ledger.cells import Cell, read_cells
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.months import closed_months
 from sinks.ledger.overhead import GRAIN, transfers
 from sinks.ledger.selection import Selection
+from sinks.ledger.tables import packs
 
 
 class Charges:
@@ -36,8 +37,7 @@ class Charges:
         return chain(self.booked, self.transfers())
 
     def rule_of(self, usage_month: Month) -> Overhead:
-        closed_with = min((each for each in self.closes if each >= usage_month), default=None)
-        return self.closes[closed_with].overhead if closed_with else self._overhead
+        return _rule_of(usage_month, self.closes, self._overhead)
 
     def transfers(self) -> Iterator[Cell]:
         """Of overhead, from the platform to the teams. They add up to nothing."""
@@ -57,3 +57,15 @@ class Charges:
 
     def _read(self, selection: Selection) -> list[Cell]:
         return list(read_cells(self._connection, self._calendar, selection, self._by))
+
+
+def is_spread(connection: sql.Connection, selection: Selection, overhead: Overhead) -> bool:
+    """Whether there may be any transfers. It costs far less than to look for them."""
+    days = connection.scalars(sql.select(packs.c.usage_day).distinct().where(*selection.where(packs)))
+    months, closes = {day[:7] for day in days}, closed_months(connection)
+    return any(_rule_of(month, closes, overhead) != "platform" for month in months)
+
+
+def _rule_of(usage_month: Month, closes: dict[Month, Close], overhead: Overhead) -> Overhead:
+    closed_with = min((each for each in closes if each >= usage_month), default=None)
+    return closes[closed_with].overhead if closed_with else overhead

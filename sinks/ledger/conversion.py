@@ -16,10 +16,13 @@ class Conversion:
         self._rates: dict[tuple[str, str], Fraction] = {}
 
     def rate(self, cell: Cell) -> Fraction | None:
-        """None if there is nothing to convert. The cell must be split by day."""
-        if cell.currency in ("", self.currency):
+        """The cell must be split by day."""
+        return self.rate_on(cell.currency, cell.names[Dimension.DAY])
+
+    def rate_on(self, currency: str, day: str) -> Fraction | None:
+        """None if there is nothing to convert."""
+        if currency in ("", self.currency):
             return None
-        if (key := (cell.currency, cell.names[Dimension.DAY])) not in self._rates:
-            day = date.fromisoformat(key[1])
-            self._rates[key] = exchange_rate(self._settings, cell.currency, self.currency, day)
+        if (key := (currency, day)) not in self._rates:
+            self._rates[key] = exchange_rate(self._settings, currency, self.currency, date.fromisoformat(day))
         return self._rates[key]

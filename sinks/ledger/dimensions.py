@@ -10,7 +10,7 @@ from common.errors import FallowError
 from common.times import HOUR_MS
 from schemas.events.ledger import HELD_STATES, State
 from sinks.ledger.selection import LINES
-from sinks.ledger.tables import endings, entries, machines, postings, rollups, tenants
+from sinks.ledger.tables import endings, entries, machines, packs, postings, rollups, tenants
 
 PLATFORM, UNATTRIBUTED = "(platform)", "(unattributed)"
 OVERHEAD_STATES: tuple[State, ...] = "free", "stranded", "unavailable"
@@ -96,10 +96,19 @@ OF_ENTRIES: dict[Dimension, sql.ColumnElement[str]] = {
     Dimension.HOUR: sql.cast(postings.c.start_ms - postings.c.start_ms % HOUR_MS, sql.Text),
 }
 
+OF_PACKS: dict[Dimension, sql.ColumnElement[str]] = {
+    Dimension.CLUSTER: packs.c.cluster,
+    Dimension.KIND: _kind(packs.c.kind, packs.c.billing_month, packs.c.usage_day),
+    Dimension.MONTH: packs.c.billing_month,
+    Dimension.USAGE_MONTH: sql.func.substr(packs.c.usage_day, 1, 7, type_=sql.Text),
+    Dimension.DAY: packs.c.usage_day,
+    Dimension.HOUR: sql.cast(packs.c.start_ms, sql.Text),
+}
+
 OF_ROLLUPS: dict[Dimension, sql.ColumnElement[str]] = {
     **{each: rollups.c[each.field] for each in Dimension if each.field in rollups.c},
     Dimension.KIND: _kind(rollups.c.kind, rollups.c.billing_month, rollups.c.usage_day),
     Dimension.MONTH: rollups.c.billing_month,
-    Dimension.USAGE_MONTH: sql.func.substr(rollups.c.usage_day, 1, 7),
+    Dimension.USAGE_MONTH: sql.func.substr(rollups.c.usage_day, 1, 7, type_=sql.Text),
     Dimension.DAY: rollups.c.usage_day,
 }

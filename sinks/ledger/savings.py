@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from common.billing import Calendar
 from sinks.ledger.amounts import NANOS
 from sinks.ledger.dimensions import UNATTRIBUTED
-from sinks.ledger.report import in_cents
+from sinks.ledger.rows import in_cents
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import savings
 

@@ -1,6 +1,7 @@
 """Which part of the ledger a command is about."""
 
 from dataclasses import dataclass, replace
+from datetime import date, timedelta
 from typing import Self
 
 import sqlalchemy as sql
@@ -43,6 +44,21 @@ class Selection:
             None if self.start_ms is None else ceil_to(self.start_ms, HOUR_MS),
             None if self.end_ms is None else ceil_to(self.end_ms, HOUR_MS),
         )
+
+    def whole_days(self, calendar: Calendar) -> tuple[date | None, date | None]:
+        """Of a range: its first whole day, and the day after its last."""
+        start_ms, end_ms = (None, None) if self.month else self.hours_ms(calendar)
+        return (
+            None if start_ms is None else calendar.day_of(start_ms - 1) + timedelta(days=1),
+            None if end_ms is None else calendar.day_of(end_ms),
+        )
+
+    def rolled_up(self, first: date | None, end: date | None) -> list[sql.ColumnElement[bool]]:
+        """Conditions on `rollups`, for those whole days."""
+        conditions = [rollups.c.billing_month == self.month] if self.month else []
+        conditions += [rollups.c.usage_day >= first.isoformat()] if first else []
+        conditions += [rollups.c.usage_day < end.isoformat()] if end else []
+        return [*conditions, rollups.c.cluster.in_(self.clusters)] if self.clusters else conditions
 
     def used_in(self, month: Month, calendar: Calendar) -> "Selection":
         """The same clusters' hours in a month, whenever they were billed."""

@@ -12,7 +12,7 @@ from common.billing import Calendar, Month
 from schemas.events.invoices import TieOut, TieOutItem
 from sinks.ledger.amounts import NANOS, money
 from sinks.ledger.invoices import Invoices, months_of, tie_outs
-from sinks.ledger.report import in_cents
+from sinks.ledger.rows import in_cents
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import entries, postings, prices
 

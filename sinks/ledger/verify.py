@@ -1,23 +1,24 @@
 """Proves that the ledger adds up, and lists what in it is less than certain."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
-import msgspec
+import polars as pl
 import sqlalchemy as sql
 
 from common.billing import Calendar, Month
-from common.times import format_time
 from schemas.events.invoices import TieOut
-from schemas.events.ledger import Capacity, ClosedTotal
-from sinks.ledger.amounts import Sums, instant_ms, money_text, seconds_text
-from sinks.ledger.booking import keeps_known_time
-from sinks.ledger.cells import Cell, read_cells, sum_entries
-from sinks.ledger.dimensions import OF_ROLLUPS, Dimension
-from sinks.ledger.gaps import Span, cluster_gaps, declared_gaps, in_words
+from schemas.events.ledger import ClosedTotal
+from sinks.ledger.amounts import money_text, seconds_text
+from sinks.ledger.bulk.copies import Copies
+from sinks.ledger.bulk.frames import pages, read_by_key, read_frame
+from sinks.ledger.bulk.proof import HEAD, Proof, place
+from sinks.ledger.bulk.sums import to_cells
+from sinks.ledger.cells import Cell, read_cells
+from sinks.ledger.dimensions import Dimension
+from sinks.ledger.gaps import cluster_gaps, declared_gaps, in_words
 from sinks.ledger.months import closed_months
 from sinks.ledger.outbox import waiting
 from sinks.ledger.selection import Selection, known_clusters
@@ -26,8 +27,13 @@ from sinks.ledger.tie_outs import checked_tie_outs
 from sinks.ledger.uncertainty import estimates_by_pool, unpriced_by_pool
 
 _MOST_FAULTS = 1000
-_AT_THE_SAME_COST = ("reattribute", "backfill")
-_CAPACITY = msgspec.json.Decoder(list[Capacity])
+_PAGE_ENTRIES = 200_000
+_HEADS = sql.select(*HEAD, *postings.c["usage_day", "provisional"])
+_LINES = sql.select(
+    *entries.c["posting", "machine", "tenant", "price", "state", "estimated"],
+    entries.c.gpu_microseconds.label("microseconds"),
+    entries.c.cost_nanos.label("nanos"),
+)
 
 
 @dataclass
@@ -59,27 +65,40 @@ def verify(connection: sql.Connection, calendar: Calendar, selection: Selection)
         passed_ms={name: ms for name, ms in known_clusters(connection).items() if is_chosen(name)},
         unpublished={name: count for name, count in waiting(connection).items() if is_chosen(name)},
     )
-    holes = _check_postings(connection, selection, verdict)
+    proof, copies = Proof(selection), Copies(connection)
+    for page in pages(connection, selection, _PAGE_ENTRIES):
+        heads = read_frame(connection, _HEADS.where(*page.where()))
+        lines = read_by_key(connection, _LINES, heads["key"])
+        currencies = read_by_key(connection, sql.select(*prices.c["key", "currency"]), lines["price"])
+        for fault in proof.faults(heads, lines, currencies):
+            verdict.fault(fault)
+        copies.add(page, heads, lines)
+    verdict.statements, verdict.corrections, verdict.unproved = (
+        proof.statements,
+        proof.corrections,
+        proof.unproved,
+    )
     for head in _overdrawn(connection, selection):
-        verdict.fault(f"{_place(head)}: a correction reverses time that is not booked")
+        verdict.fault(f"{place(head._mapping)}: a correction reverses time that is not booked")
     for cluster, passed_ms in verdict.passed_ms.items():
         gaps = sorted(cluster_gaps(connection, calendar, selection, cluster, passed_ms))
         declared = declared_gaps(connection, calendar, selection, cluster)
         verdict.gaps += [f"{cluster} {what} {in_words(span)}" for span, what in sorted([*gaps, *declared])]
         verdict.gaps += [
             f"{cluster}: node {node} is not booked {in_words(hole)}"
-            for node, hole in sorted(holes[cluster])
+            for node, hole in sorted(proof.holes[cluster])
             if not any(span[0] < hole[1] and hole[0] < span[1] for span, _ in gaps)
         ]
 
-    cells = list(sum_entries(connection, selection, list(OF_ROLLUPS)))
-    own, rolled_up = _summed(cells), _summed(read_cells(connection, calendar, selection, list(OF_ROLLUPS)))
-    for day in sorted({key[0] for key in own.keys() | rolled_up.keys() if own[key] != rolled_up[key]}):
+    for day in sorted(days := copies.days_of_wrong_rollups(calendar, selection)):
         verdict.fault(f"the rollups of {day} are not the sums of its entries")
+    for day in sorted(copies.days_of_wrong_packs - days):
+        verdict.fault(f"the packs of {day} are not copies of its entries")
     for month, close in closed_months(connection).items():
         now, then = month_totals(connection, calendar, month), close.totals
         for cluster in sorted({total.cluster for total in set(now) ^ set(then) if is_chosen(total.cluster)}):
             verdict.fault(f"{cluster}'s total for {month} is not the one that the month was closed with")
+    cells = _uncertain(copies.sums())
     verdict.estimates, verdict.unpriced = list(estimates_by_pool(cells)), list(unpriced_by_pool(cells))
     verdict.tie_outs, verdict.unexplained = checked_tie_outs(connection, calendar, selection)
     return verdict
@@ -97,72 +116,10 @@ def month_totals(connection: sql.Connection, calendar: Calendar, month: Month) -
     ]
 
 
-def _check_postings(
-    connection: sql.Connection, selection: Selection, verdict: Verdict
-) -> dict[str, list[tuple[str, Span]]]:
-    """Returns, by cluster, the times in which a machine was not booked between two in which it was."""
-    holes = defaultdict(list)
-    latest: dict[tuple[str, str], tuple[str, int]] = {}  # by cluster and node: its UID, and booked until
-    for head, sums, estimated in _sums(connection, selection):
-        if head.kind != "usage":
-            verdict.corrections += 1
-            is_repriced = not sums.microseconds and any(sums.nanos.values())
-            if not keeps_known_time(sums.microseconds, estimated) or (
-                is_repriced and head.kind in _AT_THE_SAME_COST
-            ):
-                verdict.fault(f"{_place(head)}: a correction by {head.kind} does not book what it reverses")
-            continue
-        verdict.statements += 1
-        if head.capacity is None:
-            verdict.unproved += 1
-            continue
-        try:
-            due = Sums.of_capacity(capacity := _CAPACITY.decode(head.capacity))
-        except ValueError as error:
-            verdict.fault(f"{_place(head)}: its cards and prices cannot be read ({error})")
-            continue
-        if sums != due:
-            verdict.fault(f"{_place(head)}: the entries have {_words(sums)}, but the node had {_words(due)}")
-        for each in capacity:
-            start_ms = instant_ms(each.start)
-            uid, until_ms = latest.get((head.cluster, head.node), ("", 0))
-            if start_ms < until_ms:
-                verdict.fault(f"{_place(head)}: the time up to {format_time(until_ms)} is booked twice")
-            elif uid == each.node_uid and until_ms < start_ms and head.usage_month == head.billing_month:
-                holes[head.cluster].append((head.node, (until_ms, start_ms)))
-            # Late statements lie scattered, so they say nothing of the time between them.
-            is_late = selection.month and head.usage_month != head.billing_month
-            latest[head.cluster, head.node] = "" if is_late else each.node_uid, instant_ms(each.end)
-    return holes
-
-
-def _sums(connection: sql.Connection, selection: Selection) -> Iterator[tuple[Any, Sums, int]]:
-    """Oldest first, with the estimated microseconds. A posting whose entries are gone is there too."""
-    head = postings.c[
-        "key", "kind", "cluster", "node", "start_ms", "usage_month", "billing_month", "capacity"
-    ]
-    source = postings.outerjoin(entries, entries.c.posting == postings.c.key).outerjoin(
-        prices, prices.c.key == entries.c.price
-    )
-    time = entries.c.gpu_microseconds
-    amounts = map(sql.func.sum, (sql.case((entries.c.estimated, time)), time, entries.c.cost_nanos))
-    query = (
-        sql.select(*head, prices.c.currency, *amounts)
-        .select_from(source)
-        .where(*selection.where())
-        .group_by(postings.c.start_ms, postings.c.key, prices.c.currency)
-        .order_by(postings.c.start_ms, postings.c.key)
-    )
-    for _, group in groupby(
-        connection.execute(query.execution_options(yield_per=10_000)), lambda row: row[0]
-    ):
-        rows = list(group)
-        nanos = {row.currency: int(row[-1]) for row in rows if row[-1] is not None}
-        yield (
-            rows[0],
-            Sums(sum(int(row[-2] or 0) for row in rows), nanos),
-            sum(int(row[-3] or 0) for row in rows),
-        )
+def _uncertain(sums: pl.DataFrame) -> list[Cell]:
+    doubted = sums.filter(pl.col("list_price") | pl.col("estimated") | (pl.col("currency") == ""))
+    by = Dimension.CLUSTER, Dimension.NODE_POOL, Dimension.GPU_MODEL, Dimension.USAGE_MONTH
+    return to_cells(doubted.with_columns(usage_month=pl.col("usage_day").cast(pl.String).str.head(7)), by)
 
 
 def _overdrawn(connection: sql.Connection, selection: Selection) -> Iterable[Any]:
@@ -173,32 +130,15 @@ def _overdrawn(connection: sql.Connection, selection: Selection) -> Iterable[Any
     ).one()
     if first_ms is None:
         return []
-    place = postings.c["cluster", "node", "start_ms"]
+    hour = postings.c["cluster", "node", "start_ms"]
     return connection.execute(
-        sql.select(*place)
+        sql.select(*hour)
         .distinct()
         .join(entries, entries.c.posting == postings.c.key)
         .where(
             *Selection(clusters=selection.clusters).where(), postings.c.start_ms.between(first_ms, last_ms)
         )
-        .group_by(*place, *entries.c["machine", "tenant", "price", "state", "estimated"])
+        .group_by(*hour, *entries.c["machine", "tenant", "price", "state", "estimated"])
         .having(sql.func.sum(entries.c.gpu_microseconds) < 0)
-        .order_by(*place)
+        .order_by(*hour)
     )
-
-
-def _summed(cells: Iterable[Cell]) -> dict[tuple[Any, ...], tuple[int, int]]:
-    sums: dict[tuple[Any, ...], tuple[int, int]] = defaultdict(lambda: (0, 0))
-    for names, *marks, microseconds, nanos in cells:
-        key = names[Dimension.DAY], *names.values(), *marks
-        sums[key] = sums[key][0] + microseconds, sums[key][1] + nanos
-    return sums
-
-
-def _place(head: Any) -> str:
-    return f"{head.cluster}: node {head.node} at {format_time(head.start_ms)}"
-
-
-def _words(sums: Sums) -> str:
-    costs = (f" and {money_text(nanos)} {currency}" for currency, nanos in sorted(sums.nanos.items()))
-    return f"{seconds_text(sums.microseconds)} GPU-seconds{''.join(costs)}"

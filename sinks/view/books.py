@@ -14,6 +14,7 @@ from schemas.events.ledger import Overhead
 from sinks.ledger import report, savings
 from sinks.ledger import tables as ledger
 from sinks.ledger.dimensions import Dimension
+from sinks.ledger.rows import Row
 from sinks.ledger.selection import Selection
 
 # The ledger keeps sums by day. Hours must be added up from its entries, so they are only for a small month.
@@ -29,7 +30,7 @@ class Contents(NamedTuple):
 
 class Period(NamedTuple):
     name: str
-    costs: list[report.Row]  # by team, which is the last of each row's names
+    costs: list[Row]  # by team, which is the last of each row's names
     savings: list[savings.Row]
 
 
@@ -37,7 +38,7 @@ class Period(NamedTuple):
 class MonthBooks:
     teams: report.Report
     states: report.Report
-    people: list[report.Row]  # none if the ledger has never known a person
+    people: list[Row]  # none if the ledger has never known a person
     savings: savings.SavingsReport
     step: Literal["hour", "day"]
     periods: list[Period]
@@ -76,8 +77,8 @@ def read_month(
     def between(start_ms: int, end_ms: int) -> Selection:
         return Selection(None, start_ms, end_ms, (cluster,))
 
-    def over_time(step: Dimension) -> dict[str, list[report.Row]]:
-        rows: dict[str, list[report.Row]] = {}
+    def over_time(step: Dimension) -> dict[str, list[Row]]:
+        rows: dict[str, list[Row]] = {}
         for row in costs(whole, [step, Dimension.TEAM]).rows:
             rows.setdefault(row.names[0], []).append(row)
         return rows

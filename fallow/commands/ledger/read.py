@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from sinks.ledger.selection import Selection
     from sinks.ledger.store import Ledger
 
+_TOP, _TOP_DATES = 100, 1000  # the second is more than a month of hours
+
 
 def report(
     month: MonthOption = None,
@@ -42,6 +44,14 @@ def report(
             metavar="NAME",
             help="team (the default), cost-centre, namespace, person, workload, pod, outcome, state, "
             "cluster, node-pool, gpu-model, node, kind, month, usage-month, day or hour. May be repeated.",
+        ),
+    ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help=f"Show so many rows, or all with 0. By default {_TOP}, or {_TOP_DATES:,} by date.",
         ),
     ] = None,
     overhead: OverheadOption = None,
@@ -59,20 +69,24 @@ def report(
     from sinks.ledger.conversion import Conversion
     from sinks.ledger.dimensions import dimensions_of
     from sinks.ledger.report import build_report
+    from sinks.ledger.rows import DATES
 
     dimensions = dimensions_of(by or ["team"])
+    if top is None:
+        top = _TOP_DATES if dimensions[0] in DATES else _TOP
+    most_rows = top if top and output is not Format.JSON else None
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
         rule = _rule(overhead, settings, ledger, selection)
         conversion = Conversion(settings, currency.strip().upper()) if currency else None
         with ledger.reading() as connection:
             built = build_report(
-                connection, ledger.calendar, selection, dimensions, rule, conversion=conversion
+                connection, ledger.calendar, selection, dimensions, rule, conversion=conversion, top=most_rows
             )
     if output is Format.JSON:
         echo_json(report_document(built))
     else:
-        print_report(built, Console())
+        print_report(built, Console(), most_rows)
 
 
 def _rule(asked: Overhead | None, settings: Settings, ledger: "Ledger", selection: "Selection") -> Overhead:

@@ -8,8 +8,9 @@ from urllib.parse import urlencode
 from common.billing import Month
 from fallow.dashboard.responses.costs import Export, ExportFormat, PersonCosts, StateCosts, TeamCosts
 from fallow.dashboard.routes import PREFIX
-from sinks.ledger import report, savings
+from sinks.ledger import savings
 from sinks.ledger.amounts import gpu_hours
+from sinks.ledger.rows import Row, in_cents
 from sinks.view.books import MonthBooks
 
 _Key = tuple[str, str]  # a team or a person, and a currency
@@ -55,9 +56,9 @@ def _by_team(rows: Iterable[Any]) -> dict[_Key, list[Any]]:
 
 
 def _teams(
-    cost_rows: list[report.Row],
+    cost_rows: list[Row],
     saving_rows: list[savings.Row],
-    costs_by_period: list[dict[_Key, list[report.Row]]],
+    costs_by_period: list[dict[_Key, list[Row]]],
     savings_by_period: list[dict[_Key, list[savings.Row]]],
 ) -> list[TeamCosts]:
     costs = {("".join(row.names), row.currency): row for row in cost_rows}
@@ -66,7 +67,7 @@ def _teams(
     saved = {("".join(row.names), row.currency or usual): row for row in saving_rows}
     idle, teams = _idle_costs(costs), []
     for key in costs | saved:
-        cost, own = costs.get(key) or report.Row((), ""), [saved[key]] if key in saved else []
+        cost, own = costs.get(key) or Row((), ""), [saved[key]] if key in saved else []
         is_priced = bool(key[1]) and not cost.is_unpriced
         over_time = [period.get(key, []) for period in savings_by_period]
         teams.append(
@@ -90,7 +91,7 @@ def _teams(
     return teams
 
 
-def _people(rows: list[report.Row]) -> list[PersonCosts]:
+def _people(rows: list[Row]) -> list[PersonCosts]:
     costs = {(row.names[0], row.currency): row for row in rows}
     idle = _idle_costs(costs)
     return [
@@ -106,17 +107,17 @@ def _people(rows: list[report.Row]) -> list[PersonCosts]:
     ]
 
 
-def _idle_costs(costs: dict[_Key, report.Row]) -> dict[_Key, Decimal]:
+def _idle_costs(costs: dict[_Key, Row]) -> dict[_Key, Decimal]:
     return {
         (names[0], currency): cents
         for currency in {currency for _, currency in costs}
-        for names, cents in report.in_cents(
+        for names, cents in in_cents(
             {key[:1]: row.figures.idle_nanos for key, row in costs.items() if key[1] == currency}
         ).items()
     }
 
 
-def _cost(rows: Sequence[report.Row]) -> str | None:
+def _cost(rows: Sequence[Row]) -> str | None:
     return _sum([row.cost for row in rows if not row.is_unpriced])
 
 

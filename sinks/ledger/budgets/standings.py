@@ -20,7 +20,8 @@ from sinks.ledger.amounts import NANOS, gpu_hours, money
 from sinks.ledger.budgets.forecast import LEAST_DAYS, MOST_DAYS, Outlook, outlook
 from sinks.ledger.conversion import Conversion
 from sinks.ledger.dimensions import Dimension
-from sinks.ledger.report import Report, Row, build_report
+from sinks.ledger.report import Report, build_report
+from sinks.ledger.rows import Row
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import hours, postings
 

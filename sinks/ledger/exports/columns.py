@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from sinks.ledger.amounts import gpu_hours
 from sinks.ledger.exports.workbook import Column, Number, Value
-from sinks.ledger.report import Figures, Names, Row, in_cents
+from sinks.ledger.rows import Figures, Names, Row, in_cents
 
 _PARTS = {
     "idle_nanos": "Of which idle",

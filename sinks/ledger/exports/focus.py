@@ -1,10 +1,12 @@
 """The ledger's entries as FOCUS 1.2, a charge for each. docs/exports.md explains the choices."""
 
 import polars as pl
+import polars.selectors as cs
 
 from common.amounts import MONEY_DIGITS
 from common.billing import Calendar
 from schemas.events.ledger import CHARGE
+from sinks.ledger.exports.batch import Batch
 from sinks.ledger.exports.transfers import TRANSFER_KIND
 
 _ISSUER = "Fallow"  # of the charges to teams; what the cloud charges is in the cloud's own export
@@ -39,22 +41,26 @@ _OWN_COLUMNS = {
 }
 
 
-def to_focus(lines: pl.DataFrame, calendar: Calendar) -> pl.DataFrame:
+def to_focus(lines: Batch, calendar: Calendar) -> Batch:
     # FOCUS has no empty text, and no fractions of a second.
     text = pl.col(pl.String)
     lines = lines.with_columns(
         pl.when(text != "").then(text),
-        pl.col("period_start", "adjustment_made").dt.truncate("1s"),
-        (pl.col("period_end") + pl.duration(milliseconds=999, time_unit="ms")).dt.truncate("1s"),
+        cs.by_name("period_start", "adjustment_made", require_all=False).dt.truncate("1s"),
+        (
+            cs.by_name("period_end", require_all=False) + pl.duration(milliseconds=999, time_unit="ms")
+        ).dt.truncate("1s"),
     )
     own = {name: pl.col(source) for name, source in _OWN_COLUMNS.items()} | {"x_CostBasis": _basis()}
-    columns = _standard(calendar, lines["billing_month"].unique().to_list()) | dict(sorted(own.items()))
-    return lines.lazy().select(**columns).collect()
+    months = lines.frame(["billing_month"]).to_series().unique().to_list()
+    return lines.select(_standard(calendar, months) | dict(sorted(own.items())))
 
 
 def _standard(calendar: Calendar, months: list[str]) -> dict[str, pl.Expr]:
     def bound(instants_ms: list[int]) -> pl.Expr:
-        by_month = pl.col("billing_month").replace_strict(months, instants_ms, return_dtype=pl.Int64)
+        by_month = pl.col("billing_month").replace_strict(
+            months, instants_ms, default=None, return_dtype=pl.Int64
+        )
         return by_month.cast(pl.Int64).cast(pl.Datetime("ms", "UTC"))
 
     cost, nothing = pl.col("cost").fill_null(0), pl.lit(None, pl.String)

@@ -9,8 +9,8 @@ import sqlalchemy as sql
 from schemas.events.ledger import HELD_STATES
 from sinks.ledger.amounts import NANOS
 from sinks.ledger.dimensions import OF_ENTRIES, OVERHEAD_STATES, PLATFORM, UNATTRIBUTED, Dimension
-from sinks.ledger.exports.lines import bytewise
-from sinks.ledger.report import Figures, Report
+from sinks.ledger.report import Report
+from sinks.ledger.rows import Figures
 from sinks.ledger.selection import LINES
 from sinks.ledger.tables import entries, postings, prices, tenants
 
@@ -80,7 +80,7 @@ def _workloads(connection: sql.Connection, report: Report, only: str | None) -> 
     }
     # Whole units and nanos are summed apart, so that neither outgrows 64 bits.
     amounts = *times.values(), *(part for each in costs.values() for part in _parts(each))
-    labels = [bytewise(connection, key).label(f"key_{at}") for at, key in enumerate(keys)]
+    labels = [_bytewise(connection, key).label(f"key_{at}") for at, key in enumerate(keys)]
     query = (
         sql.select(*labels, *(sql.func.coalesce(sql.func.sum(each), 0) for each in amounts))
         .select_from(LINES)
@@ -96,6 +96,11 @@ def _workloads(connection: sql.Connection, report: Report, only: str | None) -> 
             figures = Figures(**dict(zip([*times, *costs], [*sums[: len(times)], *nanos], strict=True)))
             if figures != Figures():  # else an adjustment has taken it all back
                 yield Item(row[0], row[1], row[2], row[3 : len(keys)], figures)
+
+
+def _bytewise(connection: sql.Connection, text: sql.ColumnElement[str]) -> sql.ColumnElement[str]:
+    """As Python sorts, whatever the database's locale."""
+    return text.collate("C" if connection.dialect.name == "postgresql" else "BINARY")
 
 
 def _parts(nanos: Any) -> tuple[Any, Any]:

@@ -1,13 +1,8 @@
-"""The ledger's entries as frames, with all that describes them.
+"""The ledger's entries as frames, with all that describes them."""
 
-Making Python objects is what an export spends its time on. So the database sends each entry as a few keys and
-amounts, and each thing that they share once for a batch, and polars joins them.
-"""
-
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from decimal import Decimal
 from itertools import islice
-from typing import Any
 
 import polars as pl
 import sqlalchemy as sql
@@ -16,7 +11,18 @@ from common.amounts import MONEY_DIGITS, SECOND_DIGITS
 from common.billing import Calendar
 from schemas.events.ledger import Overhead
 from sinks.ledger import csv_file
-from sinks.ledger.dimensions import LINES_WITH_ENDINGS, OF_ENTRIES, PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.bulk.frames import (
+    STATUS_NAMES,
+    Damaged,
+    outcomes,
+    pages,
+    places,
+    read_by_key,
+    read_frame,
+    read_packs,
+)
+from sinks.ledger.dimensions import OF_ENTRIES, PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.exports.batch import Batch, Shared
 from sinks.ledger.exports.transfers import transfer_lines
 from sinks.ledger.selection import Selection
 from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
@@ -27,19 +33,19 @@ COLUMNS = (
     *("adjustment_id", "adjustment_made", "adjustment_by", "adjustment_reason"),
     "person",  # last, so that the released columns keep their places
 )
-BATCH_ROWS = 40_000
+BATCH_ROWS = 100_000
 
 _PRICE_DIGITS = 18
-_DTYPES = {int: pl.Int64, str: pl.String, bool: pl.Boolean}
 _POSTINGS = sql.select(
     *postings.c["key", "cluster", "node", "start_ms", "end_ms", "provisional"],
     OF_ENTRIES[Dimension.KIND].label("kind"),
     *postings.c["usage_month", "billing_month", "statement_id", "adjustment_id"],
+    postings.c.id.label("posting_id"),
     adjustments.c.made_ms,
     adjustments.c.made_by.label("adjustment_by"),
     adjustments.c.reason.label("adjustment_reason"),
 ).outerjoin_from(postings, adjustments, adjustments.c.id == postings.c.adjustment_id)
-_SHARED = {"posting": _POSTINGS} | {
+_SHARED = {
     name: sql.select(*(column for column in table.c if column.name != "digest"))
     for name, table in (("machine", machines), ("tenant", tenants), ("price", prices))
 }
@@ -52,26 +58,24 @@ def read_lines(
     overhead: Overhead,
     *,
     price_as_text: bool = False,
-) -> Generator[pl.DataFrame]:
-    """In batches, oldest first, and then the transfers of overhead.
+) -> Generator[Batch]:
+    """Oldest first, and then the transfers of overhead.
 
     With no entries there is one empty batch, which has the columns. A price can have any number of digits,
     and only text keeps them all.
     """
     price = pl.col("node_hour_price").cast(pl.String if price_as_text else pl.Decimal(38, _PRICE_DIGITS))
-    query = _entries(connection, selection)
-    with connection.execute(query, execution_options={"stream_results": True}) as result:
-        rows = result.fetchmany(BATCH_ROWS)
-        while True:
-            yield (batch := _described(connection, _frame(query, rows)).with_columns(price))
-            if not (rows := result.fetchmany(BATCH_ROWS)):
-                break
+    for page in pages(connection, selection, BATCH_ROWS):
+        heads = _heads(connection, page)
+        lines = _lines(connection, page, heads)
+        for start in range(0, len(lines) or 1, BATCH_ROWS):
+            yield (batch := _described(connection, heads, lines.slice(start, BATCH_ROWS), price))
     transfers = transfer_lines(connection, calendar, selection, overhead)
-    while lines := list(islice(transfers, BATCH_ROWS)):
-        yield pl.from_dicts(lines, batch.schema)
+    while moved := list(islice(transfers, BATCH_ROWS)):
+        yield Batch(pl.from_dicts(moved, batch.frame().schema), [], COLUMNS)
 
 
-def only(lines: pl.DataFrame, whose: Mapping[Dimension, str]) -> pl.DataFrame:
+def only(lines: Batch, whose: Mapping[Dimension, str]) -> Batch:
     """As a report names them. Whatever somebody bears has a namespace, a team or a cost centre."""
     is_borne = pl.concat_str("namespace", "team", "cost_centre") != ""
     nameless = pl.when(is_borne).then(pl.lit(UNATTRIBUTED)).otherwise(pl.lit(PLATFORM))
@@ -81,42 +85,45 @@ def only(lines: pl.DataFrame, whose: Mapping[Dimension, str]) -> pl.DataFrame:
     return lines
 
 
-def _entries(connection: sql.Connection, selection: Selection) -> sql.Select[Any]:
+def _heads(connection: sql.Connection, page: Selection) -> pl.DataFrame:
     """In an order that does not depend on keys, which a rebuild changes."""
-    return (
-        sql.select(*entries.c, OF_ENTRIES[Dimension.OUTCOME].label("outcome"))
-        .select_from(LINES_WITH_ENDINGS)
-        .where(*selection.where())
-        .order_by(
-            postings.c.start_ms,
-            bytewise(connection, postings.c.cluster),
-            bytewise(connection, postings.c.node),
-            postings.c.kind != "usage",
-            bytewise(connection, postings.c.id),
-            entries.c.line,
-        )
+    heads = read_frame(connection, _POSTINGS.where(*page.where()))
+    return heads.sort(
+        "start_ms", "cluster", "node", ~pl.col("kind").is_in(("usage", "late")), "posting_id"
+    ).with_columns(
+        period_start=_instant("start_ms"), period_end=_instant("end_ms"), adjustment_made=_instant("made_ms")
     )
 
 
-def _frame(query: sql.Select[Any], rows: Sequence[Sequence[Any]]) -> pl.DataFrame:
-    schema = {name: _DTYPES[column.type.python_type] for name, column in query.selected_columns.items()}
-    return pl.DataFrame(list(zip(*rows, strict=True)) or None, schema, orient="col")
+def _lines(connection: sql.Connection, page: Selection, heads: pl.DataFrame) -> pl.DataFrame:
+    """In the order of the heads. Their `posting` is a place among those. The packs have all but the ids."""
+    own = entries.c.posting.in_(sql.select(postings.c.key).where(*page.where()))
+    span = entries.c.posting.between(heads["key"].min() or 0, heads["key"].max() or 0)
+    ordered = sql.select(entries.c.id).where(own, span).order_by(*entries.primary_key).subquery()
+    ids, lines = read_frame(connection, ordered.select()), read_packs(connection, page)
+    lines = lines if lines["posting"].is_sorted() else lines.sort("posting", maintain_order=True)
+    lines = lines.with_columns(places(lines["posting"], heads))
+    if len(ids) != len(lines) or lines["posting"].has_nulls():
+        raise Damaged(f"the packs of {page} are not copies of its entries")
+    lines = lines.hstack(ids)
+    return lines if lines["posting"].is_sorted() else lines.sort("posting", maintain_order=True)
 
 
-def _described(connection: sql.Connection, batch: pl.DataFrame) -> pl.DataFrame:
-    for name, query in _SHARED.items():
-        # The keys are integers, and are written out since as many parameters are slow to compile.
-        keys = ", ".join(map(str, batch[name].unique().sort().to_list())) or "NULL"
-        wanted = query.where(query.selected_columns["key"].bool_op("IN")(sql.literal_column(f"({keys})")))
-        shared = _frame(query, connection.execute(wanted, execution_options={"compiled_cache": None}).all())
-        batch = batch.join(shared, how="left", left_on=name, right_on="key", maintain_order="left")
-    return batch.with_columns(
-        period_start=_instant("start_ms"),
-        period_end=_instant("end_ms"),
-        adjustment_made=_instant("made_ms"),
-        gpu_seconds=_amount("gpu_microseconds", SECOND_DIGITS),
-        cost=_amount("cost_nanos", MONEY_DIGITS),
-    ).select(COLUMNS)
+def _described(connection: sql.Connection, heads: pl.DataFrame, lines: pl.DataFrame, price: pl.Expr) -> Batch:
+    rows = {name: read_by_key(connection, query, lines[name]) for name, query in _SHARED.items()}
+    rows |= {"price": rows["price"].with_columns(price), "status": STATUS_NAMES}
+    shared = {name: Shared(own, places(lines[name], own)) for name, own in rows.items()}
+    if gone := [name for name, each in shared.items() if each.places.has_nulls()]:
+        raise Damaged(f"an entry of {heads['usage_month'][0]} has lost its {gone[0]}")
+    batch = Batch(lines, [Shared(heads, lines["posting"]), *shared.values()], COLUMNS)
+    known = batch.frame(["tenant", "cluster", "billing_month", "state", "currency"])
+    batch.own = lines.select(
+        "id",
+        outcomes(connection, known.rename({"billing_month": "month"})),
+        gpu_seconds=_amount("microseconds", SECOND_DIGITS),
+        cost=pl.when(known["currency"].is_not_null()).then(_amount("nanos", MONEY_DIGITS)),
+    )
+    return batch
 
 
 def _instant(name: str) -> pl.Expr:
@@ -125,8 +132,3 @@ def _instant(name: str) -> pl.Expr:
 
 def _amount(name: str, digits: int) -> pl.Expr:
     return pl.col(name).cast(pl.Decimal(38, digits)) * Decimal(1).scaleb(-digits)
-
-
-def bytewise(connection: sql.Connection, text: sql.ColumnElement[str]) -> sql.ColumnElement[str]:
-    """As Python sorts, whatever the database's locale."""
-    return text.collate("C" if connection.dialect.name == "postgresql" else "BINARY")

@@ -19,7 +19,8 @@ from sinks.ledger.exports.invoices_sheet import write_invoices
 from sinks.ledger.exports.items import Item, ReportBy, read_items
 from sinks.ledger.exports.savings_sheet import write_savings
 from sinks.ledger.exports.workbook import Column, Link, Sheet, Value, Workbook
-from sinks.ledger.report import CENT_NANOS, Figures, Names, Report, Row
+from sinks.ledger.report import Report
+from sinks.ledger.rows import CENT_NANOS, Figures, Names, Row
 from sinks.ledger.selection import Selection
 
 _NAMES = Column("Cluster", 16), Column("Namespace", 24), Column("Workload", 46), Column("Cost centre", 16)

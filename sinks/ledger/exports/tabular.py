@@ -1,49 +1,96 @@
 """Batches of rows as one CSV or Parquet file."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 import polars as pl
-import polars.selectors as cs
 
 from sinks.ledger.csv_file import FORMULA_STARTS
+from sinks.ledger.exports.batch import Batch
 from sinks.ledger.exports.lines import BATCH_ROWS
 
 _RFC_3339 = "%Y-%m-%dT%H:%M:%S%.fZ"  # with milliseconds only where there are any
+_NEEDS_QUOTES = '[,"\r\n]'
+_NOT_PLAIN = f"^[{re.escape(''.join(FORMULA_STARTS))}]|{_NEEDS_QUOTES}"
 
 
-def write_csv(batches: Iterator[pl.DataFrame], file: BinaryIO, *, trim_zeros: bool) -> int:
+def write_csv(batches: Iterator[Batch], file: BinaryIO, *, trim_zeros: bool) -> int:
     """Returns the count of rows. Empty text and null are both an empty field."""
+
+    def write(index: int, batch: Batch) -> None:
+        if index == 0:
+            file.write(f"{','.join(batch.names)}\r\n".encode())
+        pieces: list[pl.Series] = []
+        # Neighbours that many rows share are written out once, as one piece.
+        for shared, names in groupby(batch.names, batch.source_of):
+            cells = [_cells((shared.rows if shared else batch.own)[name], trim_zeros) for name in names]
+            if shared:
+                joined = pl.concat_str((each.fill_null("") for each in cells), separator=",")
+                cells = [pl.select(joined).to_series().gather(shared.places)]
+            pieces += cells
+        pl.DataFrame(pieces).write_csv(
+            file, include_header=False, quote_style="never", line_terminator="\r\n"
+        )
+
+    return _write_each(batches, write)
+
+
+def _write_each(batches: Iterator[Batch], write: Callable[[int, Batch], None]) -> int:
+    """One is written while the next is read. Returns the count of rows."""
     rows = 0
-    for index, batch in enumerate(batches):
-        cells = batch.with_columns(_as_text(batch[name]) for name in cs.expand_selector(batch, cs.string()))
-        if trim_zeros:
-            digits = cs.decimal().cast(pl.String)
-            cells = cells.with_columns(digits.str.strip_chars_end("0").str.strip_suffix("."))
-        cells.write_csv(file, include_header=index == 0, datetime_format=_RFC_3339, line_terminator="\r\n")
-        rows += batch.height
+    with ThreadPoolExecutor(1) as writer:
+        last = writer.submit(lambda: None)
+        for index, batch in enumerate(batches):
+            last.result()
+            last, rows = writer.submit(write, index, batch), rows + len(batch.own)
+        last.result()
     return rows
+
+
+def _cells(values: pl.Series, trim_zeros: bool) -> pl.Series:
+    if values.dtype == pl.String:
+        return _as_text(values)
+    if values.dtype == pl.Datetime:
+        instants = values.unique()
+        return values.replace_strict(instants, instants.dt.to_string(_RFC_3339), return_dtype=pl.String)
+    digits = values.cast(pl.String)
+    return (
+        digits.str.strip_chars_end("0").str.strip_suffix(".")
+        if trim_zeros and values.dtype.is_decimal()
+        else digits
+    )
 
 
 def _as_text(names: pl.Series) -> pl.Series:
     """A leading quote makes a spreadsheet show a name and not run it."""
-    formulas = names.str.head(1).is_in(FORMULA_STARTS)
-    if formulas.any():
-        names = names.zip_with(~formulas, "'" + names)
-    return names.set(names == "", None)
+    if not names.str.contains(_NOT_PLAIN).any():
+        return names
+    name = pl.first()
+    name = pl.when(name.str.head(1).is_in(FORMULA_STARTS)).then("'" + name).otherwise(name)
+    quoted = '"' + name.str.replace_all('"', '""', literal=True) + '"'
+    return (
+        names.to_frame()
+        .select(pl.when(name.str.contains(_NEEDS_QUOTES)).then(quoted).otherwise(name).alias(names.name))
+        .to_series()
+    )
 
 
-def write_parquet(batches: Iterator[pl.DataFrame], file: BinaryIO) -> int:
+def write_parquet(batches: Iterator[Batch], file: BinaryIO) -> int:
     """Returns the count of rows. polars cannot append to a file, but it can join files as a stream."""
-    rows, parts = 0, list[Path]()
+    parts = list[Path]()
+
+    def write(index: int, batch: Batch) -> None:
+        parts.append(Path(folder, str(index)))
+        batch.frame().write_parquet(parts[-1], compression="lz4", statistics=False)
+
     try:
         with TemporaryDirectory(prefix="fallow-export-") as folder:
-            for batch in batches:
-                parts.append(Path(folder, str(len(parts))))
-                batch.write_parquet(parts[-1], statistics=False)
-                rows += batch.height
+            rows = _write_each(batches, write)
             pl.scan_parquet(parts, glob=False).sink_parquet(file, row_group_size=BATCH_ROWS)
     except pl.exceptions.ComputeError as error:  # its word for a full disk
         raise OSError(str(error).rpartition("IO error: ")[2]) from error

@@ -12,7 +12,7 @@ from common.ids import derive_id
 from common.times import LATEST_MS
 from schemas.events.ledger import Overhead
 from sinks.ledger.amounts import money, seconds_text
-from sinks.ledger.charges import Charges
+from sinks.ledger.charges import Charges, is_spread
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.selection import Selection
 
@@ -26,6 +26,8 @@ def transfer_lines(
     connection: sql.Connection, calendar: Calendar, selection: Selection, overhead: Overhead
 ) -> Iterator[dict[str, Any]]:
     """Each has only the columns that it can fill."""
+    if not is_spread(connection, selection, overhead):
+        return
     start_ms, end_ms = selection.hours_ms(calendar) if not selection.month else (None, None)
     seen: dict[str, int] = {}
     for cell in Charges(connection, calendar, selection, _BY, overhead).transfers():

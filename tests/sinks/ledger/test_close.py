@@ -49,6 +49,11 @@ def test_a_month_with_no_doubts_closes_as_it_is(september):
         ("UPDATE tenants SET team = 'other' WHERE team = 'blue'", "rollups of 2026-09-17"),
         ("UPDATE rollups SET cost_units = 0", "rollups of 2026-09-17"),
         ("UPDATE postings SET node = 'n1' WHERE node = 'n2'", "booked twice"),
+        ("UPDATE entries SET state = 'lost' WHERE state = 'free'", "rollups of 2026-09-17"),
+        ("DELETE FROM machines WHERE key = 2", "rollups of 2026-09-17"),
+        ("DELETE FROM packs WHERE key = 1", "packs of 2026-09-17"),
+        ("UPDATE packs SET kind = 'usage'", "packs of 2026-09-17"),
+        ("UPDATE entries SET machine = 1", "packs of 2026-09-17"),
     ],
 )
 def test_damage_is_found_and_keeps_the_month_open(september, damage, words):
@@ -65,7 +70,7 @@ def test_damage_is_found_and_keeps_the_month_open(september, damage, words):
 def test_a_statement_that_goes_missing_from_a_closed_month_is_found(september):
     closed(september)
     with september.writing() as connection:
-        for table in ("entries", "postings", "rollups"):
+        for table in ("entries", "postings", "rollups", "packs"):
             connection.exec_driver_sql(f"DELETE FROM {table}")
     assert verdict_of(september).faults == [
         "lab's total for 2026-09 is not the one that the month was closed with"

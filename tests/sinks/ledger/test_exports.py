@@ -20,6 +20,7 @@ from sinks.ledger import csv_file
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.exports import lines, workbook
 from sinks.ledger.exports import statement as statement_module
+from sinks.ledger.exports.batch import Batch
 from sinks.ledger.exports.tabular import write_parquet
 from sinks.ledger.report import build_report
 from sinks.ledger.selection import Selection
@@ -162,7 +163,7 @@ def test_another_reader_finds_the_documented_types_and_the_order_in_parquet(ledg
 
 def test_parquet_on_a_full_disk_is_an_error_of_the_system():
     with Path("/dev/full").open("wb", buffering=0) as full, pytest.raises(OSError, match="No space left"):
-        write_parquet(iter([pl.DataFrame({"a": range(100_000)})]), full)
+        write_parquet(iter([Batch(pl.DataFrame({"a": range(100_000)}), [], ["a"])]), full)
 
 
 def test_parquet_keeps_names_as_they_are(ledger, exported):

@@ -1,0 +1,169 @@
+"""A report's rows from a large part of the ledger. rows.py is the definition, and a test holds this to it."""
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+import polars as pl
+
+from schemas.events.ledger import HELD_STATES
+from sinks.ledger.bulk.charges import BulkCharges
+from sinks.ledger.conversion import Conversion
+from sinks.ledger.dimensions import OVERHEAD_STATES, PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.rows import CENT_NANOS, Figures, Layout, Row, Rows, in_cents_by_level
+
+_state = pl.col("state")
+# Each of Figures after the first two, with what it counts.
+_PARTS = {
+    "idle_nanos": _state == "idle",
+    "unmeasured_nanos": _state == "unmeasured",
+    "overhead_nanos": _state.is_in(OVERHEAD_STATES),
+    "list_price_nanos": pl.col("list_price"),
+    "adjusted_nanos": pl.col("kind") != "usage",
+    "held_microseconds": _state.is_in(HELD_STATES),
+    "unmeasured_microseconds": _state == "unmeasured",
+    "unpriced_microseconds": pl.col("currency") == "",
+    "estimated_microseconds": pl.col("estimated"),
+    "provisional_microseconds": pl.col("provisional"),
+}
+_FIGURES = "microseconds", "nanos", *_PARTS
+_NEEDS_ESCAPES = r"[^ -&(-\[\]-~]"  # or may, in repr()
+
+
+def tabulate(charges: BulkCharges, earlier: BulkCharges | None, layout: Layout, top: int | None) -> Rows:
+    """With `top`, only so many rows of each currency."""
+    names = [each.field for each in layout.by]
+    rows = _rows(charges.sums(), layout)
+    totals = rows.group_by("currency").agg(pl.col(*_FIGURES, "cents").sum())
+    has_cost = pl.any_horizontal(pl.col("microseconds", "nanos", "cents") != 0)
+    rows = rows.filter(has_cost | (pl.col("adjusted_nanos") != 0))
+    if earlier:
+        before = _rows(earlier.sums(), layout).select(*names, "currency", before="cents")
+        totals = _beside(totals, before.group_by("currency").agg(pl.sum("before")), ["currency"])
+        rows = _beside(rows, before, [*names, "currency"])
+        has_cost |= pl.col("before") != 0
+    else:
+        totals, rows = (each.with_columns(before=None) for each in (totals, rows))
+
+    emptied = rows.filter(~has_cost).sort(*names, "currency").with_columns(before=None)
+    order = [*names[: layout.is_by_date], -pl.col("cents"), *names]
+    kept, left_out = [], {}
+    for (currency,), own in sorted(rows.filter(has_cost).partition_by("currency", as_dict=True).items()):
+        if top is not None and len(own) > top:
+            left_out[currency], own = len(own) - top, own.bottom_k(top, by=order)
+        kept += _objects(own.sort(order), names)
+    return Rows(kept, _objects(emptied, names), _objects(totals.sort("currency"), []), left_out)
+
+
+def _rows(sums: pl.DataFrame, layout: Layout) -> pl.DataFrame:
+    """With their `cents`."""
+    payers, by = ([each.field for each in own] for own in (layout.payers, layout.by))
+    dimensions = list(dict.fromkeys((*layout.payers, *layout.by)))
+    names = [each.field for each in dimensions]
+    # Most parts are nothing in most reports, and cost nothing if they are left out until the end.
+    has = sums.select(**{name: test.any() for name, test in _PARTS.items()}).row(0, named=True)
+    parts = {name: pl.col(name.rpartition("_")[2]) * test for name, test in _PARTS.items() if has[name]}
+    figures = pl.col("microseconds", "nanos", *parts).sum()
+    lines = sums.lazy().with_columns(*map(_shown, dimensions), **parts)
+    if layout.conversion:
+        lines = _converted(lines, names, figures, layout.conversion).lazy()
+    currency = pl.col("currency").cast(pl.String).replace("", layout.usual_currency)
+    rows = _with_cents(lines.group_by(*names, currency).agg(figures).collect(), payers, by)
+    if layout.team is not None:
+        rows = rows.filter(team=layout.team)
+    if len(names) > len(by):
+        rows = rows.group_by(*by, "currency").agg(figures, pl.sum("cents"))
+    return rows.with_columns(pl.lit(0, pl.Int128).alias(name) for name in _PARTS if name not in parts)
+
+
+def _shown(dimension: Dimension) -> pl.Expr:
+    """As Cell.shown."""
+    name = pl.col(dimension.field).cast(pl.String)
+    if not dimension.is_of_holder:
+        return name
+    is_borne = (
+        pl.col("is_share")
+        | _state.is_in(HELD_STATES)
+        | (pl.col("team") != "")
+        | (pl.col("cost_centre") != "")
+    )
+    return (
+        pl.when(name != "").then(name).when(is_borne).then(pl.lit(UNATTRIBUTED)).otherwise(pl.lit(PLATFORM))
+    )
+
+
+def _converted(
+    lines: pl.LazyFrame, names: list[str], figures: pl.Expr, conversion: Conversion
+) -> pl.DataFrame:
+    """What a row has at one rate is rounded once, in Python, since a rate can have any number of digits."""
+    days = lines.select("currency", "day").unique().sort("currency", "day").collect()
+    rates = [conversion.rate_on(*each) for each in days.rows()]
+    days = days.with_columns(rate=pl.Series(map(rates.index, rates), dtype=pl.Int64))
+    sums = (
+        lines.join(days.lazy(), on=("currency", "day"))
+        .group_by(*names, "currency", "rate")
+        .agg(figures)
+        .collect()
+    )
+    sums = sums.cast({"currency": pl.String})
+    parts = [sums.clear()]
+    for (place,), own in sums.partition_by("rate", as_dict=True).items():
+        if rate := rates[place]:
+            costs = (each for each in own if each.name.endswith("nanos"))
+            own = own.with_columns(
+                (pl.Series(each.name, [it and round(it * rate) for it in each], pl.Int128) for each in costs),
+            ).with_columns(currency=pl.lit(conversion.currency))
+        parts.append(own)
+    return pl.concat(parts)
+
+
+def _with_cents(rows: pl.DataFrame, payers: list[str], by: list[str]) -> pl.DataFrame:
+    """As in_cents_by_level, which rounds the payers' sums."""
+    group = ["currency", *payers]
+    rows = rows.with_columns(
+        cents=(pl.col("nanos") // CENT_NANOS).cast(pl.Int64),
+        rest=(pl.col("nanos") % CENT_NANOS).cast(pl.Int64),
+    )
+    spares = []
+    for (currency,), own in rows.group_by(group).agg(pl.sum("nanos", "cents")).group_by("currency"):
+        sums = {row[1:-2]: row[-2:] for row in own.rows()}
+        wholes = in_cents_by_level({names: nanos for names, (nanos, _) in sums.items()}, len(payers))
+        spares += [(currency, *names, int(wholes[names] * 100) - cents) for names, (_, cents) in sums.items()]
+    schema = dict.fromkeys(group, pl.String) | {"spare": pl.Int64}
+    # The rest that gets the last spare cent. Only the rows that tie with it need their names compared.
+    rest = pl.col("rest")
+    rows = rows.join(pl.DataFrame(spares, schema, orient="row"), on=group)
+    least = rest.sort(descending=True).get(pl.first("spare") - 1)
+    edges = rows.filter(pl.col("spare") > 0).group_by(group).agg(least=least)
+    rows = rows.join(edges, on=group, how="left").with_row_index("row")
+    is_above = (rest > pl.col("least")).fill_null(False)
+    tied = rows.with_columns(pl.col("spare") - is_above.sum().over(group)).filter(rest == pl.col("least"))
+    tied = tied.sort(_written(tied[name]) for name in by)
+    chosen = tied.filter(pl.int_range(pl.len()).over(group) < pl.col("spare"))["row"]
+    return rows.with_columns(pl.col("cents") + (is_above | pl.col("row").is_in(chosen.implode()))).drop(
+        "row", "rest", "spare", "least"
+    )
+
+
+def _written(names: pl.Series) -> pl.Series:
+    """As repr() has them, which settles ties."""
+    odd = names.str.contains(_NEEDS_ESCAPES).arg_true()
+    return ("'" + names + "'").scatter(odd, pl.Series(map(repr, names.gather(odd)), dtype=pl.String))
+
+
+def _beside(rows: pl.DataFrame, before: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
+    both = rows.join(before.filter(pl.col("before") != 0), on=on, how="full", coalesce=True)
+    return both.with_columns(pl.exclude(on).fill_null(0))
+
+
+def _objects(rows: pl.DataFrame, names: Iterable[str]) -> list[Row]:
+    columns = (rows[name].to_list() for name in ("currency", "cents", "before", *_FIGURES))
+    return [
+        Row(own, currency, Figures(*figures), _cost(cents), None if before is None else _cost(before))
+        for own, currency, cents, before, *figures in zip(
+            rows.select(names).rows() or [()] * len(rows), *columns, strict=True
+        )
+    ]
+
+
+def _cost(cents: int) -> Decimal:
+    return Decimal(cents).scaleb(-2)

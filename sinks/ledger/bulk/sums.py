@@ -1,0 +1,100 @@
+"""The same sums as cells.py gives, as a frame. A dimension's column has the name of its field."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import polars as pl
+import polars.selectors as cs
+import sqlalchemy as sql
+
+from common.times import format_time
+from sinks.ledger.bulk.frames import STATUS_NAMES, outcomes, pages, places, read_by_key, read_packs
+from sinks.ledger.cells import Cell
+from sinks.ledger.dimensions import OF_ENTRIES, OF_PACKS, Dimension
+from sinks.ledger.selection import Selection
+from sinks.ledger.tables import machines, packs, postings, prices, tenants
+
+MARKS = "currency", "list_price", "estimated", "provisional"
+AMOUNTS = "microseconds", "nanos"
+PAGE_ENTRIES = 400_000
+
+_MOST_CODES = 2**63
+_MANY = "pod", "workload", "outcome"  # other names are few, and are quicker as categories
+_PRICES = sql.select(
+    prices.c.key, sql.func.coalesce(prices.c.currency, "").label("currency"), prices.c.list_price
+)
+
+
+def read_sums(connection: sql.Connection, selection: Selection, by: Sequence[Dimension]) -> pl.DataFrame:
+    """Two rows may have the same description. The outcome needs the cluster, the month and the state."""
+    of_packs = [OF_PACKS[each].label(each.field) for each in by if each in OF_PACKS]
+    queries = {"pack": sql.select(packs.c.key, packs.c.provisional, *of_packs), **shared_queries(by)}
+    if Dimension.NODE in by:
+        queries["posting"] = sql.select(postings.c.key, postings.c.node)
+    if Dimension.OUTCOME in by:
+        queries["tenant"] = queries.get("tenant", sql.select(tenants.c.key)).add_columns(
+            tenants.c.key.label("own")
+        )
+    parts = []
+    for page in pages(connection, selection, PAGE_ENTRIES):
+        lines = read_packs(connection, page, [*queries.keys() - {"pack"}, "status", *AMOUNTS])
+        shared = {name: read_by_key(connection, query, lines[name]) for name, query in queries.items()}
+        if Dimension.HOUR in by:
+            hours = pl.Series(map(format_time, map(int, shared["pack"]["hour"])), dtype=pl.String)
+            shared["pack"] = shared["pack"].with_columns(hour=hours)
+        sums = summed(lines, shared | {"status": STATUS_NAMES})
+        if Dimension.OUTCOME in by:
+            sums = sums.with_columns(outcomes(connection, sums.rename({"own": "tenant"})))
+            sums = regrouped(sums, [each.field for each in by])
+        parts.append(sums)
+    return pl.concat(parts)
+
+
+def shared_queries(by: Iterable[Dimension]) -> dict[str, sql.Select[Any]]:
+    """For what entries share, by the column that has its key."""
+    queries: dict[str, sql.Select[Any]] = {"price": _PRICES}
+    for name, table in ("machine", machines), ("tenant", tenants):
+        if own := [OF_ENTRIES[each] for each in by if each.field in table.c]:
+            queries[name] = sql.select(table.c.key, *own)
+    return queries
+
+
+def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+    """By all that `shared` says of the lines, whose columns of those names have its keys.
+
+    Several columns are slow to group by. So the first row that says the same stands for each, and the places
+    of those rows are the digits of one number, or of more if need be. A line whose row is gone is left out.
+    """
+    codes: list[pl.Series] = []
+    digits, size = [], _MOST_CODES
+    for name, rows in shared.items():
+        rows = rows.with_columns(cs.string().exclude(_MANY).cast(pl.Categorical))
+        first = rows.with_row_index("place").select(pl.first("place").over(rows.columns[1:])).to_series()
+        count, code = len(rows) or 1, first.cast(pl.Int64).gather(places(lines[name], rows))
+        if size * count >= _MOST_CODES:
+            codes.append(code.alias(f"code_{len(codes)}"))
+            size = 1
+        else:
+            codes[-1] += code * size
+        digits.append((rows.drop("key"), pl.col(codes[-1].name) // size % count))
+        size *= count
+    sums = (
+        lines.select(*codes, *AMOUNTS)
+        .lazy()
+        .drop_nulls(cs.exclude(AMOUNTS))
+        .group_by(each.name for each in codes)
+    )
+    found = sums.agg(pl.col(AMOUNTS).cast(pl.Int128).sum()).collect().rechunk()
+    return found.select(AMOUNTS).hstack(
+        [each for rows, place in digits for each in rows[found.select(place).to_series()]]
+    )
+
+
+def regrouped(sums: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    return sums.group_by(*names, *MARKS).agg(pl.col(AMOUNTS).sum())
+
+
+def to_cells(sums: pl.DataFrame, by: Sequence[Dimension]) -> list[Cell]:
+    fields = [each.field for each in by]
+    rows = regrouped(sums, fields).select(*fields, *MARKS, *AMOUNTS).iter_rows()
+    return [Cell(dict(zip(by, row, strict=False)), *row[len(by) :]) for row in rows]
