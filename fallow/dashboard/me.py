@@ -31,7 +31,7 @@ def may_answer(request: web.Request, row: WorkloadRow) -> bool:
 
 
 def check_answerer(request: web.Request, namespace: str, kind: str, name: str) -> None:
-    """It does not tell one who may not see others' workloads whether this one exists."""
+    """One that is not known is left to the handler's 404, but for those who may not see others' workloads."""
     session = session_of(request)
     group = request.app[MODEL].snapshot.find(workload_key(namespace, Owner(kind, name)))
     if not (may_answer(request, group.row) if group else session.role != "owner"):

@@ -53,7 +53,7 @@ class Person:
         self._is_member = cache(lambda *place: not self._known_as.isdisjoint(roster.members(*place)))
 
     def relation(self, row: WorkloadRow) -> Relation | None:
-        if self._is(row.person):
+        if self.is_named(row.person):
             return "owner"
         return "member" if self._is_member(row.team, row.namespace) else None
 
@@ -63,7 +63,7 @@ class Person:
     def is_of_team(self, team: str) -> bool:
         return not self._known_as.isdisjoint(self._roster.of_team(team))
 
-    def _is(self, owner: str | None) -> bool:
+    def is_named(self, owner: str | None) -> bool:
         if not owner:
             return False
         if _plain(owner) in self._names:

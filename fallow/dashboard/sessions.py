@@ -11,7 +11,7 @@ from schemas.topics import Topics
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 10
 _RETRY_SECONDS = 2
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
+from common.times import DAY_MS
 from fallow.dashboard.model import Model
 from fallow.dashboard.owning import Person
 from fallow.dashboard.queries.nodes import Holder
 from fallow.dashboard.queries.search import matching, of_workload
+from fallow.dashboard.queries.snapshot import MinuteSnapshot
 from fallow.dashboard.queries.tables import in_cards, page_of
 from fallow.dashboard.queries.workloads import Group
 from fallow.dashboard.responses.common import Page
@@ -28,7 +30,7 @@ async def own_workloads(model: Model, person: Person, query: MeQuery) -> Me:
         advice = model.advice_on(workload_key(row.namespace, Owner(row.kind, row.name)))
         return OwnWorkload(relation(group) or "member", row, held.rates, held.unpriced_cards, advice)
 
-    own = list(filter(relation, snapshot.groups.values()))
+    own = list(filter(relation, [*snapshot.groups.values(), *_evicted(snapshot)]))
     found = [
         each for each in matching(own, query.search, of_workload) if query.relation in (None, relation(each))
     ]
@@ -37,14 +39,22 @@ async def own_workloads(model: Model, person: Person, query: MeQuery) -> Me:
         freshness=await model.freshness(),
         holdings=_holdings(own, hosts),
         month=costs.month,
+        people=[each for each in costs.people if person.is_named(each.person)],
         teams=[each for each in costs.teams if person.is_of_team(each.team)],
         workloads=Page(list(map(described, page.rows)), page.total, page.page, page.pages, page.page_size),
     )
 
 
+def _evicted(snapshot: MinuteSnapshot) -> list[Group]:
+    """The last day's bare pods, such as JupyterHub's, whose owners come to see what became of them."""
+    recent = snapshot.forecast.known.reclaims.log.after(snapshot.until_ms - DAY_MS)
+    keys = {each.workload for each in recent if each.type == "applied" and each.kind == "Pod"}
+    return list(filter(None, map(snapshot.find, sorted(keys - snapshot.groups.keys()))))
+
+
 def _urgency(group: Group, relation: Relation | None) -> tuple[object, ...]:
     row = group.row
-    return not row.next.due, row.next.due or "", not row.can_restore, relation != "owner", -row.cards
+    return not row.next.due, row.next.due or "", row.next.kind != "stopped", relation != "owner", -row.cards
 
 
 def _holdings(groups: list[Group], hosts: Mapping[str, NodeInfo]) -> Holdings:

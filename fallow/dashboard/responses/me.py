@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from common.amounts import Amount
 from fallow.dashboard.responses.common import Freshness, Page, PageNumber, PageSize, Text
-from fallow.dashboard.responses.costs import TeamCosts
+from fallow.dashboard.responses.costs import PersonCosts, TeamCosts
 from fallow.dashboard.responses.overview import WorkloadRow
 from schemas.events.advice import Item
 
@@ -51,5 +51,6 @@ class Me(Struct):
     freshness: Freshness
     holdings: Holdings
     month: str | None
-    teams: list[TeamCosts]  # that month in the ledger, for each team that they are a member of
+    people: list[PersonCosts]  # that month in the ledger, under each of their names
+    teams: list[TeamCosts]  # the same for each team that they are a member of
     workloads: Page[OwnWorkload]  # first those with a step due, then the stopped, their own, and the largest

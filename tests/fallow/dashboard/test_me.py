@@ -6,13 +6,17 @@ from contextlib import AsyncExitStack
 import pytest
 import pytest_asyncio
 from msgspec import convert
+from msgspec.json import encode
 from msgspec.structs import replace
 
+from common.bus import Message
 from fallow.dashboard.app import make_app
+from schemas.events.actions import ActionApplied, ActionPod
+from schemas.records.ownership import Owner
 from schemas.settings.chat import ChatSettings
 from sinks.chat.notice import Audience
 from sinks.chat.people import People
-from tests.fallow.dashboard.pages.lab import running_lab
+from tests.fallow.dashboard.pages.lab import END_MS, running_lab
 from tests.fallow.dashboard.visits import (
     ADMIN,
     VIEWER,
@@ -21,24 +25,32 @@ from tests.fallow.dashboard.visits import (
     control_records,
     visiting,
 )
+from tests.sinks.reaper.bench import decision
+from tests.support.advice import item, message
 from tests.support.objects import GPU
+from tests.support.scene import at
 from tests.support.slack import BOT_TOKEN
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROXY = {"addresses": ["127.0.0.1"]}
 NOTEBOOK = {"namespace": "speech", "kind": "StatefulSet", "name": "notebook"}
-SPEECH, VISION = {"notebook", "server", "keeper"}, {"trainer", "dark", "big"}
+SPEECH, VISION = {"notebook", "server", "keeper", "jupyter"}, {"trainer", "dark", "big"}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def lab(tmp_path_factory):
-    """The notebook is `ops`'s. The bare pod has an address for its owner, and no team."""
+    """The notebook is `ops`'s. `keeper` has an address for its owner, and no team. `jupyter` was evicted."""
 
     def more(scene):
         scene.pod("speech/keeper", "n1", {GPU: 1}, annotations={"fallow/owner": "Kit@example.com"})
 
     async with running_lab(tmp_path_factory.mktemp("lab"), more=more) as running:
+        pod = ActionPod("jupyter", "uid-jupyter", "n1", "idle", at(0), [])
+        action = replace(decision("speech", Owner("Pod", "jupyter"), [pod]), person="hub-user")
+        event = ActionApplied(id="e", source="/fallow/t", subject="", time=at(100), data=action)
+        await running.bus.send([Message(running.settings.topics().action_events, 0, None, encode(event))])
+        await running.model.catch_up()
         yield running
 
 
@@ -86,9 +98,28 @@ async def test_it_has_their_own_and_their_teams_with_what_they_cost(serve):
     held = {"workloads": 4, "cards": 5, "idle_cards": 2, "unpriced_cards": 0, "rates": [rate]}
     assert answer["holdings"] == held
     assert [(each["team"], each["cost"]) for each in answer["teams"]] == [("vision", "6.00")]
+    assert [(each["person"], each["cost"]) for each in answer["people"]] == [("ops", "4.00")]
     assert await theirs(visitor, named("ops", "cv"), "?relation=member") == VISION
     assert await theirs(visitor, named("ops", "cv"), "?search=speech/") == {"notebook"}
     assert await theirs(visitor, named("stranger", "staff")) == set()
+
+
+async def test_the_page_tells_the_cost_the_advice_and_what_comes_next(serve, lab):
+    async def page(headers):
+        async with visitor.http.get("/me", headers=headers) as response:
+            return await response.text()
+
+    advice = item("notebook", "1460", "speech", "StatefulSet")
+    await lab.bus.send([message(lab.settings.topics(), END_MS, "opened", advice)])
+    await lab.model.catch_up()
+    visitor = await serve(anonymous="viewer")
+    own = await page(named("ops", "<b>"))
+    for words in "2.00 USD an hour", "Frees 2 GPUs, worth 1,460", "it is stopped at", "dry run", "&lt;b&gt;":
+        assert words in own, words
+    assert "Fallow evicted it" in await page(named("hub-user"))
+    assert "annotate it with fallow/owner: stranger" in await page(named("stranger"))
+    assert "dashboard.tokens.wall.person" in await page(bearer(VIEWER))
+    assert "Fallow does not know who you are" in await page({})
 
 
 async def test_a_name_that_only_looks_the_same_owns_nothing(serve):
