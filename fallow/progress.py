@@ -28,7 +28,8 @@ def shown_progress() -> Iterator[Progress]:
 
     def write_lines() -> None:
         while not ended.wait(LINE_SECONDS):
-            for task in progress.tasks[-1:]:
+            beside = [task for task in progress.tasks[-2:-1] if 0 < round(task.percentage) < 100]
+            for task in beside + progress.tasks[-1:]:
                 parts = f"{task.description}: {task.percentage:.0f}%", task.fields.get("wait")
                 errors.print(Text(", ".join(filter(None, parts))), soft_wrap=True)
 

@@ -15,7 +15,7 @@ OF_A_TARGET = ("job", "instance", "namespace", "service", "pod", "container", "e
 # More than a minute, and the five for which a series stands unless it is marked stale.
 LINGERS_MS = 7 * MINUTE_MS
 _PAGE_MS = 6 * HOUR_MS
-_NAMES_AT_ONCE = 50  # of up to 253 characters; VictoriaMetrics takes a query of 16 KiB
+_PATTERN_CHARS = 12_000  # VictoriaMetrics takes a query of 16 KiB
 
 SeriesId = frozenset[tuple[str, str]]
 
@@ -46,12 +46,12 @@ class Changes:
             if key not in OF_A_TARGET
         ]
 
-    async def begun(self, name: str, matcher: str = "") -> AsyncIterator[Point]:
+    async def begun(self, name: str, matcher: str = "", *, may_change: bool = True) -> AsyncIterator[Point]:
         """Each series at the period's start, and wherever one began or took another value."""
         now, start_ms = self._selector(name, matcher), self.period.start_ms
         async for point in self._points(partial(self._client.by_minute, now), start_ms - MINUTE_MS, start_ms):
             yield point
-        async for point in self._points(partial(self._news, now), *self.period):
+        async for point in self._points(partial(self._news, now, may_change), *self.period):
             yield point
 
     def missed(self, name: str, matcher: str = "") -> AsyncIterator[Point]:
@@ -72,11 +72,14 @@ class Changes:
     def _selector(self, name: str, matcher: str) -> str:
         return f"{name}{{{','.join(filter(None, [matcher, *self._matchers]))}}}"
 
-    async def _news(self, now: str, start_ms: int, end_ms: int) -> list[DecodedSeries]:
+    async def _news(self, now: str, may_change: bool, start_ms: int, end_ms: int) -> list[DecodedSeries]:
         """Most series never change, and comparing their values is the dear part."""
-        length_ms = end_ms - start_ms + LINGERS_MS
-        (changed,) = await self._client.each([f"max(changes({now}[{length_ms}ms])) > 0"], end_ms)
-        old = f"{now} == {now} offset 1m" if changed else f"{now} offset 1m"
+        old, length_ms = f"{now} offset 1m", end_ms - start_ms + LINGERS_MS
+        if may_change:
+            (changes,) = await self._client.each([f"max(changes({now}[{length_ms}ms]))"], end_ms)
+            if not changes:
+                return []
+            old = f"{now} == {old}" if changes[0].number() else old
         return await self._client.by_minute(f"{now} unless {old}", start_ms, end_ms)
 
     async def _ends(
@@ -84,7 +87,8 @@ class Changes:
     ) -> list[End]:
         points = [point for point in missed if start_ms < point.time_ms <= end_ms]
         names = sorted({point.labels[key].replace(".", r"\.") for point in points})
-        patterns = ["|".join(names[at : at + _NAMES_AT_ONCE]) for at in range(0, len(names), _NAMES_AT_ONCE)]
+        at_once = _PATTERN_CHARS // max(map(len, map(json.dumps, names)), default=1) or 1
+        patterns = ["|".join(names[at : at + at_once]) for at in range(0, len(names), at_once)]
         moved = f"exported_{key}"
         queries = [
             f"{self._selector(name, f'{label}=~{json.dumps(pattern)}')}[{end_ms - start_ms + LINGERS_MS}ms]"

@@ -2,15 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
 from common.errors import FallowError
+from common.tasks import together
 from common.times import DAY_MS, MINUTE_MS, ceil_to, format_time
 from connectors.clock import Backoff, now_ms
 from connectors.dcgm.answers import Envelope
@@ -19,7 +20,6 @@ from connectors.history.patience import Patience
 from connectors.recording.period import Period
 from schemas.settings.config import DcgmSettings, PrometheusSettings
 
-T = TypeVar("T")
 P = TypeVar("P", bound=Sized)
 
 _ENOUGH_BYTES = 24 * 1024 * 1024  # about a million points, a fiftieth of what a query may load by default
@@ -154,17 +154,6 @@ class Client:
 def each_minute(query: str, length_ms: int) -> str:
     """Some servers also answer for the range's start. VictoriaMetrics counts its steps from there."""
     return f"({query})[{length_ms // MINUTE_MS}m:1m]"
-
-
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first error ends the rest. Unlike a task group, it raises that error itself."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _is_late(error: Exception) -> bool:

@@ -10,6 +10,7 @@ class StateMetric(NamedTuple):
     matcher: str = ""
     by: tuple[str, ...] = ()
     fleeting: bool = False  # a series may go while its object stays, and then counts as 0
+    may_change: bool = True  # otherwise it is always 1, and its labels say all
 
 
 class Kind(NamedTuple):
@@ -22,17 +23,20 @@ class Kind(NamedTuple):
         return f"kube_{self.name.lower()}_{name}"
 
 
-_LABELS, _ANNOTATIONS = _METADATA = StateMetric("labels"), StateMetric("annotations")
-_OWNER = StateMetric("owner", 'owner_is_controller!="false"')
+_LABELS, _ANNOTATIONS = _METADATA = (
+    StateMetric("labels", may_change=False),
+    StateMetric("annotations", may_change=False),
+)
+_OWNER = StateMetric("owner", 'owner_is_controller!="false"', may_change=False)
 _RESOURCES = 'resource!~"ephemeral_storage|hugepages_.*|attachable_volumes_.*"'
 # Nearly every pod has these, and they let none onto a node that takes new pods.
 _USUAL_TOLERATIONS = "node.kubernetes.io/(not-ready|unreachable|.*-pressure)"
 
-INFO, CREATED = StateMetric("info"), StateMetric("created")
+INFO, CREATED = StateMetric("info", may_change=False), StateMetric("created")
 REQUESTS = StateMetric("container_resource_requests", _RESOURCES, ("container", "resource"))
 INIT_REQUESTS = REQUESTS._replace(name="init_container_resource_requests")
 TOLERATIONS = StateMetric(
-    "tolerations", f'key!~"{_USUAL_TOLERATIONS}"', ("key", "operator", "value", "effect")
+    "tolerations", f'key!~"{_USUAL_TOLERATIONS}"', ("key", "operator", "value", "effect"), may_change=False
 )
 SCHEDULER = StateMetric("scheduler", 'name!="default-scheduler"')
 GATED = StateMetric("status_reason", 'reason="SchedulingGated"', fleeting=True)

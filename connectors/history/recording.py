@@ -7,11 +7,12 @@ from typing import NamedTuple
 import msgspec
 
 from common.errors import FallowError
+from common.tasks import together
 from common.times import MINUTE_MS, ceil_to, floor_to, format_time
 from connectors.clouds.list_prices import LIST_CURRENCY
 from connectors.dcgm.unread import unread_notes
 from connectors.history.changes import Changes
-from connectors.history.client import Client, connect, together
+from connectors.history.client import Client, connect
 from connectors.history.implied import Implied
 from connectors.history.keys import Keys
 from connectors.history.kinds import ALLOCATABLE, CAPACITY, NODE, POD, QUERIED_METRICS, TOLERATIONS

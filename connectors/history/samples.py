@@ -12,7 +12,7 @@ Signals come in three kinds:
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import compress, pairwise
@@ -87,6 +87,7 @@ class SampleReader:
         self.dropped_values = 0
         self.nameless: set[str] = set()  # metrics with series that name no device
         self._client = client
+        self._names: set[str] = set()  # of the metrics that it has met
         self._fields = client.api.fields
         self._gap_ms = settings.max_sample_gap.ms
         self._interval_ms = settings.dcgm.interval.ms
@@ -105,8 +106,9 @@ class SampleReader:
 
     async def _ask(self, start_ms: int, end_ms: int) -> _Page:
         client, api, length_ms = self._client, self._client.api, end_ms - start_ms
+        await self._meet_metrics(length_ms, end_ms)
         # A zero is needed for as long as it could cut short an earlier value.
-        videos = api.names_of(_VIDEO)
+        videos = self._names_of(_VIDEO)
         used = await client.each(
             [
                 f"max(max_over_time({api.selector(name)}[{length_ms + self._gap_ms}ms])) > 0"
@@ -114,7 +116,7 @@ class SampleReader:
             ],
             end_ms,
         )
-        groups = [api.names_of([signal]) for signal in _STORED]
+        groups = [self._names_of([signal]) for signal in _STORED]
         groups += [[name] for name, found in zip(videos, used, strict=True) if found]
         page = _Page(Period(start_ms, end_ms), self._interval_ms)
         page.stored = [self._found(page, each) for each in await self._stored(groups, length_ms, end_ms)]
@@ -124,14 +126,14 @@ class SampleReader:
         by_peak = _PEAKS
         if _lacks_counter(page):
             by_peak = tuple(signal for signal in _PEAKS if signal != "power_watts")
-            power = await self._stored([api.names_of(["power_watts"])], length_ms, end_ms)
+            power = await self._stored([self._names_of(["power_watts"])], length_ms, end_ms)
             page.stored += [self._found(page, each) for each in power]
         interval_ms = min(_interval_ms(page) or self._interval_ms, self._gap_ms)
         self._interval_ms = page.interval_ms = interval_ms
         # The window of a minute reaches back for the sample that still stands at its start, and stops
         # short of the one that opens the next minute.
         window = f"[{MINUTE_MS + interval_ms - 2}ms] offset 1ms"
-        beyond_ms, names = ceil_to(interval_ms, MINUTE_MS), api.names_of(by_peak)
+        beyond_ms, names = ceil_to(interval_ms, MINUTE_MS), self._names_of(by_peak)
         queries = [
             each_minute(f"max_over_time({api.selector(name)}{window})", length_ms + beyond_ms)
             for name in names
@@ -142,10 +144,26 @@ class SampleReader:
             page.faults += (piece for points in answer for piece in self._fault_pieces(points, page.period))
         return page
 
+    async def _meet_metrics(self, length_ms: int, end_ms: int) -> None:
+        """A store has few of the names that Fallow knows, and each would cost a query for every page."""
+        api, margin_ms = self._client.api, ceil_to(self._gap_ms, MINUTE_MS)
+        unmet = [name for name in api.listed([*self._fields, *FAULTS]) if name not in self._names]
+        found = set(unmet)
+        if len(selectors := api.selectors(unmet)) < len(unmet):
+            query = (
+                f"count by (__name__) (last_over_time({selectors[0]}[{length_ms + margin_ms + SECOND_MS}ms]))"
+            )
+            (answer,) = await self._client.each([query], end_ms + margin_ms)
+            found = {series.labels().get("__name__", "") for series in answer}
+        self._names.update(unmet if "" in found else found)  # a store may drop the names
+
+    def _names_of(self, signals: Collection[Signal]) -> list[str]:
+        return [name for name in self._client.api.names_of(signals) if name in self._names]
+
     async def _faults(self, length_ms: int, end_ms: int) -> list[list[Points]]:
         """Faults are rare, so a metric is read only if some card's highest or lowest value is one."""
         api, faulty = self._client.api, []
-        for name in api.listed(FAULTS):
+        for name in filter(self._names.__contains__, FAULTS):
             stored = f"{api.selector(name)}[{length_ms + SECOND_MS}ms]"
             queries = [f'count_values("value", {each}_over_time({stored}))' for each in ("max", "min")]
             found = await self._client.each(queries, end_ms)
@@ -154,7 +172,7 @@ class SampleReader:
         return await self._stored(faulty, length_ms, end_ms)
 
     async def _stored(self, groups: list[list[str]], length_ms: int, end_ms: int) -> list[list[Points]]:
-        selectors = (each for names in groups for each in self._client.api.selectors(names))
+        selectors = (each for names in groups if names for each in self._client.api.selectors(names))
         ranges = [f"{each}[{length_ms + SECOND_MS}ms]" for each in selectors]
         return await self._client.each(ranges, end_ms)
 

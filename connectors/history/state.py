@@ -7,10 +7,10 @@ from functools import cache
 from sys import intern
 from typing import NamedTuple
 
+from common.tasks import together
 from common.times import LATEST_MS, MINUTE_MS, merged
 from connectors.dcgm.series import is_exporter
 from connectors.history.changes import Changes, End, Point, SeriesId
-from connectors.history.client import together
 from connectors.history.keys import Keys
 from connectors.history.kinds import (
     ALLOCATABLE,
@@ -119,7 +119,7 @@ class KubeState:
     async def _read(self, kind: Kind, metric: StateMetric) -> None:
         name, begun = kind.metric_name(metric.name), []
         is_life = kind.ends and metric is INFO
-        async for point in self._changes.begun(name, metric.matcher):
+        async for point in self._changes.begun(name, metric.matcher, may_change=metric.may_change):
             self.found.add(name)
             if self._matters(kind, metric, identity := _identity(kind, point.labels), point.labels):
                 self.lives[identity].facts.append(self._fact(kind, metric, point))

@@ -40,7 +40,7 @@ def append(path: Path, pieces: Iterable[Piece]) -> None:
             int(times_ms[0]),
             int(times_ms[-1]),
             len(times_ms),
-            bytes(cramjam.zstd.compress(times_ms.tobytes() + values.tobytes(), level=1)),
+            bytes(cramjam.lz4.compress_block(times_ms.tobytes() + values.tobytes())),
         )
         for series, times_ms, values in pieces
     )
@@ -82,7 +82,7 @@ class StoredSamples(NamedTuple):
         with closing(sqlite3.connect(self.path)) as db:
             for first_ms, last_ms, samples, row in self.between(start_ms, end_ms).entries.tolist():
                 raw, body = db.execute("SELECT series, body FROM pieces WHERE rowid = ?", (row,)).fetchone()
-                series, data = _decode_series(raw), bytes(cramjam.zstd.decompress(body))
+                series, data = _decode_series(raw), bytes(cramjam.lz4.decompress_block(body))
                 times_ms = np.frombuffer(data, np.int64, samples)
                 values = np.frombuffer(data, np.float64, offset=times_ms.nbytes).reshape(-1, samples)
                 if first_ms < start_ms or end_ms <= last_ms:

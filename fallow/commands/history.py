@@ -1,6 +1,5 @@
 """Commands on what Prometheus remembers: `audit`, `backtest` and `prices --opencost`."""
 
-import gc
 import json
 import logging
 from collections.abc import Sequence
@@ -46,17 +45,12 @@ OpenCost = Annotated[
 
 
 if TYPE_CHECKING:
-    from sinks.ledger.store import Ledger
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # a week's records stay to the end, and hold no cycles to find
-
-
-if TYPE_CHECKING:
     from rich.progress import Progress
 
     from connectors.history.recording import Sources
     from fallow.backtest.candidates import Candidate
     from fallow.backtest.figures import Backtest
+    from sinks.ledger.store import Ledger
 
 
 def check_since(since: Duration | None, start_ms: int | None) -> None:
@@ -128,8 +122,6 @@ def audit(
     sources = sources_of(url, settings, no_kubeconfig=no_kubeconfig, opencost=opencost)
     period = period_of(start_ms, end_ms, since, now_ms() - sources.prometheus.delay.ms)
     out.mkdir(parents=True, exist_ok=True)  # so that a failure comes before the work
-
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     async def run(ledger: "Ledger | None") -> tuple[Summary, list[str]]:
         async with history_of(sources, period, settings, progress) as (history, source):

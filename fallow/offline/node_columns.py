@@ -1,6 +1,7 @@
 """Stands in for the node stages where the samples are columns, which are too many to send through a topic."""
 
 import asyncio
+import gc
 import heapq
 import multiprocessing
 import os
@@ -36,22 +37,23 @@ _Encoded = list[tuple[int, bytes]]  # each with its time, oldest first
 def process_pool() -> Iterator[Executor]:
     # Not forked, because this process has threads.
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES), context, _follow_parent)
+    processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+    pool = ProcessPoolExecutor(processes, context, _follow_parent, gc.get_threshold()[:1])
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _follow_parent() -> None:
+def _follow_parent(objects_between_collections: int) -> None:
     def end_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches the whole group, and is the parent's to handle
+    gc.set_threshold(objects_between_collections)
+    # Ctrl-C reaches the whole group, and is the parent's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 

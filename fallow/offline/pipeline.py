@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from common.bus import Bus
 from common.errors import FallowError
+from common.tasks import together
 from common.times import format_time
 from common.words import first_few, printable
 from connectors.bus.sqlite import SqliteBus
@@ -159,8 +160,12 @@ async def _fold(
     abridged: bool = False,
 ) -> None:
     kinds = ABRIDGED_STAGES if abridged else STAGES
+    work: list[Coroutine[None, None, None]] = []
     if recording.shelves:
-        await _fold_columns(recording, period, settings, bus, progress)
+        # The other folds take each day while the pool measures the next.
+        sampled = with_lead_in(period)
+        measuring = progress.add_task("Measuring", total=sampled.closed_ms - sampled.start_ms)
+        work.append(_fold_columns(recording, period, settings, bus, partial(progress.advance, measuring)))
         kinds = tuple(kind for kind in kinds if kind is not NodeStage)
     else:
         for message in recording.messages(period, settings):
@@ -171,7 +176,8 @@ async def _fold(
         progress.update(task, completed=max(0, folded_ms - period.start_ms))
 
     if kinds != STAGES and isinstance(bus, SqliteBus):
-        await run_local(bus, settings.topics(), kinds=kinds, until_ms=period.closed_ms, progress=show)
+        work.append(run_local(bus, settings.topics(), kinds=kinds, until_ms=period.closed_ms, progress=show))
+        await together(work)
     elif isinstance(bus, SqliteBus):
         await run_worker(settings, bus, until_ms=period.closed_ms, progress=show)
     else:
@@ -189,15 +195,12 @@ async def _fail_once_silent(bus: Bus, topic: str) -> None:
 
 
 async def _fold_columns(
-    recording: Recording, period: Period, settings: Settings, bus: Bus, progress: Progress
+    recording: Recording, period: Period, settings: Settings, bus: Bus, advance: Callable[[float], None]
 ) -> None:
     from fallow.offline.node_columns import fleet_messages
 
     assert isinstance(bus, SqliteBus), "columns are folded in this process"
     topics, sampled, lifecycle = settings.topics(), with_lead_in(period), []
-    advance = partial(
-        progress.advance, progress.add_task("Measuring", total=sampled.closed_ms - sampled.start_ms)
-    )
     for message in recording.messages(period, settings):
         if message.topic == topics.lifecycle:
             lifecycle.append(message)

@@ -60,6 +60,7 @@ class Attribution:
         self._devices = devices
         self._spans = spans
         self._rules = rules
+        self._of_any_replica: dict[tuple[str, int, int, int], list[Span]] = {}
         # For each pod, the devices that name it. One that has fallen silent or frozen still does.
         self._naming: dict[tuple[str, str], dict[str, None]] = {}
         for key in sorted(devices):
@@ -172,6 +173,11 @@ class Attribution:
 
     def _true_of_all(self, resource: str, node: Node, start_ms: int, end_ms: int) -> list[Span]:
         """Spans for a replica that may be on any of the pool's devices, if those all agree."""
+        if (key := (resource, id(node), start_ms, end_ms)) not in self._of_any_replica:
+            self._of_any_replica[key] = self._agreed(resource, node, start_ms, end_ms)
+        return self._of_any_replica[key]
+
+    def _agreed(self, resource: str, node: Node, start_ms: int, end_ms: int) -> list[Span]:
         pool = node.pool(resource)
         candidates = [key for key in self._spans if self._is_from(key, pool)]
         # Devices of a pool that looks the same must not make up the number.
