@@ -51,7 +51,7 @@ def run_prometheus(
 
     with Server(command, folder / "prometheus.log", is_ready):
         # Prometheus refuses a sample that is an hour older than its newest, so history goes in first.
-        _write_history(url, openmetrics_text or "")
+        write_history(url, openmetrics_text or "")
         targets = {"targets": list(scrape_targets), "labels": target_labels or {}}
         job = {"job_name": "dcgm", "scrape_interval": scrape_interval, "static_configs": [targets]}
         config.write_text(json.dumps({"scrape_configs": [job]}))
@@ -59,7 +59,7 @@ def run_prometheus(
         yield Prometheus(url)
 
 
-def _write_history(url, openmetrics_text):
+def write_history(url, openmetrics_text):
     """By remote write, since conda-forge's build comes without promtool."""
     # With no TYPE lines, the parser leaves the names of counters alone.
     text = "\n".join(line for line in openmetrics_text.splitlines() if not line.startswith("#"))

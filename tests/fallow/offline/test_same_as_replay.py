@@ -21,8 +21,9 @@ from tests.fallow.offline.stores import audit, finish, stored
 from tests.support.lab import MINUTES as LAB_MINUTES
 from tests.support.lab import add_lab
 from tests.support.objects import GPU
-from tests.support.prometheus import run_prometheus
+from tests.support.prometheus import run_prometheus, write_history
 from tests.support.scene import Scene, ms
+from tests.support.victoria_metrics import flush, run_victoria_metrics
 
 MINUTES = 70
 MIG = "nvidia.com/mig-3g.20gb"
@@ -96,6 +97,15 @@ def hard_scene(folder):
     labels = {"modelName": "Tesla T4"}
     scene.gpu("n2", 2, "ml/draws", 0, labels=labels, fields=lambda m: {power: 30 + once(18, 35)(m)}, **span)
 
+    # A field that no exporter gave before, and jobs that are gone in two minutes.
+    scene.node("n3", 2)
+    scene.pod("ml/late", "n3")
+    sm = "PROF_SM_ACTIVE"
+    scene.gpu("n3", 0, "ml/late", 0, fields=lambda m: {sm: once(57, 0.01)(m)} if m > 50 else {}, **span)
+    for start in range(3, 60, 3):
+        finish(scene, scene.pod(f"ml/brief-{start}", "n3", start=start), start + 2)
+        scene.gpu("n3", 1, f"ml/brief-{start}", 40 * (start % 2), start=start + 0.12, end=start + 2.12)
+
     product = {f"{GPU}.product": "NVIDIA-A100-SXM4-40GB"}
     scene.node("mig", 1, resources={MIG: 2}, labels=product)
     for instance, level in (1, 0.0), (2, 0.6):
@@ -124,8 +134,20 @@ def hard(tmp_path_factory):
         yield scene, server.url
 
 
-def test_what_a_range_query_would_get_wrong(hard):
+@pytest.fixture(params=["Prometheus", "VictoriaMetrics"])
+def in_either_store(request, hard, tmp_path):
     scene, url = hard
+    if request.param == "Prometheus":
+        yield scene, url
+        return
+    with run_victoria_metrics(tmp_path) as url:
+        write_history(url, stored(scene, MINUTES))
+        flush(url)
+        yield scene, url
+
+
+def test_what_a_range_query_would_get_wrong(in_either_store):
+    scene, url = in_either_store
     audited, replayed = audit(scene, url, MINUTES), scene.replay(MINUTES)
     assert_same(audited, replayed)
     assert set(audited.story()) >= {
@@ -142,6 +164,7 @@ def test_what_a_range_query_would_get_wrong(hard):
         (34, "one", "closed idle: changed"),
         (16, "request", "closed idle: changed"),
         (54, "repeats", "closed idle: unmeasured"),
+        (58, "late", "closed idle: changed"),
         (19, "draws", "closed idle: unmeasured"),
     }
     assert audited.minutes()["stranded"] == 30
