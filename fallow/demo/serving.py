@@ -20,6 +20,7 @@ from fallow.offline.pipeline import Source, folded
 from fallow.storage import ledger_location
 from schemas.settings.config import Settings
 from schemas.settings.dashboard import DashboardSettings
+from schemas.settings.reaper import ReaperSettings
 from sinks.ledger.sink import book_topic
 from sinks.ledger.store import Ledger
 
@@ -46,6 +47,8 @@ async def served_demo(
             await write_live_topics(bus, settings.topics())
             with closing(Ledger(ledger_location(settings))) as ledger:
                 await book_topic(bus, settings.topics(), ledger)
+            # The simulated reaper has acted, so the pages must not call it a dry run.
+            settings = replace(settings, reaper=ReaperSettings(namespaces=["*"]))
             model = Model(settings, bus, simulated=True)
             await model.catch_up()
             async with listening(make_app(settings, bus, model)) as url:

@@ -20,7 +20,7 @@ _SIGNALS: dict[Signal, str] = {
     "tensor": "tensor activity",
 }
 _UNMEASURED = "In the last minute its GPUs were not all measured throughout. Nothing is done to such a pod."
-_NOT_READ = "Its readings are still being fetched. Refresh in a moment."
+_NOT_READ = "Its readings have not been fetched yet. Look again in a moment."
 
 
 def evidence_of(

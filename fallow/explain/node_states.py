@@ -3,7 +3,9 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
+
+import msgspec
 
 from common.bus import Bus
 from schemas.topics import Topics
@@ -13,17 +15,24 @@ from streams.runtime import checkpoints
 from streams.runtime.stage import NodeStage
 
 _FIRST_STEP = 8  # messages back from the topic's end
+_decode_node = msgspec.msgpack.Decoder(NodeState).decode
+
+
+class _UndecodedFold(NodeFold):
+    nodes: dict[str, msgspec.Raw] = {}  # type: ignore[assignment]
 
 
 class _SomeNodes(NodeStage):
-    """Nodes do not affect one another, so the others need not be folded."""
+    """Nodes do not affect one another, so the others need be neither decoded nor folded."""
 
+    fold_type = _UndecodedFold
     fold: NodeFold
 
     def __init__(self, topics: Topics, partition: int, table: Mapping[bytes, bytes], names: set[str]) -> None:
         super().__init__(topics, partition, table)
         self._names = names
-        self.fold.nodes = {name: each for name, each in self.fold.nodes.items() if name in names}
+        saved = cast(_UndecodedFold, self.fold).nodes
+        self.fold.nodes = {name: _decode_node(saved[name]) for name in names if name in saved}
         self.fold.due_ms = {name: each for name, each in self.fold.due_ms.items() if name in names}
 
     def _step(self, start_ms: int, records: list[Any]) -> list[Any]:
@@ -33,7 +42,10 @@ class _SomeNodes(NodeStage):
 
 
 async def read_nodes(bus: Bus, topics: Topics, names: Collection[str], until_ms: int) -> dict[str, NodeState]:
-    """At that time or just after. A node fold's checkpoint may be some minutes older than the fleet's."""
+    """At that time or just after, since a node fold's checkpoint may be some minutes older than the fleet's.
+
+    A node is left out if its topics do not reach that far.
+    """
     wanted: dict[int, set[str]] = defaultdict(set)
     for name in names:
         wanted[topics.partition_of(name)].add(name)
@@ -42,7 +54,8 @@ async def read_nodes(bus: Bus, topics: Topics, names: Collection[str], until_ms:
         table = await _newest_checkpoint(bus, topics.node_checkpoints, partition)
         stage = await asyncio.to_thread(_SomeNodes, topics, partition, table, own)
         await stage.catch_up(bus, until_ms)
-        states |= {name: stage.fold.nodes.get(name) or NodeState() for name in own}
+        if stage.folded_until_ms >= until_ms:
+            states |= {name: stage.fold.nodes.get(name) or NodeState() for name in own}
     return states
 
 

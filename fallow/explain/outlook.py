@@ -41,8 +41,8 @@ OutlookKind = Literal[
     "scheduled",  # the step comes at `due`, if nothing changes
     "refused",  # its time has come, and the reaper has held back
     "on_demand",  # only if a job waits for its GPUs
-    "withheld",  # never, while `reason` holds
     "not_idle",  # it is at work or not measured, so no clock is running
+    "withheld",  # never, while `reason` holds
     "reported",  # never: no rule has a step for it
     "waiting",  # for GPUs
     "stopped",  # by the reaper
@@ -54,6 +54,7 @@ _RESTORING_MS = 5 * MINUTE_MS  # for a restored workload's pods to show
 _SILENCE_MS = 3 * MINUTE_MS  # by then a running reaper has answered
 _ORDER = {kind: place for place, kind in enumerate(get_args(OutlookKind))}
 _AS_GOOD_AS_NEVER_MS = LATEST_MS - 2000 * DAY_MS  # so that a lead time still fits
+_RESTLESS = "replica_not_idle"
 _GATES = ("paused", "breaker", "dry_run")
 
 
@@ -73,6 +74,7 @@ class Outlook(Struct, frozen=True, kw_only=True):
 
 _NO_RULE = Outlook(kind="reported", summary="No rule applies to it, so its findings are only reported.")
 _NO_STEP = Outlook(kind="reported", summary="Its rule has no step, so its findings are only reported.")
+_ONLY_TOLD = Outlook(kind="reported", step="notify", summary="Its rule only notifies, and stops nothing.")
 
 
 class Forecast:
@@ -172,12 +174,11 @@ class Forecast:
     def _timed(self, unit: OwnedPods, rule: Rule, step: Step, after_ms: int) -> Outlook:
         if step == "share" and not unit.can_be_shared():
             words = "that takes one whole GPU, outside the shared pool, and a template that can change"
-            return _withheld(unit, step, Obstacle("not_shareable", words))
-        if (clock_ms := unit.clock_ms(step, rule)) is None:
-            return _not_idle(unit, step, rule)
+            return _never(unit, step, rule, Obstacle("not_shareable", words))
         lasting, passing, free_ms = self._first_obstacles(unit, step, rule)
-        if lasting:
-            return _withheld(unit, step, lasting)
+        clock_ms = unit.clock_ms(step, rule)
+        if lasting or clock_ms is None:
+            return _ONLY_TOLD if step == "notify" else _never(unit, step, rule, lasting)
         if not passing and (spell := self._open_spell(unit, step, "time")):
             return self.of_spell(spell)
         from_ms = max(clock_ms + rule.warning_ms(after_ms), free_ms, self._now_ms + MINUTE_MS)
@@ -196,11 +197,9 @@ class Forecast:
         return Outlook(kind="scheduled", step=step, due=due, warning=warning, reason=reason, summary=summary)
 
     def _demanded(self, unit: OwnedPods, rule: Rule) -> Outlook:
-        if not unit.quiet_members("reclaim"):
-            return _not_idle(unit, "reclaim", rule)
         lasting, passing, free_ms = self._first_obstacles(unit, "reclaim", rule)
         if lasting:
-            return _withheld(unit, "reclaim", lasting)
+            return _never(unit, "reclaim", rule, lasting)
         spell = self._open_spell(unit, "reclaim", "demand")
         if spell and not passing:
             return self.of_spell(spell)
@@ -216,10 +215,10 @@ class Forecast:
     def _first_obstacles(
         self, unit: OwnedPods, step: Step, rule: Rule
     ) -> tuple[Obstacle | None, Obstacle | None, int]:
-        """The first that has no end, or else the one that ends last, with its end."""
+        """The first that has no end, work last of all, or else the one that ends last, with its end."""
         ends_ms = {each: _end_ms(unit, each.reason) for each in self.obstacles(unit, step, rule)}
-        if lasting := next((each for each, end_ms in ends_ms.items() if end_ms is None), None):
-            return lasting, None, 0
+        if lasting := [each for each, end_ms in ends_ms.items() if end_ms is None]:
+            return min(lasting, key=lambda each: each.reason == _RESTLESS), None, 0
         last = max(ends_ms, key=lambda each: ends_ms[each] or 0, default=None)
         return None, last, (ends_ms[last] or 0) if last else 0
 
@@ -240,7 +239,9 @@ class Forecast:
             due_ms = self._acting_ms(due_ms, delivered_ms, lead_ms)
         due, what = format_time(due_ms), _done(action.owner, step) + for_whom(action)
         if not spell.is_planned or due_ms > self._now_ms:
-            warned = "Its owner has been warned. " * (action.trigger != "request")
+            is_delivered = action.spell in self.known.reclaims.delivered_ms
+            warned = "Its owner has been warned. " if is_delivered else "A warning has been issued. "
+            warned *= action.trigger != "request"
             summary = f"{warned}If nothing changes, it is {what} at {due}."
             return Outlook(kind="scheduled", step=step, due=due, summary=summary)
         was_due = f"It was to be {what} at {due}."
@@ -306,7 +307,7 @@ class Forecast:
             and not any(each.type == "warned" and each.time_ms > last.time_ms for each in history)
         ):
             when = _second(last.time_ms)
-            summary = f"At {when}, Fallow evicted it.{still} It had no owner, so it cannot be restored."
+            summary = f"At {when}, Fallow evicted it.{still} It had no controller, so it cannot be restored."
             return Outlook(kind="stopped", step="reclaim", summary=summary)
         is_restored = last and last.type != "applied" and self._now_ms < last.time_ms + _RESTORING_MS
         if is_restored or (request and request.type == "restore_requested"):
@@ -338,17 +339,16 @@ def _done(owner: Owner, step: Step) -> str:
     return "moved to the shared pool" if step == "share" else "reported"
 
 
-def _withheld(unit: OwnedPods, step: Step, obstacle: Obstacle) -> Outlook:
-    done = _done(unit.owner, step).removesuffix(" for good")
-    summary = f"It will not be {done}, because {obstacle.words.rstrip('.')}."
-    kind: OutlookKind = "not_idle" if obstacle.reason == "replica_not_idle" else "withheld"
-    return Outlook(kind=kind, step=step, reason=obstacle.reason, summary=summary)
-
-
-def _not_idle(unit: OwnedPods, step: Step, rule: Rule) -> Outlook:
-    wanted = (
-        "idle or underused" if step == "share" else "under the threshold" if rule.takes_light_use else "idle"
+def _never(unit: OwnedPods, step: Step, rule: Rule, obstacle: Obstacle | None) -> Outlook:
+    """Or not before it is idle."""
+    start = f"It will not be {_done(unit.owner, step).removesuffix(' for good')}"
+    if obstacle and (obstacle.reason != _RESTLESS or unit.quiet_members(step)):
+        kind: OutlookKind = "not_idle" if obstacle.reason == _RESTLESS else "withheld"
+        summary = f"{start}, because {obstacle.words.rstrip('.')}."
+        return Outlook(kind=kind, step=step, reason=obstacle.reason, summary=summary)
+    wanted = "under the threshold" if rule.takes_light_use else "idle"
+    wanted = "idle or underused" if step == "share" else wanted
+    summary = (
+        f"{start} until it has been measured {wanted} for {counted(rule.window_minutes, 'minute')} on end."
     )
-    done, minutes = _done(unit.owner, step).removesuffix(" for good"), counted(rule.window_minutes, "minute")
-    summary = f"It will not be {done} until it has been measured {wanted} for {minutes} on end."
     return Outlook(kind="not_idle", step=step, summary=summary)

@@ -27,7 +27,7 @@ def policy_of(known: Known, unit: OwnedPods, members: Sequence[Member], rule: Ru
     owned = (
         "It is a bare pod, with no controller"
         if owner.kind == "Pod"
-        else f"Its owner is {owner.kind} {owner.name}"
+        else f"It belongs to {owner.kind} {owner.name}"
     )
     yield f"{owned}. Team: {pod.team or 'none'}. Framework: {ownership.framework or 'not known'}."
     if rule:

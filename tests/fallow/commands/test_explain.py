@@ -60,7 +60,7 @@ def lab(scene):
             "lab/idle",
             40,
             [
-                f"has been warned. If nothing changes, it is evicted for good at {at(60)}",
+                f"has been issued. If nothing changes, it is evicted for good at {at(60)}",
                 "Rule dev: idle is no work for 5 min; reclaim after 1h",
             ],
         ),

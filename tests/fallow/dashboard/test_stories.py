@@ -226,7 +226,7 @@ async def test_an_evicted_pod_keeps_its_pages(lab):
     for link in links:
         await lab.html(link.replace("&amp;", "&"))
     for address in page_of(BARE), "/pod?namespace=lab&name=bare":
-        assert "Fallow evicted it. It had no owner, so it cannot be restored." in await lab.text(address)
+        assert "Fallow evicted it. It had no controller, so it cannot be restored." in await lab.text(address)
     answer = await lab.get("/pods/lab/bare")
     assert (answer["pod"], answer["workload"]["status"]) == (None, "reclaimed")
     assert (await lab.visitor.get("/pods/lab/typo"))[0] == 404

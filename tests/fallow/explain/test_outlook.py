@@ -14,6 +14,7 @@ RULES = {
     "soon": {"reclaim_after": "20m"},
     "graced": {"reclaim_after": "20m", "grace": "11m", "lead_time": "17m"},
     "wanted": {"on_demand": True},
+    "shared": {"share_after": "20m", "reclaim_after": "2h"},
     "told": {"warn_after": "30m"},
 }
 MARKS = {
@@ -29,7 +30,10 @@ def lab(tmp_path_factory):
     scene = Scene(tmp_path_factory.mktemp("outlook"))
     scene.config["max_snooze"] = "35m"
     scene.config["policies"] = [{"match": {"namespace": name}} | rule | BARE for name, rule in RULES.items()]
-    for name in RULES:
+    scene.config["shared_pool"] = {"node_selector": {"tier": "shared"}}
+    running(scene, "shared/shared", 50, until=60)  # a bare pod cannot be moved, but can be reclaimed
+    running(scene, "plain/busy-and-exempt", 50, annotations=MARKS["exempt"], until=60)
+    for name in RULES.keys() - {"shared"}:
         running(scene, f"{name}/{name}", until=60)
     for name, annotations in MARKS.items():
         running(scene, f"plain/{name}", annotations=annotations, until=60)
@@ -58,9 +62,11 @@ async def test_a_step_comes_when_it_was_foretold_and_no_other_does(lab):
         "managed": ("withheld", "gitops"),
         "wanted": ("on_demand", None),
         "busy": ("not_idle", None),
+        "shared": ("not_idle", None),
+        "busy-and-exempt": ("withheld", "exempt"),
     }
     assert list(rows)[:2] == ["soon", "plain"]
-    assert {name for name, row in rows.items() if row.can_reclaim} == {*RULES, "late"}
+    assert {name for name, row in rows.items() if row.can_reclaim} == {*RULES, "late"} - {"shared"}
 
     result = await asyncio.to_thread(lab.replay, end=60)
     came = {kind: {} for kind in ("warned", "planned")}

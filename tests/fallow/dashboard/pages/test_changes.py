@@ -8,7 +8,9 @@ from schemas.records.control import Edited, ReclaimNow, Restore, SignedIn, Snooz
 from schemas.records.ownership import Owner
 from schemas.settings.policies import Tuning
 from tests.fallow.dashboard.visits import ADMIN, TOKENS, VIEWER, control_records
+from tests.streams.folds.fleet.reclaim.cast import BARE, running
 from tests.support.browser import open_tab
+from tests.support.scene import at
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -49,12 +51,12 @@ async def test_an_admin_signs_in_edits_a_policy_and_resets_it(own_lab):
 
     await press(tab, "Edit rule notebooks")
     priority, threshold = tab.page.get_by_label("Priority"), tab.page.get_by_label("Idle threshold")
-    assert [await priority.input_value(), await threshold.input_value()] == ["8000", "600"]
+    assert [await priority.input_value(), await threshold.input_value()] == ["8000", "10"]
     await priority.fill("7999")
     await press(tab, "Save")
     assert await priority.evaluate("field => field.validity.rangeUnderflow")
     await priority.fill("9500")
-    await threshold.fill("1200")
+    await threshold.fill("20")
     assert (await confirm(tab, "Save")).startswith("Rule notebooks is to have priority 9500")
 
     (edit,) = await requests(lab)
@@ -88,6 +90,7 @@ async def test_an_edit_does_not_overwrite_one_that_its_maker_has_not_seen(own_la
         await quick.page.get_by_label("Priority").fill("9100")
         await confirm(quick, "Save")
 
+    await slow.page.get_by_label("Idle threshold").fill("45")
     await press(slow, "Save")
     await expect(slow.page.get_by_role("dialog").get_by_role("alert")).to_contain_text(
         "It now has priority 9100"
@@ -95,18 +98,35 @@ async def test_an_edit_does_not_overwrite_one_that_its_maker_has_not_seen(own_la
     slow.expect_problem("status of 409")
     assert len(await requests(lab)) == 1
 
+    await expect(slow.page.get_by_label("Priority")).to_have_value("9100")  # which this person left alone
+    await confirm(slow, "Save")
+    assert (await requests(lab))[-1].tuning == Tuning(9100, 45)
+
 
 async def test_editing_is_off_by_default_and_buttons_fit_each_workload(own_lab):
-    _, tab = await own_lab(anonymous="admin")
+    def bare_pods(scene):
+        scene.config["policies"].append({"match": {"namespace": "x"}, "reclaim_after": "3h"} | BARE)
+        running(scene, "x/bare")
+        running(scene, "x/snoozed", annotations={"fallow/snooze-until": at(600)})
+
+    _, tab = await own_lab(anonymous="admin", more=bare_pods)
     await tab.skip_charts()
     await tab.visit("/control")
     assert await tab.page.locator("main button").evaluate_all("all => all.map((each) => each.ariaLabel)") == [
         f"Reclaim {NOTEBOOK}",
         f"Snooze {NOTEBOOK}",
         "Snooze StatefulSet vision/dark",
+        "Reclaim Pod x/bare",
+        "Snooze Pod x/bare",
+        "Snooze Pod x/snoozed",
         "Restore StatefulSet speech/server",
     ]
     assert "Editing is off" in await tab.text("#rules")
+    for about, is_final in ("Pod x/bare", True), (NOTEBOOK, False):
+        await press(tab, f"Reclaim {about}")
+        words = await tab.text("#reclaim")
+        assert ("This is final" in words, "Restore starts them again" in words) == (is_final, not is_final)
+        await tab.page.keyboard.press("Escape")
 
 
 async def test_a_snooze_by_keyboard_alone(own_lab):
@@ -155,5 +175,9 @@ async def test_reclaim_and_restore_ask_first_and_are_logged(own_lab):
 
     await lab.model.catch_up()
     await tab.follow("Actions")
-    assert sorted(await tab.texts("#actions .tag")) == ["reclaim requested", "restore requested", "warned"]
+    assert sorted(await tab.texts("#actions td:nth-child(2) .tag")) == [
+        "reclaim requested",
+        "restore requested",
+        "warned",
+    ]
     assert (await tab.texts("#actions td:nth-child(5)")).count("anonymous (dashboard)") == 2
