@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AbstractAsyncContextManager, suppress
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec import convert
@@ -16,14 +17,20 @@ from connectors.clock import now_ms
 from fallow.dashboard.attention import Attention
 from fallow.dashboard.queries.advice import advice_overview, item_of
 from fallow.dashboard.queries.checkpoint import Checkpoint
-from fallow.dashboard.queries.control import chart_of, framework_rows, pod_page, with_last_hour
+from fallow.dashboard.queries.control import (
+    chart_of,
+    framework_rows,
+    frameworks_now,
+    pod_page,
+    with_last_hour,
+)
 from fallow.dashboard.queries.evidence import NodeCache
 from fallow.dashboard.queries.freshness import SourceName, freshness_of
 from fallow.dashboard.queries.jobs import shape_rows
 from fallow.dashboard.queries.ledger_reader import STILL_READING, LedgerReader
 from fallow.dashboard.queries.overview import overview
 from fallow.dashboard.queries.ranges import within_pod_history
-from fallow.dashboard.queries.search import matching, of_entry, of_node, of_workload
+from fallow.dashboard.queries.search import Indexes, matching, of_entry, of_job, of_pod
 from fallow.dashboard.queries.snapshot import MinuteSnapshot, draw
 from fallow.dashboard.queries.tables import in_order, page_of
 from fallow.dashboard.queries.topology import topology
@@ -50,11 +57,14 @@ from fallow.dashboard.responses.overview import (
     WorkloadsQuery,
 )
 from fallow.dashboard.responses.topology import (
+    JOBS_ON_A_PAGE,
     JobShapes,
+    Prospect,
     ShapesQuery,
     Topology,
     TopologyQuery,
     Waiting,
+    WaitingJob,
     WaitingQuery,
 )
 from fallow.explain.known import Known
@@ -94,7 +104,7 @@ class Model:
         self._view = ReadModel(bus, settings.topics(), self._edits.see)
         self._bus, self._topics = bus, [settings.topics().fleet_checkpoints, *self._view.topics]
         self._ledger_reader = LedgerReader(settings)
-        self._picture = MinuteSnapshot(Forecast(self._known()))
+        self._picture = MinuteSnapshot(Forecast(self._known()), self._checkpoint.prospects)
         self._is_drawn = True
         self._reading = asyncio.Lock()  # the view must not change while a thread draws from it
         self._attention = Attention(may_rest=may_rest)
@@ -147,7 +157,7 @@ class Model:
         return overview(self._picture, self._view, query.range, await self.freshness())
 
     async def nodes(self, query: NodesQuery) -> Nodes:
-        sites = matching(self._picture.sites, query.search, of_node)
+        sites = self._picture.derived(Indexes).nodes.find(query.search)
         rows = [site.row for site in sites if query.status in (None, site.row.status)]
         return Nodes(await self.freshness(), page_of(in_order(rows, query.sort, query.order), query))
 
@@ -155,7 +165,7 @@ class Model:
         """For the overview with `holding`, and for the control panel without."""
         rows = [
             row
-            for row, *_ in matching(list(self._picture.groups.values()), query.search, of_workload)
+            for row in map(attrgetter("row"), self._picture.derived(Indexes).workloads.find(query.search))
             if query.namespace in ("", row.namespace)
             and query.team in ("", row.team)
             and query.framework in ("", row.framework)
@@ -172,13 +182,12 @@ class Model:
     async def pods(self, query: PodsQuery) -> Pods:
         holders = [
             holder
-            for row, own, *_ in self._picture.groups.values()
-            if query.framework in ("", row.framework)
-            and query.namespace in ("", row.namespace)
-            and query.kind in ("", row.kind)
-            and query.name in ("", row.name)
-            for holder in own
-            if query.node in ("", holder.row.node)
+            for holder in self._picture.derived(Indexes).pods.find(query.search)
+            if query.framework in ("", holder.row.framework)
+            and query.namespace in ("", holder.row.namespace)
+            and query.kind in ("", holder.row.owner_kind)
+            and query.name in ("", holder.row.owner_name)
+            and query.node in ("", holder.row.node)
         ]
         return Pods(await self.freshness(), pod_page(holders, query, self._picture, self._view))
 
@@ -192,7 +201,7 @@ class Model:
             range=range_,
             workload=group.row,
             chart=chart_of(group.holders, range_, picture, self._view),
-            pods=pod_page(group.holders, query, picture, self._view),
+            pods=pod_page(matching(group.holders, query.search, of_pod), query, picture, self._view),
             advice=self.advice_on(subject.key),
             story=await self._story(picture, subject),
         )
@@ -223,12 +232,18 @@ class Model:
         )
 
     async def topology(self, query: TopologyQuery) -> Topology:
-        return topology(self._picture, query, await self.freshness())
+        return await asyncio.to_thread(topology, self._picture, query, await self.freshness())
 
     async def waiting(self, query: WaitingQuery) -> Waiting:
-        jobs = self._picture.waiting
+        jobs, prospects = self._picture.waiting, self._picture.prospects
+        found = matching(jobs, query.search, lambda job: of_job(job, prospects))
         stranded = sum(job.stranded is not None for job in jobs)
-        return Waiting(self._freshness("objects"), stranded, page_of(jobs, query))
+        return Waiting(self._freshness("objects"), len(jobs), stranded, page_of(found, query))
+
+    async def prospects(self, jobs: list[WaitingJob]) -> dict[str, Prospect]:
+        """By id, of those that still wait."""
+        picture = self._picture
+        return await asyncio.to_thread(picture.prospects.of, [job.id for job in jobs], picture.sites)
 
     async def shapes(self, query: ShapesQuery) -> JobShapes:
         since_ms = floor_to(self._start_ms(query.range), HOUR_MS)
@@ -284,13 +299,21 @@ class Model:
             if not self._is_drawn:
                 view.reclaims.move_on(checkpoint.until_ms)
             if not (self._is_drawn or self._attention.is_deserted):
-                self._picture = await asyncio.to_thread(draw, self._known(), view)
+                self._picture = await asyncio.to_thread(self._draw)
                 self._is_drawn = True
 
     async def _read_older(self) -> None:
         async with self._reading:
             await self._view.read_older()
             self._is_drawn &= self._view.has_older  # old events say what a reclaimed workload was
+
+    def _draw(self) -> MinuteSnapshot:
+        """With all that takes a pass over the pods, so that no request has to wait for one."""
+        picture = draw(self._known(), self._view, self._checkpoint.prospects)
+        picture.derived(Indexes)
+        picture.derived(frameworks_now)
+        picture.prospects.of([job.id for job in picture.waiting[:JOBS_ON_A_PAGE]], picture.sites)
+        return picture
 
     def _known(self) -> Known:
         checkpoint = self._checkpoint

@@ -117,6 +117,10 @@ class Cluster(Struct, dict=True):
     def drop_view(self, kind: Callable[["Cluster"], View]) -> None:
         self._views.pop(kind, None)
 
+    def drop_views(self) -> None:
+        """They refer to it, so with them it is freed only when the garbage collector comes by."""
+        self._views.clear()
+
     @cached_property
     def _views(self) -> dict[object, Any]:
         return {}

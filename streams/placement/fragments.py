@@ -25,8 +25,8 @@ class Fragments:
     def __init__(self, capacity: Capacity, usable: Bools, resource: str) -> None:
         self.resource = resource
         self._capacity = capacity
-        self._usable = usable & capacity.layout.schedulable
-        self.by_node: Ints = np.maximum(capacity.free(resource), 0) * self._usable
+        self.usable = usable & capacity.layout.schedulable
+        self.by_node: Ints = np.maximum(capacity.free(resource), 0) * self.usable
         self.count = int(self.by_node.sum())
 
     def count_with_other_profiles(self) -> int:
@@ -74,7 +74,7 @@ class Fragments:
                     Fraction(pool.slices, pool.replicas * (asked_slices or host.card_slices)),
                 )
                 for name, pool in sorted(host.pools.items())
-                if self._usable[node]
+                if self.usable[node]
                 and pool.slices
                 and name != self.resource
                 and name.startswith(DRA_PREFIX) == self.resource.startswith(DRA_PREFIX)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from schemas.records.objects import BoundPod, GroupQueue, PodGroup, key_of
 from schemas.records.scheduling import Resources
@@ -12,6 +12,18 @@ from streams.cluster.state import Cluster, Transition
 
 Usage = Counter[tuple[str, bool, str]]  # by queue, whether it is the protected part, and resource
 _Account = tuple[str, bool]  # a group's queue, and whether the group is protected
+
+
+class Standing(NamedTuple):
+    """One limit of a queue, and what a job asks of it."""
+
+    queue: str
+    part: str  # a flavor, or the part of a queue for groups that cannot be preempted
+    resource: str
+    asked: int
+    limit: int
+    used: int
+    left: int  # with what it may borrow, and less what it has lent
 
 
 def queues_from(cluster: Cluster, key: str) -> list[GroupQueue]:
@@ -57,8 +69,13 @@ class GroupQuotas:
     def __init__(self, cluster: Cluster, present: Self | None = None, change: Usage | None = None) -> None:
         """`present` is as things are, if this one assumes a `change`."""
         self._cluster = cluster
-        self._present = present or self
+        self._earlier = present
         self._change: Usage = change or Counter()
+
+    @property
+    def _present(self) -> Self:
+        """In a field it would make a cycle, which keeps the cluster in memory until it is found."""
+        return self._earlier or self
 
     def blocks(self, group: PodGroup) -> bool | None:
         """None if neither its queue nor its scheduler says."""
@@ -80,14 +97,17 @@ class GroupQuotas:
         change.update(self._usage(_account(group), _asked(group)))
         return type(self)(self._cluster, self._present, change)
 
-    def _lacks(self, group: PodGroup) -> bool:
+    def standings(self, group: PodGroup) -> Iterator[Standing]:
         asked = _asked(group)
-        return any(
-            asked[resource] + self._used(queue, is_protected, resource) > limit
-            for queue, is_protected in self._accounts(_account(group))
-            for resource, limit in (queue.protected_limits if is_protected else queue.limits).items()
-            if asked[resource]
-        )
+        for queue, is_protected in self._accounts(_account(group)):
+            part = "non-preemptible" if is_protected else ""
+            for resource, limit in (queue.protected_limits if is_protected else queue.limits).items():
+                if asked[resource]:
+                    used = self._used(queue, is_protected, resource)
+                    yield Standing(queue.name, part, resource, asked[resource], limit, used, limit - used)
+
+    def _lacks(self, group: PodGroup) -> bool:
+        return any(each.asked > each.left for each in self.standings(group))
 
     def _used(self, queue: GroupQueue, is_protected: bool, resource: str) -> int:
         """A queue's status may lag behind its pods, or count what they do not show, such as fractions."""

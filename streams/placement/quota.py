@@ -10,7 +10,7 @@ from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster
 from streams.placement.demand import Demand
 from streams.placement.gangs import Gang, Part
-from streams.placement.group_quota import GroupQuotas
+from streams.placement.group_quota import GroupQuotas, Standing
 
 Member = ClusterQueue | Cohort
 Key = tuple[str, str]  # flavor and resource
@@ -56,6 +56,34 @@ class Quotas:
             [gang for gang in part if self._grant(queue, gang, Counter()) is not None] for part in job.parts
         ]
         return job._replace(parts=[own or part for own, part in zip(parts, job.parts, strict=True)])
+
+    def standings(self, job: Demand) -> list[Standing]:
+        """Of each quota that it may draw on, as if all of its parts that can did."""
+        if group := self._group(job):
+            return list(self._groups.standings(group))
+        if not (queue := self._queue(job)):
+            return []
+        asked: Counter[Key] = Counter()
+        for part in job.parts:
+            asked += Counter(
+                {
+                    key: each * gang.pod_set.count
+                    for gang in part
+                    for resource, each in gang.pod_set.needs.requests.items()
+                    for key in _keys(queue, gang, resource)
+                }
+            )
+        return [
+            Standing(
+                queue.name,
+                *key,
+                amount,
+                _quota(queue, key).nominal,
+                self._usage[queue.name, key],
+                self._left(queue, key),
+            )
+            for key, amount in asked.items()
+        ]
 
     def account_of(self, job: Demand) -> tuple[str, bool] | None:
         """The same for jobs that have the same quota."""
@@ -169,12 +197,10 @@ class Quotas:
         return name, "" if name else queue.name
 
     def _grant(self, queue: ClusterQueue, gang: Gang, assumed: Counter[Key]) -> Counter[Key] | None:
-        """None if it lacks quota. What the gang's flavor does not cover comes from another resource group."""
+        """None if it lacks quota."""
         grant: Counter[Key] = Counter()
         for resource, each in gang.pod_set.needs.requests.items():
-            amount = each * gang.pod_set.count
-            keys = [(quota.flavor, resource) for quota in queue.quotas if quota.resource == resource]
-            keys = [key for key in keys if key[0] == gang.flavor] or keys
+            amount, keys = each * gang.pod_set.count, _keys(queue, gang, resource)
             if key := next((key for key in keys if amount + assumed[key] <= self._left(queue, key)), None):
                 grant[key] = amount
             elif keys:
@@ -223,6 +249,12 @@ def _usage_of(workloads: Iterable[Workload]) -> Usage:
             for resource, amount in grant.usage.items():
                 usage[workload.cluster_queue, (grant.flavors.get(resource, ""), resource)] += amount
     return usage
+
+
+def _keys(queue: ClusterQueue, gang: Gang, resource: str) -> list[Key]:
+    """What the gang's flavor does not cover comes from another resource group."""
+    keys = [(quota.flavor, resource) for quota in queue.quotas if quota.resource == resource]
+    return [key for key in keys if key[0] == gang.flavor] or keys
 
 
 def _quota(member: Member, key: Key) -> Quota:

@@ -51,6 +51,7 @@ class Survey:
         self._steps: dict[str, Release] = {}  # by pod UID; the plans of many jobs name the same pods
         self._by_release: dict[bytes, tuple[Remedy, bool]] = {}
         self._remedies: dict[tuple[bytes, bytes], Remedy] = {}
+        self._reliefs: dict[bytes, Remedy] = {}
         self._ways = Ways(cluster, self.capacity, now_ms)
 
     def diagnose(self, parts: Sequence[Part]) -> Diagnosis:
@@ -67,6 +68,16 @@ class Survey:
             remedy, is_final = self._by_release[shape]
             self._remedies[key] = remedy if is_final else self._with_moves(remedy, parts, earlier)
         return self._remedies[key]
+
+    def relief(self, parts: Sequence[Part]) -> Remedy:
+        """A remedy without moves, as where too few GPUs are free."""
+        if (shape := msgspec.msgpack.encode(parts)) not in self._reliefs:
+            remedy, is_final = self._without_moves(parts)
+            if not is_final:
+                ends = self._ways.by_ending(self._capacity_for(parts), parts)
+                remedy = remedy._replace(awaits=self._ending(ends))
+            self._reliefs[shape] = remedy
+        return self._reliefs[shape]
 
     def placement(self, attempt: PlacementAttempt) -> Placement:
         hosts = self.layout.hosts

@@ -103,6 +103,14 @@ class Tab:
         assert await chart.locator(".cartesianlayer .trace path").count() >= len(values)
         return dict(zip(await self.texts(f"{selector} .legendtext"), values, strict=True))
 
+    async def colours(self, selector):
+        """Of each series that is drawn."""
+        return await self.page.locator(selector).evaluate(
+            """chart => Object.fromEntries(
+                chart.data.filter((it) => it.visible).map((it) => [it.name, (it.line ?? it.marker).color])
+            )"""
+        )
+
 
 def _squeezed(text):
     return " ".join(text.split())

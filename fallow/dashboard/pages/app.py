@@ -19,11 +19,9 @@ from fallow.dashboard.responses.control import FrameworksQuery, PodQuery, PodsQu
 from fallow.dashboard.responses.costs import ActionsQuery, CostsQuery
 from fallow.dashboard.responses.me import MeQuery
 from fallow.dashboard.responses.overview import NodesQuery, OverviewQuery, WorkloadsQuery
-from fallow.dashboard.responses.topology import ShapesQuery, TopologyQuery, WaitingQuery
+from fallow.dashboard.responses.topology import JOBS_ON_A_PAGE, Plan, ShapesQuery, TopologyQuery, WaitingQuery
 from fallow.dashboard.routes import HttpError
 from fallow.report.advice import FIRST
-
-_JOBS_ON_A_PAGE = 10  # each comes with its plan
 
 _pages = web.RouteTableDef()
 
@@ -101,15 +99,25 @@ async def pod(request: web.Request) -> web.Response:
 @_pages.get("/topology")
 async def topology(request: web.Request) -> web.Response:
     model, query = request.app[MODEL], read(request, TopologyQuery)
-    waiting = await model.waiting(read(request, WaitingQuery, "jobs.", page_size=_JOBS_ON_A_PAGE))
-    plans = (job.stranded.unblock for job in waiting.jobs.rows if job.stranded)
+    jobs_query = read(request, WaitingQuery, "jobs.", page_size=JOBS_ON_A_PAGE)
+    answer, waiting = await model.topology(query), await model.waiting(jobs_query)
+    prospects = await model.prospects(waiting.jobs.rows)
+    if answer.job:
+        plan = answer.job.plan or Plan()
+        planned = {(step.namespace, step.pod) for step in (*plan.moves, *plan.awaits)}
+        releases = plan.unblock
+    else:
+        planned = set()
+        releases = [step for each in prospects.values() if each.plan for step in each.plan.unblock]
     return render(
         request,
         "topology",
-        answer=await model.topology(query),
+        answer=answer,
         query=query,
         waiting=waiting,
-        planned={(step.namespace, step.pod) for plan in plans for step in plan},
+        jobs_query=jobs_query,
+        prospects=prospects,
+        planned=planned | {(step.namespace, step.pod) for step in releases},
         shapes=await model.shapes(read(request, ShapesQuery)),
     )
 

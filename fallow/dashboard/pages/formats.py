@@ -1,7 +1,8 @@
 """Figures as the pages write them. Each is a Jinja filter, and writes what is not known as a dash."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Container
 from decimal import Decimal
 from itertools import groupby
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from common.times import SECOND_MS, Duration
 from common.words import counted
 from fallow.dashboard.responses.common import Line
+from fallow.dashboard.responses.topology import Card
 from schemas.records.scheduling import HOSTNAME
 
 UNKNOWN = "\N{EN DASH}"
@@ -87,6 +89,38 @@ def level(label: str) -> str:
     return "node" if label == HOSTNAME else label.rpartition("/")[2]
 
 
+def quantity(amount: int, resource: str) -> str:
+    """Of a resource, from the scheduler's units."""
+    if resource == "cpu":
+        return counted(amount / 1000, "core")
+    if resource in ("memory", "ephemeral-storage"):
+        return f"{size(amount)} of {resource}"
+    name = resource.rpartition("/")[2]
+    return counted(amount, "GPU") if name == "gpu" else f"{amount:,} {name}"
+
+
+def card_in_words(card: Card, planned: Container[tuple[str | None, str | None]]) -> str:
+    """A line for each part. A page of the map has thousands, which a macro would take long over."""
+    return "\n".join(
+        (f"{share(part.share, 1)} " if part.share < 1 else "")
+        + part.state
+        + (f": {part.namespace}/{part.pod}" if part.pod else "")
+        + (f", {percent(part.gpu_percent)} GPU use" if part.gpu_percent is not None else "")
+        + (", in an unblocking plan" if (part.namespace, part.pod) in planned else "")
+        + (", which the job could use" if part.usable else "")
+        for part in card.parts
+    )
+
+
+def bands(card: Card, planned: Container[tuple[str | None, str | None]]) -> list[tuple[str, float]]:
+    """A card's parts that look alike, together: their classes, and their percent of it."""
+    shares: dict[str, float] = defaultdict(float)
+    for part in card.parts:
+        marks = " usable" * part.usable + " planned" * ((part.namespace, part.pod) in planned)
+        shares[part.state + marks] += 100 * part.share
+    return sorted(shares.items())
+
+
 def words(name: str) -> str:
     return name.replace("_", " ").replace("gpu", "GPU")
 
@@ -110,5 +144,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     for each in (
         *(number, fixed, counted, percent, share, size, money, whole_money),
         *(span, setting, moment, level, words, prose, sentence, trail),
+        *(quantity, card_in_words, bands),
     )
 }

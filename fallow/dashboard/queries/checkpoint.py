@@ -8,6 +8,7 @@ import asyncio
 
 from common.bus import Bus
 from common.times import MINUTE_MS
+from fallow.dashboard.queries.prospects import Prospects
 from schemas.topics import Topics
 from streams.folds.fleet.fold import FleetFold
 from streams.runtime import checkpoints
@@ -20,6 +21,7 @@ class Checkpoint:
     def __init__(self, bus: Bus, topics: Topics) -> None:
         self.fold = FleetFold()
         self.until_ms = 0  # the end of the last minute that it has decided
+        self.prospects = Prospects(self.fold, 0)
         self._bus, self._topic = bus, topics.fleet_checkpoints
         self._offset = self._folded_until_ms = 0
         self._table: dict[bytes, bytes] = {}
@@ -40,11 +42,12 @@ class Checkpoint:
         )
         if saved is None:
             return False
-        self.fold, self._folded_until_ms = saved.fold, saved.folded_until_ms
+        # The minute in which a replay stops decides nothing.
+        until_ms = saved.folded_until_ms - MINUTE_MS * saved.fold.is_stopped
+        self.prospects = await asyncio.to_thread(Prospects, saved.fold, until_ms)
+        self.fold, self.until_ms, self._folded_until_ms = saved.fold, until_ms, saved.folded_until_ms
         cluster = self.fold.cluster
         cluster.bound_pods = {key: pod for key, pod in cluster.bound_pods.items() if pod.ownership}
-        # The minute in which a replay stops decides nothing.
-        self.until_ms = saved.folded_until_ms - MINUTE_MS * self.fold.is_stopped
         return True
 
     async def _read_to(self, end: int) -> None:

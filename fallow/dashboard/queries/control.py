@@ -7,14 +7,13 @@ from typing import get_args
 from msgspec.structs import replace
 
 from common.times import SECOND_MS
-from fallow.dashboard.queries import search
 from fallow.dashboard.queries.nodes import OTHER, Holder, total_load
 from fallow.dashboard.queries.ranges import steps_of, usage_chart
 from fallow.dashboard.queries.snapshot import MinuteSnapshot
-from fallow.dashboard.queries.tables import in_cards, page_of
+from fallow.dashboard.queries.tables import Paged, in_cards, page_of
 from fallow.dashboard.queries.workloads import Group, busiest
 from fallow.dashboard.responses.common import Page, Range, UsageChart
-from fallow.dashboard.responses.control import FrameworkRow, PodRow, PodsQuery, RuleInUse, WorkloadQuery
+from fallow.dashboard.responses.control import FrameworkRow, PodRow, RuleInUse
 from schemas.settings.policies import Framework
 from sinks.view.view import ReadModel
 
@@ -22,20 +21,26 @@ from sinks.view.view import ReadModel
 def framework_rows(picture: MinuteSnapshot, view: ReadModel, range_: Range) -> list[FrameworkRow]:
     steps = steps_of(range_, picture.until_ms)
     trend = view.trend_over(steps)
-    groups: dict[str, list[Group]] = {name: [] for name in (*get_args(Framework), OTHER)}
-    for group in picture.groups.values():
-        groups.setdefault(group.row.framework, []).append(group)
     return [
-        _framework(name, own, usage_chart(steps, trend.loads([name, ""] if name == OTHER else [name])))
-        for name, own in groups.items()
+        replace(row, chart=usage_chart(steps, trend.loads([name, ""] if name == OTHER else [name])))
+        for name, row in picture.derived(frameworks_now).items()
     ]
 
 
+def frameworks_now(picture: MinuteSnapshot) -> dict[str, FrameworkRow]:
+    """Without their charts."""
+    groups: dict[str, list[Group]] = {name: [] for name in (*get_args(Framework), OTHER)}
+    for group in picture.groups.values():
+        groups.setdefault(group.row.framework, []).append(group)
+    return {name: _framework(name, own) for name, own in groups.items()}
+
+
 def pod_page(
-    holders: Sequence[Holder], query: PodsQuery | WorkloadQuery, picture: MinuteSnapshot, view: ReadModel
+    holders: Sequence[Holder], query: Paged, picture: MinuteSnapshot, view: ReadModel
 ) -> Page[PodRow]:
-    page = page_of([each.row for each in search.matching(holders, query.search, search.of_pod)], query)
-    return replace(page, rows=[with_last_hour(row, picture, view) for row in page.rows])
+    page = page_of(holders, query)
+    rows = [with_last_hour(holder.row, picture, view) for holder in page.rows]
+    return Page(rows, page.total, page.page, page.pages, page.page_size)
 
 
 def with_last_hour(row: PodRow, picture: MinuteSnapshot, view: ReadModel) -> PodRow:
@@ -50,7 +55,7 @@ def chart_of(
     return usage_chart(steps, view.usage.history.loads(cards, steps))
 
 
-def _framework(name: str, groups: list[Group], chart: UsageChart) -> FrameworkRow:
+def _framework(name: str, groups: list[Group]) -> FrameworkRow:
     holders = [holder for group in groups for holder in group.holders]
     load = total_load(holder.load for holder in holders)
     rules = Counter(
@@ -72,5 +77,5 @@ def _framework(name: str, groups: list[Group], chart: UsageChart) -> FrameworkRo
             RuleInUse(rule, priority, idle_seconds, on_demand, after_ms and after_ms // SECOND_MS, pods)
             for (rule, priority, idle_seconds, on_demand, after_ms), pods in rules.most_common()
         ],
-        chart=chart,
+        chart=UsageChart(0, [], [], []),
     )

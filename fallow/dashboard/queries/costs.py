@@ -39,6 +39,7 @@ def month_fields(month: Month, books: MonthBooks) -> dict[str, Any]:
             for row in books.states.rows
         ],
         "people": _people(books.people),
+        "overhead": books.teams.overhead_in_words(),
         "exports": [
             Export(name, title, f"{PREFIX}/costs/export?{urlencode({'month': month, 'format': name})}")
             for name, title in _EXPORTS.items()
@@ -65,7 +66,7 @@ def _teams(
     # Savings with no price at all name no currency, but belong beside the team's costs.
     usual = currencies.pop() if len(currencies := {currency for _, currency in costs}) == 1 else ""
     saved = {("".join(row.names), row.currency or usual): row for row in saving_rows}
-    idle, teams = _idle_costs(costs), []
+    idle, overhead, teams = _parts(costs, "idle_nanos"), _parts(costs, "overhead_nanos"), []
     for key in costs | saved:
         cost, own = costs.get(key) or Row((), ""), [saved[key]] if key in saved else []
         is_priced = bool(key[1]) and not cost.is_unpriced
@@ -78,6 +79,7 @@ def _teams(
                 unpriced_gpu_hours=_hours(cost.figures.unpriced_microseconds),
                 cost=str(cost.cost) if is_priced else None,
                 idle_cost=str(idle.get(key, cost.cost)) if is_priced else None,
+                overhead_cost=str(overhead.get(key, cost.cost)) if is_priced else None,
                 cost_before=None if cost.cost_before is None or not key[1] else str(cost.cost_before),
                 list_price=bool(cost.figures.list_price_nanos),
                 released_gpu_hours=_hours(sum(row.kinds["released"].microseconds for row in own)),
@@ -93,7 +95,7 @@ def _teams(
 
 def _people(rows: list[Row]) -> list[PersonCosts]:
     costs = {(row.names[0], row.currency): row for row in rows}
-    idle = _idle_costs(costs)
+    idle = _parts(costs, "idle_nanos")
     return [
         PersonCosts(
             person=key[0],
@@ -102,17 +104,19 @@ def _people(rows: list[Row]) -> list[PersonCosts]:
             cost=_cost([row]),
             idle_cost=None if row.is_unpriced else str(idle[key]),
             cost_before=None if row.cost_before is None or not row.currency else str(row.cost_before),
+            list_price=bool(row.figures.list_price_nanos),
         )
         for key, row in costs.items()
     ]
 
 
-def _idle_costs(costs: dict[_Key, Row]) -> dict[_Key, Decimal]:
+def _parts(costs: dict[_Key, Row], figure: str) -> dict[_Key, Decimal]:
+    """One figure of each row, in cents that add up."""
     return {
         (names[0], currency): cents
         for currency in {currency for _, currency in costs}
         for names, cents in in_cents(
-            {key[:1]: row.figures.idle_nanos for key, row in costs.items() if key[1] == currency}
+            {key[:1]: getattr(row.figures, figure) for key, row in costs.items() if key[1] == currency}
         ).items()
     }
 

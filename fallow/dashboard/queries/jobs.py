@@ -1,22 +1,24 @@
 """The jobs that wait, and how long those of each shape have waited."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from common.times import SECOND_MS, format_time, parse_time
+from fallow.dashboard.queries.prospects import job_id
 from fallow.dashboard.responses.topology import ShapeRow, WaitingJob
 from fallow.report.shapes import percentile
 from schemas.events.jobs import Wait
 from schemas.records.objects import Outcome
 from sinks.view.jobs import CAUSES, ShapeTally
 from streams.folds.fleet.fold import FleetFold
-from streams.placement.demand import shape_of, waiting_jobs
+from streams.placement.demand import Demand, shape_of
 
 
-def waiting_rows(fold: FleetFold, until_ms: int) -> list[WaitingJob]:
+def waiting_rows(fold: FleetFold, jobs: Iterable[Demand], until_ms: int) -> list[WaitingJob]:
     stranded, waits = fold.stranded.open, fold.jobs.waiting
     rows = [
         WaitingJob(
+            id=job_id(job),
             kind=job.kind,
             namespace=job.namespace,
             name=job.name,
@@ -28,10 +30,11 @@ def waiting_rows(fold: FleetFold, until_ms: int) -> list[WaitingJob]:
             cause=waits[job.uid].cause if job.uid in waits else "other",
             stranded=stranded.get(job.uid),
         )
-        for job in waiting_jobs(fold.cluster, held_too=True)
+        for job in jobs
     ]
     rows += [
         WaitingJob(
+            id=f"shape//{shape.name}",
             kind="shape",
             namespace="",
             name=shape.name,

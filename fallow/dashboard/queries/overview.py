@@ -95,14 +95,9 @@ def _chart(steps: Steps, trend: TrendSpan) -> FleetChart:
 
 def _model(model: str, sites: list[Site], trend: TrendSpan) -> GpuModel:
     cards = _cards(sites)
+    free_nodes = _free_nodes(sites, trend, model)
     return GpuModel(
-        gpu_model=model or "unknown",
-        total_cards=cards.total,
-        allocated_cards=cards.allocated,
-        free_cards=cards.free,
-        unavailable_cards=cards.unavailable,
-        stranded_cards=cards.by_state.stranded,
-        free_nodes=_free_nodes(sites, trend, model),
+        model or "unknown", cards.total, cards.allocated, cards.free, cards.unavailable, free_nodes
     )
 
 

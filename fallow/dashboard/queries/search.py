@@ -1,10 +1,13 @@
 """What a search box finds: each row goes by all the names that the pages show for it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from fallow.dashboard.queries.nodes import Holder, Site
+from fallow.dashboard.queries.prospects import Prospects
+from fallow.dashboard.queries.snapshot import MinuteSnapshot
 from fallow.dashboard.queries.workloads import Group
+from fallow.dashboard.responses.topology import WaitingJob
 from fallow.report.advice import title_of
 from schemas.events.advice import Item
 from sinks.view.log import LogEntry
@@ -16,20 +19,51 @@ _CAPTIONS = frozenset({"team", "rule", "pod", "node", "owner"})  # which the pag
 _PUNCTUATION = "\"'`,.:;()"  # that is copied along with a name
 
 
-def matching(rows: Sequence[Row], search: str, names_of: Callable[[Row], Names]) -> Sequence[Row]:
-    """Each word must be part of some name, in any letter case.
+class Index(Generic[Row]):
+    def __init__(self, rows: Sequence[Row], names_of: Callable[[Row], Names]) -> None:
+        self._rows, self._names_of = rows, names_of
+        self._texts = {id(row): _text(names_of(row)) for row in rows}
 
-    A word with a slash that is the whole name of some rows finds only those, so `lab/api` leaves `lab/api-v2`
-    out. Other filters must come afterwards, or they could take away the row that has the whole name.
-    """
-    if not (words := _words(search)):
-        return rows
-    found = [(row, "\n".join(["", *filter(None, names_of(row)), ""]).lower()) for row in rows]
-    for word in sorted(words, key=lambda each: "/" not in each):
-        found, whole = [each for each in found if word in each[1]], f"\n{word}\n"
-        if "/" in word:
-            found = [each for each in found if whole in each[1]] or found
-    return [row for row, _ in found]
+    def find(self, search: str, among: Sequence[Row] | None = None) -> Sequence[Row]:
+        """Each word must be part of some name, in any letter case.
+
+        A word with a slash that is the whole name of some rows finds only those, so `lab/api` leaves
+        `lab/api-v2` out. Other filters must come afterwards, or they could take those rows away.
+        """
+        rows = self._rows if among is None else among
+        if not (words := _words(search)):
+            return rows
+        texts = [self._texts.get(id(row)) or _text(self._names_of(row)) for row in rows]
+        found: Sequence[int] = range(len(rows))
+        for word in sorted(words, key=lambda each: "/" not in each):
+            found, whole = [at for at in found if word in texts[at]], f"\n{word}\n"
+            if "/" in word:
+                found = [at for at in found if whole in texts[at]] or found
+        return [rows[at] for at in found]
+
+
+class Indexes:
+    """Of the tables that grow with the cluster's pods."""
+
+    def __init__(self, picture: MinuteSnapshot) -> None:
+        groups = list(picture.groups.values())
+        holders = [holder for group in groups for holder in group.holders]
+        pods = {holder.row.uid: _text(of_pod(holder)) for holder in holders}
+
+        def of_site(site: Site) -> Names:
+            return *_of_node(site, picture.levels), *[pods[holder.row.uid] for holder in site.holders]
+
+        self.pods = Index(holders, lambda holder: [pods[holder.row.uid]])
+        self.workloads = Index(groups, of_workload)
+        self.nodes = Index(picture.sites, of_site)
+
+
+def matching(rows: Sequence[Row], search: str, names_of: Callable[[Row], Names]) -> Sequence[Row]:
+    return Index[Row]([], names_of).find(search, rows)
+
+
+def _text(names: Names) -> str:
+    return "\n".join(["", *filter(None, names), ""]).lower()
 
 
 def _words(search: str) -> list[str]:
@@ -49,19 +83,20 @@ def of_pod(holder: Holder) -> Names:
     )
 
 
-def of_workload(group: Group) -> Iterator[str | None]:
+def of_workload(group: Group) -> Names:
     row = group.row
-    yield from (*_of_owner(row.namespace, row.kind, row.name), row.team, row.person, row.framework, row.rule)
-    yield from (pod.key for pod in group.pending)
-    for holder in group.holders:
-        yield from (holder.bound_pod.key, holder.row.node)
+    own = *_of_owner(row.namespace, row.kind, row.name), row.team, row.person, row.framework, row.rule
+    pods = [name for each in group.holders for name in (each.bound_pod.key, each.row.node)]
+    return *own, *pods, *[pod.key for pod in group.pending]
 
 
-def of_node(site: Site) -> Iterator[str | None]:
-    yield from (site.row.name, site.row.gpu_model, site.row.layer, *site.row.taints)
-    yield "tainted" if site.row.taints else None
-    for holder in site.holders:
-        yield from of_pod(holder)
+def _of_node(site: Site, levels: Iterable[str]) -> Names:
+    row, domain = site.row, " / ".join(filter(None, map(site.host.labels.get, levels)))
+    return row.name, row.gpu_model, row.layer, domain, *row.taints, "tainted" if row.taints else None
+
+
+def of_job(job: WaitingJob, prospects: Prospects) -> Names:
+    return f"{job.namespace}/{job.name}", job.team, job.shape, *prospects.names_of(job.id)
 
 
 def of_item(item: Item, groups: Mapping[str, Group]) -> Iterator[str | None]:
@@ -74,7 +109,8 @@ def of_item(item: Item, groups: Mapping[str, Group]) -> Iterator[str | None]:
 
 def of_entry(entry: LogEntry) -> Names:
     about = _of_owner(entry.namespace, entry.kind, entry.name) if entry.namespace else ()
-    return *about, entry.team, entry.rule, entry.by, entry.summary
+    pods = [f"{entry.namespace}/{each}" for each in entry.pods]
+    return *about, *pods, entry.team, entry.person, entry.rule, entry.by, entry.summary
 
 
 def _of_owner(namespace: str, kind: str | None, name: str | None) -> tuple[str, str]:

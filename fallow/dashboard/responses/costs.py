@@ -67,6 +67,7 @@ class TeamCosts(Struct):
     unpriced_gpu_hours: float  # of those
     cost: SignedAmount | None
     idle_cost: SignedAmount | None  # a part of the cost
+    overhead_cost: SignedAmount | None  # another part: of free, stranded and unavailable GPUs
     cost_before: SignedAmount | None  # in the whole month before
     list_price: bool  # some of the cost is an estimate from list prices
     released_gpu_hours: float
@@ -99,6 +100,7 @@ class PersonCosts(Struct):
     cost: SignedAmount | None
     idle_cost: SignedAmount | None  # a part of the cost
     cost_before: SignedAmount | None  # in the whole month before
+    list_price: bool
 
 
 class Costs(Struct, kw_only=True):
@@ -114,6 +116,7 @@ class Costs(Struct, kw_only=True):
     totals: list[TeamCosts] = []  # one for each currency
     states: list[StateCosts] = []
     people: list[PersonCosts] = []  # dearest first; none if the ledger has never known a person
+    overhead: list[str] = []  # who bears it, in words
     budgets: list[BudgetStanding] = []  # in the config's order
     budget_problems: list[str] = []  # why any other cannot be worked out
     exports: list[Export] = []

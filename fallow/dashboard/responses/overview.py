@@ -157,7 +157,6 @@ class GpuModel(Struct):
     allocated_cards: float
     free_cards: float
     unavailable_cards: float
-    stranded_cards: float  # among the free ones
     free_nodes: list[FreeNodes]  # from 1 free card up; only counts that occur now or in the range
 
 

@@ -227,5 +227,5 @@ async def test_the_costs_page_shows_each_budget_as_the_command_does(books):
     done = CliRunner().invoke(app, ["ledger", "budgets", "-c", str(config), "-o", "json"])
     assert (done.exit_code, answer["budgets"]) == (1, json.loads(done.stdout)["budgets"])
     text = " ".join(re.sub("<[^>]*>", " ", page).split())
-    assert "team &lt;b&gt;red in cluster lab over 10.00 125% 8.00 USD ~3,220 10 to 6,430" in text
+    assert "team &lt;b&gt;red in cluster lab over 10.00 125% 8.00 USD 3,220 rough 10 to 6,430" in text
     assert "The budget of team red cannot be worked out" in text

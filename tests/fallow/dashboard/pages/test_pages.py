@@ -12,12 +12,13 @@ from schemas.records.batches import encode_timed, pack
 from schemas.records.usage import Consumption
 from tests.fallow.dashboard.pages.lab import END_MS, PAGES
 from tests.support.objects import GPU, kube
-from tests.support.queues import waiting_pod
+from tests.support.queues import HOST, pod_set, queues, waiting_pod, workload
 from tests.support.stacks import sharer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 NO_METRICS, UNMEASURED, DASH = "not available", "not measured", "\N{EN DASH}"
+WOULD_STOP = "would stop in 1h 0m dry run 2026-09-17 17:00 UTC"
 
 
 def last(series):
@@ -28,15 +29,15 @@ async def test_the_overview(tab):
     assert await tab.visit("/") == 200
     assert await tab.text("#freshness summary") == "Simulated data Data up to 2026-09-17 16:00 UTC"
     assert await tab.figures("#node-usage") == {
-        "Total": "5",
+        "Total": "5 1 without GPUs",
         "Fully allocated": "0",
-        "With free cards": "3",
+        "With cards available": "3",
         "Unavailable": "1",
     }
     assert await tab.figures("#card-allocation") == {
         "Total": "11",
         "Allocated": "5 45%",
-        "Free": "4",
+        "Available": "4 1 free + 3 stranded",
         "Unavailable": "2",
     }
     assert await tab.figures("#gpu-usage") == {  # 6 cards are measured, and 4 of them held
@@ -60,28 +61,31 @@ async def test_the_overview(tab):
         "Running tasks": 40,
         "Allocation rate": 45.5,
     }
+    drawn = [await tab.colours(each) for each in ("#allocation", "#gpu-use", "#gpu-memory")]
+    assert len({each["All cards"] for each in drawn}) == 1 and len({*drawn[1].values()}) == 3
     assert last(await tab.series("#gpu-memory")) == {"All cards": 23.3, "Running tasks": 35}
     assert last(await tab.series("#free-nodes")) == {"1 card": 2, "2 cards": 1}
     assert await tab.rows("#models") == [
-        "A10G | 9 | 5 | 4 | 2 | 1",
-        "H100 | 2 | 0 | 0 | 0 | 0",
-        "All models | 11 | 5 | 4 | 2 | 1",
+        "A10G | 9 | 5 | 4 | 0 | 2 | 1",
+        f"H100 | 2 | 0 | 0 | 2 | {DASH} | {DASH}",
+        "All models | 11 | 5 | 4 | 2 | 2 | 1",
     ]
     host = f"16 | {NO_METRICS} | 64 GiB | {NO_METRICS}"
     assert (await tab.rows("#nodes"))[:3] == [
-        f"n1 | has free cards | A10G | 4 | 3 | 1 | 2 | 80% | 50% | {host}",
-        f"n2 | has free cards | A10G | 4 | 2 | 2 | 1 | 0% | 10% | {host}",
-        f"n4 | cordoned | H100 | 2 | 0 | 0 | 0 | {UNMEASURED} | {UNMEASURED} | {host}",
+        f"n1 | cards available | A10G | 4 | 3 | 1 | 0 | 2 | 80% | 50% | {host}",
+        f"n2 | cards available | A10G | 4 | 2 | 2 | 0 | 1 | 0% | 10% | {host}",
+        f"n4 | cordoned | H100 | 2 | 0 | 0 | 2 | 0 | {UNMEASURED} | {UNMEASURED} | {host}",
     ]
     since, used = "2026-09-17 14:00 | 2h 0m", f"4 | {NO_METRICS} | {NO_METRICS}"
     assert await tab.rows("#workloads") == [
-        f"notebook | StatefulSet | speech | idle | {since} | 2 | 0% | 20% | {used}",
-        f"trainer | Job | vision | running | {since} | 2 | 80% | 50% | {used}",
-        f"dark | StatefulSet | vision | unmeasured | {since} | 1 | {UNMEASURED} | {UNMEASURED} | {used}",
+        f"notebook | StatefulSet | speech | idle | {WOULD_STOP} | {since} | 2 | 0% | 20% | {used}",
+        f"trainer | Job | vision | running | never: only reported | {since} | 2 | 80% | 50% | {used}",
+        f"dark | StatefulSet | vision | unmeasured | nothing: not idle | {since} | 1 | "
+        f"{UNMEASURED} | {UNMEASURED} | {used}",
     ]
 
     await tab.follow("H100", "#models")
-    await expect(tab.page.get_by_text("No node had a whole card free")).to_be_visible()
+    await expect(tab.page.get_by_text("No node had a whole card available")).to_be_visible()
 
 
 async def test_the_overview_with_the_metrics_api(own_lab):
@@ -112,15 +116,14 @@ async def test_the_control_panel_leads_down_to_a_pod(tab):
     ]
     assert last(await tab.series("#usage")) == {"notebook": 0, "serving": None, "training": 80}
     workloads = await tab.rows("#workloads")
-    assert (
-        workloads[0]
-        == "speech/notebook | speech | notebook | idle | 2 | 0% | 8000 | 10m | due 2026-09-17 17:00"
-    )
-    assert workloads[2].endswith("snoozed until 2026-09-18 00:00")
-    assert workloads[3].endswith("reclaimed 2026-09-17 14:30")
+    assert workloads[0] == f"speech/notebook | speech | notebook | idle | 2 | 0% | 8000 | 10m | {WOULD_STOP}"
+    assert workloads[2].endswith("nothing: not idle")
+    assert workloads[3].endswith("stopped by Fallow")
     await expect(tab.page.locator("main button")).to_have_count(0)  # this is a viewer
 
+    colour = (await tab.colours("#usage"))["training"]
     await tab.follow("training", "#frameworks")
+    assert (await tab.colours("#usage"))["training"] == colour
     assert last(await tab.series("#usage")) == {"training": 80, "GPU memory": 50}
     assert await tab.texts("#workloads td:first-child") == ["vision/trainer"]
 
@@ -146,7 +149,7 @@ async def test_the_control_panel_leads_down_to_a_pod(tab):
 
 async def test_the_topology(tab):
     await tab.visit("/topology")
-    assert await tab.texts(".rack header") == ["a 1 node, 1 free", "b 3 nodes, 3 free"]
+    assert await tab.texts(".rack header") == ["a 1 node, 1 stranded", "b 3 nodes, 1 free, 2 stranded"]
     cards = await tab.page.locator(".cards").evaluate_all("all => all.map((each) => each.ariaLabel)")
     assert cards == ["2 busy, 1 stranded, 1 unmeasured", "2 idle, 2 stranded", "1 free", "2 unavailable"]
     assert await tab.page.locator(".cards .planned").first.get_attribute("title") == (
@@ -155,13 +158,23 @@ async def test_the_topology(tab):
 
     assert (
         await tab.text(".job header")
-        == "vision/big stranded 1 x 3 GPUs · vision · priority 0 · waiting 1h 0m"
+        == "vision/big stranded 1 x 3 GPUs · vision · priority 0 · waiting 1h 0m Show its cards"
     )
     facts = await tab.figures(".job")
     assert (facts["GPUs"], facts["Strands"]) == ("3 asked, 4 free, at most 2 in one node", "3.00 USD an hour")
     assert await tab.rows(".plan") == ["speech/notebook-0 | n2 | 2 | 2026-09-17 14:00"]
     assert "It would then run on n2." in await tab.text(".plan")
     assert (await tab.rows("#shapes"))[0] == f"1 x 1 GPU | 2 | 0s | 0s | {f'{DASH} | ' * 8}0.5"
+
+    assert facts["May use"] == "A10G: 4 of 9 cards free, on 3 nodes"
+    assert facts["Free on"] == "n2 (2), n1 (1), n3 (1)"
+    await tab.follow("Show its cards")
+    await expect(tab.page.locator("#lit")).to_be_in_viewport()
+    assert await tab.text("#lit") == "vision/big could use 4 cards, on 3 nodes. Show all cards"
+    bright = await tab.page.locator(".cards .card").evaluate_all(
+        "all => all.filter((it) => getComputedStyle(it).opacity == 1).map((it) => it.classList[1])"
+    )
+    assert bright == ["stranded", "idle", "idle", "stranded", "stranded", "free"]
 
     await tab.follow("idle 2", ".legend")
     assert await tab.texts(".rack .name") == ["n2"]
@@ -177,6 +190,12 @@ async def test_a_job_that_no_idle_pod_helps_shows_moves_or_ends_or_never(own_lab
                 if pool != "never":
                     scene.pod(f"lab/on-{name}", name, {GPU: 2}, owner=owner if name == "moves-1" else None)
             scene.add(waiting_pod(f"lab/{pool}", {GPU: gpus}, spec={"nodeSelector": {"pool": pool}}))
+        scene.node(
+            "kept", 4, labels={"pool": "ends"}, spec={"taints": [{"key": "ml", "effect": "NoSchedule"}]}
+        )
+        for each in queues(levels=[HOST], quotas={"gpu": 1}):
+            scene.add(each)
+        scene.add(workload("lab/queued", pod_set(2)))
 
     _, tab = await own_lab(more=jobs)
     await tab.visit("/topology")
@@ -184,6 +203,14 @@ async def test_a_job_that_no_idle_pod_helps_shows_moves_or_ends_or_never(own_lab
     assert "Move 1 pod." in plans["moves"] and "lab/on-moves-1" in plans["moves"]
     assert "the end of 1 pod" in plans["ends"] and "lab/on-ends-1" in plans["ends"]
     assert "can never fit" in plans["never"]
+
+    assert await tab.texts('[id="node:kept"] .tag') == ["tainted: ml:NoSchedule"]
+    kept_off = (await tab.figures('[id="job:pod/lab/ends"]'))["Kept off"]
+    assert kept_off == "1 node with 4 GPUs free, by the taint ml:NoSchedule"
+    queued = '[id="job:workload/lab/queued"]'
+    quota = "1 GPU in queue main, flavor gpu: 0 GPUs in use, 1 GPU left, 2 GPUs asked"
+    assert (await tab.figures(queued))["Quota"] == quota
+    assert "needs more quota: 1 GPU more in queue main, flavor gpu." in await tab.text(f"{queued} .plan")
 
 
 async def test_a_shared_card_is_divided_by_state(own_lab):
@@ -218,6 +245,7 @@ async def test_the_costs_and_their_export(tab):
     assert await tab.figures(".totals") == {
         "Cost": "22.00 USD",
         "Of that, held idle": "4.52 21%",
+        "Of that, overhead": "11.48 52%",
         "GPU-hours": "22.0",
         "Released": "0.48 USD",  # 29 minutes. The second hour's savings are booked after it.
         "Realised": "none",
@@ -225,18 +253,38 @@ async def test_the_costs_and_their_export(tab):
     assert await tab.series("#cost-USD") == {"(platform)": [5.48, 6], "vision": [3, 3], "speech": [2.52, 2]}
     assert await tab.series("#released-USD") == {"speech": [0.48, None]}
     assert (await tab.rows(".teams"))[2:] == [
-        f"speech | 4.5 | 4.52 | 4.52 | {DASH} | 0.5 | 0.48 | {DASH}",
-        f"Total | 22.0 | 22.00 | 4.52 | {DASH} | 0.5 | 0.48 | {DASH}",
+        f"speech | 4.5 | 4.52 | 4.52 | 0.00 | {DASH} | 0.5 | 0.48 | {DASH}",
+        f"Total | 22.0 | 22.00 | 4.52 | 11.48 | {DASH} | 0.5 | 0.48 | {DASH}",
     ]
     assert "stranded | 3.0 | 3.00 | 14%" in await tab.rows(".states")
 
+    assert "(platform) is no team" in await tab.text(".teams footer")
+    assert "charged to the platform" in await tab.text(".teams footer")
+
+    colours = await tab.colours("#cost-USD")
+    assert (await tab.colours("#released-USD"))["speech"] == colours["speech"]
     await tab.follow("vision", ".teams")
     assert await tab.series("#cost-USD") == {"vision": [3, 3]}
+    assert await tab.colours("#cost-USD") == {"vision": colours["vision"]}
+    assert await tab.texts(".empty strong") == [
+        "Nothing was released for vision in this month",
+        "Nothing was realised in this month",
+    ]
 
     async with tab.page.expect_download() as downloading:
         await tab.page.get_by_role("link", name="Entries (CSV)").click()
     with (await (await downloading.value).path()).open(newline="") as file:
         assert sum(Decimal(row["cost"]) for row in csv.DictReader(file)) == 22
+
+    busy = {"status": 503, "json": {"error": "4 exports are under way"}}
+    await tab.page.route("**/costs/export*", lambda route: route.fulfill(**busy))
+    await tab.page.get_by_role("link", name="FOCUS (CSV)").click()
+    told = tab.page.get_by_text("FOCUS (CSV) was not exported. 4 exports are under way.")
+    await expect(told).to_be_in_viewport()
+    await tab.page.get_by_role("button", name="Refresh").click()
+    await tab.settle()
+    await expect(told).to_be_visible()
+    tab.expect_problem("status of 503")
 
     await tab.visit("/costs?month=2026-01")
     await expect(tab.page.get_by_text("The ledger has no entries for 2026-01")).to_be_visible()
@@ -320,3 +368,9 @@ async def test_every_page_fits_a_narrow_window(tab):
     for path in PAGES:
         await tab.visit(path)
         assert await tab.page.evaluate("document.documentElement.scrollWidth") == 360, path
+        sideways = await tab.page.locator(".scroll").evaluate_all(
+            "all => all.filter((it) => it.scrollWidth > it.clientWidth).map((it) => it.innerText)"
+        )
+        assert sideways == [], path
+    await tab.visit("/costs")
+    await expect(tab.page.locator(".teams tfoot [data-role=main][data-label=Cost]")).to_have_text("22.00")

@@ -43,13 +43,21 @@ async def test_it_refreshes_on_a_timer_or_by_hand_and_keeps_what_is_being_typed(
 async def test_it_keeps_its_figures_and_says_so_while_fallow_is_away(tab):
     await tab.visit("/topology")
     await tab.page.context.set_offline(True)
-    await tab.page.get_by_role("button", name="Refresh").click()
+    await tab.page.set_viewport_size({"width": 900, "height": 300})
+    await tab.follow("7d", "#shapes")  # at the foot of the page
     await expect(tab.page.locator("#unreachable")).to_contain_text("Fallow cannot be reached.")
+    await expect(tab.page.locator("#unreachable")).to_be_in_viewport()
     assert await tab.texts(".rack .name") == ["n1", "n2", "n3", "n4"]
     tab.expect_problem("ERR_INTERNET_DISCONNECTED")
 
     await tab.page.context.set_offline(False)
-    await tab.page.get_by_role("button", name="Refresh").click()
+    await tab.page.route(
+        "**/topology*", lambda route: route.fulfill(status=502, body="<h1>nginx</h1>"), times=1
+    )
+    await tab.page.get_by_role("button", name="Try again").click()
+    await expect(tab.page.locator("#unreachable")).to_contain_text("Fallow is not answering the proxy")
+    tab.expect_problem("status of 502")
+    await tab.page.get_by_role("button", name="Try again").click()
     await expect(tab.page.locator("#unreachable")).to_be_hidden()
 
 
@@ -88,10 +96,14 @@ async def test_a_table_is_sorted_paged_and_searched_apart_from_the_other(tab):
     assert await nodes() == ["n1"]
     assert (await tab.text("#nodes footer")).startswith("5 to 5 of 5 nodes")
 
-    await tab.page.get_by_role("searchbox", name="Name or model").fill("a10g")
+    await tab.page.get_by_role("searchbox", name="Name, model or pod").fill("a10g")
     await tab.page.keyboard.press("Enter")
     assert await nodes() == ["n3", "n2"]  # from the first page again, and in the same order
     assert len(await tab.rows("#workloads")) == 3
+
+    await tab.page.keyboard.press("Escape")  # which empties the box, as its cross does
+    await expect(tab.page.locator("#nodes td:first-child")).to_have_text(["plain", "n4"])
+    assert "search" not in tab.page.url
 
 
 async def test_the_theme_follows_the_system_until_one_is_chosen(tab):
