@@ -3,6 +3,9 @@
 The present goes through the real connector code and folds. The history repeats one of its minutes: a day of
 each pod's use and 30 days of the fleet's, with 30 days of jobs, actions and advice, and two months of the
 ledger.
+
+With --shared, most cards are cut into MIG instances or time-sliced replicas, each with a pod of its own.
+--waiting sets the length of the queue, of which a fifth are Kueue's gangs.
 """
 
 import argparse
@@ -27,7 +30,6 @@ from common.ids import derive_id
 from common.times import DAY_MS, HOUR_MS, MINUTE_MS, format_time
 from connectors.bus.kafka import kafka_bus
 from connectors.bus.kafka_topics import ensure_topics
-from connectors.bus.reader import read_topic
 from connectors.bus.sqlite import SqliteBus
 from connectors.bus.writer import Writer
 from connectors.kubernetes.objects import Observation
@@ -43,22 +45,34 @@ from sinks.ledger.booking import book
 from sinks.ledger.store import Ledger
 from streams.runtime.local_runner import run_local
 from streams.runtime.stage import FleetStage, NodeStage
-from tests.support import advice, objects
+from tests.support import advice, objects, queues
 from tests.support.command import running, write_config
 from tests.support.kafka import run_kafka
-from tests.support.queues import waiting_pod
 
 CARDS, RACK_NODES, RACK = 8, 16, "example.com/rack"
-OTHER_PODS_A_NODE = 10
+MIG, SLICES, REPLICAS = "nvidia.com/mig-1g.10gb", 7, 4
+OTHER_PODS_A_NODE, PEOPLE = 10, 500
 GPUS_A_WAITING_JOB, GPUS_AN_ITEM, GPUS_A_POOL = 50, 2, 500
 JOBS_A_GPU_DAY, ACTIONS_A_GPU_DAY, SHAPES = 1, 0.25, 30
 FIRST_MINUTES, NEW_MINUTES = 6, 5
 START_MS = month.END_MS - 6 * HOUR_MS
 RANGES = "24h", "30d"
 LARGEST = "namespace=namespace-0&kind=PyTorchJob&name=pretrain"
+TOKEN = "simulated-" * 4  # of a person who is a member of every namespace, so that all of it is theirs
+SEARCHES = "namespace-0/pretrain-7", "person-7", "e"  # a pod, an owner, and nearly everything
+SEARCHED = "nodes", "workloads", "pods", "topology", "waiting", "advice", "actions", "me"
 ROUTES = [
     *(f"{page}?range={each}" for page in ("/", "/control", "/topology") for each in RANGES),
     "/control?search=train&sort=gpu_percent",
+    "/me",
+    "/topology?page=6",
+    "/topology?page=9",
+    "/topology?job=pod/namespace-1/next-1",
+    "/topology?job=workload/namespace-0/next-0",
+    "/topology?jobs.page=1000000",
+    *(f"/?nodes.search={each}&workloads.search={each}" for each in SEARCHES),
+    *(f"/topology?search={each}&jobs.search={each}" for each in SEARCHES),
+    *(f"/{page}?search={each}" for page in ("me", "pods", "advice", "actions") for each in SEARCHES),
     f"/workload?{LARGEST}",
     "/pods",
     "/pod?namespace=namespace-0&name=pretrain-0",
@@ -70,6 +84,8 @@ ROUTES = [
     "/actions?search=team-7",
     *(f"/api/v1/{name}?range={each}" for name in ("overview", "frameworks", "shapes") for each in RANGES),
     *(f"/api/v1/{name}?page_size=500" for name in ("nodes", "workloads", "pods", "topology", "waiting")),
+    *(f"/api/v1/{name}?page_size=500&search=e" for name in SEARCHED),
+    "/api/v1/topology?page_size=500&page=2",
     "/api/v1/workloads/namespace-0/PyTorchJob/pretrain",
     "/api/v1/pods/namespace-0/pretrain-0",
     "/api/v1/advice?page_size=500",
@@ -83,9 +99,10 @@ ROUTES = [
 class Fleet:
     """A tenth of its nodes run one job. Of the other cards about 85% are held, and a fifth of those idle."""
 
-    def __init__(self, gpus):
+    def __init__(self, gpus, waiting, shared):
         self.rng, self.objects = random.Random(1), []
-        self.cards = {}  # by node: each card's holder, and whether it works
+        self.units = {}  # by node: the holder of each card or part of one, and whether it works
+        self._cuts = {}  # by node: the units in each card
         for number in range(month.NAMESPACES):
             self._add(
                 objects.kube("v1", "Namespace", f"namespace-{number}", labels={"team": f"team-{number % 50}"})
@@ -93,43 +110,52 @@ class Fleet:
         nodes, names = gpus // CARDS, count()
         pretrain = self._add(objects.kube("kubeflow.org/v1", "PyTorchJob", "namespace-0/pretrain"))
         for number in range(nodes):
-            node = self._node(number)
+            cut = (1, SLICES, REPLICAS)[3 * number // nodes] if shared else 1
+            node = self._node(number, cut)
             if number < max(1, nodes // 10):
                 self._pod(f"namespace-0/pretrain-{number}", node, CARDS, owner=pretrain)
-            while (left := CARDS - len(self.cards[node])) and self.rng.random() > 0.06:
-                size = min(left, self.rng.choice([1, 1, 1, 1, 2, 2, 4]))
+            while (left := CARDS * cut - len(self.units[node])) and self.rng.random() > 0.06 / cut**1.5:
+                size = min(left, self.rng.choice([1, 1, 1, 1, 2, 2, 4])) if cut == 1 else 1
                 labels = {"fallow/framework": self.rng.choice(["notebook", "serving", "training"])}
                 self._pod(f"{self._namespace()}/train-{next(names)}", node, size, labels=labels)
             for index in range(OTHER_PODS_A_NODE):
                 self._add(objects.pod(f"{self._namespace()}/agent-{number}-{index}", node, {"cpu": "100m"}))
-        for number in range(gpus // GPUS_A_WAITING_JOB):
-            self._add(
-                waiting_pod(f"{self._namespace()}/next-{number}", {objects.GPU: 8, "cpu": 100 + number % 80})
-            )
+        quota = queues.cluster_queue(quotas={"gpu": gpus})
+        for each in queues.topology([RACK, queues.HOST]), queues.flavor(), quota:
+            self._add(each)
+        self._add(queues.local_queue("namespace-0/main"))
+        for number in range(waiting):
+            self._add(self._waiting_job(number))
 
     def scrapes(self, time_ms):
-        def values(holder, works):
-            return {"gpu": self.rng.uniform(0.3, 1) * works, "memory_mib": 30_000.0 * bool(holder)}
+        def reading(uuid, held, signal="gpu", **part):
+            activity = self.rng.uniform(0.3, 1) * any(works for _, works in held)
+            values = {signal: activity, "memory_mib": 8000.0 * bool(held)}
+            return Reading(uuid, values, holders=tuple(holder for holder, _ in held), **part)
+
+        def readings(node, card):
+            uuid, cut = f"GPU-{node}-{card}", self._cuts[node]
+            held = self.units[node][card * cut : (card + 1) * cut]
+            if cut != SLICES:
+                return [reading(uuid, held)]
+            return [reading(uuid, held[i : i + 1], "graphics", instance=str(i), slices=1) for i in range(cut)]
 
         return [
             Scrape.of(
                 time_ms,
                 node,
-                [
-                    Reading(f"GPU-{node}-{index}", values(holder, works), holders=(holder,) if holder else ())
-                    for index, (holder, works) in enumerate(held + [(None, False)] * (CARDS - len(held)))
-                ],
+                [each for card in range(CARDS) for each in readings(node, card)],
             )
-            for node, held in self.cards.items()
+            for node in self.units
         ]
 
     def consumptions(self, time_ms):
-        pods = {(holder.namespace, holder.pod) for held in self.cards.values() for holder, _ in held}
+        pods = {(holder.namespace, holder.pod) for held in self.units.values() for holder, _ in held}
         return [
             Consumption(
                 time_ms=time_ms, namespace=namespace, name=name, cpu_millicores=900, memory_bytes=2**34
             )
-            for namespace, name in [*(("", node) for node in self.cards), *sorted(pods)]
+            for namespace, name in [*(("", node) for node in self.units), *sorted(pods)]
         ]
 
     def _namespace(self):
@@ -143,27 +169,36 @@ class Fleet:
         self.objects.append(obj)
         return obj
 
-    def _node(self, number):
+    def _waiting_job(self, number):
+        """One in ten asks for what no node has, and one in ten for more than is free."""
+        asked = {objects.GPU: 8, "cpu": 100 + number % 80}
+        if number % 5 == 0:
+            pods = queues.pod_set(2 + number % 7, asked, required=RACK) if number % 10 == 0 else None
+            return queues.workload(f"namespace-0/next-{number}", pods or queues.pod_set(200 + number, asked))
+        spec = {"nodeSelector": {RACK: "none"}} if number % 10 == 9 else None
+        return queues.waiting_pod(f"namespace-{number % month.NAMESPACES}/next-{number}", asked, spec=spec)
+
+    def _node(self, number, cut):
         name, model = f"node-{number:04d}", list(month.POOLS)[number % len(month.POOLS)]
         labels = {
             RACK: f"rack-{number // RACK_NODES}",
             "nvidia.com/gpu.product": model,
             "nvidia.com/gpu.memory": "81920",
         }
-        self._add(
-            objects.node(
-                name, CARDS, labels=labels, resources={objects.GPU: CARDS, "cpu": 192, "memory": "2Ti"}
-            )
-        )
-        self.cards[name] = []
+        if cut == REPLICAS:
+            labels |= {"nvidia.com/gpu.replicas": str(cut), "nvidia.com/gpu.sharing-strategy": "time-slicing"}
+        resources = {MIG if cut == SLICES else objects.GPU: CARDS * cut, "cpu": 192, "memory": "2Ti"}
+        spec = {"taints": [{"key": "dedicated", "effect": "NoSchedule"}]} if number % 20 == 19 else None
+        self._add(objects.node(name, CARDS, labels=labels, resources=resources, spec=spec))
+        self.units[name], self._cuts[name] = [], cut
         return name
 
-    def _pod(self, name, node, cards, **metadata):
-        self._add(
-            objects.pod(name, node, {objects.GPU: cards, "cpu": 8 * cards, "memory": "64Gi"}, **metadata)
-        )
+    def _pod(self, name, node, units, **metadata):
+        cut, person = self._cuts[node], {"fallow/owner": f"person-{self.rng.randrange(PEOPLE)}"}
+        asked = {MIG if cut == SLICES else objects.GPU: units, "cpu": 8 * units // cut, "memory": "16Gi"}
+        self._add(objects.pod(name, node, asked, annotations=person, **metadata))
         works = "owner" in metadata or self.rng.random() > 0.2
-        self.cards[node] += [(Holder(*name.split("/")), works)] * cards
+        self.units[node] += [(Holder(*name.split("/")), works)] * units
 
 
 class Pipeline:
@@ -172,6 +207,7 @@ class Pipeline:
     def __init__(self, fleet, settings, scratch):
         self.fleet, self.topics, self.scratch = fleet, settings.topics(), scratch
         self.until_ms, self._offsets = START_MS, defaultdict(int)
+        self._partitions = {each.name: each.partitions for each in topic_specs(settings)}
         self._records = Records(settings)
         self._records.enforce(settings.reclaim_rules(), START_MS, START_MS - 2 * DAY_MS)
         self._records.view.add(settings.fleet_rules(START_MS))
@@ -198,15 +234,19 @@ class Pipeline:
         await run_local(self.scratch, topics, kinds=[NodeStage, FleetStage], until_ms=self.until_ms)
         found = defaultdict(list)
         for topic in (
+            topics.samples,  # these three have the evidence on a workload's and a pod's page
+            topics.lifecycle,
+            topics.node_checkpoints,
             topics.usage,
             topics.census,
             topics.resources,
             topics.action_events,
             topics.fleet_checkpoints,
         ):
-            async for stored in read_topic(self.scratch, topic, self._offsets[topic]):
-                found[topic] += [Message(topic, 0, each.key, each.value) for each in stored]
-                self._offsets[topic] = stored[-1].offset + 1
+            for partition in range(self._partitions[topic]):
+                while stored := await self.scratch.fetch(topic, partition, self._offsets[topic, partition]):
+                    found[topic] += [Message(topic, partition, each.key, each.value) for each in stored]
+                    self._offsets[topic, partition] = stored[-1].offset + 1
         return found
 
 
@@ -270,10 +310,10 @@ def book_hours(settings, gpus, hours_ms):
                 assert not book(connection, ledger.calendar, batch)
 
 
-async def write_history(bus, pipeline, gpus):
+async def write_history(bus, pipeline, gpus, usage_hours):
     topics, present = pipeline.topics, await pipeline.minutes(FIRST_MINUTES)
     for history in (
-        earlier_minutes(present[topics.usage], NodeUsage, DAY_MS),
+        earlier_minutes(present[topics.usage], NodeUsage, usage_hours * HOUR_MS),
         earlier_minutes(present[topics.census], Census, 30 * DAY_MS),
         earlier_actions(present[topics.action_events], gpus),
         earlier_jobs(topics.jobs, gpus),
@@ -305,8 +345,10 @@ class Visitor:
         while not is_last:
             is_last = holds(await self.freshness())
             for route in ROUTES:
+                is_own = route.partition("?")[0].endswith("/me")
+                headers = {"Authorization": f"Bearer {TOKEN}"} if is_own else None
                 began, cpu_before = time.perf_counter(), self.loop_seconds()
-                async with self.http.get(route) as response:
+                async with self.http.get(route, headers=headers) as response:
                     await response.read()
                 assert response.status == 200, route
                 self.seconds[route].append(time.perf_counter() - began)
@@ -370,8 +412,8 @@ async def measure(process, log, bus, pipeline, settings, gpus):
     print(f"  slowest of {len(every):,} requests: {max(every) * 1000:.0f} ms")
 
 
-async def run(folder, brokers, gpus):
-    config = write_config(
+def config_in(folder, brokers):
+    return write_config(
         folder,
         cluster="bench",
         state_dir=str(folder),
@@ -380,16 +422,27 @@ async def run(folder, brokers, gpus):
         prices=[{"gpu_hour": 2}],
         policies=[{"reclaim_after": "8m", "evict_bare_pods": True}],
         kafka={"brokers": brokers},
+        dashboard={
+            "tokens": {"own": {"token": TOKEN, "role": "owner", "person": "person-7"}},
+            "namespaces": {"*": {"users": ["person-7"]}},
+        },
     )
-    settings, fleet = load_settings(config, {}), Fleet(gpus)
+
+
+async def run(folder, brokers, options):
+    config, gpus = config_in(folder, brokers), options.gpus
+    waiting = options.waiting or gpus // GPUS_A_WAITING_JOB
+    settings, fleet = load_settings(config, {}), Fleet(gpus, waiting, options.shared)
     await ensure_topics(settings.kafka, topic_specs(settings))
     # Three hours of each day are enough to give a month most of its rollups, which are all that is read.
     book_hours(settings, gpus, range(month.START_MS - 31 * DAY_MS, START_MS, 8 * HOUR_MS))
     with closing(SqliteBus(folder / "scratch.db", topic_specs(settings), durable=False)) as scratch:
         async with kafka_bus(settings.kafka) as bus:
-            await write_history(bus, pipeline := Pipeline(fleet, settings, scratch), gpus)
-            pods = len({holder for held in fleet.cards.values() for holder, _ in held})
-            print(f"{gpus:,} GPUs on {len(fleet.cards):,} nodes, with {pods:,} GPU pods", flush=True)
+            await write_history(
+                bus, pipeline := Pipeline(fleet, settings, scratch), gpus, options.usage_hours
+            )
+            pods = len({holder for held in fleet.units.values() for holder, _ in held})
+            print(f"{gpus:,} GPUs, {pods:,} GPU pods and {waiting:,} waiting jobs", flush=True)
             with running(
                 log := folder / "dashboard.log", "run", "-c", config, "--role", "dashboard"
             ) as process:
@@ -399,11 +452,14 @@ async def run(folder, brokers, gpus):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=10_000)
-    gpus = parser.parse_args().gpus
+    parser.add_argument("--shared", action="store_true")
+    parser.add_argument("--waiting", type=int, help=f"jobs; by default one for {GPUS_A_WAITING_JOB} GPUs")
+    parser.add_argument("--usage-hours", type=int, default=24, help="of each pod's history")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kafka").mkdir()
         with run_kafka(Path(folder) / "kafka") as broker:
-            asyncio.run(run(Path(folder), broker.brokers, gpus))
+            asyncio.run(run(Path(folder), broker.brokers, options))
 
 
 if __name__ == "__main__":
