@@ -1,13 +1,13 @@
 """The page of a person's own workloads."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from decimal import Decimal
 
 from common.times import DAY_MS
 from fallow.dashboard.model import Model
 from fallow.dashboard.owning import Person
-from fallow.dashboard.queries.nodes import Holder
-from fallow.dashboard.queries.search import matching, of_workload
+from fallow.dashboard.queries.search import Indexes
 from fallow.dashboard.queries.snapshot import MinuteSnapshot
 from fallow.dashboard.queries.tables import in_cards, page_of
 from fallow.dashboard.queries.workloads import Group
@@ -22,18 +22,20 @@ async def own_workloads(model: Model, person: Person, query: MeQuery) -> Me:
     snapshot, costs = model.snapshot, await model.costs(CostsQuery())
     hosts = {site.host.name: site.host for site in snapshot.sites}
 
+    groups = [*snapshot.groups.values(), *_evicted(snapshot)]
+    relations = {id(group): person.relation(group.row) for group in groups}
+
     def relation(group: Group) -> Relation | None:
-        return person.relation(group.row)
+        return relations[id(group)]
 
     def described(group: Group) -> OwnWorkload:
         row, held = group.row, _holdings([group], hosts)
         advice = model.advice_on(workload_key(row.namespace, Owner(row.kind, row.name)))
         return OwnWorkload(relation(group) or "member", row, held.rates, held.unpriced_cards, advice)
 
-    own = list(filter(relation, [*snapshot.groups.values(), *_evicted(snapshot)]))
-    found = [
-        each for each in matching(own, query.search, of_workload) if query.relation in (None, relation(each))
-    ]
+    own = list(filter(relation, groups))
+    named = snapshot.derived(Indexes).workloads.find(query.search, own)
+    found = [each for each in named if query.relation in (None, relation(each))]
     page = page_of(sorted(found, key=lambda group: _urgency(group, relation(group))), query)
     return Me(
         freshness=await model.freshness(),
@@ -58,37 +60,27 @@ def _urgency(group: Group, relation: Relation | None) -> tuple[object, ...]:
 
 
 def _holdings(groups: list[Group], hosts: Mapping[str, NodeInfo]) -> Holdings:
-    holders = [holder for group in groups for holder in group.holders]
-    by_currency: dict[str | None, list[Holder]] = {}
-    for holder in holders:
-        price = hosts[holder.row.node].price
-        by_currency.setdefault(price.currency if price else None, []).append(holder)
+    cards, idle_cards = defaultdict[str, float](float), defaultdict[str, float](float)  # by node
+    for holder in (holder for group in groups for holder in group.holders):
+        node, by_state = holder.row.node, holder.usage.cards
+        cards[node] += sum(by_state.values())
+        idle_cards[node] += by_state.get("idle", 0) + by_state.get("standby", 0)
+    currencies = {price.currency for node in cards if (price := hosts[node].price)}
+
+    def rate(currency: str) -> Rate:
+        whole, idle, is_list_price = Decimal(0), Decimal(0), False
+        for host in map(hosts.__getitem__, cards):
+            if host.price and host.price.currency == currency and host.cards:
+                card_hour = Decimal(host.price.node_hour) / host.cards
+                whole += card_hour * Decimal(cards[host.name])
+                idle += card_hour * Decimal(idle_cards[host.name])
+                is_list_price |= host.price.list_price
+        return Rate(currency, f"{whole:.4f}", f"{idle:.4f}", is_list_price)
+
     return Holdings(
         workloads=len(groups),
-        cards=in_cards(sum(map(_cards, holders))),
-        idle_cards=in_cards(sum(map(_idle_cards, holders))),
-        unpriced_cards=in_cards(sum(map(_cards, by_currency.get(None, ())))),
-        rates=[
-            _rate(currency, by_currency[currency], hosts) for currency in sorted(filter(None, by_currency))
-        ],
+        cards=in_cards(sum(cards.values())),
+        idle_cards=in_cards(sum(idle_cards.values())),
+        unpriced_cards=in_cards(sum(held for node, held in cards.items() if not hosts[node].price)),
+        rates=list(map(rate, sorted(currencies))),
     )
-
-
-def _rate(currency: str, holders: Iterable[Holder], hosts: Mapping[str, NodeInfo]) -> Rate:
-    whole, idle, is_list_price = Decimal(0), Decimal(0), False
-    for holder in holders:
-        host = hosts[holder.row.node]
-        if host.price and host.cards:
-            card_hour = Decimal(host.price.node_hour) / host.cards
-            whole += card_hour * Decimal(_cards(holder))
-            idle += card_hour * Decimal(_idle_cards(holder))
-            is_list_price |= host.price.list_price
-    return Rate(currency, f"{whole:.4f}", f"{idle:.4f}", is_list_price)
-
-
-def _cards(holder: Holder) -> float:
-    return sum(holder.usage.cards.values())
-
-
-def _idle_cards(holder: Holder) -> float:
-    return holder.usage.cards.get("idle", 0) + holder.usage.cards.get("standby", 0)
