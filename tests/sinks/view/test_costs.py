@@ -67,6 +67,7 @@ async def test_each_month_is_what_the_commands_say(books, overhead):
     newest = await model.costs(CostsQuery())
     assert (newest.month, newest.months, newest.closed) == ("2026-10", ["2026-10", "2026-09"], False)
     assert newest.periods == ["2026-09-17", "2026-09-18", "2026-10-02"]
+    assert ("to the platform" in " ".join(newest.overhead)) == (overhead == "platform")
 
     for month in newest.months:
         answer = await model.costs(CostsQuery(month=month))
@@ -78,7 +79,8 @@ async def test_each_month_is_what_the_commands_say(books, overhead):
         ]:
             assert (shown.cost, shown.cost_before) == (told["cost"], told["cost_before"])
             assert shown.gpu_hours == pytest.approx(float(told["gpu_seconds"]) / 3600, abs=0.001)
-            assert abs(Decimal(shown.idle_cost or 0) - Decimal(told["idle_cost"])) < Decimal("0.01")
+            for part in "idle_cost", "overhead_cost":
+                assert abs(Decimal(getattr(shown, part) or 0) - Decimal(told[part])) < Decimal("0.01")
         for row in books.told("report", "--month", month, "--by", "day,team")["rows"]:
             assert teams[row["team"]].cost_over_time[answer.periods.index(row["day"])] == row["cost"]
         by_state = books.told("report", "--month", month, "--by", "state")["rows"]
