@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import msgspec
 
@@ -25,7 +25,7 @@ class _UndecodedFold(NodeFold):
 class _SomeNodes(NodeStage):
     """Nodes do not affect one another, so the others need be neither decoded nor folded."""
 
-    fold_type = _UndecodedFold
+    fold_type: ClassVar[Any] = _UndecodedFold
     fold: NodeFold
 
     def __init__(self, topics: Topics, partition: int, table: Mapping[bytes, bytes], names: set[str]) -> None:

@@ -39,7 +39,7 @@ async def test_on_every_page_and_through_every_link(own_lab):
         text = await shown(tab)
         assert [name for name in names if name + MARKUP not in text] == [], path
 
-    assert await tab.page.locator(".tag.accent").get_attribute("title") == f"a demo{MARKUP}"
+    assert await tab.page.locator(".coming small[title]").get_attribute("title") == f"a demo{MARKUP}"
     await click(tab, "dark")
     assert f"a demo{MARKUP}" in await shown(tab)
     await click(tab, "dark-0")

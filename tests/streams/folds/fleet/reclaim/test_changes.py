@@ -200,7 +200,7 @@ def test_reclaim_now_does_not_reach_a_spell_that_began_after_the_press(live):
     live.add_pod("a")
     live.run_to(8)
     live.ask(ReclaimNow(id="1", sent_ms=ms(2), **ABOUT_A))
-    assert live.run_to(20) == {}
+    assert live.run_to(20) == {"a": [(9, "withheld")]}
 
 
 def test_a_pod_that_the_reaper_declines_makes_way_for_the_next(live):
