@@ -44,6 +44,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.stranded
+	$(BIN)/python -m benchmarks.rehearse
+	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.openb
 	$(BIN)/python -m benchmarks.regret
 	$(BIN)/python -m benchmarks.pools

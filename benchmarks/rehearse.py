@@ -2,11 +2,10 @@
 
 import argparse
 import random
-import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from benchmarks.commands import cpu_seconds
 
 # How many nodes, the most CPUs that a pod asks for each card, and what else the jobs name.
 FLEETS = {
@@ -38,16 +37,6 @@ def write_lists(folder: Path, fleet: str, count: int, seed: int) -> None:
     (folder / "jobs.csv").write_text("\n".join([header, *rows]))
 
 
-def cpu_seconds(folder: Path, queue: str) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    command = ["rehearse", "--nodes", "nodes.csv", "--jobs", "jobs.csv", "--queue", queue]
-    subprocess.run(
-        [Path(sys.executable).with_name("fallow"), *command], cwd=folder, check=True, capture_output=True
-    )
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000, help="in the smaller list")
@@ -59,7 +48,8 @@ def main() -> None:
                 seconds = []
                 for count in options.jobs, 10 * options.jobs:
                     write_lists(Path(name), fleet, count, options.seed)
-                    seconds.append(cpu_seconds(Path(name), queue))
+                    lists = "--nodes", "nodes.csv", "--jobs", "jobs.csv"
+                    seconds.append(cpu_seconds(name, "rehearse", *lists, "--queue", queue))
                 small, large = seconds
                 print(
                     f"{fleet}, {queue}: {small:.1f} and {large:.1f} CPU-s, {large / small:.1f} times",
