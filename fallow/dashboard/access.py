@@ -96,8 +96,8 @@ class Access:
                 raise HttpError(HTTPStatus.UNAUTHORIZED, "that token is not one of dashboard.tokens")
             return self._session(key.name, key.role, "token", key.names)
         cookie = request.cookies.get(self.cookie_name, "")
-        if key := await self._key_behind(cookie, must_be_current=is_change):
-            return self._session(key.name, key.role, "cookie", key.names, csrf=_sign(cookie, "csrf"))
+        if session := await self._from_cookie(cookie, is_change=is_change):
+            return session
         role = self._settings.dashboard.anonymous_role()
         return self._session("anonymous", role, "anonymous") if role else None
 
@@ -109,20 +109,23 @@ class Access:
         claim = f"{key.name}:{secrets.token_hex(16)}"
         cookie = f"{claim}:{_sign(key.secret, claim)}"
         log.info("%s signed in from %s", key.name, request.remote)
-        await self._record(SignedIn, key, cookie, now_ms() + SIGN_IN_LASTS_MS)
+        await self._record(SignedIn, key, cookie)
         return cookie
 
     async def sign_out(self, request: web.Request) -> None:
-        cookie = request.cookies.get(self.cookie_name, "")
-        if key := await self._key_behind(cookie, must_be_current=False):
+        if not (cookie := request.cookies.get(self.cookie_name)):
+            return
+        # While the topic is away, another copy may have opened a session that this one does not know.
+        may_be_open = not await self.sessions.catch_up() or self.sessions.is_open(_session_id(cookie))
+        if may_be_open and (key := self._signer_of(cookie)):
             log.info("%s signed out from %s", key.name, request.remote)
-            await self._record(SignedOut, key, cookie, self.sessions.until_ms(_session_id(cookie)))
+            await self._record(SignedOut, key, cookie)
 
-    async def _record(self, kind: type[SignedIn], key: _Key, cookie: str, until_ms: int) -> None:
-        session = _session_id(cookie)
+    async def _record(self, kind: type[SignedIn], key: _Key, cookie: str) -> None:
+        session, sent_ms = _session_id(cookie), now_ms()
         by, record_id = f"{key.name} (dashboard token)", derive_id(kind.__name__, session)
         await self.sessions.record(
-            kind(id=record_id, sent_ms=now_ms(), by=by, session=session, until_ms=until_ms)
+            kind(id=record_id, sent_ms=sent_ms, by=by, session=session, until_ms=sent_ms + SIGN_IN_LASTS_MS)
         )
 
     def _key_of(self, request: web.Request, token: str) -> _Key | None:
@@ -130,17 +133,20 @@ class Access:
         self._guesses.judge(request, matches[0].name if matches else None)
         return matches[0] if matches else None
 
-    async def _key_behind(self, cookie: str, *, must_be_current: bool) -> _Key | None:
+    async def _from_cookie(self, cookie: str, *, is_change: bool) -> Session | None:
         """A signature alone is not enough, or a made-up cookie would be a way to try tokens without limit."""
-        claim, _, signature = cookie.rpartition(":")
-        if not (key := next((each for each in self._keys if each.name == claim.partition(":")[0]), None)):
-            return None
-        if not await self.sessions.catch_up() and must_be_current:
+        if cookie and not await self.sessions.catch_up() and is_change:
             raise HttpError(
                 HTTPStatus.SERVICE_UNAVAILABLE, "the control topic did not answer, so nothing was changed"
             )
-        is_open = self.sessions.is_open(_session_id(cookie))
-        return key if is_open and is_same(signature, _sign(key.secret, claim)) else None
+        if self.sessions.is_open(_session_id(cookie)) and (key := self._signer_of(cookie)):
+            return self._session(key.name, key.role, "cookie", key.names, csrf=_sign(cookie, "csrf"))
+        return None
+
+    def _signer_of(self, cookie: str) -> _Key | None:
+        claim, _, signature = cookie.rpartition(":")
+        key = next((each for each in self._keys if each.name == claim.partition(":")[0]), None)
+        return key if key and is_same(signature, _sign(key.secret, claim)) else None
 
     def _from_proxy(self, request: web.Request) -> Session | None:
         proxy = self._settings.dashboard.proxy

@@ -28,13 +28,11 @@ class Sessions:
         self._read: list[SignedIn] = []  # held back, as a sign-out may be yet to come
         self._unsent: list[SignedIn] = []
         self._lock = asyncio.Lock()
+        self._begun = self._done = 0  # the numbers of the latest exchanges
         self._retrying: asyncio.Task[None] | None = None
 
     def is_open(self, session: str) -> bool:
         return session not in self._ended_ms and now_ms() < self._until_ms.get(session, 0)
-
-    def until_ms(self, session: str) -> int:
-        return self._until_ms[session]
 
     async def record(self, record: SignedIn) -> None:
         """It holds here at once."""
@@ -70,11 +68,17 @@ class Sessions:
                 self._retrying = None
 
     async def _exchange(self) -> None:
+        """One serves all who asked before it began, so that a flood of made-up cookies makes no queue."""
+        earlier = self._begun
         async with asyncio.timeout(_PATIENCE_SECONDS), self._lock:
+            if self._done > earlier:
+                return
+            self._begun += 1
             await self._read_newer()
             while self._unsent:
                 await self._bus.send([self._unsent[0].message(self._topics)])
                 del self._unsent[0]
+            self._done = self._begun
 
     async def _read_newer(self) -> None:
         """It asks first, since a fetch that finds nothing is slow."""

@@ -90,7 +90,9 @@ async def test_a_sign_out_during_an_outage_holds_here_and_is_passed_on_afterward
     async with visiting(SETTINGS, unreliable := Unreliable(bus)) as cut_off:
         csrf = {"X-CSRF-Token": (await cut_off.get("/session", other))[1]["csrf_token"]}
         unreliable.is_down = True
-        await sign_out(cut_off, ended)
+        unknown = await cookie_from(visitor)
+        for each in ended, unknown:
+            await sign_out(cut_off, each)
         new = await cookie_from(cut_off)
         assert [await status(cut_off, each) for each in (ended, other, new)] == [401, 200, 200]
         assert (await cut_off.post("/policies/reset", {}, other | csrf))[0] == 503
@@ -98,7 +100,19 @@ async def test_a_sign_out_during_an_outage_holds_here_and_is_passed_on_afterward
         async with asyncio.timeout(60):
             while await status(visitor, new) != 200:
                 await asyncio.sleep(0.01)
-    assert await status(visitor, ended) == 401
+    assert [await status(visitor, ended), await status(visitor, unknown)] == [401, 401]
+
+
+async def test_requests_that_come_together_ask_the_broker_together(bus, monkeypatch):
+    async def end_offset(*_):
+        asked.append(None)
+        await asyncio.sleep(0)
+        return 0
+
+    asked, known = [], sessions.Sessions(bus, SETTINGS.topics())
+    monkeypatch.setattr(bus, "end_offset", end_offset)
+    assert all(await asyncio.gather(*(known.catch_up() for _ in range(50))))
+    assert len(asked) == 2  # the first had begun before the others came
 
 
 async def test_a_made_up_cookie_is_no_way_to_try_a_token(visitor):
