@@ -1,4 +1,4 @@
-"""Snooze, reclaim, restore and dismiss: the records that chat's buttons send.
+"""Snooze, lift, reclaim, restore and dismiss: the records that chat's buttons send.
 
 What is refused here spares somebody a wait. It is the fold and the reaper that keep a working pod safe.
 """
@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from common.times import SECOND_MS, format_time
+from common.times import SECOND_MS, floor_to, format_time
 from fallow.dashboard.access import session_of
 from fallow.dashboard.changes import Accepted, DismissRequest, ItemRequest, SnoozeRequest, WorkloadRequest
 from fallow.dashboard.context import MODEL
@@ -15,9 +15,10 @@ from fallow.dashboard.me import check_answerer
 from fallow.dashboard.model import find_group
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
-from fallow.dashboard.sending import accepted, send, signature
+from fallow.dashboard.sending import Signature, accepted, send, signature
 from schemas.records.control import Dismissed, ReclaimNow, Restore, Snoozed
-from schemas.records.ownership import Owner, workload_key
+from schemas.records.ownership import SNOOZE_UNTIL, Owner, workload_key
+from schemas.records.protections import Protections
 
 _CHECKS_FIRST = "Fallow checks first, and may refuse. The workload's page will say what came of it."
 
@@ -27,20 +28,40 @@ api = Routes()
 @api.post("/actions/snooze", role="owner")
 async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
     """Hold off every step against a workload
-    Of several snoozes, the one that ends last counts.
+    It replaces the last snooze, also a longer one. A cap may end it sooner, and the answer then says so.
     """
     _find(request, body)
-    signed = signature(request)
-    record = Snoozed(
-        **signed,
-        namespace=body.namespace,
-        owner=Owner(body.kind, body.name),
-        until_ms=signed["sent_ms"] + body.seconds * SECOND_MS,
-        reason=body.reason.strip() or f"asked by {signed['by']}",
+    signed, protections = _signed(request, body)
+    until_ms = asked_ms = signed["sent_ms"] + body.seconds * SECOND_MS
+    outlook = "A step that is under way may still finish."
+    if (latest_ms := protections.latest_snooze_ms(signed["sent_ms"])) and latest_ms < asked_ms:
+        until_ms, cap = latest_ms, protections.caps["snooze"]
+        if until_ms <= signed["sent_ms"]:
+            why = f"it has reached {cap}, and has not worked since"
+            raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} cannot be snoozed: {why}")
+        outlook = f"That is as long as {cap} allows. {outlook}"
+    record = _replacing(
+        body, signed, protections, until_ms, body.reason.strip() or f"asked by {signed['by']}"
     )
-    what = f"{_title(body)} until {format_time(record.until_ms - record.until_ms % SECOND_MS)}"
+    what = f"{_title(body)} until {format_time(floor_to(until_ms, SECOND_MS))}"
     await send(request, record, f"{record.by} snoozed {what}: {record.reason}")
-    return accepted(request, record, f"Asked to snooze {what}.", "A step that is under way may still finish.")
+    return accepted(request, record, f"Asked to snooze {what}.", outlook)
+
+
+@api.post("/actions/lift", role="owner")
+async def lift(request: web.Request, body: WorkloadRequest) -> Accepted:
+    """End a workload's snooze
+    No step follows without a new warning and its whole lead time.
+    """
+    if not _find(request, body).snoozed_until:
+        await request.app[MODEL].catch_up()  # it may have been snoozed a moment ago
+        if not _find(request, body).snoozed_until:
+            raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} is not snoozed")
+    signed, protections = _signed(request, body)
+    record = _replacing(body, signed, protections, signed["sent_ms"], "")
+    await send(request, record, f"{record.by} lifted the snooze of {_title(body)}")
+    outlook = "If it stays idle, a new warning comes before any step."
+    return accepted(request, record, f"Asked to lift the snooze of {_title(body)}.", outlook)
 
 
 @api.post("/actions/reclaim", role="owner")
@@ -106,6 +127,35 @@ def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
 
 def _key(body: WorkloadRequest) -> str:
     return workload_key(body.namespace, Owner(body.kind, body.name))
+
+
+def _signed(request: web.Request, body: WorkloadRequest) -> tuple[Signature, Protections]:
+    """The signature of a snooze, and what that snooze meets."""
+    known, key = request.app[MODEL].snapshot.forecast.known, _key(body)
+    unit = known.units([key]).get(key)
+    protections = unit.protections if unit else known.reclaims.standing.protections(key, None)
+    signed = signature(request)
+    signed["sent_ms"] = protections.next_set_ms(signed["sent_ms"])
+    return signed, protections
+
+
+def _replacing(
+    body: WorkloadRequest, signed: Signature, protections: Protections, until_ms: int, reason: str
+) -> Snoozed:
+    """Refuses one that would change nothing, so that the log tells of none as if it had."""
+    if stays := protections.outlasting(until_ms, signed["sent_ms"]):
+        if stays.is_back_off:
+            why = f"the reaper is backing off, since {stays.reason}"
+        elif stays.set_ms:
+            why = f"only `fallow snooze {body.namespace}/{body.kind}/{body.name}` can change that"
+        else:
+            why = f"that is the annotation {SNOOZE_UNTIL} on its pod, an owner or its namespace"
+        until = format_time(floor_to(stays.until_ms, SECOND_MS))
+        raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} stays snoozed until {until}: {why}")
+    owner = Owner(body.kind, body.name)
+    return Snoozed(
+        **signed, namespace=body.namespace, owner=owner, until_ms=until_ms, reason=reason, replaces=True
+    )
 
 
 def _title(body: WorkloadRequest) -> str:

@@ -10,12 +10,13 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from common.times import DAY_MS, Duration, Instant
+from common.times import DAY_MS, MINUTE_MS, Duration, Instant
 
 Protection = Literal["snooze", "exemption"]
 
 # As long as the control topic keeps a record. What was replaced must have ended before that is forgotten.
 REPLACES_FOR_MS = 30 * DAY_MS
+_READERS_LAG_MS = 3 * MINUTE_MS  # the dashboard goes by the last minute that was folded and saved
 
 
 class Snooze(Struct, frozen=True, order=True, omit_defaults=True):
@@ -91,7 +92,9 @@ class Protections(Struct, frozen=True, omit_defaults=True):
     def snooze_at(self, now_ms: int) -> Snooze | None:
         """The one in force. A lift shows at once, also to a reader whose time is behind."""
         snooze = self.snooze()
-        return snooze if snooze and snooze.until_ms > max(now_ms, snooze.set_ms) else None
+        if snooze is None or snooze.until_ms <= snooze.set_ms <= now_ms + _READERS_LAG_MS:
+            return None
+        return snooze if now_ms < snooze.until_ms else None
 
     def asked_until_ms(self, kind: Protection) -> int:
         """When it would end with no cap."""
@@ -115,6 +118,10 @@ class Protections(Struct, frozen=True, omit_defaults=True):
         """The latest end that the cap allows a snooze that is set now."""
         cap = self.caps.get("snooze")
         return (cap.ends_ms or now_ms + cap.length_ms) if cap else None
+
+    def next_set_ms(self, now_ms: int) -> int:
+        """The date of a snooze that is set now: after the last, whose clock may have been a little ahead."""
+        return max([now_ms, *(each.set_ms + 1 for each in self.snoozes if each.set_ms < now_ms + MINUTE_MS)])
 
     def outlasting(self, until_ms: int, now_ms: int) -> Snooze | None:
         """What would hold for longer than a snooze that is set now, though that replaces all that it can."""

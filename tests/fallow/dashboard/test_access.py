@@ -33,7 +33,7 @@ async def test_every_change_refuses_all_but_an_admin_on_the_same_site(visitor, b
         (refusal,) = {(status, body["error"]) for status, body in answers}
         return "{} {}".format(*refusal)
 
-    assert len(CHANGES) == 7
+    assert len(CHANGES) == 8
     assert "403 this change needs the admin role, and anonymous" in await refusals({})
     assert "403 this change needs the admin role, and wall" in await refusals(bearer(VIEWER))
     assert "401 that token is not" in await refusals(bearer(ADMIN + "x"))

@@ -106,7 +106,8 @@ async def test_every_read_answers_as_it_says_for_every_choice_that_it_offers(vis
 async def test_every_change_takes_and_answers_what_it_says(visitor):
     bodies = {
         "actions/reclaim": IDLE,
-        "actions/snooze": IDLE | {"seconds": 60},
+        "actions/snooze": STOPPED | {"seconds": 60},
+        "actions/lift": STOPPED,
         "actions/restore": STOPPED,
         "advice/dismiss": {"item": "reclaim/shop/Deployment/web", "reason": "a launch"},
         "advice/bring-back": {"item": "reclaim/shop/Deployment/old"},

@@ -35,7 +35,7 @@ async def test_nothing_stale_follows_from_a_day_without_the_worker(bench, pipeli
     answers = await pipeline.run(15)
     assert (answers[0], answers[-1]) == ("refused: lead_time", "applied: evicted")
     assert [pod["metadata"]["name"] for pod in bench.pods()] == ["woke"]
-    assert len(chat.slack.messages) == 1
+    assert len(chat.slack.messages) == 2 and "was reclaimed" in chat.slack.messages[1].text
     story = [each for each in await pipeline.story() if each[2] == "woke" and each[1] != "refused"]
     minutes, steps, _ = zip(*story, strict=True)
     assert steps == ("warned", "planned", "closed")

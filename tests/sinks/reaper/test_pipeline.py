@@ -36,8 +36,9 @@ async def test_the_lab_from_notice_to_eviction(bench, pipeline, chat):
     (receipt,) = await chat.control(Delivered)
     assert (receipt.by, receipt.spell) == ("chat", bench.last["spell"])
     assert receipt.sent_ms // 1000 == int(float(message.ts))
-    assert "Fallow evicted Pod forgotten-notebook" in message.text and not message.buttons
-    assert (len(chat.slack.messages), len(chat.slack.whispers)) == (1, 1)
+    _, stop = chat.slack.messages
+    assert "Fallow evicted Pod forgotten-notebook" in stop.text and not stop.buttons
+    assert len(chat.slack.whispers) == 1
     assert [pod["metadata"]["name"] for pod in bench.pods()] == ["training", serving]
     story = await pipeline.story()
     assert [each for each in story if each[2] == "forgotten-notebook"][:3] == [

@@ -33,7 +33,7 @@ def obstacles(workload: OwnedPods, step: Step, rule: Rule, now_ms: int) -> Itera
         for why in standby
     ]
     yield from under_caps(on_standby, protections, now_ms)
-    if (snooze := workload.snooze) and now_ms < snooze.until_ms:
+    if snooze := protections.snooze_at(now_ms):
         yield snoozed(snooze, protections)
     if step == "notify":
         return

@@ -156,6 +156,12 @@ async def test_a_snooze_by_keyboard_alone(own_lab):
     await press(tab, "Refresh")
     await expect(tab.page.locator("#details")).to_contain_text("a long preprocessing step")
 
+    await press(tab, f"Lift snooze of {NOTEBOOK}")
+    await confirm(tab, "Lift snooze")
+    await expect(tab.page.locator("#feedback")).to_contain_text("Asked to lift the snooze")
+    lift = (await requests(lab))[-1]
+    assert (lift.until_ms, lift.replaces) == (lift.sent_ms, True)
+
 
 async def test_reclaim_and_restore_ask_first_and_are_logged(own_lab):
     lab, tab = await own_lab(anonymous="admin")
