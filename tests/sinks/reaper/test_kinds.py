@@ -163,6 +163,7 @@ async def test_under_keda_the_scaled_object_is_paused(bench):
     await bench.plan(web)
     assert await bench.turn() == ["applied: stopped"]
     assert annotations(bench, scaler) == {"autoscaling.keda.sh/paused-replicas": "0"}
+    assert bench.last["patched"] == {"kind": "ScaledObject", "name": "by-queue"}
     assert "fallow/reclaimed" not in str(bench.plane.get(web))
     assert await press_restore(bench, web) == ["restored: requested"]
     assert annotations(bench, scaler) == {}
@@ -186,6 +187,7 @@ async def test_under_kueue_the_workload_is_deactivated(bench):
     workload = bench.create(KUEUE, "Workload", "job-train-1", spec={"active": True}, owner=job)
     assert await bench.turn(1) == ["applied: stopped"]
     assert bench.plane.get(workload)["spec"] == {"active": False}
+    assert bench.last["patched"] == {"kind": "Workload", "name": "job-train-1"}
     assert "fallow/reclaimed" not in str(bench.plane.get(job))
     assert await press_restore(bench, job) == ["restored: requested"]
     assert bench.plane.get(workload)["spec"] == {"active": True}

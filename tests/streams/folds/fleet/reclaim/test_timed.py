@@ -141,6 +141,13 @@ def test_what_needs_its_own_consent(scene, kind, consent):
     assert story(scene.replay()) == [(10, "warned"), (20, "planned")]
 
 
+def test_a_warning_says_whether_jupyterhub_started_the_pod(scene):
+    scene.config["policies"] = [{"reclaim_after": "40m"} | BARE]
+    running(scene, "lab/a", labels={"component": "singleuser-server"})
+    running(scene, "lab/b", labels={"fallow/framework": "notebook"})
+    assert story(scene.replay(end=25), "spawner") == [(20, "warned", "JupyterHub"), (20, "warned", None)]
+
+
 def test_a_snooze_ends_a_warning_and_a_whole_new_one_follows_it(scene):
     scene.config["policies"] = [{"reclaim_after": "40m"} | BARE]
     pod = running(scene, "lab/a")
