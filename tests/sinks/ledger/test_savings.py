@@ -79,7 +79,7 @@ def test_estimates_and_unpriced_time_are_marked(ledger):
     lines = [line.split() for line in run(ledger, "savings").splitlines()]
     assert ["[red]listed", "0.5", "≈2.00", "0.0", "0.00"] in lines
     assert ["partly", "1.0", "*1.00", "0.5", "unpriced"] in lines
-    assert ["Total", "1.5", "*~3.00", "0.5", "unpriced"] in lines
+    assert ["Total", "1.5", "*≈3.00", "0.5", "unpriced"] in lines
     assert [line[0] for line in lines[-2:]] == ["≈", "*"]
     assert document(ledger)["totals"][0]["released"] == {
         "gpu_seconds": "5400",

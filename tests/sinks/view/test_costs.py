@@ -67,7 +67,7 @@ async def test_each_month_is_what_the_commands_say(books, overhead):
     newest = await model.costs(CostsQuery())
     assert (newest.month, newest.months, newest.closed) == ("2026-10", ["2026-10", "2026-09"], False)
     assert newest.periods == ["2026-09-17", "2026-09-18", "2026-10-02"]
-    assert ("to the platform" in " ".join(newest.overhead)) == (overhead == "platform")
+    assert ("to the platform" in newest.overhead[-1]) == (overhead == "platform")
 
     for month in newest.months:
         answer = await model.costs(CostsQuery(month=month))
