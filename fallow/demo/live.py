@@ -21,11 +21,11 @@ from fallow.demo.fleet import (
     SimulatedPod,
 )
 from fallow.demo.objects import START_MS
-from schemas.events.actions import ActionApplied, ActionEvent, ActionPlanned
+from schemas.events.actions import ActionApplied, ActionEvent, ActionPlanned, ActionRefused
 from schemas.records.batches import encode_timed, pack
 from schemas.records.control import Acted
 from schemas.records.objects import Reported
-from schemas.records.ownership import Owner
+from schemas.records.ownership import Owner, workload_title
 from schemas.records.usage import Consumption
 from schemas.topics import Topics
 
@@ -49,7 +49,7 @@ async def write_live_topics(bus: Bus, topics: Topics) -> None:
         if isinstance(event, ActionPlanned)
     }
     for acted in _acted():
-        plan = planned[f"{acted.namespace}/{acted.owner.name}"]
+        plan = planned.pop(f"{acted.namespace}/{acted.owner.name}")
         reason = "evicted" if acted.owner.kind == "Pod" else "stopped"
         applied = ActionApplied(
             id=derive_id("applied", plan.id),
@@ -60,6 +60,18 @@ async def write_live_topics(bus: Bus, topics: Topics) -> None:
         )
         messages.append(replace(acted, spell=plan.data.spell).message(topics))
         messages.append(Message(topics.action_events, 0, plan.subject.encode(), msgspec.json.encode(applied)))
+    for plan in planned.values():  # their pods run on, so the reaper must have held back
+        name = workload_title(plan.data.namespace, plan.data.owner)
+        summary = f"{name} is not being reclaimed yet: no warning has been delivered."
+        data = replace(plan.data, reason="not_warned", summary=summary, will_retry=True)
+        refused = ActionRefused(
+            id=derive_id("refused", plan.id),
+            source=plan.source,
+            subject=plan.subject,
+            time=plan.time,
+            data=data,
+        )
+        messages.append(Message(topics.action_events, 0, plan.subject.encode(), msgspec.json.encode(refused)))
     await bus.send(messages)
 
 
