@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
 _RESTART_SECONDS = 30
-_LONGEST_ANSWER_SECONDS = 300  # to all the queries of one check
+_LONGEST_ANSWER_SECONDS = 90  # of the API server
 
 
 async def run_reaper(settings: Settings, bus: Bus) -> None:

@@ -70,7 +70,8 @@ class Lab:
                     fields,
                 )
 
-        return f"http://127.0.0.1:{self._run.stack.enter_context(run_exporter(metrics))}/metrics"
+        # Not by its address, which is that of any node with a stand-in kubelet.
+        return f"http://localhost:{self._run.stack.enter_context(run_exporter(metrics))}/metrics"
 
     def named(self, kind):
         return [life for life in self.lives if life.name.startswith(kind)]

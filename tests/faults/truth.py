@@ -57,6 +57,8 @@ def check_connectors(run, lab, evidence, kubernetes_outages, dcgm_outages):
     for life in (life for life in lab.lives if life.percent):
         run.expect(not booked_ms[life.name, "idle"], f"{life.name} was at work, and is booked as idle")
 
+    run.expect(booked_ms[lab.named("steady")[0].name, "busy"], "no work was measured")
+
     # A round is dated at its start, so the last sample before an outage can be no newer than that.
     blind = [
         (start + MAX_SAMPLE_GAP_MS, end) for start, end in dcgm_outages if end - start > MAX_SAMPLE_GAP_MS
