@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from aiokafka import conn
+from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.errors import KafkaConnectionError
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 TRIES = 3
 # Looks are counted, not seconds, so that a blocked event loop does not pass for a silent broker.
 _LOOKS = 5
+_RETRY_SECONDS = 0.5
 
 # Where to note why connections could not be made. aiokafka only logs that.
 FAILURES: ContextVar[MutableSequence[Exception]] = ContextVar("failures")
@@ -81,4 +83,12 @@ def _held_seconds(request: Any) -> float:
     return float(getattr(request, "max_wait_time", 0) or getattr(request, "session_timeout", 0)) / 1000
 
 
+async def _assign_with_metadata(coordinator: Any, joined: Any) -> Any:
+    """A leader whose request for metadata was lost would give nobody any partition, and not ask again."""
+    while not await coordinator._client.force_metadata_update():
+        await asyncio.sleep(_RETRY_SECONDS)
+    return await _assign(coordinator, joined)
+
+
 conn.AIOKafkaConnection = Connection
+_assign, GroupCoordinator._perform_assignment = GroupCoordinator._perform_assignment, _assign_with_metadata

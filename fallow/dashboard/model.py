@@ -9,12 +9,13 @@ from pathlib import Path
 from msgspec import convert
 from msgspec.structs import asdict
 
+from common import liveness
 from common.bus import Bus
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
 from connectors.bus.rule_edits import Edits
 from connectors.clock import now_ms
-from fallow.dashboard.attention import Attention
+from fallow.dashboard.attention import REST_SECONDS, Attention
 from fallow.dashboard.queries.advice import advice_overview, item_of
 from fallow.dashboard.queries.checkpoint import Checkpoint
 from fallow.dashboard.queries.control import (
@@ -119,19 +120,24 @@ class Model:
         """Follows the topics and the ledger for ever. The present comes first, and the history meanwhile."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._ledger_reader.run(self._attention))
-            read_ends = None
-            while True:
-                # Most turns find nothing new, and cost this one request.
-                if (ends := await self._bus.end_offsets(self._topics)) != read_ends or not self._is_drawn:
-                    await self._read_newer()
-                    read_ends = ends
-                self._awake.set()
-                next_poll = time.monotonic() + _POLL_SECONDS
-                while self._view.has_older and time.monotonic() < next_poll:
-                    await self._read_older()
-                await asyncio.sleep(next_poll - time.monotonic())
-                if (self._is_drawn or self._attention.is_deserted) and not self._view.has_older:
-                    await self._attention.rest()
+            with liveness.watched("dashboard", pause_seconds=REST_SECONDS):
+                await self._follow_topics()
+
+    async def _follow_topics(self) -> None:
+        read_ends = None
+        while True:
+            liveness.beat()
+            # Most turns find nothing new, and cost this one request.
+            if (ends := await self._bus.end_offsets(self._topics)) != read_ends or not self._is_drawn:
+                await self._read_newer()
+                read_ends = ends
+            self._awake.set()
+            next_poll = time.monotonic() + _POLL_SECONDS
+            while self._view.has_older and time.monotonic() < next_poll:
+                await self._read_older()
+            await asyncio.sleep(next_poll - time.monotonic())
+            if (self._is_drawn or self._attention.is_deserted) and not self._view.has_older:
+                await self._attention.rest()
 
     async def wake(self) -> None:
         """Call it before each answer. After a rest, it waits until the present has been read."""

@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Generator
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 import psycopg
@@ -25,7 +24,8 @@ _BRIEF_MARK = _WRITE_LOCK + 1
 # That a writer may keep the server waiting, and others with it. A command may compute for long meanwhile.
 BRIEF_SECONDS, _LONG_SECONDS = 30, 1800
 
-_BACKEND = "FROM pg_stat_activity WHERE pid = %s AND (xact_start = %s OR state = 'disabled')"
+_BACKEND = """FROM pg_stat_activity
+    WHERE pid = %s AND (extract(epoch FROM xact_start)::text = %s OR state = 'disabled')"""
 _HOLDERS = """SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted
     AND (classid::bigint << 32 | objid::bigint) = {}"""
 _ABANDONED = f"""FROM pg_stat_activity
@@ -43,7 +43,7 @@ class _Silent(psycopg.OperationalError):
 class _Connection(psycopg.Connection[Any]):
     options: dict[str, Any]
     # The process and the start of the transaction. Without one, nothing is asked that takes time.
-    backend: tuple[int, datetime] | None = None
+    backend: tuple[int, str] | None = None
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -136,4 +136,5 @@ def begin_writing(connection: sql.Connection, wait_seconds: float, *, is_brief: 
 def _identify(connection: sql.Connection) -> None:
     """In each transaction, since a pooler may give each another backend."""
     own: Any = connection.connection.driver_connection
-    own.backend = tuple(connection.exec_driver_sql("SELECT pg_backend_pid(), now()").one())
+    found = connection.exec_driver_sql("SELECT pg_backend_pid(), extract(epoch FROM now())::text")
+    own.backend = tuple(found.one())

@@ -90,7 +90,9 @@ async def kafka_connection_at_start(rig):
     in_flight = await rig.midway(booking=role is rig.ledger)
     await role.stop()
     await role.start()
-    links = await trap(rig.run, role.kafka[0], kafka_request(name))
+    # Each of a role's clients begins with these two, and any of those may be struck.
+    is_it, earlier = kafka_request(name), iter(range(chance.randrange(9) if name in _AT_START[:2] else 0))
+    links = await trap(rig.run, role.kafka[0], lambda data: is_it(data) and next(earlier, None) is None)
     await _count(rig, "one Kafka connection silent as a role starts", links, in_flight)
 
 

@@ -88,7 +88,8 @@ def check_reclaims(run, lab, evidence, present, slack):
     warned = pods_of(events, "warned")
     for name in idle:
         posts = sum(f"/{name} " in message.body["text"] + message.text for message in slack.messages)
-        run.expect(1 <= posts <= warned[name], f"{name} had {warned[name]} warnings, and {posts} posts")
+        most = warned[name] + 1  # the stop is a message of its own
+        run.expect(1 <= posts <= most, f"{name} had {warned[name]} warnings, and {posts} posts")
     for life in lab.named("hooked"):  # whose namespace the reaper does not act in
         is_told = any(life.name.encode() in post.body for post in slack.hooked["hook"])
         run.expect(is_told, f"the webhook was not told of {life.name}")
