@@ -50,6 +50,7 @@ class _Known:
     discovered: dict[str, str] | None = None  # a node's last labels that counted its cards
     chain: Sequence[Key] = ()  # a pod's owners, when it was last joined
     prices: Timeline | None = None  # of a node
+    is_settled: bool = False  # a heartbeat of the node has changed nothing, and so would the next
 
 
 class LifecycleTopic:
@@ -166,11 +167,16 @@ class LifecycleTopic:
                 return
         known = self._named[namespace][metadata.name] = known or _Known(obj)
         is_news = not (observation.deleted and known.record and known.object is obj)
-        known.object = obj
+        earlier, known.object = known.object, obj
 
         ended_ms = None
         if isinstance(obj, NodeObject):
-            self._see_node(known, obj, seen_ms, gpus_are_new=known.seen_ms is not None)
+            is_heartbeat, record = obj.repeats(earlier), known.record
+            if is_heartbeat and known.is_settled:
+                self._reprice(known, seen_ms)
+            else:
+                self._see_node(known, obj, seen_ms, gpus_are_new=known.seen_ms is not None)
+                known.is_settled = is_heartbeat and record is not None and known.record is record
         elif isinstance(obj, PodObject):
             if is_news:
                 self._see_pod(known, obj, seen_ms)
@@ -183,6 +189,7 @@ class LifecycleTopic:
 
     def _see_node(self, known: _Known, node: NodeObject, seen_ms: int, *, gpus_are_new: bool = False) -> None:
         self._uncounted.pop(node.metadata.name, None)
+        known.is_settled = False
         earlier = known.record if isinstance(known.record, Node) else None
         # The labels go while a driver restarts. Without them, replicas and MIG instances look like cards.
         known.discovered = discovery_labels(node.metadata.labels) or known.discovered

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from common.times import LATEST_MS, to_ms
 from schemas.records.quantities import Quantities
@@ -309,6 +310,19 @@ class NodeObject(Object):
             m for c in self.status.conditions for m in (c.last_transition_time, c.last_heartbeat_time)
         ]
         return [*super().moments(), *conditions, *(taint.time_added for taint in self.spec.taints)]
+
+    def repeats(self, earlier: Object) -> bool:
+        """Whether it is only the kubelet's heartbeat, as most news of a node is."""
+        return (
+            isinstance(earlier, NodeObject)
+            and earlier is not self
+            and self._timeless() == earlier._timeless()
+        )
+
+    def _timeless(self) -> tuple[object, ...]:
+        conditions = [replace(each, last_heartbeat_time=None) for each in self.status.conditions]
+        metadata = replace(self.metadata, resource_version="")
+        return metadata, self.spec, replace(self.status, conditions=conditions)
 
 
 def true_condition(conditions: Sequence[Condition], name: str) -> Condition | None:

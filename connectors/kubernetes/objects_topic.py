@@ -78,6 +78,7 @@ class _Known:
     latest_ms: int = 0  # nothing more about this name may be dated earlier
     seen_ms: int | None = None
     has_run: bool = False  # of a pod's GPU containers, which its last status may no longer show
+    is_unchanged: bool = False  # a node whose record would be what it was at its last heartbeat
 
 
 class ObjectsTopic:
@@ -165,6 +166,11 @@ class ObjectsTopic:
             self._end(known, min(obj.created_ms or seen_ms, seen_ms), went_unseen=True)
             known = _Known(obj, latest_ms=known.latest_ms)
         known = self._named[_name(obj)] = known or _Known(obj)
+        known.is_unchanged = (
+            isinstance(obj, NodeObject)
+            and obj.repeats(known.object)
+            and not any(taint.time_added for taint in obj.spec.taints)  # those count from their time on
+        )
         known.object = obj
         self._claiming.pop(_name(obj), None)
         if _waits_on_claims(obj):
@@ -179,7 +185,8 @@ class ObjectsTopic:
             self._workloads |= dict.fromkeys(_owners(obj), obj.metadata.name)
         elif isinstance(obj, GroupObject):
             self._groups.see_group(obj, deleted=False)
-        if not (is_sent or (known.record and (ended_ms or finish))) or isinstance(known.record, PendingPod):
+        needs_no_record = is_sent or (known.record and (ended_ms or finish or known.is_unchanged))
+        if not needs_no_record or isinstance(known.record, PendingPod):
             record = self._record(known, seen_ms)
             self._send(known, record, self._time_of(record, known, seen_ms))
         self._reprice(_name(obj), seen_ms)
