@@ -52,7 +52,8 @@ class WorkerGauges:
         """Only for stages that have moved, since it walks the whole fleet."""
         for stage in list(filter(self._is_current, self.stages)):
             folded_ms = stage.folded_until_ms
-            if stage not in self._counts or self._counts[stage][0] != folded_ms:
+            is_counted = stage in self._counts and self._counts[stage][0] == folded_ms
+            if not (is_counted or stage.is_in_thread):
                 try:
                     gauges = await self._gauges(stage)
                 except Exception:  # accounting matters more than its gauges

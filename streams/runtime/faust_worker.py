@@ -107,7 +107,7 @@ class Worker:
                 while stage.can_advance():
                     # The reaper takes the relay's watermark as proof that the minute's events are out.
                     for _, messages in groupby(
-                        stage.advance(), lambda each: each.topic == self._topics.relay
+                        await stage.advance_without_blocking(), lambda each: each.topic == self._topics.relay
                     ):
                         await self._bus.send(list(messages))
                     self.moved.set()

@@ -67,9 +67,9 @@ async def _turn(bus: LocalBus, stage: Stage, table: dict[bytes, bytes], *, saves
     if not stage.can_advance():
         return fetched
 
-    outputs, began = stage.advance(), time.monotonic()
+    outputs, began = await stage.advance_without_blocking(), time.monotonic()
     while stage.can_advance() and time.monotonic() - began < TURN_SECONDS:
-        outputs += stage.advance()
+        outputs += await stage.advance_without_blocking()
     if saves_all or stage.is_due_a_checkpoint():
         await _save(bus, stage, table, outputs)
     else:

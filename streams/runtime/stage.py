@@ -4,6 +4,7 @@ A minute is folded once every input's watermark has passed it. That is why the o
 the records alone, and not on how they were batched, interleaved or repeated.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ import msgspec
 
 from common import metrics
 from common.bus import Bus, Message
-from common.times import MINUTE_MS, floor_to, format_time
+from common.times import HOUR_MS, MINUTE_MS, floor_to, format_time
 from schemas.events.cloudevents import envelope
 from schemas.events.idle import Event
 from schemas.events.ledger import Gap, LedgerEvent, LedgerGap, ledger_key
@@ -64,6 +65,7 @@ class Stage(ABC):
         saved = checkpoints.load(table, partition, Snapshot[self.fold_type]) or fresh  # type: ignore[name-defined]
         self.fold: Fold = saved.fold
         self._chain: checkpoints.Chain = []
+        self.is_in_thread = False  # and so nobody else may read the fold
         self.folded_until_ms = self.saved_until_ms = saved.folded_until_ms
         self.inboxes = {
             topic: Inbox(topic, partition, record_type, cursor.of(writers))
@@ -131,6 +133,15 @@ class Stage(ABC):
             inbox.release(self.folded_until_ms)
         return self._messages(outputs)
 
+    async def advance_without_blocking(self) -> list[Message]:
+        """For a runner that shares its event loop. If it is cancelled, the stage must not be saved."""
+        if not self._may_take_seconds():
+            return self.advance()
+        self.is_in_thread = True
+        messages = await asyncio.to_thread(self.advance)
+        self.is_in_thread = False
+        return messages
+
     def is_due_a_checkpoint(self) -> bool:
         """Partitions take turns, so that no minute has to save them all."""
         saved, folded = (
@@ -165,6 +176,9 @@ class Stage(ABC):
     def _event(self, event: Event) -> Message:
         key = ledger_key(event) if isinstance(event, LedgerEvent) else event.subject
         return Message(self.topics.of_event(event.type_name()), 0, key.encode(), msgspec.json.encode(event))
+
+    def _may_take_seconds(self) -> bool:
+        return False
 
     def _closed_ms(self) -> int:
         return floor_to(self.slowest().watermark_ms, MINUTE_MS)
@@ -232,6 +246,12 @@ class ConsolidationStage(Stage):
 
     def _messages(self, outputs: list[Event]) -> list[Message]:
         return [self._event(event) for event in outputs]
+
+    def _may_take_seconds(self) -> bool:
+        """A running Fallow reviews its advice at each hour's end, and proves that for pools once a day."""
+        rules = self.fold.cluster.rules if isinstance(self.fold, ConsolidationFold) else None
+        ends_hour = self.folded_until_ms < floor_to(self._closed_ms(), HOUR_MS)
+        return bool(rules and rules.advice_period_ms and ends_hour)
 
 
 STAGES: tuple[type[Stage], ...] = (NodeStage, FleetStage, ConsolidationStage)

@@ -1,15 +1,17 @@
-"""With no broker, a running node fold saves only every few minutes."""
+"""The runner of a cluster with no broker, as it runs live."""
 
 import asyncio
 import sqlite3
 from contextlib import asynccontextmanager, closing
 from itertools import islice
+from threading import get_ident
 
 from benchmarks.fleet import START_MS, Feed, Fleet, minutes, settings_of
 from common.times import MINUTE_MS
 from connectors.bus.reader import last_watermark_ms, read_topic
 from connectors.bus.sqlite import SqliteBus
 from fallow.storage import topic_specs
+from streams.advice.advisor import Advisor
 from streams.runtime.local_runner import run_local
 from streams.runtime.stage import NodeStage
 
@@ -66,3 +68,15 @@ async def test_a_crash_between_checkpoints_repeats_no_event_and_a_stop_saves_all
             results.append(await published(bus))
     assert all(results[0])
     assert results[1] == results[0]
+
+
+async def test_the_hours_review_of_advice_leaves_the_event_loop_free(tmp_path, monkeypatch):
+    review, threads = Advisor._review, []
+    monkeypatch.setattr(Advisor, "_review", lambda *given: threads.append(get_ident()) or review(*given))
+    with bus_at(tmp_path / "topics.db") as bus:
+        feed = Feed(bus, SETTINGS)
+        for minute in islice(minutes(Fleet(8, start_ms=at(58)), SETTINGS), 3):
+            await feed.write(minute)
+            await run_local(bus, TOPICS, until_ms=minute.start_ms + MINUTE_MS)
+        assert await bus.end_offset(TOPICS.advice_events, 0) == len(threads) == 1
+    assert threads != [get_ident()]
