@@ -127,7 +127,7 @@ class Machine(Known, kw_only=True):
 
     @property
     def is_going(self) -> bool:
-        return bool(self.leaving_ms or self.gone_ms or self.open_attempt)
+        return bool(self.leaving_ms or self.gone_ms or (self.attempts and self.open_attempt))
 
     @property
     def avoidable_per_hour(self) -> Fraction | None:

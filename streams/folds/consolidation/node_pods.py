@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from schemas.records.objects import BoundPod, NodePool
+from schemas.records.scheduling import is_gpu
 from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster, Transition
 from streams.folds.consolidation.repacking import Move, moves_of
@@ -15,6 +16,7 @@ class NodePods:
     keepers: list[BoundPod]  # the pods that keep the node from being empty
     gpu_uids: set[str]  # of the pods that hold GPUs
     keepers_gpus: int
+    allocatable_gpus: int  # of the node, in the same units
     has_protection: bool  # some pod has been marked do-not-disrupt
 
     @cached_property
@@ -43,7 +45,7 @@ class NodePodsView:
         on_node = self._cluster.view(PodIndex).on_node.get(node, {})
         pods = [pod for _, pod in sorted(on_node.items()) if not pod.placeholder]
         keepers = [pod for pod in pods if _keeps(pod)]
-        if self._cluster.hosts[node].group:
+        if (host := self._cluster.hosts[node]).group:
             keepers = [pod for pod in keepers if holds_gpus(pod) or not pod.expendable]
         elif overlooks:
             keepers = [pod for pod in keepers if holds_gpus(pod) or not _is_weightless(pod)]
@@ -52,6 +54,7 @@ class NodePodsView:
             keepers,
             gpu_uids={pod.uid for pod in pods if holds_gpus(pod)},
             keepers_gpus=sum(pod.needs.gpus for pod in keepers),
+            allocatable_gpus=sum(units for name, units in host.allocatable.items() if is_gpu(name)),
             has_protection=any(pod.do_not_disrupt_until_ms for pod in pods),
         )
 

@@ -35,7 +35,7 @@ _REACHED = 256  # its peak reached the threshold
 _ENOUGH = 512  # and so did its mean
 
 
-class DeviceMinutes(NamedTuple):
+class DeviceMinutes(Struct, gc=False):
     """Oldest first."""
 
     peak: Sequence[float]
@@ -211,9 +211,11 @@ class UtilisationWindow(Struct):
         return Verdict(finding, "point_readings" if self.has_only_point_readings() else "profiling", is_light)
 
     def _is_plainly_at_work(self, enough_ms: int) -> bool:
-        """By the last minute alone, as most pods are. That is several times cheaper than the whole window."""
+        """By the last two minutes, as most pods are. That is several times cheaper than the whole window."""
         for packed in self.devices.values():
             _, activity_ms, marks, _, _ = _PACKED.unpack_from(packed, -MINUTE_BYTES)
+            if activity_ms < enough_ms and len(packed) > 2 * MINUTE_BYTES:
+                activity_ms += _PACKED.unpack_from(packed, -2 * MINUTE_BYTES)[1]
             if activity_ms < enough_ms or marks & SPINNING:
                 return False
         return True
@@ -240,6 +242,7 @@ class UtilisationWindow(Struct):
         ]
 
 
+@lru_cache(maxsize=64)  # every steady node asks each minute
 def last_turn_ms(time_ms: int, window_minutes: int) -> int:
     """A window is summed up at these times, before any minute leaves it and at each hour's end."""
     return max(floor_to(time_ms, window_minutes * MINUTE_MS), floor_to(time_ms, HOUR_MS))
