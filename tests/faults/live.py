@@ -137,7 +137,7 @@ class Live:
     async def has_open_plans(self):
         events, _ = each_once(await self.probe.read(self.probe.topics.action_events))
         planned, applied = (truth.pods_of(events, kind) for kind in ("planned", "applied"))
-        return bool(planned - applied)
+        return any(life.name in planned - applied for life in self.lab.named("idle"))
 
     async def until_or_done(self, look):
         """There is no more to wait for once the last idle pod has gone."""
