@@ -113,7 +113,10 @@ async def listening(app: web.Application) -> AsyncIterator[str]:
 async def run_dashboard(settings: Settings, bus: Bus, *, is_asked_for: bool) -> None:
     """The pipeline may share this process. So only a wrong config raises, and only at the start."""
     try:
-        async with listening(app := make_app(settings, bus)) as url:
+        app = make_app(settings, bus)
+        if not is_asked_for:  # it shares its process, and may never be looked at
+            app[MODEL].desert()
+        async with listening(app) as url:
             log.info("the dashboard is at %s", url)
             await _keep_reading(app[MODEL])
     except CannotListen as error:

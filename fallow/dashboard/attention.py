@@ -1,6 +1,7 @@
 """Lets the dashboard rest while nobody looks, since drawing a large cluster costs as much as folding it."""
 
 import asyncio
+import math
 import time
 
 WATCHED_SECONDS = 90  # after a request; three of a page's usual refreshes
@@ -13,6 +14,9 @@ class Attention:
         self._visited_at = time.monotonic()
         self._visited = asyncio.Event()
         self.is_deserted = False  # a whole rest has passed, and nobody has come since
+
+    def desert(self) -> None:
+        self._visited_at, self.is_deserted = -math.inf, self._may_rest
 
     def notice_visit(self) -> bool:
         """Returns whether it ends a rest."""

@@ -13,6 +13,7 @@ from common import liveness
 from common.bus import Bus
 from common.errors import FallowError
 from common.times import HOUR_MS, MINUTE_MS, Duration, floor_to, format_time
+from connectors.bus.reader import last_watermark_ms
 from connectors.bus.rule_edits import Edits
 from connectors.clock import now_ms
 from fallow.dashboard.attention import REST_SECONDS, Attention
@@ -80,6 +81,7 @@ from sinks.view.view import ReadModel
 
 _POLL_SECONDS = 1.0
 _WAKE_SECONDS = 2  # after that a visitor is shown what there is, with its age
+_FIRST_WAKE_SECONDS = 15  # while there is nothing to show
 
 
 class NotFoundError(FallowError):
@@ -106,7 +108,7 @@ class Model:
         self._bus, self._topics = bus, [settings.topics().fleet_checkpoints, *self._view.topics]
         self._ledger_reader = LedgerReader(settings)
         self._picture = MinuteSnapshot(Forecast(self._known()), self._checkpoint.prospects)
-        self._is_drawn = True
+        self._is_drawn, self._has_begun = True, False
         self._reading = asyncio.Lock()  # the view must not change while a thread draws from it
         self._attention = Attention(may_rest=may_rest)
         self._awake = asyncio.Event()
@@ -139,13 +141,18 @@ class Model:
             if (self._is_drawn or self._attention.is_deserted) and not self._view.has_older:
                 await self._attention.rest()
 
+    def desert(self) -> None:
+        """Until somebody comes, it only keeps up its histories."""
+        self._attention.desert()
+
     async def wake(self) -> None:
         """Call it before each answer. After a rest, it waits until the present has been read."""
         if self._attention.notice_visit():
             self._awake.clear()
         if not self._awake.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._awake.wait(), _WAKE_SECONDS)
+                seconds = _WAKE_SECONDS if self._picture.until_ms else _FIRST_WAKE_SECONDS
+                await asyncio.wait_for(self._awake.wait(), seconds)
             self._awake.set()
 
     async def catch_up(self) -> None:
@@ -294,6 +301,26 @@ class Model:
         return self._ledger_reader.exported(query.month, query.format)
 
     async def _read_newer(self) -> None:
+        # Also with nobody there, the first checkpoint says which pods' history to read.
+        if not (self._has_begun and self._attention.is_deserted):
+            await self._read_present()
+            self._has_begun = True
+        if self._attention.is_deserted:
+            await self._read_histories()
+            if not self._attention.is_deserted:  # somebody has come meanwhile
+                await self._read_present()
+
+    async def _read_histories(self) -> None:
+        """Without the cluster, which is most of the dashboard's memory and CPU."""
+        async with self._reading:
+            topics, view = self.settings.topics(), self._view
+            self._checkpoint, self._is_drawn = Checkpoint(self._bus, topics), False
+            view.usage.hide()
+            decided_ms = await last_watermark_ms(self._bus, topics.relay)
+            await view.read_newer(0)
+            view.reclaims.move_on(decided_ms)
+
+    async def _read_present(self) -> None:
         async with self._reading:
             checkpoint, view = self._checkpoint, self._view
             if await checkpoint.read_newer():

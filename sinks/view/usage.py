@@ -81,11 +81,16 @@ class Usage:
         self.history = PodHistory()
         self._recent: dict[str, dict[int, NodeUsage]] = defaultdict(dict)  # by node, then by minute
         self._shown_ms = self._newest_ms = 0
+        self._minutes_kept = _MINUTES_KEPT
         self._present: AbstractSet[str] = frozenset()
 
     def show(self, minute_ms: int, pod_uids: AbstractSet[str]) -> None:
         """From now on, older minutes count only as the history of these pods."""
-        self._shown_ms, self._present = minute_ms, pod_uids
+        self._shown_ms, self._present, self._minutes_kept = minute_ms, pod_uids, _MINUTES_KEPT
+
+    def hide(self) -> None:
+        """Until the next `show`, a node keeps only its newest minute."""
+        self._minutes_kept = 1
 
     @property
     def has_whole_history(self) -> bool:
@@ -100,7 +105,7 @@ class Usage:
                 self._newest_ms = max(self._newest_ms, time_ms)
                 minutes = self._recent[usage.node]
                 minutes[time_ms] = usage
-                if len(minutes) > _MINUTES_KEPT:
+                while len(minutes) > self._minutes_kept:
                     del minutes[min(minutes)]
                 self.history.put(time_ms, usage.pods)
             elif time_ms >= self._shown_ms - POD_HISTORY_MS:
