@@ -167,11 +167,10 @@ def main() -> None:
         if folder.exists() and not is_loaded:
             sys.exit(f"{folder} was not loaded to the end. Remove it.")
         folder.mkdir(parents=True, exist_ok=True)
-        if not is_loaded:
-            with prometheus(folder) as url:
-                load(url, options.gpus, options.hours, SHAPES[options.shape])
-            (folder / "loaded").touch()
         with prometheus(folder) as url:
+            if not is_loaded:
+                load(url, options.gpus, options.hours, SHAPES[options.shape])
+                (folder / "loaded").touch()
             _await_rest(url)
             query, audit = range_query(url, options.hours), measure(url, options.hours, folder / "audit")
             print(
