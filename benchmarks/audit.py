@@ -4,6 +4,7 @@ import argparse
 import compileall
 import filecmp
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -114,7 +115,7 @@ def compare(commit: str, url: str, hours: int, out: Path, now: Cost) -> None:
         tree, its_out = Path(scratch), Path(scratch) / "out"
         archive = subprocess.run(["git", "archive", commit], cwd=_TREE, stdout=subprocess.PIPE, check=True)
         subprocess.run(["tar", "x", "-C", tree], input=archive.stdout, check=True)
-        compileall.compile_dir(tree, quiet=1)  # or its time would include that
+        compileall.compile_dir(tree, rx=re.compile("/tests/"), quiet=1)  # or its time would include that
         then = measure(url, hours, its_out, tree)
         _, unlike, _ = filecmp.cmpfiles(out, its_out, (EVENTS, ADVICE), shallow=False)
         # Columns may have been added since.

@@ -153,7 +153,7 @@ async def advice_of(bus: Bus, settings: Settings) -> Advice | None:
 async def _collect(
     bus: Bus, settings: Settings, folder: Path, summary: Summary, own: Trial, letters: Letters
 ) -> None:
-    topics = settings.topics()
+    topics, decode_event = settings.topics(), msgspec.json.Decoder(Event).decode
     for name, sources in ((EVENTS, topics.events), (JOBS, [topics.jobs])):
         values = [value for topic in sources async for value in _each_once(bus, topic)]
         # Each topic is in time order already, and the sort keeps that order within a minute.
@@ -161,7 +161,7 @@ async def _collect(
         with (folder / name).open("wb") as events:
             for value in values:
                 events.write(value + b"\n")
-                summary.add_event(event := msgspec.json.decode(value, type=Event))
+                summary.add_event(event := decode_event(value))
                 if settings.policies:
                     own.add(event)
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
