@@ -98,7 +98,7 @@ async def test_restore_is_offered_only_after_a_reversible_action(world, warned):
     await world.run()
     await world.later(10 * 24 * 60)
     await world.run(40)
-    deployment, pod = world.slack.messages[2:]
+    deployment, pod = (world.slack.in_channel(each)[1] for each in ("DUOWNER", "CDEFAULT"))
     assert not pod.buttons
     await world.press(deployment, "Restore", "UMATE")
     assert [(each.namespace, each.owner) for each in await world.control(Restore)] == [("research-a", WEB)]
