@@ -17,6 +17,13 @@ class _Place(NamedTuple):
     node: str
 
 
+class _Deleted(NamedTuple):
+    seen_ms: int
+    is_pod: bool
+    name: str
+    uid: str
+
+
 class Directory:
     def __init__(self, keep_deleted_ms: int | None = None) -> None:
         """Samples arrive after their pod or node is gone, so it is kept a while, or with None for good."""
@@ -26,7 +33,7 @@ class Directory:
         self._had: dict[str, tuple[str, ...]] = {}  # by node: the addresses that it has had
         self._pods: dict[str, dict[str, _Place]] = {}  # by name, then UID
         self._exporters: dict[str, tuple[str, _Place]] = {}  # UID: URL and place
-        self._deleted: deque[Observation] = deque()
+        self._deleted: deque[_Deleted] = deque()
 
     def see(self, observation: Observation) -> None:
         obj, metadata = observation.object, observation.object.metadata
@@ -47,7 +54,9 @@ class Directory:
             return
         if self._keep_deleted_ms is not None:
             if observation.deleted:
-                self._deleted.append(observation)
+                self._deleted.append(
+                    _Deleted(observation.seen_ms, observation.is_pod, metadata.name, metadata.uid)
+                )
             while self._deleted and self._deleted[0].seen_ms + self._keep_deleted_ms < observation.seen_ms:
                 self._forget(self._deleted.popleft())
 
@@ -82,16 +91,15 @@ class Directory:
         place = max(started) if started else min(places, default=None)
         return place.node if place else None
 
-    def _forget(self, observation: Observation) -> None:
-        metadata = observation.object.metadata
-        if observation.is_pod:
-            self._pods.get(metadata.name, {}).pop(metadata.uid, None)
-            if not self._pods.get(metadata.name):
-                self._pods.pop(metadata.name, None)
-        elif self._nodes.get(metadata.name) == metadata.uid:
-            del self._nodes[metadata.name]
-            for address in self._had.pop(metadata.name):
-                if self._addresses.get(address) == metadata.name:
+    def _forget(self, deleted: _Deleted) -> None:
+        if deleted.is_pod:
+            self._pods.get(deleted.name, {}).pop(deleted.uid, None)
+            if not self._pods.get(deleted.name):
+                self._pods.pop(deleted.name, None)
+        elif self._nodes.get(deleted.name) == deleted.uid:
+            del self._nodes[deleted.name]
+            for address in self._had.pop(deleted.name):
+                if self._addresses.get(address) == deleted.name:
                     del self._addresses[address]
 
 

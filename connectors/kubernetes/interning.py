@@ -1,6 +1,7 @@
 """Keeps one copy of what many pods have alike. So no part of a parsed object may be changed in place."""
 
 import sys
+from datetime import datetime
 
 import msgspec
 
@@ -19,7 +20,10 @@ def slim(obj: Object) -> None:
     obj.kind, obj.metadata.namespace = sys.intern(obj.kind), sys.intern(obj.metadata.namespace)
     _share(obj.metadata, _OF_METADATA)
     if isinstance(obj, PodObject | NodeObject):
+        times: dict[datetime | None, datetime | None] = {}  # most of an object's conditions came together
         for condition in obj.status.conditions:
+            changed = condition.last_transition_time
+            condition.last_transition_time = times.setdefault(changed, changed)
             condition.type, condition.reason = sys.intern(condition.type), sys.intern(condition.reason)
             if isinstance(condition.status, str):
                 condition.status = sys.intern(condition.status)
