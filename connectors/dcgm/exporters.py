@@ -1,5 +1,6 @@
 """Scrapes exporters directly."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -99,6 +100,8 @@ class Scraper:
     async def _round(self, downloader: Downloader, time_ms: int) -> list[Scrape]:
         """Writes samples as they come, so that none waits for a slow exporter. Returns the last few."""
         nodes = self._targets()
+        # A minute closes as the round begins. In a process that does both, its events go first.
+        await asyncio.sleep(self._head_start_ms(len(nodes)) / SECOND_MS)
         self._exporters = {url: self._exporters.get(url) or _Exporter(url, self._fields) for url in nodes}
         urls = sorted(nodes, key=lambda url: self._exporters[url].rank())
         left_seconds = (time_ms + ROUND_SHARE * self._settings.interval.ms - now_ms()) / SECOND_MS
@@ -119,6 +122,10 @@ class Scraper:
         else:
             readiness.confirm("dcgm")
         return scrapes
+
+    def _head_start_ms(self, exporters: int) -> float:
+        """About what folding a minute of so many nodes takes, within a small part of the interval."""
+        return min(exporters / 2, SECOND_MS, self._settings.interval.ms / 30)
 
     def _targets(self) -> dict[str, str | None]:
         """This shard's URLs, with their nodes. Where only the answer tells the node, every shard asks."""
