@@ -18,7 +18,7 @@ from tests.support.stacks import sharer
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 NO_METRICS, UNMEASURED, DASH = "not available", "not measured", "\N{EN DASH}"
-WOULD_STOP = "would stop in 1h 0m dry run 2026-09-17 17:00 UTC"
+WOULD_STOP = "would stop in 1h dry run 2026-09-17 17:00 UTC"
 
 
 def last(series):
@@ -117,7 +117,7 @@ async def test_the_control_panel_leads_down_to_a_pod(tab):
     assert last(await tab.series("#usage")) == {"notebook": 0, "serving": None, "training": 80}
     workloads = await tab.rows("#workloads")
     assert workloads[0] == f"speech/notebook | speech | notebook | idle | 2 | 0% | 8000 | 10m | {WOULD_STOP}"
-    assert workloads[2].endswith("nothing: not idle")
+    assert workloads[2].endswith("nothing until it is idle snoozed until 2026-09-18 00:00")
     assert workloads[3].endswith("stopped by Fallow")
     await expect(tab.page.locator("main button")).to_have_count(0)  # this is a viewer
 
@@ -331,7 +331,7 @@ async def test_the_log_of_actions(tab):
     ("path", "status", "cause"),
     [
         ("/nowhere", 404, "There is no page at /nowhere."),
-        ("/pod?namespace=vision&name=gone", 404, "No pod vision/gone holds a GPU."),
+        ("/pod?namespace=vision&name=gone", 404, "No pod vision/gone holds or waits for a GPU."),
         ("/?nodes.sort=colour", 400, "nodes.sort"),
     ],
 )
