@@ -272,7 +272,7 @@ class ObjectsTopic:
             claimed = self._cluster.claimed(namespace, pod.spec, pod.status)
             team = self._cluster.payers.of(pod).team
             if pending := bound_pods.pending_record(pod, claimed, team, workload):
-                pending.group = group_of(pod)
+                pending.group, pending.person = group_of(pod), self._cluster.resolver.person(pod)
                 pending.owner, pending.standing = (
                     owners.top(pod),
                     self._cluster.resolver.standing(pod, pending.priority),

@@ -158,6 +158,7 @@ class PendingPod(Named, kw_only=True):
     owner: Owner | None = None
     standing: Signed = 0  # its priority, or that of its reclaim rule if that is higher
     nominated: bool = False  # the scheduler is clearing a node for it
+    person: str = ""  # as in a bound pod's ownership
 
 
 class Assignment(Struct, frozen=True):

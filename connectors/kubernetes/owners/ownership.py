@@ -122,7 +122,7 @@ class OwnershipResolver:
         return Ownership(
             owner=owner,
             framework=self._framework(lineage, owner),
-            person=_person(lineage, owner)[:_MOST_CHARS],
+            person=_person(lineage, owner),
             snooze=max((each for each in snoozes if not each.set_ms), default=None),
             dated_snooze=max(
                 (each for each in snoozes if each.set_ms), key=attrgetter("set_ms", "until_ms"), default=None
@@ -166,6 +166,9 @@ class OwnershipResolver:
             labels |= each.metadata.labels if each.kind != "Namespace" else {}
         traits = Traits(obj.metadata.namespace, labels, owner.kind, self._framework(lineage, owner))
         return next((rule for policy, rule in self._rules if policy.match.matches(traits)), None)
+
+    def person(self, pod: PodObject) -> str:
+        return _person(self._owners.lineage(pod), self._top(pod))
 
     def standing(self, obj: Object, priority: int, more_labels: dict[str, str] | None = None) -> int:
         """What a waiting job's claim on idle GPUs counts for."""
@@ -235,12 +238,16 @@ def _person(lineage: list[Object], owner: Owner) -> str:
     for each in lineage:
         said = each.metadata.annotations
         if person := said.get(PERSON) or _jupyterhub_user(each) or said.get(_KUBEFLOW_CREATOR):
-            return person
+            return person[:_MOST_CHARS]
     # Outside Kubeflow, a namespace's `owner` may as well be a team or a cost centre.
     home = lineage[-1].metadata
     is_profile = home.labels.get("app.kubernetes.io/part-of") == "kubeflow-profile"
     is_kubeflow = is_profile or owner.kind == "Notebook" or "kubeflow.org/" in owner.api_version
-    return home.annotations.get("owner", "") if is_kubeflow and lineage[-1].kind == "Namespace" else ""
+    return (
+        home.annotations.get("owner", "")[:_MOST_CHARS]
+        if is_kubeflow and lineage[-1].kind == "Namespace"
+        else ""
+    )
 
 
 def _is_of_jupyterhub(pod: Object) -> bool:

@@ -108,7 +108,11 @@ def _row(
     # With no pod left to ask, it is what it was at its last event.
     last = None if holders else known.reclaims.log.last_event(key)
     rule, until_ms = unit.rule if unit else known.last_rule(key), known.until_ms
-    people = [*(pod.ownership.person for pod in bound_pods if pod.ownership), last.person if last else None]
+    people = [
+        *(pod.ownership.person for pod in bound_pods if pod.ownership),
+        *(pod.person for pod in parts.pending),
+        last.person if last else None,
+    ]
     framework = pods[0].framework if pods else (last and last.framework) or (kind and kind.framework) or OTHER
     snooze = known.reclaims.standing.protections(key, unit.protections if unit else None).snooze_at(until_ms)
     can_reclaim = forecast.why_no_request(unit) is None

@@ -28,6 +28,7 @@ from tests.fallow.dashboard.visits import (
 from tests.sinks.reaper.bench import decision
 from tests.support.advice import item, message
 from tests.support.objects import GPU
+from tests.support.queues import waiting_pod
 from tests.support.scene import at
 from tests.support.slack import BOT_TOKEN
 
@@ -35,7 +36,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROXY = {"addresses": ["127.0.0.1"]}
 NOTEBOOK = {"namespace": "speech", "kind": "StatefulSet", "name": "notebook"}
-SPEECH, VISION = {"notebook", "server", "keeper", "jupyter"}, {"trainer", "dark", "big"}
+SPEECH, VISION = {"notebook", "server", "keeper", "jupyter", "queued"}, {"trainer", "dark", "big"}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -44,6 +45,7 @@ async def lab(tmp_path_factory):
 
     def more(scene):
         scene.pod("speech/keeper", "n1", {GPU: 1}, annotations={"fallow/owner": "Kit@example.com"})
+        scene.add(waiting_pod("speech/queued", {GPU: 8}, annotations={"fallow/owner": "waiter"}), 60)
 
     async with running_lab(tmp_path_factory.mktemp("lab"), more=more) as running:
         pod = ActionPod("jupyter", "uid-jupyter", "n1", "idle", at(0), [])
@@ -129,6 +131,7 @@ async def test_a_name_that_only_looks_the_same_owns_nothing(serve):
         "Ops@Example.com": {"notebook"},
         "kit@example.com": {"keeper"},
         "mate": VISION,
+        "waiter": {"queued"},
     }.items():
         assert await theirs(visitor, named(user)) == workloads, user
     for user in (
@@ -161,7 +164,7 @@ async def test_whoever_may_press_chats_buttons_may_act_here(serve, lab):
             body = {"namespace": row.namespace, "kind": row.kind, "name": row.name, "seconds": 60}
             assert await ask(visitor, named(name), body=body) == (202 if may_press else 403), (name, row.name)
             allowed += may_press
-    assert allowed == 14
+    assert allowed == 16
     assert await ask(visitor, named("UOPS", "ULEAD")) == 403
 
 
