@@ -79,8 +79,8 @@ async def test_the_overview(tab):
     since, used = "2026-09-17 14:00 | 2h 0m", f"4 | {NO_METRICS} | {NO_METRICS}"
     assert await tab.rows("#workloads") == [
         f"notebook | StatefulSet | speech | idle | {WOULD_STOP} | {since} | 2 | 0% | 20% | {used}",
-        f"trainer | Job | vision | running | never: only reported | {since} | 2 | 80% | 50% | {used}",
-        f"dark | StatefulSet | vision | unmeasured | nothing: not idle | {since} | 1 | "
+        f"trainer | Job | vision | running | never stopped: only reported | {since} | 2 | 80% | 50% | {used}",
+        f"dark | StatefulSet | vision | unmeasured | nothing until it is idle | {since} | 1 | "
         f"{UNMEASURED} | {UNMEASURED} | {used}",
     ]
 
