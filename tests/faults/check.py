@@ -28,7 +28,8 @@ from tests.faults.probe import watermark_of
 # These answer the folds' decisions from the live cluster, so no replay has them.
 REAPERS_TYPES = {f"fallow.action.{name}" for name in ("applied", "refused", "reverted", "restored")}
 _WITH_OWN_NUMBERING = tables.entries, tables.postings, tables.machines, tables.tenants, tables.prices
-_NOT_ACCOUNTS = tables.positions, tables.outbox
+# Packs are copies of the entries, by their numbers and batches. `verify` holds them against those.
+_NOT_ACCOUNTS = tables.positions, tables.outbox, tables.packs
 
 
 @dataclass
