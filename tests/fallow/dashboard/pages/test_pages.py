@@ -80,7 +80,7 @@ async def test_the_overview(tab):
     assert await tab.rows("#workloads") == [
         f"notebook | StatefulSet | speech | idle | {WOULD_STOP} | {since} | 2 | 0% | 20% | {used}",
         f"trainer | Job | vision | running | never stopped: only reported | {since} | 2 | 80% | 50% | {used}",
-        f"dark | StatefulSet | vision | unmeasured | nothing until it is idle | {since} | 1 | "
+        f"dark | StatefulSet | vision | unmeasured | never stopped: only reported | {since} | 1 | "
         f"{UNMEASURED} | {UNMEASURED} | {used}",
     ]
 
@@ -117,7 +117,7 @@ async def test_the_control_panel_leads_down_to_a_pod(tab):
     assert last(await tab.series("#usage")) == {"notebook": 0, "serving": None, "training": 80}
     workloads = await tab.rows("#workloads")
     assert workloads[0] == f"speech/notebook | speech | notebook | idle | 2 | 0% | 8000 | 10m | {WOULD_STOP}"
-    assert workloads[2].endswith("nothing until it is idle snoozed until 2026-09-18 00:00")
+    assert workloads[2].endswith("never stopped: only reported snoozed until 2026-09-18 00:00")
     assert workloads[3].endswith("stopped by Fallow")
     await expect(tab.page.locator("main button")).to_have_count(0)  # this is a viewer
 
