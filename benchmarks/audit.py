@@ -30,6 +30,7 @@ from tests.support.remote_write import SCRAPE_MS, write_series
 START_MS = parse_time("2026-03-02T00:00")
 _SCRAPES_AT_ONCE = 3 * HOUR_MS // SCRAPE_MS  # Prometheus takes samples up to half a block out of order
 _USUAL_QUERY = 'avg_over_time(DCGM_FI_DEV_GPU_UTIL{pod!="", namespace!="gpu-operator"}[10m]) < 5'
+_TICK_SECONDS = 0.01  # in which a process's CPU time is counted
 _TREE = Path(__file__).parents[1]
 
 
@@ -105,7 +106,7 @@ def range_query(url: str, hours: int) -> Cost:
         began, served = time.perf_counter(), _cpu_seconds(url)
         with open_url(Request(f"{url}/api/v1/query_range", form), timeout=600) as answer:
             answer.read()
-        costs.append(Cost(time.perf_counter() - began, _cpu_seconds(url) - served))
+        costs.append(Cost(time.perf_counter() - began, max(_cpu_seconds(url) - served, _TICK_SECONDS)))
     return sorted(costs)[1]
 
 

@@ -251,7 +251,7 @@ class SampleReader:
                 by_field[each.field].append(each)
             for (signal, full_scale, highest), found in by_field.items():
                 texts = [bytes(each.points.values) for each in found]
-                counts = [text.count(b"[") - 1 for text in texts]
+                counts = [max(0, text.count(b"[") - 1) for text in texts]
                 series = np.repeat([each.series for each in found], counts)
                 seconds, raw = _numbers(list(compress(texts, counts))).reshape(-1, 2).T
                 values = raw / full_scale
