@@ -310,11 +310,11 @@ def book_hours(settings, gpus, hours_ms):
                 assert not book(connection, ledger.calendar, batch)
 
 
-async def write_history(bus, pipeline, gpus, usage_hours):
+async def write_history(bus, pipeline, gpus, most_ms):
     topics, present = pipeline.topics, await pipeline.minutes(FIRST_MINUTES)
     for history in (
-        earlier_minutes(present[topics.usage], NodeUsage, usage_hours * HOUR_MS),
-        earlier_minutes(present[topics.census], Census, 30 * DAY_MS),
+        earlier_minutes(present[topics.usage], NodeUsage, min(most_ms, DAY_MS)),
+        earlier_minutes(present[topics.census], Census, min(most_ms, 30 * DAY_MS)),
         earlier_actions(present[topics.action_events], gpus),
         earlier_jobs(topics.jobs, gpus),
         earlier_advice(topics, gpus),
@@ -390,7 +390,7 @@ async def measure(process, log, bus, pipeline, settings, gpus):
             if what == "the present":
                 starting = visitor.take_seconds()
         overview = await (await http.get("/api/v1/overview?range=30d")).json()
-        assert set(overview["chart"]["total_cards"]) == {gpus // CARDS * CARDS}
+        assert set(overview["chart"]["total_cards"]) - {None} == {gpus // CARDS * CARDS}
 
         for minute in range(NEW_MINUTES):
             hour_ms = START_MS + minute * HOUR_MS
@@ -398,10 +398,9 @@ async def measure(process, log, bus, pipeline, settings, gpus):
                 if messages is new[pipeline.topics.fleet_checkpoints]:
                     book_hours(settings, gpus, [hour_ms])
                 await bus.send(messages)
-            wanted = format_time(pipeline.until_ms), format_time(hour_ms + HOUR_MS)
-            await visitor.until(
-                lambda it, wanted=wanted: (as_of(it, "objects"), as_of(it, "ledger")) == wanted
-            )
+            await visitor.until(lambda it: as_of(it, "objects") == format_time(pipeline.until_ms))
+        booked_until = format_time(START_MS + NEW_MINUTES * HOUR_MS)
+        await visitor.until(lambda it: as_of(it, "ledger") == booked_until)
     print(f"  peak memory: {usage_of(process)[1]:,.0f} MB")
     print(f"  {'ms':<58}  at start    median   slowest  CPU, med  CPU, max")
     for route, seconds in visitor.seconds.items():
@@ -439,7 +438,7 @@ async def run(folder, brokers, options):
     with closing(SqliteBus(folder / "scratch.db", topic_specs(settings), durable=False)) as scratch:
         async with kafka_bus(settings.kafka) as bus:
             await write_history(
-                bus, pipeline := Pipeline(fleet, settings, scratch), gpus, options.usage_hours
+                bus, pipeline := Pipeline(fleet, settings, scratch), gpus, options.chart_hours * HOUR_MS
             )
             pods = len({holder for held in fleet.units.values() for holder, _ in held})
             print(f"{gpus:,} GPUs, {pods:,} GPU pods and {waiting:,} waiting jobs", flush=True)
@@ -454,7 +453,7 @@ def main():
     parser.add_argument("--gpus", type=int, default=10_000)
     parser.add_argument("--shared", action="store_true")
     parser.add_argument("--waiting", type=int, help=f"jobs; by default one for {GPUS_A_WAITING_JOB} GPUs")
-    parser.add_argument("--usage-hours", type=int, default=24, help="of each pod's history")
+    parser.add_argument("--chart-hours", type=int, default=720, help="the most history that a chart gets")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kafka").mkdir()
