@@ -270,9 +270,9 @@ def earlier_actions(messages, gpus):
         yield Message(messages[0].topic, 0, None, msgspec.json.encode(event))
 
 
-def earlier_jobs(topic, gpus):
+def earlier_jobs(topic, gpus, length_ms):
     rng = random.Random(2)
-    for index, time_ms in enumerate(spread(gpus * JOBS_A_GPU_DAY)):
+    for index, time_ms in enumerate(spread(gpus * JOBS_A_GPU_DAY, length_ms)):
         job = "", "pod", "namespace-1", f"job-{index}", str(index), "team-1", f"{index % SHAPES + 1} x 8 GPUs"
         head, seconds = {"source": "", "subject": "", "time": format_time(time_ms)}, rng.expovariate(1 / 600)
         for event in (
@@ -298,8 +298,8 @@ def earlier_advice(topics, gpus):
         yield advice.message(topics, time_ms, "reviewed", advice.review(time_ms, pools=pools))
 
 
-def spread(a_day):
-    return range(START_MS - 30 * DAY_MS, START_MS, round(DAY_MS / a_day))
+def spread(a_day, length_ms=30 * DAY_MS):
+    return range(START_MS - length_ms, START_MS, round(DAY_MS / a_day))
 
 
 def book_hours(settings, gpus, hours_ms):
@@ -316,7 +316,7 @@ async def write_history(bus, pipeline, gpus, most_ms):
         earlier_minutes(present[topics.usage], NodeUsage, min(most_ms, DAY_MS)),
         earlier_minutes(present[topics.census], Census, min(most_ms, 30 * DAY_MS)),
         earlier_actions(present[topics.action_events], gpus),
-        earlier_jobs(topics.jobs, gpus),
+        earlier_jobs(topics.jobs, gpus, min(most_ms, 30 * DAY_MS)),
         earlier_advice(topics, gpus),
     ):
         # About a minute at a time, since larger batches would compress better than live ones do.
@@ -453,7 +453,7 @@ def main():
     parser.add_argument("--gpus", type=int, default=10_000)
     parser.add_argument("--shared", action="store_true")
     parser.add_argument("--waiting", type=int, help=f"jobs; by default one for {GPUS_A_WAITING_JOB} GPUs")
-    parser.add_argument("--chart-hours", type=int, default=720, help="the most history that a chart gets")
+    parser.add_argument("--chart-hours", type=int, default=720, help="the most history of charts and jobs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kafka").mkdir()

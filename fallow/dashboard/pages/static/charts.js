@@ -2,7 +2,7 @@
 
 // Okabe and Ito's colours, in the order of `Colour` there. Series also differ by dash or pattern.
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#8a939c"];
-const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px"];
+const DASHES = ["solid", "5px,3px", "2px,2px", "9px,3px,2px,3px", "solid", "5px,3px", "2px,2px", "10px,3px"];
 const PATTERNS = ["", "/", ".", "\\", "-", "x", "|", "+"];
 const FEWEST_BARS = 14;
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
@@ -73,7 +73,7 @@ function lines({ values, colour }) {
   return {
     mode: hasDots ? "lines+markers" : "lines",
     marker: { size, opacity: 1, line: { width: 0 } },
-    line: { color: COLOURS[colour], width: 2, dash: DASHES[colour % DASHES.length] },
+    line: { color: COLOURS[colour], width: 2, dash: DASHES[colour] },
     cliponaxis: false,
   };
 }
