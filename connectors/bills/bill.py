@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, localcontext
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from common.amounts import MONEY_DIGITS
@@ -53,7 +54,7 @@ def read_parts(paths: Sequence[Path], known: Container[str], usual_cloud: str = 
         for path in files:
             bill_format, rows = open_table(path)
             summers = defaultdict[tuple[str, str, str, str], _Summer](lambda: _Summer(known))
-            for row, line in _lines(bill_format, rows, usual_cloud):
+            for row, line in _discounted_once(_lines(bill_format, rows, usual_cloud)):
                 kinds.add(line.kind)
                 any_resource = any_resource or bool(line.resource)
                 summers[_billing_month(line), line.cloud, line.account, line.currency].add(row, line)
@@ -84,6 +85,22 @@ def _lines(
                 yield from _of_cloud(waiting, cloud)
                 waiting = []
     yield from _of_cloud(waiting, usual_cloud)
+
+
+def _discounted_once(lines: Iterator[tuple[BillRow, BillLine]]) -> Iterator[tuple[BillRow, BillLine]]:
+    """A discount with no net amount waits until its account shows whether the use has it already."""
+    net, waiting = set[str](), defaultdict[str, list[tuple[BillRow, BillLine]]](list)
+    for row, line in lines:
+        if line.is_net:
+            net.add(line.account)
+        if line.is_gross_discount:
+            waiting[line.account].append((row, line))
+        else:
+            yield row, line
+        for each in waiting.pop(line.account, ()) if line.account in net else ():
+            each[1].cost = each[1].billed = Decimal(0)
+            yield each
+    yield from chain.from_iterable(waiting.values())
 
 
 def _of_cloud(lines: list[tuple[BillRow, BillLine]], cloud: str) -> list[tuple[BillRow, BillLine]]:

@@ -60,6 +60,7 @@ def _line(row: BillRow) -> BillLine | None:
     instance, quantity = aws_instance(resource), row.number("line_item_usage_amount")
     unit = row.text("pricing_unit") or ("Hrs" if _INSTANCE_USAGE.search(usage_type) else "")
     purchase: Purchase = "spot" if "spotusage" in usage_type.lower() else "on-demand"
+    has_net = bool(row.text(_UNBLENDED[0]))
     return BillLine(
         kind=_kind(row, line_type, usage_type, instance, unit),
         cost=_amortised_cost(row, line_type),
@@ -83,6 +84,8 @@ def _line(row: BillRow) -> BillLine | None:
         + ("" if line_type in _USAGE else line_type),
         pool=block_pool(usage_type),
         reservation=reservation_id(resource, row.text(_RESERVATION)),
+        is_net=has_net and line_type in _USAGE,
+        is_gross_discount=line_type.endswith("discount") and _UNBLENDED[0] in row.cells and not has_net,
     )
 
 

@@ -64,6 +64,8 @@ class BillLine(Struct, kw_only=True, gc=False):
     reservation: str = ""
     covered: Decimal = Decimal(0)  # what a commitment has taken off `cost`
     has_credits: bool = False  # which are netted into `cost`
+    is_net: bool = False  # use whose amounts already have the account's discounts
+    is_gross_discount: bool = False  # it counts only if the account's use is not net
 
 
 def is_by_time(unit: str) -> bool:

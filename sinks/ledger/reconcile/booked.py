@@ -12,6 +12,7 @@ from msgspec import Struct
 from common.billing import Calendar
 from common.times import HOUR_MS, floor_to
 from connectors.bills.instances import cloud_of_node, instance_of_node
+from connectors.prices.labels import purchase_of
 from schemas.events.invoices import Invoice
 from schemas.events.ledger import Entry
 from schemas.records.prices import Purchase
@@ -35,6 +36,10 @@ class Machine(NamedTuple):
     cloud: str
     instance_type: str
     capacity_type: str
+
+    @property
+    def purchase(self) -> Purchase:
+        return purchase_of({"karpenter.sh/capacity-type": self.capacity_type})
 
 
 class Stretch(Struct, gc=False):

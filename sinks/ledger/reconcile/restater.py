@@ -12,7 +12,6 @@ from common.billing import Calendar
 from common.errors import FallowError
 from common.ids import derive_id
 from common.times import HOUR_MS, LATEST_MS
-from connectors.prices.labels import purchase_of
 from schemas.events.invoices import Invoice
 from schemas.events.ledger import Entry
 from schemas.records.prices import Price
@@ -168,7 +167,7 @@ class Restater:
         node_hour = round(Fraction(nanos * HOUR_MS * 10**_PRICE_DIGITS, stretch.booked_ms * NANOS))
         purchase = stretch.purchase
         if purchase == "on-demand":  # not every bill marks spot machines and reserved capacity
-            purchase = purchase_of({"karpenter.sh/capacity-type": stretch.machine.capacity_type})
+            purchase = stretch.machine.purchase
         name = self._price_name(sorted(stretch.billed_nanos or ()), currency, stretch.start_ms)
         return Price(to_amount(node_hour, _PRICE_DIGITS), currency, "bill", purchase, name=name)
 

@@ -65,10 +65,14 @@ class Sharer:
         self._stretches = [each for each in booked.by_instance[name] if each.booked_ms]
 
     def share(self, charges: Sequence[Billed], amendments: Iterable[Billed]) -> None:
+        # Beside paid hours 0 is a price, but reserved capacity is billed at 0 and paid for elsewhere.
+        is_paid = any(each.charge.is_priced for each in charges) and not any(
+            each.machine.purchase == "committed" for each in self._stretches
+        )
         for each in charges:
-            for stretch in () if each.charge.is_priced else self._inside(each.charge):
+            for stretch in () if is_paid or each.charge.is_priced else self._inside(each.charge):
                 stretch.why_unbilled = WhyUnbilled.FREE
-        joined = _join(each for each in charges if each.charge.is_priced)
+        joined = _join(each for each in charges if is_paid or each.charge.is_priced)
         for amendment in amendments:
             self._amend(joined, amendment, {each.invoice for each in charges})
         self._share_spare([spare for each in joined if (spare := self._share_booked(each))])

@@ -100,6 +100,13 @@ def test_commitments_are_amortised(read):
     assert (bill.total_nanos, bill.running_end_ms - START_MS) == (946_666_000_000, 4 * HOUR_MS)
 
 
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("net", ["0.9", ""])
+def test_a_discount_with_no_net_amount_counts_only_beside_gross_use(read, net, step):
+    lines = [cur("1", line_item_net_unblended_cost=net), cur("-0.1", kind="PrivateRateDiscount", used=0)]
+    assert read(*lines[::step])[0].total_nanos == 900_000_000
+
+
 def test_a_discount_counts_once(read):
     bill, instance = read(
         cur("1", line_item_net_unblended_cost="0.9"),

@@ -288,3 +288,10 @@ def test_all_that_was_billed_has_a_place_and_it_is_the_hours_where_the_times_agr
     shared = sum(each.billed_nanos[invoice] for each in stretches if each.billed_nanos)
     others = accounts.platform.total() + sum(each.total() for each in accounts.unexplained.values())
     assert sum(whole) <= shared == sum(nanos for nanos, _ in lines) - others
+
+
+def test_an_hour_reissued_at_nothing_costs_nothing(sqlite_desk):
+    booked(sqlite_desk.ledger, *hours(0, 1))
+    sqlite_desk.give([line("2"), line("2", 1)])
+    sqlite_desk.give([line("2"), line("0", 1)])
+    assert sqlite_desk.costs() == ["2", "0"]
