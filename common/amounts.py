@@ -33,6 +33,7 @@ def to_money(exact: Fraction) -> str:
     return to_amount(round(exact * 10**MONEY_DIGITS), MONEY_DIGITS)
 
 
+@lru_cache(maxsize=4096)
 def to_units(amount: str, digits: int) -> int:
     return int(Decimal(amount).scaleb(digits))
 

@@ -17,4 +17,6 @@ def first_few(items: Iterable[object], most: int = 5) -> str:
 
 def printable(text: str) -> str:
     """Shows control characters, such as an escape sequence in an annotation, as escapes."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

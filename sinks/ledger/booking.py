@@ -71,6 +71,7 @@ class _Batch:
         self._booked_ids = set(connection.scalars(sql.select(postings.c.id).where(postings.c.id.in_(ids))))
         self._new: dict[str, Posting] = {}
         self._withdrawn: set[str] = set()
+        self._adjustments: set[Adjustment] = set()
         self._rows: dict[sql.Table, list[dict[str, Any]]] = defaultdict(list)
 
     def add(self, event: LedgerEvent) -> None:
@@ -163,7 +164,11 @@ class _Batch:
         self._post(head._replace(adjustment_id=adjustment.id, billing_month=month), lines)
 
     def _add_adjustment(self, adjustment: Adjustment) -> None:
-        self._row(tables.adjustments, adjustment, made_by=adjustment.by, made_ms=instant_ms(adjustment.made))
+        if adjustment not in self._adjustments:
+            self._row(
+                tables.adjustments, adjustment, made_by=adjustment.by, made_ms=instant_ms(adjustment.made)
+            )
+            self._adjustments.add(adjustment)
 
     def _head(self, record: Statement | Correction, kind: str, statement_id: str) -> Head:
         start_ms, end_ms = _period_ms(record)

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sql
+from msgspec.structs import replace
 
 from common.billing import Calendar, Month
 from schemas.events.ledger import Capacity, Entry
@@ -86,13 +88,23 @@ class _Net:
 
     def entries(self) -> list[Entry]:
         """In an order that does not depend on the database."""
-        found = []
-        left = (item for item in self._sums.items() if any(item[1]))
-        for description, (microseconds, nanos) in sorted(left, key=lambda item: repr(item[0])):
-            fields = dict(zip(_FIELDS, description, strict=True))
-            cost = money_text(nanos) if fields["currency"] else None
-            found.append(Entry(id="", gpu_seconds=seconds_text(microseconds), cost=cost, **fields))
-        return found
+        left = [(*_described(description), sums) for description, sums in self._sums.items() if any(sums)]
+        return [
+            replace(
+                entry,
+                gpu_seconds=seconds_text(microseconds),
+                cost=money_text(nanos) if entry.currency else None,
+            )
+            for _, entry, (microseconds, nanos) in sorted(left, key=itemgetter(0))
+        ]
+
+
+@lru_cache(maxsize=2**15)  # a pod is in the same state, at the same price, hour after hour
+def _described(description: tuple[Any, ...]) -> tuple[str, Entry]:
+    """What it sorts by, and an entry with no amounts."""
+    return repr(description), Entry(
+        id="", gpu_seconds="0", cost=None, **dict(zip(_FIELDS, description, strict=True))
+    )
 
 
 def netted(lines: Sequence[Entry]) -> list[Entry]:
@@ -149,13 +161,12 @@ def _steps(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> 
         .where(*conditions)
     )
     found: dict[tuple[int, str], Step] = {}
-    for owner, key, adjustment_id, follows_bills, microseconds, nanos, *described in connection.execute(
-        query
-    ):
+    for row in map(tuple, connection.execute(query).all()):
+        owner, key, adjustment_id, follows_bills, microseconds, nanos = row[:6]
         step = found.get((key, owner)) or found.setdefault(
             (key, owner), Step(adjustment_id, bool(follows_bills), [])
         )
-        step.lines.append((tuple(described), microseconds, nanos))
+        step.lines.append((row[6:], microseconds, nanos))
     steps = defaultdict(list)
     for key, owner in sorted(found):
         steps[owner].append(found[key, owner])

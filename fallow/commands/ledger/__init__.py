@@ -1,5 +1,7 @@
 """`fallow ledger`. Its commands need only the database, and not a running Fallow."""
 
+import gc
+
 import typer
 
 from fallow.commands.ledger.adjust import reattribute, reprice
@@ -10,6 +12,13 @@ from fallow.commands.ledger.load import import_recording, rebuild
 from fallow.commands.ledger.read import export, history, report, savings
 
 app = typer.Typer(no_args_is_help=True, help="Report, export, correct and close the cost ledger.")
+
+
+@app.callback()
+def _prepare() -> None:
+    gc.set_threshold(500_000)  # else a quarter of the time goes on searching rows for cycles
+
+
 app.command()(report)
 app.command()(export)
 app.command()(savings)

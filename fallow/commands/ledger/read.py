@@ -1,6 +1,5 @@
 """`fallow ledger report`, `savings`, `export` and `history`, which only read."""
 
-import gc
 import signal
 from enum import StrEnum
 from pathlib import Path
@@ -162,7 +161,6 @@ def export(
 
     chosen = format_for(file, wanted)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
-    gc.set_threshold(500_000)  # else half of the reading goes on searching each batch's rows for cycles
     with opened(config, location) as (settings, ledger):
         selection = selection_of(ledger, month, start, end, clusters)
         rule = _rule(overhead, settings, ledger, selection)

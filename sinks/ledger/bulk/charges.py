@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 import sqlalchemy as sql
 
-from common.billing import Calendar
+from common.billing import Calendar, Month
 from schemas.events.ledger import HELD_STATES, Overhead
+from sinks.ledger.bulk.shares import split_shares
 from sinks.ledger.bulk.sums import AMOUNTS, MARKS, read_sums, to_cells
 from sinks.ledger.cells import Cell
 from sinks.ledger.charges import Charges
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.overhead import GRAIN
 from sinks.ledger.selection import Selection
+
+_IS_HELD = pl.col("state").is_in(HELD_STATES)
 
 
 class BulkCharges(Charges):
@@ -32,11 +35,17 @@ class BulkCharges(Charges):
 
     def sums(self) -> pl.DataFrame:
         sums = self._sums.with_columns(is_share=False)
-        if not (moved := [(*map(each.names.get, self._by), *each[1:]) for each in self.transfers()]):
+        if not (cells := list(self.transfers())):
             return sums
-        columns = *(each.field for each in self._by), *MARKS, *AMOUNTS, "is_share"
-        sums = sums.select(columns)
-        return pl.concat([sums, pl.DataFrame(moved, sums.schema, orient="row")])
+        sums = sums.select(*(each.field for each in self._by), *MARKS, *AMOUNTS, "is_share")
+        rows = [(*(cell.names.get(each, "") for each in self._by), *cell[1:]) for cell in cells]
+        moved = pl.DataFrame(rows, sums.schema, orient="row")
+        is_coarse = pl.col("is_share") & pl.col("usage_month").is_in(self._plain_months)
+        levels = [
+            each.field for each in Dimension if each in self._by and each.is_of_holder and each not in GRAIN
+        ]
+        split = split_shares(moved.filter(is_coarse), sums.filter(_IS_HELD), levels)
+        return pl.concat([sums, moved.filter(~is_coarse), split])
 
     def transfers(self) -> Iterator[Cell]:
         return super().transfers() if self._names_holders else iter(())
@@ -44,14 +53,27 @@ class BulkCharges(Charges):
     def _read(self, selection: Selection) -> list[Cell]:
         by = [each for each in self._by if self._names_holders or not each.is_of_holder]
         sums = read_sums(self._connection, selection, by)
+        months = sums["usage_month"].unique().to_list()
+        spread = [each for each in months if self._names_holders and self.rule_of(each) != "platform"]
         if selection is self._selection:
-            self._sums = sums
-        if not self._names_holders or all(
-            self.rule_of(each) == "platform" for each in sums["usage_month"].unique()
-        ):
-            return to_cells(sums, [each for each in GRAIN if each in by])
-        is_held = pl.col("state").is_in(HELD_STATES)
-        return to_cells(
-            sums.with_columns(state=pl.when(is_held).then(pl.lit("busy", pl.Categorical)).otherwise("state")),
-            by,
+            self._sums, self._plain_months = sums, [each for each in spread if self._is_plain(sums, each)]
+            spread = [each for each in spread if each not in self._plain_months]
+        coarse = [each for each in GRAIN if each in by]
+        if not spread:
+            return to_cells(sums, coarse)
+        is_fine = pl.col("usage_month").is_in(spread)
+        state = pl.when(_IS_HELD).then(pl.lit("busy", pl.Categorical)).otherwise("state")
+        return to_cells(sums.filter(~is_fine), coarse) + to_cells(
+            sums.filter(is_fine).with_columns(state=state), by
+        )
+
+    def _is_plain(self, sums: pl.DataFrame, month: Month) -> bool:
+        """Whether its shares can be split in polars: each lot is one cell, and has one set of users."""
+        own = sums.filter(usage_month=month).select("month", *AMOUNTS)
+        microseconds, nanos = (own[name].cast(pl.Float64).abs().sum() for name in AMOUNTS)
+        return (
+            all(each.is_of_holder or each in GRAIN for each in self._by)
+            and bool(self._selection.month or self._covers(self._selection.used_in(month, self._calendar)))
+            and (own["month"] == month).all()
+            and float(microseconds) * float(max(microseconds, nanos)) < 2**126
         )

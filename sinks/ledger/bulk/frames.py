@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import cramjam
 import msgspec
@@ -22,8 +22,10 @@ STATUS_NAMES = pl.DataFrame(STATUSES, ["state", "estimated"], orient="row").sele
     pl.int_range(pl.len()).alias("key"), pl.all()
 )
 
-_DTYPES: dict[type, type[pl.DataType]] = {int: pl.Int64, str: pl.String, bool: pl.Boolean}
-_TEXTS = msgspec.json.Decoder(list[str | None])
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+
+_TEXTS, _INTEGERS = msgspec.json.Decoder(list[str | None]), msgspec.json.Decoder(list[int | None])
+_LEAST_LONG_CHARS = 20_000
 # Keys that lie this close are read as a range, if there are enough of them to be worth a query.
 _MOST_GAP, _LEAST_RUN = 8, 500
 
@@ -45,52 +47,53 @@ def read_frame(connection: sql.Connection, query: sql.Select[Any]) -> pl.DataFra
     whole = query.with_only_columns(*arrays, maintain_column_froms=True)
     texts = connection.execute(whole, execution_options={"compiled_cache": None}).one()
     for (name, column), text in zip(columns.items(), texts, strict=True):
-        dtype = _DTYPES[column.type.python_type]
+        kind = column.type.python_type
         try:
-            values = (
-                pl.Series(dtype=dtype)
-                if text in (None, "[]")
-                else (_texts if dtype is pl.String else _integers)(text)
-            )
+            values = _texts(name, text or "[]") if kind is str else _integers(name, text or "[]")
         except (pl.exceptions.ComputeError, msgspec.ValidationError):
             raise Damaged(f"its column {name} holds a value of another type") from None
-        found.append(values.cast(dtype).alias(name))
+        found.append(values.cast(pl.Boolean) if kind is bool else values)
     return pl.DataFrame(found)
 
 
-def _integers(array: str) -> pl.Series:
-    """As lines that end in commas, which is three times as fast as JSON."""
-    lines, schema = array[1:-1].encode(), {"": pl.Int64}
+def _integers(name: str, array: str) -> pl.Series:
+    """A long array is read as lines that end in commas, which is twice as fast."""
+    if len(array) < _LEAST_LONG_CHARS:
+        return pl.Series(name, _INTEGERS.decode(array), pl.Int64)
+    lines, schema = array[1:-1].encode(), {name: pl.Int64}
     return pl.read_csv(
         lines, has_header=False, separator=";", eol_char=",", null_values="null", schema=schema
     ).to_series()
 
 
-def _texts(array: str) -> pl.Series:
-    if "\\" in array or "null" in array:
-        return pl.Series(_TEXTS.decode(array), dtype=pl.String)
-    return pl.Series([array[2:-2]]).str.split('","').explode()
+def _texts(name: str, array: str) -> pl.Series:
+    if len(array) < _LEAST_LONG_CHARS or "\\" in array or "null" in array:
+        return pl.Series(name, _TEXTS.decode(array), pl.String)
+    return pl.Series(name, [array[2:-2]]).str.split('","').explode()
 
 
 def read_by_key(connection: sql.Connection, query: sql.Select[Any], keys: pl.Series) -> pl.DataFrame:
     """The rows whose first column has one of these keys."""
-    column, keys = query.selected_columns[0], keys.unique().sort()
-    runs = keys.to_frame("key").with_columns(
-        run=(pl.col("key").diff().fill_null(0) > _MOST_GAP).cum_sum().set_sorted()
-    )
-    spans = runs.group_by("run").agg(first=pl.first("key"), last=pl.last("key"), keys=pl.len())
-    spans = spans.filter(pl.col("keys") >= _LEAST_RUN).sort("run")
-    conditions: list[sql.ColumnElement[bool]] = [
-        column.between(*each) for each in spans["first", "last"].rows()
-    ]
-    scattered = runs.join(spans, on="run", how="anti")["key"]
-    if len(scattered) or not conditions:
+    column, own = query.selected_columns[0], keys.to_numpy()
+    own = _without_repeats(np.sort(_without_repeats(own)))
+    conditions: list[sql.ColumnElement[bool]] = []
+    scattered: list[int] = []
+    for run in np.split(own, np.flatnonzero(np.diff(own) > _MOST_GAP) + 1):
+        if len(run) < _LEAST_RUN:
+            scattered += run.tolist()
+        else:
+            conditions.append(column.between(int(run[0]), int(run[-1])))
+    if scattered or not conditions:
         # The keys are integers, and are written out since as many parameters are slow to compile.
-        listed = ",".join(scattered.cast(pl.String)) or "NULL"
+        listed = ",".join(map(str, scattered)) or "NULL"
         conditions.append(column.bool_op("IN")(sql.literal_column(f"({listed})")))
     found = pl.concat([read_frame(connection, query.where(each)) for each in conditions], rechunk=True)
-    is_whole = not (keys.diff() > 1).any()
-    return found if is_whole else found.filter(pl.first().is_in(keys.implode()))
+    is_wanted = np.isin(found.to_series().to_numpy(), own)
+    return found if is_wanted.all() else found.filter(is_wanted)
+
+
+def _without_repeats(keys: Integers) -> Integers:
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def pages(connection: sql.Connection, selection: Selection, entries: int) -> Iterator[Selection]:
@@ -109,12 +112,19 @@ def pages(connection: sql.Connection, selection: Selection, entries: int) -> Ite
 
 
 def places(keys: pl.Series, rows: pl.DataFrame) -> pl.Series:
-    """Each key's place among the rows, or null. The ledger counts keys up, so a table of them is small."""
-    own = rows["key"]
-    before, after = (cast(int, own.min()) - 1, cast(int, own.max()) + 1) if len(own) else (0, 0)
-    table = pl.repeat(None, after - before + 1, dtype=pl.UInt32, eager=True)
-    table.scatter(own - before, pl.int_range(len(own), dtype=pl.UInt32, eager=True))
-    return table.gather(keys.clip(before, after) - before).alias(keys.name)
+    """Each key's place among the rows, or null."""
+    found = pl.Series(keys.name, looked_up(keys, rows, np.arange(len(rows))))
+    return found.cast(pl.UInt32, strict=False)
+
+
+def looked_up(keys: pl.Series, rows: pl.DataFrame, values: Integers) -> Integers:
+    """The value of each key's row, or -1. The ledger counts keys up, so a table of them is small."""
+    own = rows["key"].to_numpy()
+    before, after = (own.min() - 1, own.max() + 1) if len(own) else (0, 0)
+    table: Integers = np.full(after - before + 1, -1)
+    table[own - before] = values
+    wanted: Integers = keys.fill_null(before).to_numpy() - before
+    return table.take(wanted, mode="clip")
 
 
 def read_packs(
@@ -150,8 +160,10 @@ def outcomes(connection: sql.Connection, lines: pl.DataFrame) -> pl.Series:
     found = read_by_key(connection, query.outerjoin_from(tenants, endings, ended), lines["tenant"])
     outcome = pl.when(pl.col("known") <= pl.col("month")).then("outcome").otherwise(pl.lit("running"))
     return (
-        lines.select("tenant", pl.col("cluster", "month").cast(pl.String), "state")
-        .join(found, on=("tenant", "cluster"), how="left", maintain_order="left")
+        lines.lazy()
+        .select("tenant", pl.col("cluster", "month").cast(pl.String), "state")
+        .join(found.lazy().drop_nulls(), on=("tenant", "cluster"), how="left", maintain_order="left")
         .select(outcome=pl.when(pl.col("state").is_in(HELD_STATES)).then(outcome).otherwise(pl.lit("")))
+        .collect()
         .to_series()
     )

@@ -3,12 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import polars.selectors as cs
 import sqlalchemy as sql
 
 from common.times import format_time
-from sinks.ledger.bulk.frames import STATUS_NAMES, outcomes, pages, places, read_by_key, read_packs
+from sinks.ledger.bulk.frames import (
+    STATUS_NAMES,
+    Integers,
+    looked_up,
+    outcomes,
+    pages,
+    read_by_key,
+    read_packs,
+)
 from sinks.ledger.cells import Cell
 from sinks.ledger.dimensions import OF_ENTRIES, OF_PACKS, Dimension
 from sinks.ledger.selection import Selection
@@ -65,25 +74,23 @@ def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFr
     Several columns are slow to group by. So the first row that says the same stands for each, and the places
     of those rows are the digits of one number, or of more if need be. A line whose row is gone is left out.
     """
-    codes: list[pl.Series] = []
-    digits, size = [], _MOST_CODES
+    codes: list[Integers] = []
+    digits, size, is_gone = [], _MOST_CODES, np.zeros(len(lines), bool)
     for name, rows in shared.items():
         rows = rows.with_columns(cs.string().exclude(_MANY).cast(pl.Categorical))
         first = rows.with_row_index("place").select(pl.first("place").over(rows.columns[1:])).to_series()
-        count, code = len(rows) or 1, first.cast(pl.Int64).gather(places(lines[name], rows))
+        count, code = len(rows) or 1, looked_up(lines[name], rows, first.to_numpy())
+        is_gone |= code < 0
         if size * count >= _MOST_CODES:
-            codes.append(code.alias(f"code_{len(codes)}"))
+            codes.append(code)
             size = 1
         else:
-            codes[-1] += code * size
-        digits.append((rows.drop("key"), pl.col(codes[-1].name) // size % count))
+            code *= size
+            codes[-1] += code
+        digits.append((rows.drop("key"), pl.col(str(len(codes))) // size % count))
         size *= count
-    sums = (
-        lines.select(*codes, *AMOUNTS)
-        .lazy()
-        .drop_nulls(cs.exclude(AMOUNTS))
-        .group_by(each.name for each in codes)
-    )
+    coded = pl.DataFrame({str(number): each for number, each in enumerate(codes, 1)})
+    sums = coded.hstack(lines.select(AMOUNTS)).filter(~is_gone).lazy().group_by(coded.columns)
     found = sums.agg(pl.col(AMOUNTS).cast(pl.Int128).sum()).collect().rechunk()
     return found.select(AMOUNTS).hstack(
         [each for rows, place in digits for each in rows[found.select(place).to_series()]]

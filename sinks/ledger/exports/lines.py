@@ -40,11 +40,14 @@ _POSTINGS = sql.select(
     *postings.c["key", "cluster", "node", "start_ms", "end_ms", "provisional"],
     OF_ENTRIES[Dimension.KIND].label("kind"),
     *postings.c["usage_month", "billing_month", "statement_id", "adjustment_id"],
-    postings.c.id.label("posting_id"),
+    sql.case((postings.c.kind == "usage", ""), else_=postings.c.id).label("correction_id"),
+)
+_ADJUSTMENTS = sql.select(
+    adjustments.c.id.label("adjustment_id"),
     adjustments.c.made_ms,
     adjustments.c.made_by.label("adjustment_by"),
     adjustments.c.reason.label("adjustment_reason"),
-).outerjoin_from(postings, adjustments, adjustments.c.id == postings.c.adjustment_id)
+)
 _SHARED = {
     name: sql.select(*(column for column in table.c if column.name != "digest"))
     for name, table in (("machine", machines), ("tenant", tenants), ("price", prices))
@@ -88,9 +91,9 @@ def only(lines: Batch, whose: Mapping[Dimension, str]) -> Batch:
 def _heads(connection: sql.Connection, page: Selection) -> pl.DataFrame:
     """In an order that does not depend on keys, which a rebuild changes."""
     heads = read_frame(connection, _POSTINGS.where(*page.where()))
-    return heads.sort(
-        "start_ms", "cluster", "node", ~pl.col("kind").is_in(("usage", "late")), "posting_id"
-    ).with_columns(
+    own = adjustments.c.id.in_(heads["adjustment_id"].drop_nulls().unique().to_list())
+    heads = heads.join(read_frame(connection, _ADJUSTMENTS.where(own)), on="adjustment_id", how="left")
+    return heads.sort("start_ms", "cluster", "node", "correction_id", "statement_id").with_columns(
         period_start=_instant("start_ms"), period_end=_instant("end_ms"), adjustment_made=_instant("made_ms")
     )
 

@@ -7,16 +7,20 @@ from decimal import Decimal
 import polars as pl
 import pytest
 import sqlalchemy as sql
+from msgspec.structs import replace
 from rich.console import Console
 
 from common.times import HOUR_MS, format_time, parse_time
+from fallow.report import terminal
 from fallow.report.ledger import print_report
+from fallow.report.table import Table
 from schemas.records.prices import Price
 from schemas.settings.config import Settings
 from sinks.ledger import report
 from sinks.ledger.bulk import frames, sums
 from sinks.ledger.conversion import Conversion
-from sinks.ledger.tables import postings
+from sinks.ledger.selection import LINES
+from sinks.ledger.tables import entries, postings, tenants
 from tests.sinks.ledger.statements import (
     adjusted,
     booked,
@@ -80,6 +84,16 @@ def one_of_everything(ledger):
             for each in watched("2026-09-30T23:00Z", "2026-10-01T01:00Z", name)
         ),
     )
+    # A pool that nobody used, and overhead that is taken back.
+    booked(ledger, statement(start="2026-09-30T22:00:00Z", node="n4", node_pool="spare", held=[]))
+    adjusted(
+        ledger,
+        lambda hour: (
+            [replace(each, cost=each.cost and "0.1") for each in hour.entries if hour.node == "n2"] or None
+        ),
+        "reprice",
+    )
+    adjusted(ledger, move("", "red"))
     closed(ledger, overhead="even")
     booked(
         ledger,
@@ -119,7 +133,7 @@ def test_both_ways_give_the_same_report(ledger, both_ways):
         "outcome",
         "node",
         "hour",
-        "team,pod",
+        "team,person,pod,outcome",
         "day,cost-centre,person",
         "kind,node,team",
     )
@@ -167,3 +181,28 @@ def test_keys_are_found_in_runs_and_scattered(ledger, monkeypatch):
     with ledger.reading() as connection:
         found = frames.read_by_key(connection, sql.select(*postings.c["key", "node"]), pl.Series(keys))
     assert sorted(found.rows()) == [(key, f"n{key}") for key in sorted(set(keys) - {99})]
+
+
+@pytest.mark.parametrize("names", [("a", "", "b,c é"), ("null", 'a","b', "\\")])
+def test_long_columns_are_read_as_short_ones(ledger, monkeypatch, names):
+    booked(
+        ledger, *(statement(node=name or "n", team=name, price=None) for name in names), statement(node="z")
+    )
+    query = sql.select(tenants.c.team, entries.c.cost_nanos, entries.c.estimated).select_from(LINES)
+    with ledger.reading() as connection:
+        wanted = sorted(map(tuple, connection.execute(query)), key=repr)
+        for least in 3, 10**9:
+            monkeypatch.setattr(frames, "_LEAST_LONG_CHARS", least)
+            assert sorted(frames.read_frame(connection, query).rows(), key=repr) == wanted
+
+
+def test_a_long_table_is_laid_out_as_a_short_one(monkeypatch):
+    rows = [["[b]名前\x1b", "a-name-that-is-too-long-for-its-column", "1,000.00"], ["b", "", "2.00"]]
+
+    def printed(most_drawn):
+        monkeypatch.setattr(terminal, "_MOST_DRAWN", most_drawn)
+        with (console := Console(width=44)).capture() as shown:
+            terminal.print_table(Table("Costs", ["Team", "Pod", "Cost"], rows, 2), console)
+        return shown.get()
+
+    assert printed(1) == printed(2)

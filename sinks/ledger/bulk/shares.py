@@ -1,0 +1,44 @@
+"""Splits cost centres' shares of overhead further, exactly as overhead.py does."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from sinks.ledger.bulk.sums import AMOUNTS
+
+_CLUSTER = "usage_month", "cluster"
+_POOL = *_CLUSTER, "node_pool"
+
+
+def split_shares(shares: pl.DataFrame, held: pl.DataFrame, levels: Sequence[str]) -> pl.DataFrame:
+    """By each of the `levels` in turn, in proportion to the GPU time that was `held` in the same pool."""
+    above = [*_POOL, "team", "cost_centre"]
+    held = held.group_by(*above, *levels).agg(weight=pl.sum("microseconds"))
+    used = held.group_by(*_POOL, "team").agg(pl.sum("weight")).filter(pl.col("weight") > 0)
+    # For a pool that nobody used, all of the cluster's time counts.
+    unused = shares.select(_POOL).unique().join(used, on=_POOL, how="anti")
+    held = pl.concat(
+        [
+            held.join(used, on=_POOL, how="semi"),
+            held.drop("node_pool").join(unused, on=_CLUSTER).select(held.columns),
+        ]
+    )
+    for level in levels:
+        users = held.group_by(*above, level).agg(pl.sum("weight")).filter(pl.col("weight") > 0)
+        users = users.with_columns(total=pl.sum("weight").over(above))
+        parts = shares.drop(level).with_row_index("whole").join(users, on=above)
+        parts = parts.sort("whole", pl.col(level).cast(pl.String))
+        shares = parts.with_columns(_split(parts, name) for name in AMOUNTS).select(shares.columns)
+        above.append(level)
+    return shares.filter(pl.any_horizontal(pl.col(AMOUNTS) != 0))
+
+
+def _split(parts: pl.DataFrame, name: str) -> pl.Series:
+    """By largest remainder. Ties go to the earlier."""
+    exact = pl.col(name) * pl.col("weight")
+    own = parts.select(
+        "whole", name, floor=exact // pl.col("total"), rest=exact % pl.col("total")
+    ).with_row_index()
+    own = own.sort("whole", "rest", "index", descending=[False, True, False])
+    is_raised = pl.int_range(pl.len()).over("whole") < pl.col(name) - pl.sum("floor").over("whole")
+    return own.with_columns((pl.col("floor") + is_raised).alias(name)).sort("index")[name]
