@@ -17,6 +17,7 @@ from schemas.events.ledger import Adjustment, LedgerEvent
 from schemas.settings.config import Settings
 from sinks.ledger.backfill.booker import Booked, Booker, latest_end_ms, parts_of
 from sinks.ledger.gaps import between
+from sinks.ledger.selection import Selection
 from sinks.ledger.store import Ledger
 
 
@@ -41,6 +42,10 @@ async def backfill(
         async with folded_here(own, settings, progress) as done:
             await booker.take(part, _ledger_events(done))
             notes = unused_prices(done.recording) + done.letters.notes()
+    if booker.booked.change.corrected and not dry_run:
+        from sinks.ledger.reconcile.run import tie_hours_again  # which loads polars
+
+        tie_hours_again(ledger, Selection(None, period.start_ms, period.end_ms), settings, adjustment)
     if limit_ms < period.end_ms:
         notes.append(f"The time from {format_time(limit_ms)} is left to `fallow run`, which may yet book it.")
     heading = f"Cluster {settings.cluster}, {period}, in {ledger.name}:"

@@ -45,7 +45,7 @@ def undo(
         with ledger.reading() if is_rehearsal else ledger.writing() as connection:
             wanted = [(each, undoer(each)) for each in stated_charges(connection).values()]
             correct(connection, ledger.calendar, wanted, adjustment, change, dry_run=is_rehearsal)
-    if target.follows_bills and not dry_run:
+    if (target.follows_bills or steps) and not dry_run:
         run.tie_again(ledger, steps, settings, adjustment)
     return change, adjustment
 

@@ -115,6 +115,18 @@ def tie_again(
     _follow(ledger, task, _NO_HOURS, settings, adjustment, dry_run=False)
 
 
+def tie_hours_again(ledger: Ledger, hours: Selection, settings: Settings, adjustment: Adjustment) -> None:
+    """After an adjustment has changed who held these hours, and so the teams' part of any bill."""
+
+    def task(invoices: Invoices, _contents: Contents) -> _Task:
+        return _Task(_stored(invoices, hours, ledger))
+
+    with ledger.reading() as connection:
+        is_billed = bool(_stored(Invoices(connection), hours, ledger))
+    if is_billed:
+        _follow(ledger, task, _NO_HOURS, settings, adjustment, dry_run=False)
+
+
 def _rates_before(steps: Sequence[Reconciled], invoices: Invoices) -> dict[Invoice, TieOut]:
     """For the invoices that these steps took out, or converted again."""
     records = (each for each in invoices.records if each.revision < steps[0].revision)

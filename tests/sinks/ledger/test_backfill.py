@@ -13,7 +13,7 @@ from fallow.offline.backfill import backfill
 from fallow.offline.pipeline import Source
 from schemas.events.ledger import Adjustment
 from sinks.ledger.tables import positions
-from tests.sinks.ledger.reconciling import estimated
+from tests.sinks.ledger.reconciling import estimated, line
 from tests.sinks.ledger.statements import (
     booked,
     closed,
@@ -160,3 +160,17 @@ def test_an_import_books_nothing_beyond_what_was_recorded(tmp_path):
     assert "lies outside" in fallow(*command, "--from", "2026-09-18", cwd=tmp_path).stderr
     done = fallow(*command, "--from", "2026-09-01", "--to", "2026-10-01", cwd=tmp_path)
     assert f"{at(0)} to {at(120)}" in done.stdout and "Booked 2 node-hours" in done.stdout
+
+
+def test_the_teams_part_of_a_tie_out_follows_a_backfill_and_its_undoing(sqlite_desk, scene):
+    scene.node("n1", 3)
+    scene.pod("lab/unseen", "n1")
+    scene.gpu("n1", 0, "lab/unseen", 90)
+    booked(sqlite_desk.ledger, statement(held=[]), hour())
+    sqlite_desk.give([line("3", 14)])
+    assert sqlite_desk.tied() == {"platform": "3"}
+    filled(sqlite_desk.ledger, scene)
+    assert sqlite_desk.tied() == {"teams": "1", "platform": "2"}
+    assert not sqlite_desk.give()[0].is_any
+    sqlite_desk.undo(ADJUSTMENT)
+    assert sqlite_desk.tied() == {"platform": "3"}
