@@ -48,11 +48,13 @@ import polars as pl
 import fallow.offline.audit
 from connectors.bills.bill import read_parts
 from pathlib import Path
+from sinks.ledger.exports.batch import Batch
 from sinks.ledger.exports.tabular import write_parquet
 from tests.connectors.bills.simulated import focus
 
+lines = pl.DataFrame([focus("1.5")])
 with open("bill.parquet", "wb") as file:
-    write_parquet(iter([pl.DataFrame([focus("1.5")])]), file)
+    write_parquet(iter([Batch(lines, [], lines.columns)]), file)
 print(read_parts([Path("bill.parquet")], ())[0].billed_nanos)
 """
     assert python(tmp_path, code) == "1500000000\n"
