@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from common import liveness, readiness
+from common import liveness, metrics, readiness
 from common.bus import Bus
 from common.errors import FallowError
 from connectors.bus.clock_check import keeping_time
@@ -29,9 +29,12 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
     else:
         log.warning("nobody can be warned, so the reaper will not act. Set chat, or reaper.warn_by_event.")
     async with connect(settings.kubernetes) as api, keeping_time(api) as clock:
-        lease = None
+        lease = lost = None
         while True:
             try:
+                if lost:
+                    await _stand_by(lost)
+                    lease = lost = None
                 await clock.check()  # which waits for the API server
                 with liveness.watched("reaper", pause_seconds=_LONGEST_ANSWER_SECONDS):
                     if settings.kafka.brokers and not lease:
@@ -46,8 +49,7 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
                         liveness.beat()
                         await asyncio.sleep(_POLL_SECONDS)
             except Replaced as replaced:
-                await _stand_by(replaced.lease)
-                lease = None
+                lost = replaced.lease
             except FallowError:
                 raise
             except Exception:  # the ledger may share this process
@@ -59,8 +61,19 @@ async def run_reaper(settings: Settings, bus: Bus) -> None:
 async def _stand_by(lease: Lease) -> None:
     """If it ended, it would be started again and take over in turn."""
     log.warning("a later reaper has taken over, and this one stands by. Outside an update, stop one of them.")
+    _withdraw_gauges()
     with liveness.watched("reaper"):
         while not await lease.has_fallen_vacant():
+            readiness.confirm("reaper")
             liveness.beat()
             await asyncio.sleep(_POLL_SECONDS)
     log.warning("the reaper that took over has fallen silent, so this one takes its place")
+
+
+def _withdraw_gauges() -> None:
+    """It reads no more, so they would keep alerts firing."""
+    for key in [key for key in metrics.READ_OFFSETS if key[0] == "reaper"]:
+        del metrics.READ_OFFSETS[key]
+    metrics.SINK_LAG.replace({key: lag for key, lag in metrics.SINK_LAG.values.items() if key[0] != "reaper"})
+    metrics.PAUSED.replace({})
+    metrics.BREAKER.replace({})

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from common import metrics, readiness
 from schemas.settings.config import KafkaSettings
 from sinks.reaper import lease, reaper, sink
 from sinks.reaper.action import prepare
@@ -63,6 +64,36 @@ async def test_an_earlier_one_takes_over_only_after_silence(bench, monkeypatch):
     await (await claimed(bench)).confirm()
     with pytest.raises(Replaced):
         await later.confirm()
+
+
+async def test_one_that_stands_by_is_ready_raises_no_alert_and_outlasts_an_error(bench, monkeypatch):
+    monkeypatch.setattr(sink, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(sink, "_RESTART_SECONDS", 0)
+    monkeypatch.setattr(readiness, "CHECKS", {})
+    turn, looks = reaper.Reaper.turn, []
+
+    class Enough(BaseException):
+        pass
+
+    async def replaced_in_its_first(self):
+        await turn(self)
+        metrics.SINK_LAG.set(5, "reaper", "control")
+        await claimed(bench)
+        await turn(self)
+
+    async def has_fallen_vacant(_):
+        looks.append(readiness.troubles().get("reaper", "starting"))
+        if len(looks) in (2, 4):
+            raise OSError if len(looks) == 2 else Enough
+        return False
+
+    monkeypatch.setattr(reaper.Reaper, "turn", replaced_in_its_first)
+    monkeypatch.setattr(Lease, "has_fallen_vacant", has_fallen_vacant)
+    with pytest.raises(BaseExceptionGroup) as caught:
+        await sink.run_reaper(replace(bench.settings, kafka=KafkaSettings(brokers="only-named:1")), bench.bus)
+    assert caught.group_contains(Enough) and looks[1] is looks[3] is None
+    assert "reaper" not in {key[0] for key in (*metrics.READ_OFFSETS, *metrics.SINK_LAG.values)}
+    assert metrics.PAUSED.values == metrics.BREAKER.values == {}
 
 
 async def test_of_two_running_roles_one_turns_and_the_other_follows_it(bench, monkeypatch, caplog):
