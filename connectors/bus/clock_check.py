@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from common.errors import FallowError
 from common.times import SECOND_MS, Duration, format_time
@@ -77,6 +77,15 @@ async def keeping_time(api: Kubernetes | None) -> AsyncIterator[ClockCheck]:
         yield keeper
         for chore in chores:
             chore.cancel()
+
+
+async def right_time_ms(api: Kubernetes) -> int:
+    """For a command on a person's own machine: its time, or the nearest that the API server's allows."""
+    asked_ms = _monotonic_ms()
+    with suppress(ApiError):  # a proxy may keep people from asking
+        if (server_ms := await api.time_ms()) is not None:
+            return min(max(now_ms(), server_ms), server_ms + SECOND_MS + _monotonic_ms() - asked_ms)
+    return now_ms()
 
 
 def _monotonic_ms() -> int:

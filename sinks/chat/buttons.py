@@ -102,9 +102,9 @@ class Buttons:
             return _FORBIDDEN
         if isinstance(button, Dismissal) and not press.actions[0].reason:
             return _NO_REASON
-        if not await self._find(press):  # Slack may have taken its time
+        if not (found := await self._find(press)):  # Slack may have taken its time
             return _OUTDATED
-        await self._bus.send([self._record(press, notice, button).message(self._topics)])
+        await self._bus.send([self._record(press, *found).message(self._topics)])
         log.info("%s pressed %r on %r", press.user.id, button.label, notice.title)
         return None
 
@@ -129,7 +129,8 @@ class Buttons:
             return Dismissed(**common, item=button.item, reason=press.actions[0].reason)
         common |= {"namespace": notice.audience.namespace, "owner": button.owner}
         if button.verb.startswith("snooze"):
-            until_ms = int(button.value) + (now_ms if button.verb == "snooze" else 0)
+            common["sent_ms"] = set_ms = max(now_ms, notice.snooze_set_ms)
+            until_ms = int(button.value) + (set_ms if button.verb == "snooze" else 0)
             return Snoozed(**common, until_ms=until_ms, reason=f"asked by {common['by']}", replaces=True)
         return ReclaimNow(**common) if button.verb == "reclaim" else Restore(**common)
 

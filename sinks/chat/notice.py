@@ -72,6 +72,7 @@ class Notice:
     dismissals: list[Dismissal] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)  # for where there are no buttons
+    snooze_set_ms: int = 0  # the earliest date that lets a press replace the last snooze
     is_open: bool = False  # its text will change again
     alarms: set[str] = field(default_factory=set)  # marks that need a new post, as an edit notifies nobody
     news: set[str] = field(default_factory=set)  # marks that need one only if there is no message to edit

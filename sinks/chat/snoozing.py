@@ -41,7 +41,7 @@ def offer_snoozes(
     elif offers:
         length_ms = chat.snoozes[0].ms if chat.snoozes[0].ms in offers else min(offers)
         notice.commands.append(f"To keep it: {command} --for {Duration(length_ms - length_ms % MINUTE_MS)}")
-    press_ms = now_ms + 1  # a press comes after a snooze of this very instant
+    press_ms = notice.snooze_set_ms = protections.next_set_ms(now_ms)
     notice.buttons += [
         button
         for length_ms, button in offers.items()

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from common.errors import FallowError
 from common.times import SECOND_MS, Duration, floor_to, format_time
 from common.user import user_name
+from connectors.bus.clock_check import right_time_ms
 from connectors.clock import now_ms
 from connectors.kubernetes.api.access import signed_in_as
 from connectors.kubernetes.api.client import REQUEST_ERRORS, ApiError, Kubernetes, connect
@@ -32,7 +33,7 @@ async def snooze(settings: Settings, target: str, length_ms: int, reason: str) -
             raise FallowError(f"--for may be at most {Duration(cap_ms)}, which is the config's max_snooze.")
         tops = await _tops(LiveNamespace(api, settings, place), kind, name)
         top = _only(tops, target)
-        set_ms = now_ms()
+        set_ms = await right_time_ms(api)  # the date decides which snooze replaces which
         until = format_time(floor_to(set_ms + length_ms, SECOND_MS) if length_ms else set_ms)
         annotations = {
             SNOOZE_UNTIL: until,

@@ -41,6 +41,19 @@ async def test_a_warning_goes_out_once_the_command_has_lifted_a_snooze_from_a_bu
     assert [each.spell for each in await world.control(Delivered)] == ["spell-web", "next"]
 
 
+async def test_a_press_replaces_a_snooze_from_a_clock_that_is_a_little_ahead(world):
+    ahead = {"until_ms": NOON_MS + DAY_MS, "set_ms": NOON_MS + 30_000, "replaces": True}
+    await world.warn(person="owner")
+    await world.run()
+    await world.emit("idle.opened", world.finding())
+    held = world.action(spell="held", reason="snoozed", person="owner", protections={"snoozes": [ahead]})
+    await world.emit("action.withheld", held)
+    await world.run()
+    await world.press(message := world.slack.messages[0], "Snooze 7d", "UOWNER")
+    await world.run()
+    assert "Snoozed until Thu 24 Sep" in message.text
+
+
 async def test_no_button_offers_to_shorten_what_it_cannot(world):
     action = await world.warn()
     await world.run()

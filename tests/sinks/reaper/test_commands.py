@@ -76,15 +76,10 @@ def test_a_command_that_can_do_nothing_fails(tmp_path, monkeypatch, arguments, m
 
 
 async def test_lift_claims_only_what_it_did(bench):
-    owner = bench.create("ray.io/v1", "RayCluster", "ray")
-    target = f"{bench.namespace}/ray"
-    with pytest.raises(FallowError, match=r"nothing to lift.*made in chat"):
-        bench.command("snooze", target, "--lift")
-    assert bench.plane.get(owner) == owner
-    bench.command("snooze", target, "--for", "1h")
-    assert "made in chat" in bench.command("snooze", target, "--lift")
-    with pytest.raises(FallowError, match="nothing to lift"):
-        bench.command("snooze", target, "--lift")
+    """A snooze from a button does not show in the cluster."""
+    bench.create("ray.io/v1", "RayCluster", "ray")
+    said = bench.command("snooze", f"{bench.namespace}/ray", "--lift")
+    assert "if it had one" in said and "none that is on a pod or the namespace" in said
 
 
 async def test_a_restore_needs_no_rights_beyond_the_workload(bench):

@@ -4,6 +4,8 @@ import pytest
 
 from common.errors import FallowError
 from common.times import DAY_MS, HOUR_MS, MINUTE_MS, format_time
+from connectors.bus import clock_check
+from connectors.clock import now_ms
 from connectors.kubernetes.owners.ownership import snooze_of
 from connectors.kubernetes.parsing import parse_object
 from schemas.events.actions import ActionClosed
@@ -14,8 +16,8 @@ from tests.sinks.reaper.bench import owner_of
 
 
 async def press(bench, pod, length_ms):
-    now_ms, about = bench.clock(), {"namespace": bench.namespace, "owner": owner_of(pod)}
-    record = Snoozed(id=f"{now_ms}", sent_ms=now_ms, until_ms=now_ms + length_ms, replaces=True, **about)
+    sent_ms, about = bench.clock(), {"namespace": bench.namespace, "owner": owner_of(pod)}
+    record = Snoozed(id=f"{sent_ms}", sent_ms=sent_ms, until_ms=sent_ms + length_ms, replaces=True, **about)
     await bench.control(record)
     bench.ahead_ms += 1000
 
@@ -63,6 +65,16 @@ async def test_it_goes_past_a_protection_only_if_the_fold_and_its_own_config_bot
         await bench.tell(ActionClosed, action)
     await bench.plan(pod, protections=used_up)
     assert await bench.turn() == ["applied: evicted"]
+
+
+@pytest.mark.parametrize("off_ms", [-3 * HOUR_MS, 3 * HOUR_MS])
+async def test_the_command_dates_a_snooze_by_the_clusters_clock(bench, monkeypatch, off_ms):
+    pod, before_ms = bench.pod(), now_ms()
+    for module in (by_hand, clock_check):
+        monkeypatch.setattr(module, "now_ms", lambda: now_ms() + off_ms)
+    bench.command("snooze", f"{bench.namespace}/pod/notebook", "--for", "1h")
+    snooze = snooze_of(parse_object(bench.plane.get(pod)))
+    assert abs(snooze.set_ms - before_ms) < HOUR_MS and snooze.until_ms > now_ms()
 
 
 async def test_the_command_refuses_more_than_the_cap(bench):
