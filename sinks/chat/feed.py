@@ -18,7 +18,7 @@ from schemas.events.cloudevents import CloudEvent
 from schemas.events.consolidation import ConsolidationEvent
 from schemas.events.idle import IdleEvent
 from schemas.events.stranded import StrandedEvent
-from schemas.records.control import ControlRecord
+from schemas.records.control import ControlRecord, Paused
 from schemas.records.dead_letters import DeadLetter
 from schemas.topics import Topics
 from sinks.chat.clock import Clock
@@ -104,7 +104,8 @@ class ChatFeed:
                 try:
                     record = decoder.decode(value)
                     is_new = self._store.is_new(f"{type(record).__name__}/{record.id}", now_ms)
-                    if is_new or isinstance(record, ActionRefused):  # which keeps its id when it turns final
+                    # A refusal keeps its id when it turns final, and so do the daily copies of a pause.
+                    if is_new or isinstance(record, ActionRefused | Paused):
                         take(record)
                     # A budget's event is as old as the last booking, which says nothing about the workers.
                     is_folded = isinstance(record, CloudEvent) and topic != self._topics.budget_events

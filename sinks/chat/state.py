@@ -18,7 +18,7 @@ from sinks.advice_items import AdviceItems, ItemState
 from sinks.chat.notice import Audience
 from sinks.chat.store import Store
 from sinks.deliveries import DRY_RUN, note_delivery
-from sinks.reaper.pause import is_trip
+from sinks.reaper.pause import is_trip, overrules
 
 _ENDED_KEPT_MS = 2 * DAY_MS
 _APPLIED_KEPT_MS = 30 * DAY_MS  # and so for how long the restore button works
@@ -66,6 +66,7 @@ class ChatState:
         self.restores = store.shelf("restores", Restore)
         self.selected = store.shelf("selected", bool)  # by namespace, whether its labels switch the reaper on
         self.breaker_ms = store.shelf("breaker", int)  # when it last tripped, and was last reset
+        self._switch = store.shelf("switch", Paused)
         self.advice = AdviceItems(store.shelf("advice", ItemState), store.shelf("dismissals", Dismissed))
 
     def clear(self) -> None:
@@ -159,10 +160,15 @@ class ChatState:
                 self.restores[workload_key(record.namespace, record.owner)] = record
             case Dismissed():
                 self.advice.take_request(record)
-            case Paused(paused=True) if is_trip(record):
-                self.breaker_ms["tripped"] = max(record.sent_ms, self.breaker_ms.get("tripped", 0))
-            case Paused(paused=False):
-                self.breaker_ms["reset"] = max(record.sent_ms, self.breaker_ms.get("reset", 0))
+            case Paused():
+                if overrules(record, self._switch.get("position")):
+                    self._switch["position"] = record
+                if is_trip(record) or not record.paused:
+                    key = "tripped" if record.paused else "reset"
+                    self.breaker_ms[key] = max(record.sent_ms, self.breaker_ms.get(key, 0))
+
+    def is_paused(self) -> bool:
+        return "position" in self._switch and self._switch["position"].paused
 
     def stands(self, spell: ShownSpell) -> bool:
         """Whether its step is still to come, or still withheld."""

@@ -24,6 +24,8 @@ from sinks.reaper.quiet_hours import lead_ends_ms
 
 _DONE = {"share": "moved to the shared pool", "reclaim": "reclaimed"}
 _DECIDED = ("system", "exempt", "standby", "snoozed")  # withheld as somebody wants it, so worth no post
+# A resume only edits the message, so nobody may take a pause for a reprieve.
+_PAUSED = "The reaper is paused, which puts that off. An admin may resume it at any time."
 
 
 class WorkloadNotices:
@@ -164,7 +166,9 @@ class WorkloadNotices:
             lead_ms, quiet = action.lead_seconds * SECOND_MS, self._settings.reaper.quiet_hours
             earliest_ms = lead_ends_ms(delivered_ms or now_ms, lead_ms, quiet)
             notice.lines.append(f"It will be {self._step(action, earliest_ms)}.")
-            notice.lines += [action.summary] if spell.stage == "refused" else []
+            is_pause = action.reason in ("paused", "breaker")  # which may be over
+            notice.lines += [action.summary] if spell.stage == "refused" and not is_pause else []
+            notice.lines += [_PAUSED] if self._state.is_paused() else []
         if action.losses:
             notice.lines.append(f"What would be lost: {'; '.join(action.losses)}.")
         if action.trigger != "request" and delivered_ms is None:

@@ -28,14 +28,18 @@ def original(record: Paused) -> Paused | None:
     return replace(record, id=record.id.removeprefix(_COPY))
 
 
+def overrules(record: Paused, position: Paused | None) -> bool:
+    """A copy may cross a person's record on its way, so it never overrules one."""
+    return not record.id.startswith(_COPY) or not position or position.id.startswith(_COPY)
+
+
 class PauseSwitch:
     def __init__(self) -> None:
         self.position: Paused | None = None
         self._surges_ms: list[int] = []  # when each began that has tripped the breaker
 
     def see(self, record: Paused) -> None:
-        # A copy may cross a person's record on its way, so it never overrules one.
-        if not record.id.startswith(_COPY) or not self.position or self.position.id.startswith(_COPY):
+        if overrules(record, self.position):
             self.position = record
         if (began := record.id.partition(_BREAKER)[2]).isdecimal():
             self._surges_ms.append(int(began))

@@ -3,7 +3,7 @@
 import pytest
 
 from common.times import MINUTE_MS
-from schemas.records.control import Delivered
+from schemas.records.control import Delivered, Paused
 from tests.sinks.chat.world import NOON_MS
 
 
@@ -23,6 +23,26 @@ async def test_a_warning_says_what_since_when_the_cost_the_step_and_the_loss(wor
     (receipt,) = await world.control(Delivered)
     assert receipt.spell == "spell-web"
     assert receipt.sent_ms // 1000 == int(float(message.ts))
+
+
+async def test_a_warning_tells_of_a_pause_for_as_long_as_it_lasts(world):
+    async def switch(name, paused):
+        await world.bus.send([Paused(id=name, sent_ms=NOON_MS, paused=paused).message(world.topics)])
+        await world.run()
+
+    await switch("pause", True)
+    action = await world.warn(person="owner")
+    await world.run()
+    (message,) = world.slack.messages
+    assert "12:45 UTC on, unless it gets back to work.\nThe reaper is paused" in message.text
+    refusal = {"reason": "paused", "will_retry": True, "summary": "The reaper was paused."}
+    await world.emit("action.refused", action | refusal)
+    await world.stop()
+    await world.run()
+    assert message.text.count("paused") == 1
+    await switch("resume", False)
+    await switch("copy:pause", True)  # which crossed the resume
+    assert "paused" not in message.text and len(world.slack.messages) == 1
 
 
 @pytest.mark.parametrize(
