@@ -46,12 +46,15 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if (name := str(key.value)) in seen:  # YAML would silently keep the last
                 raise yaml.MarkedYAMLError(
                     problem=f"the key {name} is given twice", problem_mark=key.start_mark
                 )
             seen.add(name)
+            if name == "dry_run_channel" and value.value == "":  # people would hear of the dry run
+                problem = f"{name} is empty. Give a channel's id, not its name: # starts a comment"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 

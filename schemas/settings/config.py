@@ -1,5 +1,6 @@
 """The config file, as types. docs/configuration.md is generated from the docstrings of their fields."""
 
+import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -288,6 +289,9 @@ class Settings(Section):
         for key in ("max_snooze", "max_exemption"):
             if getattr(self, key):
                 self._check_range(key, "1m", "365d")
+        for name in self.uncapped_namespaces:
+            if not re.fullmatch(r"[a-z0-9*?!\[\]-]+", name):  # the cap would hold where it was not meant to
+                raise ValueError(f"uncapped_namespaces has {name!r}, which can match no namespace")
         percents = self.threshold_percent, *(each.threshold_percent for each in self.policies)
         if any(each and not each / 100 for each in percents):
             raise ValueError("threshold_percent is too small to tell from 0")

@@ -46,3 +46,9 @@ def test_a_mistake_is_named_and_no_secret_is_repeated(tmp_path, chat, words):
     with pytest.raises(FallowError) as caught:
         load_settings(write_config(tmp_path, chat={"slack": SLACK} | chat), {})
     assert words in str(caught.value) and "hush" not in str(caught.value)
+
+
+def test_a_dry_runs_channel_that_yaml_takes_for_a_comment_is_refused(tmp_path):
+    (config := tmp_path / "fallow.yaml").write_text("chat:\n  dry_run_channel: #gpu-trial\n")
+    with pytest.raises(FallowError, match=r":2: .*dry_run_channel is empty"):
+        load_settings(config, {})

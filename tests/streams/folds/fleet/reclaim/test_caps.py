@@ -3,6 +3,7 @@
 import pytest
 
 from schemas.records.control import BY_THE_REAPER
+from schemas.settings.config import Settings
 from tests.streams.folds.fleet.reclaim.cast import BARE, deployment, running, story
 from tests.streams.folds.fleet.reclaim.test_changes import HOUR, Live
 from tests.streams.folds.fleet.reclaim.test_snoozes import SNOOZED, snooze
@@ -46,6 +47,12 @@ def test_one_within_the_cap_and_an_uncapped_namespace_are_left_as_they_are(scene
     result = scene.replay()
     assert story(result, "pod")[2:] == [(25, "warned", "a"), (35, "planned", "a")]
     assert not any("cap" in each["summary"] for each in result.told("action."))
+
+
+@pytest.mark.parametrize("name", ["Prod", "prod-*, staging", ""])
+def test_an_uncapped_namespace_that_none_can_match_is_refused(name):
+    with pytest.raises(ValueError, match="can match no namespace"):
+        Settings(uncapped_namespaces=["lab-[!x]?", name])
 
 
 def test_a_waiting_job_gets_the_gpus_of_an_exemption_that_is_used_up(scene):
