@@ -141,7 +141,9 @@ async def test_a_quiet_watch_of_events_outlives_a_compaction(cluster, monkeypatc
         await after_watches(1)
         post("of-no-interest", "kubelet")
         revision = cluster.revision()
-        await after_watches(4)
+        async with asyncio.timeout(60):
+            while int(it._version) < int(revision):
+                await after_watches(1)
         cluster.compact(revision)
         monkeypatch.setattr(watch, "_QUIET_WATCHES", 1000)  # a busy server may take over a second to tell
         await after_watches(2)

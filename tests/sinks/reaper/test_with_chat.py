@@ -104,4 +104,4 @@ async def test_what_went_to_the_dry_runs_channel_is_no_warning(bench, chat):
     assert await bench.turn(20) + await bench.turn(2) == ["refused: not_warned"]
     await chat.run()
     assert chat.slack.messages[-1].channel == "DUOWNER"
-    assert await bench.turn(9) == ["refused: lead_time"]
+    assert await bench.turn(5) == ["refused: lead_time"]
