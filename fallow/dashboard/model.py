@@ -245,7 +245,9 @@ class Model:
         )
 
     async def topology(self, query: TopologyQuery) -> Topology:
-        return await asyncio.to_thread(topology, self._picture, query, await self.freshness())
+        if query.job:  # the search for its plan may take a while
+            return await asyncio.to_thread(topology, self._picture, query, await self.freshness())
+        return topology(self._picture, query, await self.freshness())
 
     async def waiting(self, query: WaitingQuery) -> Waiting:
         jobs, prospects = self._picture.waiting, self._picture.prospects

@@ -56,6 +56,7 @@ class Prospects:
         finalize(self, cluster.drop_views)
         self._stranded, self._nominated = fold.stranded.open, fold.nominated_until_ms
         self._now_ms, self._lock = now_ms, Lock()
+        self._shown: dict[str, Prospect] = {}
         self.waiting = waiting_jobs(cluster, held_too=True)
         shapes = (of_shape(cluster, shape) for shape in (cluster.rules.shapes if cluster.rules else ()))
         self._jobs = {job_id(job): job for job in (*self.waiting, *shapes)}
@@ -69,7 +70,10 @@ class Prospects:
 
     def of(self, ids: Sequence[str], sites: Sequence[Site]) -> dict[str, Prospect]:
         with self._lock:
-            return {each: self._prospect(self._jobs[each], sites) for each in ids if each in self._jobs}
+            for each in ids:
+                if each in self._jobs and each not in self._shown:
+                    self._shown[each] = self._prospect(self._jobs[each], sites)
+            return {each: self._shown[each] for each in ids if each in self._jobs}
 
     def reach(self, id_: str, sites: Sequence[Site]) -> Reach:
         with self._lock:

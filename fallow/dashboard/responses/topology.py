@@ -34,7 +34,7 @@ class ShapesQuery(Struct, frozen=True, kw_only=True):
     range: Range = "24h"
 
 
-class CardPart(Struct):
+class CardPart(Struct, gc=False):  # a page has thousands, which would set the collector going
     state: State
     share: float  # of the card
     namespace: str | None  # of the pod that holds it
@@ -43,7 +43,7 @@ class CardPart(Struct):
     usable: bool = False  # by the query's `job`, as things are
 
 
-class Card(Struct):
+class Card(Struct, gc=False):
     """Kubernetes does not say which card a pod has, so a card's place in its node means nothing."""
 
     state: State  # that of the largest share
