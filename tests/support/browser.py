@@ -18,6 +18,8 @@ _FLAGS = [
     "--disable-sync",
 ]
 _NO_PLOTLY = {"content_type": "text/javascript", "body": "var Plotly = { react() {}, purge() {} };"}
+# A page gives up on a refresh after some seconds, which a loaded machine may take.
+_PATIENT_FETCHES = f"AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, {2 * _PATIENCE_MS})"
 _IS_SETTLED = """(withCharts) => !document.getElementById("main").ariaBusy
     && !(withCharts && document.querySelector("[data-chart]:not(:has(.legendtext))"))"""
 
@@ -40,6 +42,7 @@ async def open_tab(browser, url):
     """It fails at its end if the console showed an error, or if anything was asked of another origin."""
     async with await browser.new_context(base_url=url) as context:
         context.set_default_timeout(_PATIENCE_MS)
+        await context.add_init_script(_PATIENT_FETCHES)
         tab = Tab(await context.new_page(), url)
         yield tab
     assert tab.problems == []

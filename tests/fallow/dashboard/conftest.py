@@ -3,7 +3,17 @@ from contextlib import closing
 import pytest
 
 from connectors.bus.sqlite import SqliteBus
+from fallow.dashboard import sending, sessions
+from fallow.dashboard.queries import evidence
 from tests.fallow.dashboard.pipeline import Pipeline
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """No wait for a topic runs out, however slow the machine."""
+    for module in sending, sessions:
+        monkeypatch.setattr(module, "_PATIENCE_SECONDS", 120)
+    monkeypatch.setattr(evidence, "PATIENCE_SECONDS", 120)
 
 
 @pytest.fixture

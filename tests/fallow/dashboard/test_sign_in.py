@@ -14,10 +14,9 @@ LIMIT = guesses.LIMITS[-1]
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """It stands still, and no wait for the topic runs out, however slow the machine."""
+    """It stands still."""
     time_ms = [guesses.now_ms()]
     monkeypatch.setattr(guesses, "now_ms", lambda: time_ms[0])
-    monkeypatch.setattr(sessions, "_PATIENCE_SECONDS", 120)
     monkeypatch.setattr(sessions, "_RETRY_SECONDS", 0.01)
     return time_ms
 

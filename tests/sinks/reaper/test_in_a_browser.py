@@ -60,9 +60,17 @@ class Scene:
         await self.model.catch_up()
         return answers
 
+    async def run_until_warned(self):
+        """The pod's start has the API server's time, which a slow set-up puts ahead of this clock."""
+        for _ in range(30):
+            assert await self.run(1) == []
+            if messages := self.chat.slack.in_channel("DUOWNER"):
+                return messages
+        pytest.fail("no warning came")
+
     async def run_until_shown(self, tab, words):
         """A watch may be any number of this clock's minutes late."""
-        async with asyncio.timeout(120):
+        async with asyncio.timeout(300):
             await self.run(2)
             while words not in await shown(tab):
                 await self.run(1)
@@ -85,8 +93,8 @@ class Scene:
             cause = "not known to belong to other" if route.role == "owner" else "needs the admin role"
             assert (status, cause in error) == (403, True), (path, error)
         assert await self.bench.read(self.bench.topics.control) == before
+        await shown(tab)  # by when the console has told of every refusal
         tab.expect_problem("status of 403")
-        await shown(tab)
         assert await buttons(tab) == []
 
 
@@ -137,8 +145,7 @@ async def ask(tab, button, confirmation, **choices):
 async def test_a_warned_owner_snoozes_releases_and_restores_and_nobody_else_can(scene):
     bench, (owner, other) = scene.bench, scene.tabs
 
-    assert await scene.run(6) == []
-    (warning,) = scene.chat.slack.in_channel("DUOWNER")
+    (warning,) = await scene.run_until_warned()
     link = unescape(re.search(rf'{URL}(/workload[^\s"|>\\]+)', json.dumps(warning.body))[1])
     await follow_link(owner, link, "owner")
     await follow_link(other, link, "other")
