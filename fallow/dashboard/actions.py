@@ -15,7 +15,7 @@ from fallow.dashboard.me import check_answerer
 from fallow.dashboard.model import find_group
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
-from fallow.dashboard.sending import Signature, accepted, send, signature
+from fallow.dashboard.sending import Signature, accepted, on_the_topic, send, signature
 from schemas.records.control import Dismissed, ReclaimNow, Restore, Snoozed
 from schemas.records.ownership import SNOOZE_UNTIL, Owner, workload_key
 from schemas.records.protections import Protections
@@ -31,6 +31,8 @@ async def snooze(request: web.Request, body: SnoozeRequest) -> Accepted:
     It replaces the last snooze, also a longer one. A cap may end it sooner, and the answer then says so.
     """
     _find(request, body)
+    if _key(body) not in request.app[MODEL].snapshot.groups:  # or it would hold for the name's next user
+        raise HttpError(HTTPStatus.NOT_FOUND, f"no {_title(body)} holds or waits for a GPU")
     signed, protections = _signed(request, body)
     until_ms = asked_ms = signed["sent_ms"] + body.seconds * SECOND_MS
     outlook = "A step that is under way may still finish."
@@ -54,7 +56,8 @@ async def lift(request: web.Request, body: WorkloadRequest) -> Accepted:
     No step follows without a new warning and its whole lead time.
     """
     if not _find(request, body).snoozed_until:
-        await request.app[MODEL].catch_up()  # it may have been snoozed a moment ago
+        async with on_the_topic("Nothing was changed."):
+            await request.app[MODEL].read_newer()  # it may have been snoozed a moment ago
         if not _find(request, body).snoozed_until:
             raise HttpError(HTTPStatus.CONFLICT, f"{_title(body)} is not snoozed")
     signed, protections = _signed(request, body)
@@ -121,7 +124,7 @@ def _require(request: web.Request, body: ItemRequest, status: str) -> None:
 def _find(request: web.Request, body: WorkloadRequest) -> WorkloadRow:
     if not session_of(request).actions_enabled:
         raise HttpError(HTTPStatus.FORBIDDEN, "the config has no policies, so Fallow acts on nothing")
-    check_answerer(request, body.namespace, body.kind, body.name)
+    check_answerer(request, _key(body))
     return find_group(request.app[MODEL].snapshot, body.namespace, Owner(body.kind, body.name)).row
 
 
@@ -132,9 +135,7 @@ def _key(body: WorkloadRequest) -> str:
 def _signed(request: web.Request, body: WorkloadRequest) -> tuple[Signature, Protections]:
     """The signature of a snooze, and what that snooze meets."""
     known, key = request.app[MODEL].snapshot.forecast.known, _key(body)
-    unit = known.units([key]).get(key)
-    protections = unit.protections if unit else known.reclaims.standing.protections(key, None)
-    signed = signature(request)
+    signed, protections = signature(request), known.protections(key, known.units([key]).get(key))
     signed["sent_ms"] = protections.next_set_ms(signed["sent_ms"])
     return signed, protections
 

@@ -11,7 +11,7 @@ from fallow.dashboard.queries.me import own_workloads
 from fallow.dashboard.responses.me import Me, MeQuery
 from fallow.dashboard.responses.overview import WorkloadRow
 from fallow.dashboard.routes import HttpError, Routes
-from schemas.records.ownership import Owner, workload_key
+from fallow.explain.story import MayRead
 
 ROSTER = web.AppKey("roster", Roster)
 _PERSON = web.RequestKey("person", Person)
@@ -30,18 +30,21 @@ def may_answer(request: web.Request, row: WorkloadRow) -> bool:
     return session_of(request).role == "admin" or _person_of(request).may_answer(row)
 
 
-def check_answerer(request: web.Request, namespace: str, kind: str, name: str) -> None:
+def check_answerer(request: web.Request, key: str) -> None:
     """One that is not known is left to the handler's 404, but for those who may not see others' workloads."""
     session = session_of(request)
-    group = request.app[MODEL].snapshot.find(workload_key(namespace, Owner(kind, name)))
+    group = request.app[MODEL].snapshot.find(key)
     if not (may_answer(request, group.row) if group else session.role != "owner"):
         cause = f"that workload is not known to belong to {session.name} or their team"
         raise HttpError(HTTPStatus.FORBIDDEN, cause)
 
 
-def check_reader(request: web.Request, namespace: str, kind: str, name: str) -> None:
-    if session_of(request).role == "owner":
-        check_answerer(request, namespace, kind, name)
+def check_reader(request: web.Request, key: str) -> MayRead | None:
+    """Gives the test for events, to one who may not see others' workloads."""
+    if session_of(request).role != "owner":
+        return None
+    check_answerer(request, key)
+    return _person_of(request).may_answer
 
 
 def _person_of(request: web.Request) -> Person:

@@ -71,7 +71,7 @@ from fallow.dashboard.responses.topology import (
 )
 from fallow.explain.known import Known
 from fallow.explain.outlook import Forecast
-from fallow.explain.story import Story, story_of
+from fallow.explain.story import MayRead, Story, story_of
 from fallow.explain.subject import Subject, find_pod, witnesses
 from schemas.events.advice import Item
 from schemas.records.ownership import Owner, workload_key
@@ -131,7 +131,7 @@ class Model:
             liveness.beat()
             # Most turns find nothing new, and cost this one request.
             if (ends := await self._bus.end_offsets(self._topics)) != read_ends or not self._is_drawn:
-                await self._read_newer()
+                await self.read_newer()
                 read_ends = ends
             self._awake.set()
             next_poll = time.monotonic() + _POLL_SECONDS
@@ -157,10 +157,10 @@ class Model:
 
     async def catch_up(self) -> None:
         """Reads what the topics and the ledger hold now."""
-        await self._read_newer()
+        await self.read_newer()
         while self._view.has_older:
             await self._read_older()
-        await self._read_newer()
+        await self.read_newer()
         await self._ledger_reader.catch_up()
 
     async def freshness(self) -> Freshness:
@@ -204,7 +204,7 @@ class Model:
         ]
         return Pods(await self.freshness(), pod_page(holders, query, self._picture, self._view))
 
-    async def workload(self, query: WorkloadQuery) -> WorkloadDetail:
+    async def workload(self, query: WorkloadQuery, may_read: MayRead | None = None) -> WorkloadDetail:
         """Raises NotFoundError."""
         picture, range_ = self._picture, within_pod_history(query.range)
         subject = Subject(query.namespace, owner := Owner(query.kind, query.name))
@@ -216,7 +216,7 @@ class Model:
             chart=chart_of(group.holders, range_, picture, self._view),
             pods=pod_page(matching(group.holders, query.search, of_pod), query, picture, self._view),
             advice=self.advice_on(subject.key),
-            story=await self._story(picture, subject),
+            story=await self._story(picture, subject, may_read),
         )
 
     async def advice(self, query: AdviceQuery) -> AdviceOverview:
@@ -228,7 +228,7 @@ class Model:
     def item(self, item_id: str) -> ItemState | None:
         return self._view.advice.state_of(item_id)
 
-    async def pod(self, query: PodQuery) -> PodDetail:
+    async def pod(self, query: PodQuery, may_read: MayRead | None = None) -> PodDetail:
         """Raises NotFoundError."""
         picture, range_ = self._picture, within_pod_history(query.range)
         subject = find_pod(picture.forecast.known, query.namespace, query.name)
@@ -241,7 +241,7 @@ class Model:
             pod=with_last_hour(own[0].row, picture, self._view) if own else None,
             chart=chart_of(own, range_, picture, self._view),
             workload=group.row,
-            story=await self._story(picture, subject),
+            story=await self._story(picture, subject, may_read),
         )
 
     async def topology(self, query: TopologyQuery) -> Topology:
@@ -302,7 +302,7 @@ class Model:
             raise NotFoundError(self._ledger_reader.problem or f"the ledger has nothing in {query.month}")
         return self._ledger_reader.exported(query.month, query.format)
 
-    async def _read_newer(self) -> None:
+    async def read_newer(self) -> None:
         # Also with nobody there, the first checkpoint says which pods' history to read.
         if not (self._has_begun and self._attention.is_deserted):
             await self._read_present()
@@ -354,9 +354,10 @@ class Model:
         checkpoint = self._checkpoint
         return Known(self.settings, checkpoint.fold, checkpoint.until_ms, self._view.reclaims, self._edits)
 
-    async def _story(self, picture: MinuteSnapshot, subject: Subject) -> Story:
+    async def _story(self, picture: MinuteSnapshot, subject: Subject, may_read: MayRead | None) -> Story:
         names = {pod.node for pod in witnesses(picture.forecast.known, subject)}
-        return story_of(picture.forecast, subject, await self._nodes.states(names, picture.until_ms))
+        nodes = await self._nodes.states(names, picture.until_ms)
+        return story_of(picture.forecast, subject, nodes, may_read)
 
     def _now_ms(self) -> int:
         return self._picture.until_ms if self.simulated else now_ms()

@@ -10,6 +10,7 @@ from schemas.settings.chat import Route
 from schemas.settings.config import Settings
 from schemas.settings.dashboard import ChatMembers, Members
 from sinks.answering import address_of, members_for
+from sinks.view.log import LogEntry
 
 
 class _Member(NamedTuple):
@@ -52,12 +53,12 @@ class Person:
         }
         self._is_member = cache(lambda *place: not self._known_as.isdisjoint(roster.members(*place)))
 
-    def relation(self, row: WorkloadRow) -> Relation | None:
+    def relation(self, row: WorkloadRow | LogEntry) -> Relation | None:
         if self.is_named(row.person):
             return "owner"
         return "member" if self._is_member(row.team, row.namespace) else None
 
-    def may_answer(self, row: WorkloadRow) -> bool:
+    def may_answer(self, row: WorkloadRow | LogEntry) -> bool:
         return self.relation(row) is not None or not self._known_as.isdisjoint(self._roster.chat_admins)
 
     def is_of_team(self, team: str) -> bool:

@@ -42,6 +42,8 @@ from fallow.dashboard.responses.topology import (
     WaitingQuery,
 )
 from fallow.dashboard.routes import HttpError, Routes
+from fallow.explain.subject import find_pod
+from schemas.records.ownership import Owner, workload_key
 from sinks.ledger.store import LedgerUnavailable
 
 _CHUNK_BYTES = 256 * 1024
@@ -95,9 +97,9 @@ async def workload(request: web.Request, query: WorkloadQuery) -> WorkloadDetail
     """One workload, with its pods and their use over time
     A bare pod has the kind Pod.
     """
-    check_reader(request, query.namespace, query.kind, query.name)
+    may_read = check_reader(request, workload_key(query.namespace, Owner(query.kind, query.name)))
     with _refusing():
-        return await request.app[MODEL].workload(query)
+        return await request.app[MODEL].workload(query, may_read)
 
 
 @api.get("/pods")
@@ -109,10 +111,10 @@ async def pods(request: web.Request, query: PodsQuery) -> Pods:
 @api.get("/pods/{namespace}/{name}", role="owner")
 async def pod(request: web.Request, query: PodQuery) -> PodDetail:
     """One pod, with its use over time"""
+    subject = find_pod(request.app[MODEL].snapshot.forecast.known, query.namespace, query.name)
+    may_read = check_reader(request, subject.key if subject else "")
     with _refusing():
-        answer = await request.app[MODEL].pod(query)
-    check_reader(request, query.namespace, answer.workload.kind, answer.workload.name)
-    return answer
+        return await request.app[MODEL].pod(query, may_read)
 
 
 @api.get("/topology")

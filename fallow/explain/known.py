@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from connectors.bus.rule_edits import Edits
 from schemas.records.ownership import workload_key
+from schemas.records.protections import Protections
 from schemas.settings.config import Settings
 from schemas.settings.policies import Rule
 from sinks.view.reclaims import Reclaims
@@ -29,6 +30,9 @@ class Known(NamedTuple):
         for key in units.keys() & {workload_key(it.namespace, it.owner) for it in standing.snoozes.values()}:
             units[key].protections = standing.protections(key, units[key].protections)
         return units
+
+    def protections(self, key: str, unit: OwnedPods | None) -> Protections:
+        return unit.protections if unit else self.reclaims.standing.protections(key, None)
 
     def last_rule(self, key: str) -> Rule | None:
         """Of a workload with no running pod: that of one that is terminating, or of its last event."""

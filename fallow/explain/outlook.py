@@ -240,6 +240,12 @@ class Forecast:
         due, what = format_time(due_ms), _done(action.owner, step) + for_whom(action)
         if not spell.is_planned or due_ms > self._now_ms:
             is_delivered = action.spell in self.known.reclaims.delivered_ms
+            if not is_delivered and self._is_awaited(spell):
+                summary = (
+                    f"It is to be {what} at {due}, but no warning has reached its owner. The reaper waits "
+                    "until one has, and then for its whole lead time."
+                )
+                return Outlook(kind="scheduled", step=step, due=due, reason="not_warned", summary=summary)
             warned = "Its owner has been warned. " if is_delivered else "A warning has been issued. "
             warned *= action.trigger != "request"
             summary = f"{warned}If nothing changes, it is {what} at {due}."
@@ -265,6 +271,12 @@ class Forecast:
         )
         return Outlook(kind="due", step=step, due=due, summary=f"{was_due} {then}")
 
+    def _is_awaited(self, spell: Spell) -> bool:
+        """Whether the reaper needs a receipt for its warning, which should have come by now."""
+        action, known = spell.action, self.known
+        is_needed = known.is_live and action.trigger != "request" and not known.is_dry_run(action.namespace)
+        return is_needed and self._now_ms >= spell.warned_ms + _SILENCE_MS
+
     def _acting_ms(self, due_ms: int, delivered_ms: int, lead_ms: int) -> int:
         """The reaper gives a warning its whole lead time, from its delivery and outside quiet hours."""
         ends_ms = lead_ends_ms(delivered_ms, lead_ms, self.known.settings.reaper.quiet_hours)
@@ -288,9 +300,9 @@ class Forecast:
     def _without_pods(self, key: str) -> Outlook:
         is_ending = key in self._bound
         acted, request = self.acted.get(key), self._requests.get(key)
-        if acted and request and request.type == "restore_requested":
-            summary = f"{request.by or 'Somebody'} has asked to restore it, and the reaper has yet to answer."
-            return Outlook(kind="restoring", summary=summary)
+        asked = _asked_to_restore(request) if request and request.type == "restore_requested" else None
+        if acted and asked:
+            return asked
         if key in self._waiting:
             return Outlook(kind="waiting", summary="It waits for GPUs. A rule applies once its pods run.")
         still = " Its pods are still ending." * is_ending
@@ -309,12 +321,17 @@ class Forecast:
             when = _second(last.time_ms)
             summary = f"At {when}, Fallow evicted it.{still} It had no controller, so it cannot be restored."
             return Outlook(kind="stopped", step="reclaim", summary=summary)
-        is_restored = last and last.type != "applied" and self._now_ms < last.time_ms + _RESTORING_MS
-        if is_restored or (request and request.type == "restore_requested"):
+        if last and last.type != "applied" and self._now_ms < last.time_ms + _RESTORING_MS:
             return Outlook(
                 kind="restoring", summary="It has been restored. Its pods show once they ask for GPUs."
             )
-        return Outlook(kind="ended", summary="Its pods are ending." if is_ending else "It holds no GPU now.")
+        summary = "Its pods are ending." if is_ending else "It holds no GPU now."
+        return asked or Outlook(kind="ended", summary=summary)
+
+
+def _asked_to_restore(request: LogEntry) -> Outlook:
+    summary = f"{request.by or 'Somebody'} has asked to restore it, and the reaper has yet to answer."
+    return Outlook(kind="restoring", summary=summary)
 
 
 def _second(time_ms: int) -> str:

@@ -1,6 +1,7 @@
 """A workload's or a pod's story, in sentences."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -21,6 +22,8 @@ from sinks.view.log import LogEntry
 from streams.cluster.pod_index import owner_key
 from streams.folds.fleet.reclaim.workloads import OwnedPods
 from streams.folds.node.state import NodeState
+
+MayRead = Callable[[LogEntry], bool]
 
 MOST_EVENTS = 20
 _LIGHT_USE = (
@@ -55,11 +58,16 @@ class Story(Struct, kw_only=True):
         }
 
 
-def story_of(forecast: Forecast, subject: Subject, nodes: Mapping[str, NodeState]) -> Story:
-    """`nodes` should have those of the subject's `witnesses`."""
+def story_of(
+    forecast: Forecast, subject: Subject, nodes: Mapping[str, NodeState], may_read: MayRead | None = None
+) -> Story:
+    """`nodes` should have those of the subject's `witnesses`. `may_read` knows the reader's own events."""
     known = forecast.known
     unit, pods = known.units([subject.key]).get(subject.key), witnesses(known, subject)
     history = _history(known, subject)
+    if may_read:
+        begun_ms = min(each.pod.bound_ms for each in unit.members) if unit else known.until_ms
+        history = _without_namesake(history, subject, may_read, begun_ms)
     story = Story(
         summary=_summary(known, subject, unit, pods),
         time=format_time(known.until_ms),
@@ -152,6 +160,21 @@ def _history(known: Known, subject: Subject) -> list[LogEntry]:
     log = known.reclaims.log
     entries = [*log.about(subject.key), *log.for_job(*_job_keys(known, subject))]
     return sorted(entries, key=lambda each: (each.time_ms, each.rank, each.id), reverse=True)
+
+
+def _without_namesake(
+    history: list[LogEntry], subject: Subject, may_read: MayRead, begun_ms: int
+) -> list[LogEntry]:
+    """Somebody else may have had a workload of this name. Events say whose it was, and requests do not."""
+
+    def is_anothers(entry: LogEntry) -> bool:
+        return entry.workload == subject.key and bool(entry.person or entry.team) and not may_read(entry)
+
+    later = list(takewhile(lambda each: not is_anothers(each), history))
+    if len(later) == len(history):
+        return history
+    since_ms = min([begun_ms, *(each.time_ms for each in later if each.spell)])
+    return [each for each in later if each.time_ms >= since_ms]
 
 
 def _job_keys(known: Known, subject: Subject) -> set[str]:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from common.times import parse_time
 from fallow.dashboard.access import SESSION
 from fallow.dashboard.changes import Policies, PolicyInForce
+from fallow.dashboard.context import MODEL
 from fallow.dashboard.guard import STATIC
 from fallow.dashboard.me import may_answer
 from fallow.dashboard.pages import charts
@@ -86,6 +87,7 @@ def render(
         parameters=request.query,
         here=partial(_here, request),
         may_answer=partial(may_answer, request),
+        hold_in=lambda namespace: request.app[MODEL].snapshot.forecast.hold(namespace)[0],
     )
     return web.Response(
         body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"

@@ -12,8 +12,10 @@ from fallow.explain.outlook import Forecast, OutlookKind
 from schemas.records.control import Acted
 from schemas.records.objects import PendingPod
 from schemas.records.ownership import Owner, workload_key
+from schemas.records.protections import Protections
 from schemas.settings.owner_kinds import OwnerKind
 from schemas.settings.policies import Rule
+from sinks.view.log import LogEntry
 from streams.folds.fleet.reclaim.wording import losses_of
 from streams.folds.fleet.reclaim.workloads import OwnedPods
 
@@ -100,6 +102,23 @@ def _group(
     return Group(row, parts.holders, rules, parts.pending)
 
 
+def _team_and_person(parts: _Parts, last: LogEntry | None) -> tuple[str | None, str | None]:
+    """Its past counts only while it has no pod at all, since somebody else may have taken its name."""
+    teams = [*(each.row.team for each in parts.holders), *(pod.team for pod in parts.pending)]
+    owned = filter(None, (each.bound_pod.ownership for each in parts.holders))
+    people: list[str | None] = [*(each.person for each in owned), *(pod.person for pod in parts.pending)]
+    if not teams:
+        teams = [parts.acted.team if parts.acted else None, last.team if last else None]
+        people = [last.person if last else None]
+    return next(filter(None, teams), None), next(filter(None, people), None)
+
+
+def _can_be_lifted(protections: Protections, now_ms: int) -> bool:
+    """An annotation that was written by hand cannot be, nor can the reaper's back-off."""
+    lift_ms = max(now_ms, *(each.set_ms + 1 for each in protections.snoozes))
+    return not protections.outlasting(lift_ms, lift_ms)
+
+
 def _row(
     forecast: Forecast, key: str, parts: _Parts, unit: OwnedPods | None, kind: OwnerKind | None
 ) -> WorkloadRow:
@@ -108,23 +127,14 @@ def _row(
     # With no pod left to ask, it is what it was at its last event.
     last = None if holders else known.reclaims.log.last_event(key)
     rule, until_ms = unit.rule if unit else known.last_rule(key), known.until_ms
-    people = [
-        *(pod.ownership.person for pod in bound_pods if pod.ownership),
-        *(pod.person for pod in parts.pending),
-        last.person if last else None,
-    ]
+    team, person = _team_and_person(parts, last)
     framework = pods[0].framework if pods else (last and last.framework) or (kind and kind.framework) or OTHER
-    snooze = known.reclaims.standing.protections(key, unit.protections if unit else None).snooze_at(until_ms)
+    protections = known.protections(key, unit)
+    snooze = protections.snooze_at(until_ms)
     can_reclaim = forecast.why_no_request(unit) is None
     started_ms = min((pod.bound_ms for pod in bound_pods), default=None)
     load = total_load(each.load for each in holders)
     states = ["running" if pod.state == "busy" else pod.state for pod in pods]
-    teams = [
-        *(pod.team for pod in pods),
-        *(pod.team for pod in parts.pending),
-        acted.team if acted else "",
-        last.team if last else "",
-    ]
     # Pods that metrics.k8s.io leaves out would make the sum look too low.
     is_metered = bool(pods) and all(pod.cpu_used_cores is not None for pod in pods)
     is_idle = bool(pods) and all(pod.finding == "idle" for pod in pods)
@@ -132,8 +142,8 @@ def _row(
         namespace=parts.namespace,
         kind=parts.owner.kind,
         name=parts.owner.name,
-        team=next(filter(None, teams), None),
-        person=next(filter(None, people), None),
+        team=team,
+        person=person,
         framework=framework,
         status=busiest(states) or ("pending" if parts.pending else _WITHOUT_PODS.get(outlook.kind, "ended")),
         started=None if started_ms is None else format_time(started_ms),
@@ -159,6 +169,7 @@ def _row(
         else None,
         can_reclaim=can_reclaim,
         can_restore=acted is not None,
+        can_lift=snooze is not None and _can_be_lifted(protections, until_ms),
         next=outlook,
         losses=losses_of(unit) if unit and can_reclaim else [],
     )

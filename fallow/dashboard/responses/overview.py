@@ -233,10 +233,9 @@ class WorkloadRow(Struct):
     snooze_reason: str | None
     reclaim_due: Timestamp | None  # once it has been warned. `next.hold` says if it will not be acted on.
     reclaimed: Reclaimed | None
-    can_reclaim: (
-        bool  # it is idle, and nothing known stands in the way. The reaper still makes its own checks.
-    )
+    can_reclaim: bool  # it is idle, and nothing known stands in the way. The reaper still checks.
     can_restore: bool
+    can_lift: bool  # it is snoozed, and not by a plain annotation or the reaper's back-off
     next: Outlook
     losses: list[str]  # what a reclaim would destroy, if `can_reclaim`
 

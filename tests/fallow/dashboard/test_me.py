@@ -229,4 +229,5 @@ async def test_the_owner_role_sees_its_own_workloads_and_no_other_route(serve, l
     details = {"/api/v1/workloads/{namespace}/{kind}/{name}", "/api/v1/pods/{namespace}/{name}"}
     assert await open_to("ops", NOTEBOOK) == always | details | {"/workload", "/pod"}
     assert await open_to("stranger", NOTEBOOK) == always
-    assert (await visitor.get("/workloads/speech/StatefulSet/typo", named("stranger")))[0] == 403
+    for path in "/workloads/speech/StatefulSet/typo", "/pods/speech/typo":
+        assert (await visitor.get(path, named("stranger")))[0] == 403

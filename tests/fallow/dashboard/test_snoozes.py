@@ -34,12 +34,17 @@ async def until(visitor, name="idle"):
     return (await visitor.get(f"/workloads/lab/Pod/{name}"))[1]["workload"]["snoozed_until"]
 
 
+async def can_lift(visitor, name):
+    return (await visitor.get(f"/workloads/lab/Pod/{name}"))[1]["workload"]["can_lift"]
+
+
 async def test_it_is_shortened_and_lifted_and_a_new_warning_follows(pipeline, visitor):
     assert (await visitor.post("/actions/lift", about("idle")))[0] == 409
     for minute, seconds in ((5, 540), (6, 180)):
         assert (await visitor.post("/actions/snooze", about("idle", seconds=seconds)))[0] == 202
         await visitor.at_minute(minute + 1)
         assert await until(visitor) == at(minute + seconds / 60)
+    assert await can_lift(visitor, "idle")
     assert (await visitor.post("/actions/lift", about("idle")))[0] == 202
     await visitor.at_minute(7)
     assert await until(visitor) is None
@@ -56,6 +61,7 @@ async def test_what_would_change_nothing_is_refused_and_not_logged(pipeline, vis
         status, answer = await visitor.post(f"/actions/{path}", body)
         assert status == 409 and f"stays snoozed until {at(11)}: that is the annotation" in answer["error"]
     assert await control_records(pipeline.settings, pipeline.bus) == []
+    assert not await can_lift(visitor, "marked")
 
 
 async def test_the_cap_shortens_it_and_then_refuses_it(visitor):

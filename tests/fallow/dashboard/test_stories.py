@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from html import unescape
 
 import msgspec
 import pytest
@@ -15,11 +16,13 @@ from schemas.records.control import Delivered, Paused, ReclaimNow, Restore, Snoo
 from schemas.records.ownership import Owner
 from sinks.reaper.publisher import Publisher
 from sinks.reaper.state import ReaperState
-from tests.fallow.dashboard.visits import configured, visiting
-from tests.support.objects import kube
+from tests.fallow.dashboard.visits import TOKENS, bearer, configured, visiting
+from tests.support.objects import GPU, kube, node, pod
+from tests.support.queues import waiting_pod
 from tests.support.scene import at, ms
 
 RULE = {"name": "lab", "window": "2m", "reclaim_after": "10m", "evict_bare_pods": True}
+OWNERS = {name: {"role": "owner", "person": name, "token": f"{name}-token-" * 4} for name in ("ada", "bo")}
 API, BARE = Owner("StatefulSet", "api"), Owner("Pod", "bare")
 
 
@@ -70,9 +73,8 @@ class Lab:
 
 
 @pytest.fixture
-async def lab(pipeline, monkeypatch, request):
-    monkeypatch.setattr(evidence, "PATIENCE_SECONDS", 60)
-    settings = configured([RULE], edit_policies=True)
+async def lab(pipeline, request):
+    settings = configured([RULE], edit_policies=True, tokens=TOKENS | OWNERS)
     settings.reaper.namespaces = getattr(request, "param", ["lab"])
     await pipeline.start(settings)
     for name in "api", "api-v2":
@@ -175,6 +177,70 @@ async def test_a_late_warning_puts_off_the_time_that_is_shown(lab):
     await lab.run_to(11)
     outlook = (await lab.workload(API))["workload"]["next"]
     assert (outlook["kind"], outlook["due"]) == ("scheduled", at(14))
+
+
+async def test_a_warning_that_has_not_arrived_is_said_to_hold_the_step_up(lab):
+    await lab.run_to(8)
+    outlook = (await lab.workload(API))["workload"]["next"]
+    assert outlook["reason"] == "not_warned" and "no warning has reached its owner" in outlook["summary"]
+    assert "owner not warned for now" in await lab.text("/control")
+
+
+@pytest.mark.parametrize("lab", [[]], indirect=True)
+async def test_the_reclaim_dialog_knows_of_a_dry_run_though_no_step_is_due(lab):
+    rule = {"name": "lab", "window": "2m", "warn_after": "1h", "evict_bare_pods": True}
+    await lab.pipeline.start(configured([rule]))
+    await lab.run_to(9)
+    assert (await lab.workload(API))["workload"]["next"]["kind"] == "reported"
+    async with lab.visitor.http.get(page_of(API), headers=bearer(TOKENS["ops"]["token"])) as response:
+        assert '"is_dry_run":true' in unescape(await response.text())
+
+
+async def test_a_name_that_somebody_else_takes_brings_neither_rights_nor_history(lab):
+    async def read(person):
+        return await lab.visitor.get("/workloads/lab/Pod/shared", bearer(OWNERS[person]["token"]))
+
+    async def snooze(person):
+        body = {"namespace": "lab", "kind": "Pod", "name": "shared", "seconds": 60, "reason": f"of {person}"}
+        return (await lab.visitor.post("/actions/snooze", body, bearer(OWNERS[person]["token"])))[0]
+
+    def add(person, obj=None):
+        obj = obj or pod("lab/shared", "n-shared", annotations={"fallow/owner": person})
+        obj["metadata"]["uid"] = person
+        lab.pipeline.add(obj)
+
+    lab.pipeline.add(node("n-shared"))
+    add("ada")
+    lab.pipeline.set_activity("shared", 0.0)
+    await lab.run_to(13)
+    assert (await read("bo"))[0] == 403
+    lab.pipeline.delete_pod("shared")
+    await lab.run_to(15)
+    await lab.send(Snoozed, namespace="lab", owner=Owner("Pod", "shared"), until_ms=ms(16), reason="of ada")
+    assert ((await read("ada"))[0], await snooze("ada")) == (200, 404)
+
+    add("nobody", waiting_pod("lab/shared", {GPU: 8}))
+    await lab.run_to(17)
+    assert ((await read("ada"))[0], await snooze("ada")) == (403, 403)
+
+    lab.pipeline.delete_pod("shared")
+    add("bo")
+    await lab.run_to(19)
+    assert ((await read("ada"))[0], await snooze("ada"), await snooze("bo")) == (403, 403, 202)
+    await lab.model.catch_up()
+    (line,) = (await read("bo"))[1]["story"]["history"]
+    assert "of bo" in line
+    assert len((await lab.workload(Owner("Pod", "shared")))["story"]["history"]) == 4  # to a viewer
+
+
+async def test_a_deleted_workload_is_not_said_to_have_been_restored(lab):
+    await lab.run_to(10)
+    await lab.reaper.applied(action := await lab.planned(API), "scaled it to zero", ms(10))
+    lab.pipeline.delete_pod("api-0")
+    await lab.run_to(12)
+    await lab.reaper.undone(action, "deleted", ms(12))
+    await lab.send(Restore, namespace="lab", owner=API)  # chat's button is still there
+    assert (await lab.workload(API))["workload"]["next"]["summary"].endswith("the reaper has yet to answer.")
 
 
 async def test_a_workload_keeps_its_page_and_rule_from_its_reclaim_to_its_return(lab):

@@ -74,7 +74,7 @@ async def test_an_admin_signs_in_edits_a_policy_and_resets_it(own_lab):
     await press(tab, "Sign out")
     await sign_in(tab, VIEWER)
     await tab.visit("/control")
-    await expect(tab.page.get_by_text("Changes need the admin role")).to_be_visible()
+    await expect(tab.page.get_by_text("Only an admin may change a rule")).to_be_visible()
     await expect(tab.page.locator("main button")).to_have_count(0)
 
 
