@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from common.bus import Bus, Message
 from common.ids import derive_id
-from common.times import MINUTE_MS, format_time
+from common.times import MINUTE_MS, format_time, parse_time
 from connectors.bus.reader import read_topic
 from fallow.demo.fleet import (
     DAY_MINUTES,
@@ -21,9 +21,9 @@ from fallow.demo.fleet import (
     SimulatedPod,
 )
 from fallow.demo.objects import START_MS
-from schemas.events.actions import ActionApplied, ActionEvent, ActionPlanned, ActionRefused
+from schemas.events.actions import ActionApplied, ActionEvent, ActionPlanned, ActionRefused, ActionWarned
 from schemas.records.batches import encode_timed, pack
-from schemas.records.control import Acted
+from schemas.records.control import Acted, Delivered
 from schemas.records.objects import Reported
 from schemas.records.ownership import Owner, workload_title
 from schemas.records.usage import Consumption
@@ -42,12 +42,12 @@ def relayed_acted() -> list[Reported]:
 async def write_live_topics(bus: Bus, topics: Topics) -> None:
     """Once the day has been folded."""
     messages = consumption_messages(topics, SERVED_FLEET, DAY_MINUTES - 1, _END_MS)
-    planned = {
-        event.subject: event
+    events = [
+        msgspec.json.decode(each.value, type=ActionEvent)
         async for stored in read_topic(bus, topics.action_events)
-        for event in (msgspec.json.decode(each.value, type=ActionEvent) for each in stored)
-        if isinstance(event, ActionPlanned)
-    }
+        for each in stored
+    ]
+    planned = {event.subject: event for event in events if isinstance(event, ActionPlanned)}
     for acted in _acted():
         plan = planned.pop(f"{acted.namespace}/{acted.owner.name}")
         reason = "evicted" if acted.owner.kind == "Pod" else "stopped"
@@ -72,6 +72,11 @@ async def write_live_topics(bus: Bus, topics: Topics) -> None:
             data=data,
         )
         messages.append(Message(topics.action_events, 0, plan.subject.encode(), msgspec.json.encode(refused)))
+    unwarned = {plan.data.spell for plan in planned.values()}
+    for event in events:
+        if isinstance(event, ActionWarned) and (spell := event.data.spell) not in unwarned:
+            receipt = Delivered(id=derive_id("delivered", spell), sent_ms=parse_time(event.time), spell=spell)
+            messages.append(receipt.message(topics))
     await bus.send(messages)
 
 

@@ -35,9 +35,15 @@ def test_the_demo_serves_a_simulated_fleet_and_leaves_nothing(tmp_path):
     log = tmp_path / "demo.log"
     with running(log, "demo", "--serve", "--listen", "127.0.0.1:0") as process:
         url = eventually(lambda: re.search(r"simulated fleet is at (\S+)\n", log.read_text()), "the URL")[1]
-        overview, costs, waiting, stopped = (
+        overview, costs, waiting, stopped, coming = (
             json.load(open_url(f"{url}/api/v1/{path}"))
-            for path in ("overview", "costs", "waiting", "workloads?status=reclaimed")
+            for path in (
+                "overview",
+                "costs",
+                "waiting",
+                "workloads?status=reclaimed",
+                "workloads?next=scheduled",
+            )
         )
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
@@ -49,6 +55,7 @@ def test_the_demo_serves_a_simulated_fleet_and_leaves_nothing(tmp_path):
         "forecast-0"
     ]
     assert [row["can_restore"] for row in stopped["workloads"]["rows"]] == [True]
+    assert "not_warned" not in {row["next"]["reason"] for row in coming["workloads"]["rows"]}
     assert list(tmp_path.iterdir()) == [log]
 
 
