@@ -34,6 +34,7 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
     """
     last_resort = threading.Timer(STOP_SECONDS, _give_up)
     last_resort.daemon = True
+    reporters: list[threading.Timer] = []
 
     async def supervise() -> T | None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
@@ -51,10 +52,23 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
             return await task
         except asyncio.CancelledError:
             return None
+        except Exception as error:  # asyncio next waits for every task, and Faust's may outlive a crash
+            reporters.append(reporter := threading.Timer(STOP_SECONDS, _exit_with, [error]))
+            reporter.start()
+            raise
 
     # As a policy, so that Faust's consumer thread gets such a loop too.
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
-    return asyncio.run(supervise())
+    try:
+        return asyncio.run(supervise())
+    finally:
+        for reporter in reporters:
+            reporter.cancel()
+
+
+def _exit_with(error: Exception) -> None:
+    with exit_on_error():
+        raise error
 
 
 def _give_up() -> None:

@@ -45,6 +45,8 @@ class Connection(conn.AIOKafkaConnection):  # type: ignore[misc]
             raise
 
     def send(self, request: Any, expect_response: bool = True) -> Any:
+        if self._writer and self._writer.is_closing():  # uvloop would raise an error that nobody expects
+            self.close(conn.CloseReason.CONNECTION_BROKEN)
         answer = super().send(request, expect_response)
         if not self._next_look:
             self._look(None, 0)

@@ -8,7 +8,10 @@ from contextlib import aclosing
 from uuid import uuid4
 
 import pytest
-from aiokafka.errors import KafkaTimeoutError
+import uvloop
+from aiokafka.conn import create_conn
+from aiokafka.errors import KafkaConnectionError, KafkaTimeoutError
+from aiokafka.protocol.metadata import MetadataRequest
 
 from common import readiness
 from common.bus import Message
@@ -109,6 +112,19 @@ async def test_a_new_client_says_whether_kafka_serves(kafka, settings, proxy, to
     settings.timeout = Duration(100)
     with proxy.all_silent():
         assert not await is_serving(settings, [topic])
+
+
+def test_a_request_on_a_connection_that_has_just_closed_may_be_tried_again(kafka):
+    async def ask():
+        host, port = kafka.brokers.split(":")
+        connection = await create_conn(host, int(port))
+        connection._writer.transport.abort()
+        while not connection._closed_fut.done():
+            await asyncio.sleep(0)
+        with pytest.raises(KafkaConnectionError):
+            await connection.send(MetadataRequest([]))
+
+    uvloop.run(ask())
 
 
 def test_a_token_that_does_not_come_is_an_error_that_names_its_source(tmp_path):

@@ -147,3 +147,28 @@ process.run_until_signalled(asyncio.to_thread(lambda: print(flush=True) or threa
             assert stuck.wait(120) in (1, -signal.SIGALRM)
         finally:
             stuck.kill()
+
+
+def test_an_error_ends_a_process_whose_task_will_not_be_cancelled():
+    script = """
+import asyncio, contextlib
+from common.errors import FallowError
+from fallow import process
+
+async def stubborn():
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(60)
+
+async def work():
+    task = asyncio.create_task(stubborn())
+    await asyncio.sleep(0)
+    raise FallowError("the cause")
+
+process.STOP_SECONDS = 0.1
+process.run_until_signalled(work())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (1, "error: the cause\n")
