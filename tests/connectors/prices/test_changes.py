@@ -112,7 +112,7 @@ async def test_the_live_connector_dates_the_change(tmp_path, monkeypatch, runs, 
                 is_healthy=lambda: True,
                 until_listed=lambda: asyncio.sleep(0),
                 lists_of_places=lambda: 1,
-                take_silence_ms=lambda: None,
+                take_silence_ms=lambda: 0,
             )
             live = connector.KubernetesConnector(
                 settings, bus, watcher, Writer(bus, topics, topics.lifecycle, [0])

@@ -45,8 +45,8 @@ async def test_from_the_first_page_to_an_item_that_is_copied_dismissed_and_broug
     assert await tab.figures("#spend") == {
         "Spent so far": "22.00 USD",
         "A month at this rate": "8,030 USD",
-        "Wasted: held, not working": "4.52 USD 21%",
-        "Wasted: held by nobody": "7.48 USD 34%",
+        "Wasted: held, not working": "4.52 USD 21%, idle or standby",
+        "Wasted: held by nobody": "7.48 USD 34%, free or stranded",
     }
     assert [each.split()[0] for each in await tab.texts("#first .worth")] == ["Saves", "Frees"]
     await tab.follow("All advice (2)")
