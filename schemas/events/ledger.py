@@ -216,10 +216,12 @@ class ClosedTotal(Struct, frozen=True):
 
 
 class ClosedSavings(Struct):
-    """A cluster's savings come hour by hour. A close holds those before this hour, and these of it."""
+    """A cluster's savings come hour by hour. A close holds these of this hour, and whole earlier hours."""
 
     hour: Timestamp
     ids: list[str]
+    # Counted back from that hour, less those that an earlier close holds. An older close has null: all.
+    earlier_hours: list[int] | None = None
 
 
 class Close(Struct, kw_only=True):

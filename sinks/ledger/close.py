@@ -66,7 +66,7 @@ def close_month(ledger: Ledger, request: Request, *, dry_run: bool = False) -> C
             retired=retired,
             totals=month_totals(connection, calendar, month),
             tie_outs=verdict.tie_outs,
-            savings=booked_savings(connection, calendar.month_end_ms(month)),
+            savings=booked_savings(connection, calendar, month),
         )
         if dry_run:
             return close

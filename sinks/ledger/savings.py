@@ -9,13 +9,14 @@ from typing import Any
 import sqlalchemy as sql
 
 from common.billing import Calendar, Month, add_months
-from common.times import HOUR_MS, floor_to, format_time, parse_time
+from common.times import HOUR_MS, floor_to, format_time
 from schemas.events.ledger import Close, ClosedSavings
-from sinks.ledger.amounts import NANOS
+from sinks.ledger.amounts import NANOS, instant_ms
 from sinks.ledger.dimensions import UNATTRIBUTED
 from sinks.ledger.months import closed_months
 from sinks.ledger.rows import in_cents
 from sinks.ledger.selection import Selection
+from sinks.ledger.store import is_among
 from sinks.ledger.tables import savings
 
 KINDS = ("released", "realised")
@@ -27,6 +28,7 @@ _COLUMNS = {
     "node": ("cluster", "node"),
     "action": ("namespace", "workload", "spell"),
 }
+_HOUR_MS = savings.c.start_ms - savings.c.start_ms % HOUR_MS
 
 
 @dataclass
@@ -101,14 +103,27 @@ def savings_report(
     return SavingsReport(selection, _COLUMNS[by], rows, totals, calendar.name)
 
 
-def booked_savings(connection: sql.Connection, end_ms: int) -> dict[str, ClosedSavings]:
-    """Names those that are booked for the time before `end_ms`, so that a close can tell a late one."""
-    row, found = savings.c, {}
+def hours_with_savings(connection: sql.Connection, calendar: Calendar, selection: Selection) -> list[int]:
+    """Their starts, in order."""
+    query = sql.select(_HOUR_MS).distinct().where(*_conditions(connection, calendar, selection))
+    return sorted(connection.scalars(query))
+
+
+def booked_savings(connection: sql.Connection, calendar: Calendar, month: Month) -> dict[str, ClosedSavings]:
+    """Names those that an open month has, so that its close can tell a late one, however old that is."""
+    row, found, end_ms = savings.c, {}, calendar.month_end_ms(month)
     latest = sql.select(row.cluster, sql.func.max(row.start_ms)).group_by(row.cluster)
+    closes = closed_months(connection)
+    is_new = ~_is_billed_by(max(closes), closes, calendar) if closes else sql.true()
     for cluster, last_ms in connection.execute(latest.order_by(row.cluster)).all():
-        hour_ms = min(floor_to(last_ms, HOUR_MS), end_ms)
-        own = sql.select(row.id).where(row.cluster == cluster, row.start_ms >= hour_ms, row.start_ms < end_ms)
-        found[cluster] = ClosedSavings(format_time(hour_ms), sorted(connection.scalars(own)))
+        hour_ms, is_own = min(floor_to(last_ms, HOUR_MS), end_ms), row.cluster == cluster
+        ids = sql.select(row.id).where(is_own, row.start_ms >= hour_ms, row.start_ms < end_ms)
+        earlier = sql.select(_HOUR_MS).distinct().where(is_own, is_new, row.start_ms < hour_ms)
+        found[cluster] = ClosedSavings(
+            format_time(hour_ms),
+            sorted(connection.scalars(ids)),
+            sorted((hour_ms - each_ms) // HOUR_MS for each_ms in connection.scalars(earlier)),
+        )
     return found
 
 
@@ -143,11 +158,25 @@ def _is_billed_by(month: Month, closes: dict[Month, Close], calendar: Calendar) 
     close = next((close for close in closes.values() if close.month >= month), None)
     if close is None or close.savings is None:
         return is_due
+    by_cluster = defaultdict(list)
+    for each in closes.values():
+        for cluster, own in (each.savings or {}).items() if each.month <= close.month else ():
+            by_cluster[cluster].append(own)
     held: list[sql.ColumnElement[bool]] = [
-        (row.cluster == cluster) & ((row.start_ms < parse_time(own.hour)) | row.id.in_(own.ids))
-        for cluster, own in close.savings.items()
+        (row.cluster == cluster) & _is_held(own) for cluster, own in by_cluster.items()
     ]
     # An older close holds all of its month's, also those that this one has not seen.
     if older := [each.month for each in closes.values() if each.savings is None and each.month < month]:
         held.append(row.start_ms < calendar.month_end_ms(older[-1]))
     return is_due & sql.or_(sql.false(), *held)
+
+
+def _is_held(closed: list[ClosedSavings]) -> sql.ColumnElement[bool]:
+    """By any of these closes of one cluster."""
+    all_before_ms = max((instant_ms(each.hour) for each in closed if each.earlier_hours is None), default=0)
+    hours_ms = [
+        instant_ms(each.hour) - count * HOUR_MS for each in closed for count in each.earlier_hours or ()
+    ]
+    is_named = is_among(_HOUR_MS.self_group(), hours_ms) if hours_ms else sql.false()  # and never null
+    ids = [own for each in closed for own in each.ids]
+    return (savings.c.start_ms < all_before_ms) | is_named | savings.c.id.in_(ids)

@@ -12,6 +12,9 @@ from fallow.config import load_settings
 from fallow.offline.backfill import backfill
 from fallow.offline.pipeline import Source
 from schemas.events.ledger import Adjustment
+from schemas.records.control import Acted
+from schemas.records.objects import Reported
+from schemas.records.ownership import Owner
 from sinks.ledger.tables import positions
 from tests.sinks.ledger.reconciling import estimated, line
 from tests.sinks.ledger.statements import (
@@ -25,15 +28,19 @@ from tests.sinks.ledger.statements import (
     verdict_of,
     watched,
 )
+from tests.sinks.ledger.test_savings import document, saving
 from tests.support.command import fallow
 from tests.support.scene import Scene, at, ms
 
 ADJUSTMENT = Adjustment("abcdef12", "backfill", "2026-10-03T09:00:00Z", "finance", "an outage")
 
 
-def filled(ledger, scene, start=0, end=60, **options):
+def filled(ledger, scene, start=0, end=60, relayed=(), **options):
     scene.write()
-    source, settings = Source(scene.recording), load_settings(scene.folder / "fallow.yaml", {})
+    source, settings = (
+        Source(scene.recording, relayed=relayed),
+        load_settings(scene.folder / "fallow.yaml", {}),
+    )
     period, before = Period(ms(start), ms(end)), lines_of(ledger, "id", "cost_nanos")
     said = asyncio.run(
         backfill(source, period, settings, ledger, ADJUSTMENT, Progress(disable=True), **options)
@@ -149,6 +156,19 @@ def test_a_closed_month_keeps_its_outcomes(ledger, scene):
         "stopped": "0.50",
         "(platform)": "2.50",
     }
+
+
+def test_a_closed_month_keeps_its_savings(ledger, scene):
+    scene.node("n1", 3)
+    uid = scene.pod("lab/a", "n1", end=20)["metadata"]["uid"]
+    about = {"namespace": "lab", "owner": Owner("Pod", "a"), "pod_uids": [uid], "spell": "s"}
+    acted = Acted(id="1", sent_ms=ms(20), by="the reaper", action="reclaim", did="evicted it", **about)
+    last_hour = "2026-09-30T23:00:00Z"
+    closed(booked(ledger, *watched(last_hour, "2026-10-01"), saving("released", "1", start=last_hour)))
+    as_closed = document(ledger, "--month", "2026-09")
+    assert "Booked 2" in filled(ledger, scene, end=120, relayed=[Reported(time_ms=ms(20), control=acted)])
+    assert document(ledger, "--month", "2026-09") == as_closed
+    assert document(ledger, "--month", "2026-10")["totals"][0]["released"]["gpu_seconds"] == "2400"
 
 
 def test_an_import_books_nothing_beyond_what_was_recorded(tmp_path):

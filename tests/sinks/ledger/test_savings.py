@@ -159,3 +159,31 @@ def test_a_late_saving_that_an_older_close_holds_is_not_counted_again_after_a_ne
 
     found = (document(ledger, "--month", f"2026-{month}")["totals"] for month in ("09", "10", "11"))
     assert [totals[0]["released"]["amount"] if totals else None for totals in found] == ["1.00", None, "2.00"]
+
+
+def test_an_older_saving_than_a_close_has_seen_counts_in_the_month_that_is_open(ledger, new_ledger):
+    def by_month(ledger):
+        found = (document(ledger, "--month", f"2026-{month:02}")["totals"] for month in (8, 9, 10, 11))
+        return [totals[0]["released"]["amount"] if totals else None for totals in found]
+
+    def on(day, amount):
+        return saving("released", amount, start=f"2026-{day}T10:30:00Z")
+
+    timely = on("09-10", "1"), on("09-25", "2"), on("10-20", "4")
+    late, later = (on("08-01", "8"), on("09-17", "16")), (on("09-18", "32"), on("10-05", "64"))
+    closes = [closed(booked(ledger, *watched("2026-09-30T23:00Z", "2026-10-01T00:00Z"), *timely))]
+    assert by_month(booked(ledger, *late)) == [None, "3.00", "28.00", None]
+    closes.append(closed(booked(ledger, *watched("2026-10-31T23:00Z", "2026-11-01T00:00Z")), "2026-10"))
+    assert by_month(booked(ledger, *later)) == [None, "3.00", "28.00", "96.00"]
+
+    rebuilt = booked(new_ledger(), *(close_event(each, "lab", 0, []) for each in closes))
+    assert by_month(booked(rebuilt, *later, *late, *timely)) == by_month(ledger)
+    # A close that does not name its hours holds all before its last.
+    older = replace(closes[0], savings={"lab": replace(closes[0].savings["lab"], earlier_hours=None)})
+    parts = close_event(older, "lab", 0, []), close_event(closes[1], "lab", 0, [])
+    assert by_month(booked(new_ledger(), *parts, *timely, *late, *later)) == [
+        "8.00",
+        "51.00",
+        "4.00",
+        "64.00",
+    ]
