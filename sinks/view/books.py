@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sql
 
 from common.billing import Calendar, Month
-from common.times import HOUR_MS, SECOND_MS, format_time
+from common.times import HOUR_MS, SECOND_MS, floor_to, format_time
 from schemas.events.ledger import Overhead
 from sinks.ledger import report, savings
 from sinks.ledger import tables as ledger
@@ -87,8 +87,11 @@ def read_month(
     knows_people = connection.scalar(sql.select(sql.exists().where(ledger.tenants.c.person != "")))
     people = costs(whole, [Dimension.PERSON]).rows if knows_people else []
     by_day = over_time(Dimension.DAY)
-    days, periods = list(_days(sorted(by_day), month)), []
-    if not teams.close and (hours := _hours(connection, whole, days)):
+    # A saving may be of a time with no cost: it has come late, or its node has left.
+    saved_ms = savings.hours_with_savings(connection, calendar, whole)
+    booked_days = {*by_day, *(str(calendar.day_of(hour_ms)) for hour_ms in saved_ms)}
+    days, periods = list(_days(sorted(booked_days), month)), []
+    if not teams.close and (hours := _hours(connection, whole, days, saved_ms)):
         by_hour = over_time(Dimension.HOUR)
         for start_ms in hours:
             hour = between(start_ms, start_ms + HOUR_MS)
@@ -103,19 +106,20 @@ def read_month(
 
 
 def _days(booked: list[str], month: Month) -> Iterator[str]:
-    """The days of late costs, and then the month's own with no gaps."""
+    """The days of late items, and then the month's own with no gaps."""
     yield from (day for day in booked if not day.startswith(month))
     if own := [date.fromisoformat(day) for day in booked if day.startswith(month)]:
         yield from (str(own[0] + timedelta(days=count)) for count in range((own[-1] - own[0]).days + 1))
 
 
-def _hours(connection: sql.Connection, whole: Selection, days: list[str]) -> range:
+def _hours(connection: sql.Connection, whole: Selection, days: list[str], saved_ms: list[int]) -> range:
     """Empty unless the month is small."""
     if not 0 < len(days) <= _MOST_DAYS_BY_HOUR or days[0][:7] != whole.month:
         return range(0)
     start_ms = ledger.postings.c.start_ms
     query = sql.select(sql.func.count(), sql.func.min(start_ms), sql.func.max(start_ms)).where(*whole.where())
-    count, first_ms, last_ms = connection.execute(query).one()
+    count, *ends_ms = connection.execute(query).one()
     if count > _MOST_NODE_HOURS_BY_HOUR:
         return range(0)
-    return range(first_ms - first_ms % HOUR_MS, last_ms + 1, HOUR_MS)
+    times_ms = [*saved_ms, *(ends_ms if count else ())]
+    return range(floor_to(min(times_ms), HOUR_MS), max(times_ms) + 1, HOUR_MS)

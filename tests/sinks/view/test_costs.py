@@ -19,7 +19,7 @@ from fallow.dashboard.responses.costs import CostsQuery, ExportQuery
 from schemas.records.prices import Price
 from sinks.ledger.store import Ledger
 from tests.fallow.dashboard.visits import visiting
-from tests.sinks.ledger.statements import booked, statement
+from tests.sinks.ledger.statements import booked, closed, statement, watched
 from tests.sinks.ledger.test_savings import saving
 from tests.sinks.ledger.two_months import LATER, two_months
 from tests.support.command import write_config
@@ -123,6 +123,24 @@ async def test_a_young_month_goes_by_the_hour_and_follows_the_ledger(books):
 
     empty = await model.costs(CostsQuery(month="2025-01"))
     assert (empty.month, empty.months, empty.teams, empty.problem) == ("2025-01", ["2026-09"], [], None)
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "first", "last"),
+    [
+        ("2026-09-20T10:00:00Z", "day", "2026-09-20", "2026-10-01"),  # late
+        ("2026-10-01T01:00:00Z", "hour", "2026-10-01T01:00", "2026-10-01T03:00"),
+        ("2026-10-01T05:00:00Z", "hour", "2026-10-01T03:00", "2026-10-01T05:00"),  # the last node has left
+        ("2026-10-09T00:00:00Z", "day", "2026-10-01", "2026-10-09"),
+    ],
+)
+async def test_the_chart_has_a_saving_from_a_time_with_no_cost(books, start, step, first, last):
+    closed(booked(books.ledger, statement(), *watched("2026-09-30T23:00", "2026-10-01")))
+    booked(books.ledger, statement(start="2026-10-01T03:00:00Z"), saving("realised", "7", start=start))
+    answer = await (await books.model()).costs(CostsQuery())
+    assert (answer.step, answer.periods[0], answer.periods[-1]) == (step, first, last)
+    (total,) = answer.totals
+    assert list(filter(None, total.realised_over_time)) == [total.realised] == ["7.00"]
 
 
 async def test_a_ledger_that_is_away_is_named_and_its_last_figures_stay(books, tmp_path):
