@@ -18,6 +18,7 @@ from schemas.events.idle import OpenFinding
 from schemas.records.objects import BoundPod, key_of
 from schemas.records.ownership import workload_title
 from schemas.settings.policies import Rule
+from sinks.chat.stops import start_lines
 from sinks.view.log import LogEntry
 from streams.cluster.pod_index import owner_key
 from streams.folds.fleet.reclaim.workloads import OwnedPods
@@ -77,6 +78,8 @@ def story_of(
     if subject.owner:
         story.outlook = forecast.of(subject.key, unit)
         story.next = [story.outlook.summary]
+        if (story.outlook.kind, story.outlook.step) == ("stopped", "reclaim"):
+            story.next += _how_to_start(known, subject, history)
     if unit and pods:
         members = [each for each in unit.members if subject.pod in ("", each.pod.name)]
         story.rule = members[0].rule if subject.pod else unit.rule
@@ -143,6 +146,13 @@ def _more_of_next(forecast: Forecast, unit: OwnedPods, headline: str) -> list[st
                 lines.append(f"It is also kept because {words}.")
             lines += filter(None, [obstacle.advice])
     return [line for line in dict.fromkeys(lines) if line not in headline]
+
+
+def _how_to_start(known: Known, subject: Subject, history: list[LogEntry]) -> Iterator[str]:
+    stop = next((each for each in history if each.type == "applied" and each.workload == subject.key), None)
+    if stop and subject.owner:
+        kind = known.settings.kinds().get(subject.owner.kind)
+        yield from start_lines(subject.namespace, subject.owner, stop.spawner, stop.patched, kind)
 
 
 def _room_for(forecast: Forecast, subject: Subject) -> Iterator[str]:

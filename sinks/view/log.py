@@ -21,7 +21,7 @@ from schemas.records.control import (
     Snoozed,
 )
 from schemas.records.objects import key_of
-from schemas.records.ownership import Owner, workload_key, workload_title
+from schemas.records.ownership import Owner, Patched, workload_key, workload_title
 from schemas.settings.policies import Rule
 from sinks.reaper.pause import original
 
@@ -75,6 +75,8 @@ class LogEntry(Struct, kw_only=True, gc=False):
     framework: str | None = None
     whole_rule: Rule | None = None
     for_job: str = ""  # namespace/name
+    spawner: str | None = None
+    patched: Patched | None = None
     search_text: str = ""  # for whoever searches the log to fill in
 
     @property
@@ -138,6 +140,8 @@ class Log:
             framework=action.framework,
             whole_rule=self._rules.setdefault(action.rule, action.rule),
             for_job=key_of(job.namespace, job.name) if job else "",
+            spawner=action.spawner,
+            patched=action.patched,
         )
         self._add(entry)
         return entry

@@ -13,7 +13,7 @@ from fallow.dashboard.queries import evidence
 from fallow.explain.sources import Target, from_topics
 from schemas.events.actions import ActionPlanned
 from schemas.records.control import Delivered, Paused, ReclaimNow, Restore, Snoozed
-from schemas.records.ownership import Owner
+from schemas.records.ownership import Owner, Patched
 from sinks.reaper.publisher import Publisher
 from sinks.reaper.state import ReaperState
 from tests.fallow.dashboard.visits import TOKENS, bearer, configured, visiting
@@ -296,6 +296,26 @@ async def test_an_evicted_pod_keeps_its_pages(lab):
     answer = await lab.get("/pods/lab/bare")
     assert (answer["pod"], answer["workload"]["status"]) == (None, "reclaimed")
     assert (await lab.visitor.get("/pods/lab/typo"))[0] == 404
+
+
+@pytest.mark.parametrize(
+    ("owner", "facts", "words"),
+    [
+        (BARE, {"spawner": "JupyterHub"}, "open JupyterHub's home page and press Start My Server"),
+        (BARE, {}, "create the pod again from its manifest"),
+        (API, {"patched": Patched("StatefulSet", "api", replicas=1)}, "scale it back up"),
+    ],
+)
+async def test_a_stopped_workloads_pages_say_how_to_start_it_again(lab, owner, facts, words):
+    pod_name = "bare" if owner is BARE else "api-0"
+    await lab.run_to(10)
+    assert "To start it again" not in await lab.text(page_of(owner))
+    action = msgspec.structs.replace(await lab.planned(owner), **facts)
+    await lab.reaper.applied(action, "stopped it", ms(10))
+    lab.pipeline.delete_pod(pod_name)
+    await lab.run_to(12)
+    for address in page_of(owner), f"/pod?namespace=lab&name={pod_name}":
+        assert f"To start it again, {words}" in unescape(await lab.text(address))
 
 
 async def test_every_request_gets_an_outcome(lab):
