@@ -1,7 +1,7 @@
 """Shows how far a long command has come: as bars on a terminal, and otherwise as a line now and then."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -41,3 +41,11 @@ def shown_progress() -> Iterator[Progress]:
             yield progress
         finally:
             ended.set()
+
+
+@contextmanager
+def shown_task(doing: str) -> Iterator[Callable[[float], None]]:
+    """Yields what takes each further share of the work. The bar only pulses until the first."""
+    with shown_progress() as progress:
+        task = progress.add_task(doing, total=None)
+        yield lambda share: progress.update(task, total=1, advance=share)

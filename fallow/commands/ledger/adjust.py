@@ -18,7 +18,6 @@ from fallow.commands.ledger.options import (
     To,
     new_adjustment,
     opened,
-    progress_bar,
     publish_now,
     require_config,
     selection_of,
@@ -165,10 +164,11 @@ def _run(
     dry_run: bool,
     output: Format,
 ) -> None:
+    from fallow.progress import shown_task
     from fallow.report.adjustment import show_change
     from sinks.ledger.adjust import adjust
 
-    with progress_bar("Correcting") as advance:
+    with shown_task("Correcting") as advance:
         change = adjust(ledger, selection, adjustment, restate, dry_run=dry_run, advance=advance)
     show_change(change, adjustment, left_alone, output, dry_run=dry_run)
     if change.corrected and not dry_run:

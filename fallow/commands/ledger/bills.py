@@ -20,7 +20,6 @@ from fallow.commands.ledger.options import (
     To,
     new_adjustment,
     opened,
-    progress_bar,
     publish_now,
     require_config,
     selection_of,
@@ -61,6 +60,7 @@ def reconcile(
     output: Output = Format.TEXT,
 ) -> None:
     """Store the cloud's bill, book the difference to it, and show how each invoice ties out."""
+    from fallow.progress import shown_task
     from fallow.report.reconciliation import show_reconciliation
     from sinks.ledger.reconcile import run
 
@@ -68,7 +68,7 @@ def reconcile(
         raise FallowError("give --part or --reissue, but not both.")
     adjustment = new_adjustment("reconcile", reason)
     with opened(config, location) as (settings, ledger):
-        with progress_bar("Reconciling") as advance:
+        with shown_task("Reconciling") as advance:
             change, found = run.reconcile(
                 ledger,
                 bills or [],

@@ -34,20 +34,18 @@ def import_recording(
     config: Config = None,
 ) -> None:
     """Book the hours of a recording that the ledger lacks, and mend those in which Fallow was blind."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from fallow.offline.backfill import backfill
     from fallow.offline.pipeline import Source, own_period
+    from fallow.progress import shown_progress
 
     if not folder.is_dir():  # before a ledger is created for nothing
         raise FallowError(f"{folder} is not a folder.")
     require_config(config, location, "has the cluster's name and prices")
-    errors, adjustment = Console(stderr=True), new_adjustment("backfill", reason)
+    adjustment = new_adjustment("backfill", reason)
     source = Source(folder, leave_out=[config] if config else [])
     with opened(config, location, create=True, dry_run=dry_run) as (settings, ledger):
         wanted = selection_of(ledger, None, start, end)
-        with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
+        with shown_progress() as progress:
             # A replay may carry the last state on past the recording's end. A ledger must not.
             period = own_period(source, settings, progress).within(wanted.start_ms, wanted.end_ms)
             lines = run_until_signalled(

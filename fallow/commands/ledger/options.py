@@ -21,7 +21,6 @@ from schemas.events.ledger import Adjustment, AdjustmentKind, Overhead
 from schemas.settings.config import Settings
 
 if TYPE_CHECKING:
-    from sinks.ledger.adjust import Advance
     from sinks.ledger.selection import Selection
     from sinks.ledger.store import Ledger
 
@@ -121,18 +120,6 @@ def new_adjustment(kind: AdjustmentKind, reason: str) -> Adjustment:
         raise FallowError(f"--reason may have at most {_MOST_REASON_CHARS} characters.")
     made, by = format_time(now_ms()), user_name()
     return Adjustment(derive_id(kind, made, by, reason), kind, made, by, reason)
-
-
-@contextmanager
-def progress_bar(doing: str) -> Iterator["Advance"]:
-    """A large month takes minutes. The bar only pulses until it is first advanced."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    errors = Console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
-        task = progress.add_task(doing, total=None)
-        yield lambda share: progress.update(task, total=1, advance=share)
 
 
 def publish_now(settings: Settings, ledger: "Ledger") -> None:
