@@ -29,3 +29,4 @@ class NodeActivity(Change, kw_only=True, tag="activity"):
 
     node: str
     pods: list[PodActivity]
+    past_cap: list[str] = []  # the UIDs of those whose exemption is used up. The fleet fold adds these.

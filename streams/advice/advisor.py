@@ -41,6 +41,7 @@ class Advisor(Struct):
     stalled: Register[bool] = {}  # pods with that finding open, by UID
     pool_items: list[Item] = []  # their proof takes seconds, so a running Fallow makes it once a day
     pools_due_ms: int = 0
+    past_cap: list[str] = []  # pods whose exemption was used up at the last hour's end, by UID
 
     def next_minute_ms(self, from_ms: int) -> int:
         return floor_to(from_ms, HOUR_MS) + HOUR_MS - MINUTE_MS if self.history.nodes else LATEST_MS
@@ -97,6 +98,7 @@ class Advisor(Struct):
             return
         history.until_ms = end_ms
         activities = {pod.uid: pod for record in records for pod in record.pods}
+        self.past_cap = sorted(uid for record in records for uid in record.past_cap)
         stays = history.close_hour(end_ms)
         self.evidence.close_hour(stays, activities, history.nodes, start_ms, end_ms)
         busy = ((stay, activities[uid]) for uid, stay in stays if uid in activities)
@@ -104,7 +106,9 @@ class Advisor(Struct):
 
     def _judge(self, cluster: Cluster, pools: Sequence[PoolHistory]) -> tuple[list[Proposal], Review]:
         history, kinds = self.history, self.rules.owner_kinds if self.rules else ()
-        proposals, leads = judge_workloads(cluster, self.evidence, self.stalled, kinds, history.until_ms)
+        proposals, leads = judge_workloads(
+            cluster, self.evidence, self.stalled, set(self.past_cap), kinds, history.until_ms
+        )
         prices = sorted(life.host.price.currency for life in history.nodes.values() if life.host.price)
         costs = {pool.name: cost_per_month(pool) for pool in pools}
         advised = {each.workload for each in self._undismissed(proposals)}

@@ -50,10 +50,15 @@ class _Change(NamedTuple):
 
 
 def judge_workloads(
-    cluster: Cluster, evidence: Evidence, stalled: Collection[str], kinds: Sequence[OwnerKind], now_ms: int
+    cluster: Cluster,
+    evidence: Evidence,
+    stalled: Collection[str],
+    past_cap: Collection[str],
+    kinds: Sequence[OwnerKind],
+    now_ms: int,
 ) -> tuple[list[Proposal], list[Lead]]:
-    """`stalled` has pods' UIDs, and `kinds` are the config's."""
-    context = _Context(cluster, {each.kind: each for each in (*BUILT_IN, *kinds)}, now_ms)
+    """`stalled` and `past_cap` have pods' UIDs, and `kinds` are the config's."""
+    context = _Context(cluster, {each.kind: each for each in (*BUILT_IN, *kinds)}, past_cap, now_ms)
     proposals, leads = list[Proposal](), list[Lead]()
     for key, pods in sorted(cluster.view(PodIndex).of_owner.items()):
         held = [(pod, host) for _, pod in sorted(pods.items()) if (host := cluster.hosts.get(pod.node))]
@@ -78,8 +83,10 @@ def price_per_month(cards: Collection[tuple[NodeInfo, Fraction]]) -> str | None:
 
 
 class _Context:
-    def __init__(self, cluster: Cluster, kinds: dict[str, OwnerKind], now_ms: int) -> None:
-        self._cluster, self.kinds, self.now_ms = cluster, kinds, now_ms
+    def __init__(
+        self, cluster: Cluster, kinds: dict[str, OwnerKind], past_cap: Collection[str], now_ms: int
+    ) -> None:
+        self._cluster, self.kinds, self.past_cap, self.now_ms = cluster, kinds, past_cap, now_ms
         self._parts: dict[tuple[str, int], list[Part]] = {}
 
     def parts_of(self, host: NodeInfo) -> list[Part]:
@@ -299,7 +306,8 @@ class _Workload:
 
     @property
     def _has_exemption(self) -> bool:
-        return any(bar.reason == "exempt" for bar in self._bars)
+        is_used_up = any(pod.uid in self._context.past_cap for pod, _ in self._held)
+        return not is_used_up and any(bar.reason == "exempt" for bar in self._bars)
 
 
 def _is_enough(held_minutes: int, unmeasured_minutes: int) -> bool:
