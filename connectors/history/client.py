@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import asynccontextmanager
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -34,6 +35,9 @@ _MOST_LATE_READS = 2  # in all; each wastes minutes before its page is queried
 _TOO_LARGE = 422
 _PROBE = 'kube_node_info{node="-"}'  # it finds nothing, but must ask the store
 _METRIC = re.compile(r'__name__=~?"(\w+)')
+_UNSEEN_STORES = (
+    "it does not show /api/v1/status/config. If it has remote_read stores, their failures go unseen."
+)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CREDENTIALS = "Put user:password@ in the URL, or set url with token_file or headers under dcgm.prometheus."
 _PATH = "Give the API's own URL, up to /api/v1/query. On Mimir that ends in /prometheus."
@@ -92,6 +96,9 @@ class Client:
         self._gives_chunks: bool | None = None  # a server that fails to at first is not asked again
         self._late_reads = 0
         self._witnesses: dict[str, Witness] = {}  # by selector
+        self._misses: Counter[str] = Counter()  # likewise, the reads that found no witness
+        self._asking_config = asyncio.Lock()
+        self._config: Literal["unasked", "not shown", "local", "remote stores"] = "unasked"
 
     async def each(self, queries: list[str], time_ms: int) -> list[list[Points]]:
         return await together(self._ask(query, time_ms) for query in queries)
@@ -104,6 +111,8 @@ class Client:
             if (labels := await self._any_series(selector, period)) is None:
                 return parse_stream(b"", "")[0] if self._gives_chunks else None
             self._witnesses[selector] = Witness(labels, period._replace(start_ms=period.start_ms - 1))
+        if await self._has_remote_stores():
+            return None
         try:
             async with self._turns:
                 if self._late_reads >= _MOST_LATE_READS:
@@ -117,6 +126,8 @@ class Client:
             self._gives_chunks = bool(self._gives_chunks)
             return None
         self._gives_chunks = True
+        if self._config == "not shown":
+            self.warnings[_UNSEEN_STORES] = None
         return read
 
     async def unread(self, period: Period) -> set[str]:
@@ -170,11 +181,29 @@ class Client:
             start_ms, failures, timeouts = until_ms, 0, 0
             backoff.reset()
 
+    async def _has_remote_stores(self) -> bool:
+        async with self._asking_config:
+            if self._config == "unasked":
+                try:
+                    asking = self.api.has_remote_stores(self._session)
+                    has_some = await self.patience.wait_for(asking, "its config")
+                except (aiohttp.ClientError, OSError, ValueError):
+                    self._config = "not shown"
+                else:
+                    self._config = "remote stores" if has_some else "local"
+                if self._config == "remote stores":
+                    log.info("querying %s, which is slower, to hear if its remote_read fails", self.name)
+                    self._gives_chunks = False
+        return self._config == "remote stores"
+
     async def _any_series(self, selector: str, period: Period) -> dict[str, str] | None:
-        for length_ms in sorted({MINUTE_MS, period.end_ms - period.start_ms}):  # the first is cheap
+        # A minute is cheap if there are many series, and in vain for a metric that the server lacks.
+        first_ms = [MINUTE_MS] if self._misses[selector] < 2 else []
+        for length_ms in sorted({*first_ms, period.end_ms - period.start_ms}):
             query = f"topk(1, last_over_time({selector}[{length_ms}ms]))"
             if found := await self._ask(query, period.end_ms - 1):
                 return found[0].labels()
+        self._misses[selector] += 1
         return None
 
     async def _ask(self, query: str, time_ms: int) -> list[Points]:

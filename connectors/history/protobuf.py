@@ -26,7 +26,8 @@ class Fields(NamedTuple):
         return self.where(self.numbers == number)
 
     def where(self, is_kept: Bools) -> "Fields":
-        return Fields._make(column[is_kept] for column in self)
+        rows = np.flatnonzero(is_kept)
+        return Fields._make(column.take(rows) for column in self)
 
 
 def field(number: int, value: int | bytes) -> bytes:
@@ -41,8 +42,11 @@ def _varint(number: int) -> bytes:
 
 def varint_at(data: bytes | bytearray, at: int) -> tuple[int, int]:
     """It, and where it ends."""
-    if at < len(data) and data[at] < 0x80:
-        return data[at], at + 1
+    if at + 1 < len(data):  # nearly all have one byte or two
+        if (low := data[at]) < 0x80:
+            return low, at + 1
+        if (high := data[at + 1]) < 0x80:
+            return high << 7 | low & 0x7F, at + 2
     value = 0
     for place, byte in enumerate(data[at : at + _MOST_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * place
@@ -62,6 +66,16 @@ def varints(data: Bytes, starts: Ints) -> tuple[Ints, Ints]:
         values |= (last & 0x7F) << 7 * place
         ends += goes_on
     return values, ends
+
+
+def past(data: Bytes, starts: Ints, ends: Ints, number: int) -> Ints:
+    """Where each message goes on after the strings of that number with which it starts."""
+    while (goes_on := (starts < ends) & (data.take(starts, mode="clip") == number << 3 | _SIZED)).any():
+        sizes, after = varints(data, (starts + 1) * goes_on)
+        if (goes_on & ((sizes < 0) | (sizes > ends - after))).any():
+            raise ValueError("not a message of numbers and strings")
+        starts = np.where(goes_on, after + sizes, starts)
+    return starts
 
 
 def fields(data: Bytes, starts: Ints, ends: Ints) -> Fields:

@@ -4,6 +4,7 @@ That costs it a fifth of what printing the same samples as JSON does. The messag
 prompb/remote.proto and prompb/types.proto.
 """
 
+import asyncio
 import json
 import re
 from collections.abc import Iterable
@@ -12,12 +13,16 @@ from typing import NamedTuple
 
 import aiohttp
 import cramjam
+import msgspec
 import numpy as np
+from aiokafka.record.util import calc_crc32c
 
+from connectors.dcgm.limits import MIB, ScrapeError
 from connectors.dcgm.prometheus_api import PrometheusApi
 from connectors.history.chunks import Chunks
-from connectors.history.protobuf import Fields, field, fields, varint_at
+from connectors.history.protobuf import Fields, field, fields, past, varint_at
 from connectors.recording.period import Period
+from schemas.records.columns import Ints
 
 _STREAMED_CHUNKS, _XOR = 1, 1
 _OPERATORS = ["=", "!=", "=~", "!~"]
@@ -25,6 +30,8 @@ _MATCHER = re.compile(r'([^\s,{=!]+)(=|!=|=~|!~)("(?:[^"\\]|\\.)*")')
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")  # with no other escapes, a pattern is looked up as plain text
 _STREAM_TYPE = "application/x-streamed-protobuf"
 _CHECKSUM_BYTES = 4
+_TRICKLE_BYTES, _PAUSE_SECONDS = 128 * 1024, 0.008
+_REMOTE_STORES = re.compile(r"^remote_read:", re.MULTILINE)  # a config is printed without its empty lists
 _HEADERS = {
     "Content-Type": "application/x-protobuf",
     "Content-Encoding": "snappy",
@@ -49,7 +56,29 @@ class Witness(NamedTuple):
     period: Period
 
 
+class _Config(msgspec.Struct):
+    yaml: str
+
+
+class _ConfigAnswer(msgspec.Struct):
+    data: _Config
+
+
 class RemoteReadApi(PrometheusApi):
+    async def has_remote_stores(self, session: aiohttp.ClientSession) -> bool:
+        """Where one of those fails, a query warns, but a remote read just lacks its samples.
+
+        Raises ValueError if the server does not show its config.
+        """
+        url = self._url.parent / "status/config"
+        async with session.get(
+            url, headers=self._headers(), allow_redirects=False, proxy=self._proxy
+        ) as reply:
+            if reply.status != 200:
+                raise ValueError(f"HTTP {reply.status}")
+            config = msgspec.json.decode(await self._read(reply), type=_ConfigAnswer).data
+        return bool(_REMOTE_STORES.search(config.yaml))
+
     async def read(
         self, session: aiohttp.ClientSession, selector: str, period: Period, witness: Witness
     ) -> Read:
@@ -71,10 +100,26 @@ class RemoteReadApi(PrometheusApi):
         ) as reply:
             if reply.status != 200 or reply.content_type != _STREAM_TYPE:
                 raise ValueError(f"HTTP {reply.status} with {reply.content_type}")
-            read, witnessed = parse_stream(bytes(await self._read(reply)), terms[0][2])
+            read, witnessed = parse_stream(await self._receive(reply), terms[0][2])
         if not witnessed.labels:
             raise ValueError("the stream lacks a series that a query finds")
         return _without(read, decode_labels(min(witnessed.labels, key=len)).items() - own)
+
+    async def _receive(self, reply: aiohttp.ClientResponse) -> bytes:
+        """The server flushes each series. To wake for each would nearly double its work, and add to ours."""
+        pieces, size_bytes = [], 0
+        async for piece in reply.content.iter_any():
+            pieces.append(piece)
+            if (size_bytes := size_bytes + len(piece)) > self._bounds.answer_bytes:
+                raise ScrapeError(
+                    "size", f"the answer is larger than {self._bounds.answer_bytes / MIB:g} MiB"
+                )
+            transport = reply.connection and reply.connection.transport
+            if len(piece) < _TRICKLE_BYTES and transport and transport.is_reading():
+                transport.pause_reading()
+                await asyncio.sleep(_PAUSE_SECONDS)
+                transport.resume_reading()
+        return b"".join(pieces)
 
 
 def _query(terms: Iterable[tuple[str, str, str]], period: Period) -> bytes:
@@ -90,36 +135,47 @@ def parse_stream(body: bytes, name: str) -> tuple[Read, Read]:
 
     A server that fails halfway ends the stream with its error, which is no frame.
     """
-    edges: list[int] = []  # each frame's start and end
-    at = 0
-    while at < len(body):
-        size, at = varint_at(body, at)
-        edges += at + _CHECKSUM_BYTES, (at := at + _CHECKSUM_BYTES + size)
-    if at > len(body):
-        raise ValueError("the stream ends inside a frame")
-    frames = fields(np.frombuffer(body, np.uint8), *np.array(edges, np.int64).reshape(-1, 2).T)
+    starts, ends = _frames(body)
+    frames = fields(np.frombuffer(body, np.uint8), starts, ends)
     series, queries = frames.numbered(1), frames.numbered(2)
-    if len(np.unique(series.messages)) < len(edges) // 2:
+    if np.count_nonzero(np.diff(series.messages, prepend=-1)) < len(starts):
         raise ValueError("a frame has no series")
     is_second = np.isin(series.messages, queries.messages[queries.values > 0])
-    return _parse_series(body, series.where(~is_second), name), _parse_series(
-        body, series.where(is_second), name
-    )
+    first, second = (_parse_series(body, series.where(own), name) for own in (~is_second, is_second))
+    return first, second
+
+
+def _frames(body: bytes) -> tuple[Ints, Ints]:
+    """Where the message of each starts and ends. Before it are its size and its checksum."""
+    edges: list[int] = []
+    checksums, at = [], 0
+    while at < len(body):
+        size, at = varint_at(body, at)
+        edges += (start := at + _CHECKSUM_BYTES), (at := start + size)
+        checksums.append(calc_crc32c(body[start:at]))
+    if at > len(body):
+        raise ValueError("the stream ends inside a frame")
+    starts, ends = np.array(edges, np.int64).reshape(-1, 2).T
+    stated = np.frombuffer(body, np.uint8)[starts[:, None] + np.arange(-_CHECKSUM_BYTES, 0)]
+    if stated.view(">u4").ravel().tolist() != checksums:
+        raise ValueError("a frame does not match its checksum")
+    return starts, ends
 
 
 def _parse_series(body: bytes, series: Fields, name: str) -> Read:
     data = np.frombuffer(body, np.uint8)
-    parts = fields(data, series.starts, series.ends)
-    labels, chunks = parts.numbered(1), parts.numbered(2)
+    label_ends = past(data, series.starts, series.ends, 1)
+    chunks = fields(data, label_ends, series.ends)
+    if (chunks.numbers == 1).any():
+        raise ValueError("a label comes after a chunk")
+    chunks = chunks.numbered(2)
     parts = fields(data, chunks.starts, chunks.ends)
     encodings, bits = parts.numbered(3).values, parts.numbered(4)
     if not np.count_nonzero(encodings == _XOR) == len(bits.starts) == len(chunks.starts):
         raise ValueError("a chunk has another encoding than XOR")
 
-    ends = series.starts.copy()
-    np.maximum.at(ends, labels.messages, labels.ends)
     naming = _label("__name__", name)
-    spans = zip(series.starts.tolist(), ends.tolist(), strict=True)
+    spans = zip(series.starts.tolist(), label_ends.tolist(), strict=True)
     indexes: dict[bytes, int] = {}  # a long series comes in several frames, one after the other
     own = [indexes.setdefault(body[start:end].replace(naming, b"", 1), len(indexes)) for start, end in spans]
     return Read(list(indexes), Chunks(data, np.array(own, np.int64)[chunks.messages], bits.starts, bits.ends))

@@ -1,15 +1,18 @@
 """What is read from a real Prometheus's chunks is what its queries give."""
 
 import itertools
+import json
 import random
 import struct
 from contextlib import asynccontextmanager
 from functools import partial
+from urllib.request import Request
 
 import aiohttp
 import numpy as np
 import pytest
 from aiohttp import web
+from aiokafka.record.util import calc_crc32c
 
 from common.times import HOUR_MS, MINUTE_MS, parse_time
 from connectors.history import standing
@@ -19,7 +22,7 @@ from connectors.history.protobuf import field, varint_at
 from connectors.history.remote_read import decode_labels, parse_stream
 from connectors.recording.period import Period
 from schemas.settings.config import DcgmSettings, PrometheusSettings
-from tests.support.processes import free_ports
+from tests.support.processes import free_ports, open_url
 from tests.support.prometheus import run_prometheus
 
 START_MS = parse_time("2026-03-02T00:00")
@@ -109,8 +112,18 @@ async def test_a_matcher_that_is_an_external_label_is_left_to_queries(tmp_path):
 def _stream(*chunks, encoding=1):
     series = field(1, field(1, b"job") + field(2, b"a"))
     series += b"".join(field(2, field(3, encoding) + field(4, chunk)) for chunk in chunks)
-    frame = field(1, series)
-    return bytes([len(frame), 0, 0, 0, 0]) + frame
+    return _frame(field(1, series))
+
+
+def _frame(message):
+    return field(1, len(message))[1:] + calc_crc32c(message).to_bytes(4) + message
+
+
+def _messages(body):
+    while body:
+        size, at = varint_at(body, 0)
+        yield body[at + 4 : at + 4 + size]
+        body = body[at + 4 + size :]
 
 
 def _even_chunk(first_ms, count):
@@ -199,17 +212,51 @@ async def test_a_stream_that_ends_between_frames_is_not_a_shorter_history(url, f
     """A proxy that speaks HTTP/1.0 to the server cannot tell its crash from the end of its answer."""
 
     async def cut(body, reads):
-        size, at = varint_at(body, 0)
-        return body[: (at + 4 + size) * frames] if reads else body
+        return _frame(next(_messages(body))) * frames if reads else body
 
     async with _behind_proxy(url, cut) as client:
         assert await client.read('{__name__="noisy"}', PERIOD)
         assert await client.read('{__name__="noisy"}', PERIOD) is None
 
 
+async def test_a_damaged_frame_is_left_to_queries(url):
+    async def damage(body, reads):
+        return body.replace(b"\x12\x02p2", b"\x12\x02p3") if reads else body
+
+    async with _behind_proxy(url, damage) as client:
+        assert await client.read('{__name__="noisy"}', PERIOD)
+        assert await client.read('{__name__="noisy"}', PERIOD) is None
+
+
+async def test_a_remote_store_that_fails_is_heard_of(tmp_path):
+    """A remote read would give the server's own samples, with no word of the rest."""
+    (closed,) = free_ports(1)
+    with run_prometheus(tmp_path, f"kube_up 1 {START_MS // 1000 + 1}") as server:
+        store = {"url": f"http://127.0.0.1:{closed}", "read_recent": True}
+        (tmp_path / "prometheus.yml").write_text(json.dumps({"remote_read": [store]}))
+        open_url(Request(f"{server.url}/-/reload", method="POST")).close()
+        async with client_of(server.url) as client:
+            assert await client.read('{__name__="kube_up"}', PERIOD) is None
+            client.warnings.clear()
+            assert len([each async for each in Changes(client, {}, PERIOD).begun("kube_up")]) == 1
+    assert any(f":{closed}" in warning for warning in client.warnings)
+
+
+async def test_a_config_that_is_not_shown_is_remarked_on(url):
+    async def unchanged(body, _):
+        return body
+
+    async with client_of(url) as direct, _behind_proxy(url, unchanged) as proxied:
+        for client in direct, proxied:
+            assert await client.read('{__name__="noisy"}', PERIOD)
+    assert not direct.warnings
+    assert "status/config" in "".join(proxied.warnings)
+
+
 async def test_replicas_behind_one_address_give_the_same_labels(url):
     async def in_turn(body, reads):
-        return body.replace(b"replica\x12\x01a", b"replica\x12\x01b") if reads else body
+        others = (each.replace(b"replica\x12\x01a", b"replica\x12\x01b") for each in _messages(body))
+        return b"".join(map(_frame, others)) if reads else body
 
     async with _behind_proxy(url, in_turn) as client:
         first, second = [await client.read('{__name__="noisy"}', PERIOD) for _ in range(2)]
