@@ -109,7 +109,7 @@ def _pod(known: _Known, context: Context) -> Document:
     inits = sorted(_containers(known, INIT_REQUESTS, keys), key=lambda each: each["name"] in sidecars)
     tolerations = _entries(known, TOLERATIONS) if context.has_tolerations else [{"operator": "Exists"}]
     spec = {
-        "nodeName": info.get("node"),
+        "nodeName": info.get("node", ""),
         "nodeSelector": keys.restore(known.labels("nodeselectors"), "nodeselector_"),
         "priority": context.priorities.get(info.get("priority_class", "")),
         "schedulerName": known.labels("scheduler").get("name"),
@@ -129,7 +129,8 @@ def _pod(known: _Known, context: Context) -> Document:
         "startTime": known.moment("start_time"),
         "containerStatuses": [{"state": {"terminated": {"finishedAt": finished_at}}}] if finished_at else [],
     }
-    return {"spec": spec, "status": status}
+    # A document with a null where its class has none is several times slower to parse.
+    return {"spec": {key: part for key, part in spec.items() if part is not None}, "status": status}
 
 
 def _waiting(known: _Known) -> Document:

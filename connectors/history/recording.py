@@ -1,10 +1,8 @@
-"""Writes a period of Prometheus's history into a folder, as a recording to fold."""
+"""Reads a period of Prometheus's history, as a recording to fold."""
 
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import msgspec
 
 from common.errors import FallowError
 from common.tasks import together
@@ -25,7 +23,9 @@ from connectors.history.sharing import add_registers
 from connectors.history.state import Identity, KubeState, ObjectLife
 from connectors.prices import price_book
 from connectors.recording.columns import sampled_series
+from connectors.recording.observations import Observations
 from connectors.recording.period import Period
+from connectors.recording.reader import Parsed
 from schemas.records.samples import FROZEN_AFTER_MS
 from schemas.settings.config import PrometheusSettings, Settings
 
@@ -44,7 +44,7 @@ class Sources(NamedTuple):
 class History(NamedTuple):
     source: str  # the URL, without its password
     period: Period  # from where the data starts, if that is later than what was asked for
-    columns: Path  # the samples, in the folder beside the watch events
+    parsed: Parsed
     lacks: list[str]
     silences: list[Period]  # in which nothing is known of pods and nodes
 
@@ -59,7 +59,10 @@ async def write_history(
     begin: Begin = lambda *_: lambda _: None,
     tell: Callable[[str], None] = lambda _: None,
 ) -> History:
-    """`labels` are keys to look for besides the settings' own. `tell` is given what is being waited for."""
+    """The samples go into the folder. `tell` is given what is being waited for.
+
+    `labels` are keys to look for besides the settings' own.
+    """
     book = price_book(settings)
     if sources.opencost and not book.uses_list:
         raise FallowError(f"OpenCost's prices are in {LIST_CURRENCY}. Add that to exchange_rates.")
@@ -100,9 +103,9 @@ async def write_history(
         SYSTEM_PRIORITIES | present.priorities,
         has_tolerations=POD.metric_name(TOLERATIONS.name) in state.found,
     )
-    with (folder / "cluster.jsonl").open("wb") as file:
-        events = map(implied.fill, present.complete(_events(state.lives.items(), context)))
-        file.writelines(msgspec.json.encode(event) + b"\n" for event in events)
+    observations = Observations(settings.kinds(), settings.kubernetes.gpu_resources)
+    events = map(implied.fill, present.complete(_events(state.lives.items(), context)))
+    parsed = Parsed(columns, observations, list(observations.read_events("kube-state-metrics", events)))
 
     notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
     sampled_ms, watched_ms = floor_to(first_ms, MINUTE_MS), changes.period.start_ms
@@ -117,7 +120,7 @@ async def write_history(
     notes += pods_lack(state, context)
     unseen = matched - present.label_keys() - implied.label_keys
     notes += state_lacks(state, period, unseen, is_completed=bool(present))
-    return History(client.name, period, columns, notes, silences(state, period))
+    return History(client.name, period, parsed, notes, silences(state, period))
 
 
 def _events(lives: Iterable[tuple[Identity, ObjectLife]], context: Context) -> Iterator[Document]:

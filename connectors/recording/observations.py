@@ -1,6 +1,6 @@
 """Reads Kubernetes objects, lists and watch events, and dates those that come with no time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from common.times import MINUTE_MS, ceil_to, epoch_ms, parse_time
 from connectors.kubernetes.objects import Object, Observation, instant
 from connectors.kubernetes.parsing import BUILT_IN_TABLE, Table, parse_object
 from connectors.recording.files import TextFile
+from schemas.records.dead_letters import DeadLetter
 
 _CHANGES = ("ADDED", "MODIFIED", "DELETED")
 _NOTICES = ("BOOKMARK", "ERROR")
@@ -25,6 +26,7 @@ class Observations:
         self._undated: dict[int, int | None] = {}  # index of a deletion: the next time in its file
         self._awaiting_next: list[int] = []
         self._file: TextFile | None = None
+        self._parsed: tuple[Any, Object] | None = None  # the last event's document, and its object
 
     def read(self, file: TextFile, line: int, document: Any, kind: str | None = None) -> None:
         if file is not self._file:
@@ -48,6 +50,15 @@ class Observations:
                 self._add(self._parse(document, kind), "ADDED", None, None)
         except ValueError as error:
             file.reject(line, f"{_name(document)}{error}")
+
+    def read_events(self, source: str, events: Iterable[dict[str, Any]]) -> Iterator[DeadLetter]:
+        """Of watch events that are in no file, and all have a time. Gives those that are unusable."""
+        for number, event in enumerate(events, 1):
+            try:
+                self._read_event(event)
+            except ValueError as error:
+                yield DeadLetter.of(source, number, f"{_name(event)}{error}")
+        self._last = {}
 
     def in_order(self) -> list[Observation]:
         """Oldest first, each once, however the lines were shuffled or repeated."""
@@ -90,16 +101,20 @@ class Observations:
             return
         if event["type"] not in _CHANGES:
             raise ValueError(f"{event['type']!r} is not a type of watch event")
-        obj, seen_ms = self._parse(event.get("object")), _time_ms(event.get("time"))
+        if not (self._parsed and self._parsed[0] is event.get("object")):  # a history's deletion repeats it
+            self._parsed = event.get("object"), self._parse(event.get("object"))
+        obj, seen_ms = self._parsed[1], _time_ms(event.get("time"))
         self._add(obj, event["type"], seen_ms, _time_ms(event.get("missedSince")))
         if seen_ms is not None:
             self.stated_ms.append(seen_ms)
 
     def _add(self, obj: Object, change: str, seen_ms: int | None, missed_since_ms: int | None) -> None:
-        msgspec.json.encode(obj)  # raises on half a surrogate pair, which JSON allows and no topic can carry
         last = self._last.get(obj.metadata.uid)
         last_ms = last.seen_ms if last else None
-        obj = last.object if last and last.object == obj else obj  # as a deletion often repeats it
+        if last and last.object == obj:  # as a deletion often repeats it
+            obj = last.object
+        else:  # this raises on half a surrogate pair, which JSON allows and no topic can carry
+            msgspec.json.encode(obj)
         if seen_ms is None:
             # The object's own newest time. If that says nothing new, the event's place in the file does.
             seen_ms = max(filter(None, map(instant, obj.moments())), default=0)

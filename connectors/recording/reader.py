@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -47,6 +47,14 @@ _DOCUMENTS = {"json": json_documents, "jsonl": jsonl_documents, "yaml": yaml_doc
 
 def with_lead_in(period: Period) -> Period:
     return period._replace(start_ms=period.start_ms - _LEAD_IN_MS)
+
+
+class Parsed(NamedTuple):
+    """A history from Prometheus, which has no files to read."""
+
+    columns: Path  # the samples
+    observations: Observations
+    letters: list[DeadLetter]
 
 
 class Recording:
@@ -110,11 +118,17 @@ class Recording:
         self.observations.date_deletions(self._last_sampled_ms)
         self._in_order = self.observations.in_order()
 
-    def read_columns(self, path: Path) -> None:
-        """Call it after `read`, which learns where things are."""
+    def read_parsed(self, parsed: Parsed) -> None:
+        """In place of `read`."""
         from connectors.recording.columns import shelve
 
-        self.shelves = shelve(path, self._directory.locate, self._reject, self.counts)
+        self.observations, self._in_order = parsed.observations, parsed.observations.in_order()
+        for letter in parsed.letters:
+            self._reject(letter)
+        directory = Directory()
+        for observation in self.observations.found:
+            directory.see(observation)
+        self.shelves = shelve(parsed.columns, directory.locate, self._reject, self.counts)
 
     def settle(self, start_ms: int | None, end_ms: int | None, only_last_ms: int | None = None) -> Period:
         """Fixes the period, and dates the samples that have no time at its start."""
@@ -169,7 +183,7 @@ class Recording:
         return self._spool.scrapes_of(node, *with_lead_in(period))
 
     def messages(self, period: Period, settings: Settings | None = None) -> Iterator[Message]:
-        """May be called again with other settings, such as other policies. Nothing is read twice."""
+        """The lifecycle topic's come first. A second call, as with other policies, reads nothing again."""
 
         def batches(topic: str, partition: int, encoded: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
             return (Message(topic, partition, None, batch) for batch in pack(encoded, period.closed_ms))

@@ -85,4 +85,4 @@ def _check(done: Folded) -> None:
 def _notes(source: Source, done: Folded) -> list[str]:
     notes = [*unused_prices(done.recording), *done.letters.notes(), *ignored(source.folder, done.paths)]
     # A history's samples are not dated by the recording, and it tells of its own gaps.
-    return notes if source.columns else past_the_end(done.recording) + notes
+    return notes if source.parsed else past_the_end(done.recording) + notes

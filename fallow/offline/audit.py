@@ -38,7 +38,7 @@ async def history_of(
         history = await write_history(
             folder, settings, sources, period, labels=labels, begin=begin, tell=tell
         )
-        yield history, Source(folder, *history.period, columns=history.columns)
+        yield history, Source(folder, *history.period, parsed=history.parsed)
 
 
 async def audit(

@@ -3,141 +3,154 @@
 import asyncio
 import gc
 import heapq
-import multiprocessing
 import os
-import signal
-import threading
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from itertools import chain
+import pickle
+import sys
+import tempfile
+from collections import ChainMap, defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import product
+from math import sqrt
 from operator import itemgetter
-from typing import NamedTuple
+from pathlib import Path
+
+import msgspec
 
 from common.bus import Message
-from common.tasks import together
+from common.errors import FallowError
 from common.times import DAY_MS, HOUR_MS, LATEST_MS, MINUTE_MS, ceil_to, floor_to
 from connectors.recording.columns import StoredSamples
 from connectors.recording.period import Period
-from schemas.records.batches import encode_timed, pack
+from fallow.offline.node_worker import SHARE_FILE, Changes, Outputs, Share, fold_share
+from schemas.records.batches import pack
 from schemas.records.lifecycle import LifecycleRecord
 from schemas.topics import Topics
-from streams.folds.node.fast.across_time import Stored, fold_columns
-from streams.folds.node.fold import NodeFold
 from streams.runtime.inbox import Cursor, Inbox
 
-_PROCESSES = min(os.cpu_count() or 1, 3)  # each takes its own memory
-SAMPLES_FOR_A_POOL = 1_000_000  # fewer are folded before its processes would have started
-_TASKS_A_PROCESS = 4  # in each step; more would keep it waiting to be given the next
-# The other folds take one step while the pool is at the next, so even a short period has several.
-_FEWEST_STEPS, _SHORTEST_STEP_MS = 4, 6 * HOUR_MS
+# Work is counted in samples. Where pods come and go, there are many pieces, and each costs as much as these.
+_WORK_A_PIECE = 60
+WORK_FOR_A_PROCESS = 150_000  # less is folded before one would have started
+_WORK_TO_START_A_STEP = 2000  # for each node
+_MOST_PROCESSES = min(os.cpu_count() or 1, 3)  # each takes its own memory
+# With fewer, the other folds have about as much to do as one process, and a second would wait for them.
+_SAMPLES_A_PROCESS = 1_000_000
+# Ctrl-C reaches the whole group, and is the parent's to handle.
+_PROGRAM = """
+import pathlib, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+from fallow.offline.node_worker import serve
+serve(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+"""
 
-_Changes = dict[int, list[LifecycleRecord]]  # by minute
-_Encoded = list[tuple[int, bytes]]  # each with its time, oldest first
+# Starts on a share. What it returns gives each step's outputs, by node.
+Worker = Callable[[Share], AsyncIterator[dict[str, Outputs]]]
 
 
-class _Work(NamedTuple):
-    """One node's, for one step."""
-
-    fold: NodeFold
-    node: str
-    changes: _Changes
-    shelf: StoredSamples | None
-
-
-def pool_for(shelves: dict[str, StoredSamples], sampled: Period) -> AbstractContextManager[Executor]:
+@asynccontextmanager
+async def workers_for(shelves: dict[str, StoredSamples], sampled: Period) -> AsyncIterator[list[Worker]]:
+    """Processes load while their work is prepared."""
+    if _work(shelves, sampled) <= WORK_FOR_A_PROCESS:
+        yield [_fold_here]
+        return
     samples = sum(shelf.between(*sampled).samples() for shelf in shelves.values())
-    return process_pool() if samples > SAMPLES_FOR_A_POOL else ThreadPoolExecutor(1)
+    async with AsyncExitStack() as stack:
+        count = min(_MOST_PROCESSES, samples // _SAMPLES_A_PROCESS + 1)
+        yield [await stack.enter_async_context(process()) for _ in range(count)]
 
 
-@contextmanager
-def process_pool() -> Iterator[Executor]:
-    # Not forked, because this process has threads.
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(_PROCESSES, context, _follow_parent, gc.get_threshold()[:1])
-    try:
-        for _ in range(_PROCESSES):
-            pool.submit(int)  # each starts one, which then loads while its work is prepared
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
+@asynccontextmanager
+async def process() -> AsyncIterator[Worker]:
+    """Not one of multiprocessing's, which would load the whole command and start a third to watch both."""
+
+    def start(share: Share) -> AsyncIterator[dict[str, Outputs]]:
+        assert child.stdin
+        Path(folder, SHARE_FILE).write_bytes(pickle.dumps(share))
+        if not child.stdin.is_closing():
+            child.stdin.write(b"\n")
+        return outputs()
+
+    async def outputs() -> AsyncIterator[dict[str, Outputs]]:
+        assert child.stdout
+        async for line in child.stdout:
+            yield pickle.loads((path := Path(folder, line.decode().strip())).read_bytes())
+            path.unlink()
+        # Nobody asks for more than the last step.
+        raise FallowError(f"a process that folds the samples ended with status {await child.wait()}.")
+
+    with tempfile.TemporaryDirectory(prefix="fallow-nodes-") as folder:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", _PROGRAM, folder, str(gc.get_threshold()[0])),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        try:
+            yield start
+        finally:
+            with suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
 
 
-def _follow_parent(objects_between_collections: int) -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    gc.set_threshold(objects_between_collections)
-    # Ctrl-C reaches the whole group, and is the parent's to handle.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+async def _fold_here(share: Share) -> AsyncIterator[dict[str, Outputs]]:
+    for outputs in fold_share(share):
+        yield outputs
+        await asyncio.sleep(0)
 
 
-async def fleet_messages(
-    pool: Executor,
-    lifecycle: Iterable[Message],
-    shelves: dict[str, StoredSamples],
-    sampled: Period,
-    topics: Topics,
-    advance: Callable[[float], None],
-) -> AsyncIterator[Message]:
-    """What the one partition's stage would send. `advance` is told of each number of milliseconds folded."""
-    inbox = Inbox(topics.lifecycle, 0, LifecycleRecord, Cursor(0, [0]))
-    for offset, message in enumerate(lifecycle):
-        for letter in inbox.offer(offset, message.value or b"", 0):
-            yield letter.message(topics)
-    rules, changes = inbox.take(0), _by_node(inbox)
-    folds = {node: NodeFold() for node in sorted(changes)}
-    for fold in folds.values():
-        fold.step(0, rules)
+class NodeColumns:
+    """Offer it the whole of the lifecycle topic's one partition, and then call `start`."""
 
-    async def fold_some(nodes: list[str], step: Period) -> list[_Encoded]:
-        work = [
-            _Work(
-                folds[node],
-                node,
-                {ms: records for ms, records in changes[node].items() if step.start_ms <= ms < step.end_ms},
-                shelves[node].between(*step) if node in shelves else None,
-            )
-            for node in nodes
-        ]
-        done = await asyncio.wrap_future(pool.submit(_fold_each, work, step, sampled))
-        folds.update((node, fold) for node, (fold, _) in zip(nodes, done, strict=True))
-        advance((step.end_ms - step.start_ms) * len(nodes) / len(folds))
-        return [encoded for _, encoded in done]
+    def __init__(self, shelves: dict[str, StoredSamples], sampled: Period, topics: Topics) -> None:
+        self._shelves, self._sampled, self._topics = shelves, sampled, topics
+        self._inbox = Inbox(topics.lifecycle, 0, LifecycleRecord, Cursor(0, [0]))
+        self._rules: list[LifecycleRecord] = []
+        self._changes: dict[str, Changes] = defaultdict(dict)
+        self._for_all: list[tuple[int, bytes]] = []  # the records that name no node, with their minutes
 
-    nodes, size = list(folds), len(folds) // (_PROCESSES * _TASKS_A_PROCESS) or 1
-    step_ms = ceil_to((sampled.closed_ms - sampled.start_ms) // _FEWEST_STEPS, HOUR_MS)
-    step_ms = min(max(step_ms, _SHORTEST_STEP_MS), DAY_MS)
-    for start_ms in range(floor_to(sampled.start_ms, MINUTE_MS), sampled.closed_ms, step_ms):
-        step = Period(start_ms, min(start_ms + step_ms, sampled.closed_ms))
-        some = await together(fold_some(nodes[at : at + size], step) for at in range(0, len(nodes), size))
-        for batch in pack(heapq.merge(*chain(*some), key=itemgetter(0)), step.end_ms):
-            yield Message(topics.fleet, 0, None, batch)
+    def offer(self, message: Message) -> list[Message]:
+        """Returns dead letters to send."""
+        inbox = self._inbox
+        letters = inbox.offer(inbox.next_offset, message.value or b"", 0)
+        self._rules += inbox.take(0)
+        while (minute_ms := inbox.first_minute_ms()) < LATEST_MS:
+            for record in inbox.take(minute_ms):
+                if node := getattr(record, "node", None):
+                    self._changes[node].setdefault(minute_ms, []).append(msgspec.json.encode(record))
+                else:
+                    self._for_all.append((minute_ms, msgspec.json.encode(record)))
+        return [letter.message(self._topics) for letter in letters]
+
+    def start(self, workers: Sequence[Worker], advance: Callable[[float], None]) -> AsyncIterator[Message]:
+        """Gives what the stage would send. `advance` is told of each number of milliseconds folded."""
+        for own, (minute_ms, record) in product(self._changes.values(), self._for_all):
+            own.setdefault(minute_ms, []).append(record)
+        nodes, steps, started = sorted(self._changes), self._steps(), []
+        for number, worker in enumerate(workers):
+            changes = {node: self._changes.pop(node) for node in nodes[number :: len(workers)]}
+            shelves = {node: shelf for node, shelf in self._shelves.items() if node in changes}
+            started.append(worker(Share(changes, shelves, self._rules, steps, self._sampled)))
+
+        async def messages() -> AsyncIterator[Message]:
+            for step in steps:
+                outputs = ChainMap(*[await anext(each) for each in started])
+                advance(step.end_ms - step.start_ms)
+                for batch in pack(
+                    heapq.merge(*map(outputs.__getitem__, nodes), key=itemgetter(0)), step.end_ms
+                ):
+                    yield Message(self._topics.fleet, 0, None, batch)
+
+        return messages()
+
+    def _steps(self) -> list[Period]:
+        """The other folds wait for the first and outlast the last, but each takes some work to start."""
+        start_ms, end_ms = floor_to(self._sampled.start_ms, MINUTE_MS), self._sampled.closed_ms
+        count = sqrt(_work(self._shelves, self._sampled) / len(self._shelves) / _WORK_TO_START_A_STEP)
+        step_ms = min(ceil_to((end_ms - start_ms) // max(round(count), 1), HOUR_MS), DAY_MS)
+        return [Period(at_ms, min(at_ms + step_ms, end_ms)) for at_ms in range(start_ms, end_ms, step_ms)]
 
 
-def _fold_each(work: list[_Work], step: Period, sampled: Period) -> list[tuple[NodeFold, _Encoded]]:
-    read, done = (max(step.start_ms, sampled.start_ms), min(step.end_ms, sampled.end_ms)), []
-    for fold, node, changes, shelf in work:
-        outputs = fold_columns(fold, Stored(node, changes, shelf.columns(*read) if shelf else [], *step))
-        done.append((fold, list(encode_timed(outputs))))
-    return done
-
-
-def _by_node(inbox: Inbox) -> dict[str, _Changes]:
-    """A record that names no node is for all."""
-    changes: dict[str, _Changes] = defaultdict(lambda: defaultdict(list))
-    for_all = []
-    while (minute_ms := inbox.first_minute_ms()) < LATEST_MS:
-        for record in inbox.take(minute_ms):
-            if node := getattr(record, "node", None):
-                changes[node][minute_ms].append(record)
-            else:
-                for_all.append((minute_ms, record))
-    for own in changes.values():
-        for minute_ms, record in for_all:
-            own[minute_ms].append(record)
-    return changes
+def _work(shelves: dict[str, StoredSamples], sampled: Period) -> int:
+    parts = (shelf.between(*sampled) for shelf in shelves.values())
+    return sum(part.samples() + _WORK_A_PIECE * len(part.entries) for part in parts)

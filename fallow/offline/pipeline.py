@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequen
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from connectors.bus.sqlite import SqliteBus
 from connectors.dcgm.unread import unread_notes
 from connectors.recording.files import find_files, format_of
 from connectors.recording.period import Period
-from connectors.recording.reader import Recording, with_lead_in
+from connectors.recording.reader import Parsed, Recording, with_lead_in
 from connectors.recording.spool import Spool
 from fallow.run import run_worker
 from fallow.storage import open_bus, topic_specs, topics_file
@@ -53,7 +54,7 @@ class Source:
     only_last_ms: int | None = None  # fold only this much, up to and including the end
     usage: bool = False  # also write what the dashboard shows
     relayed: Sequence[Change] = ()  # control records, as the Kubernetes connector would have relayed them
-    columns: Path | None = None  # the samples of a history from Prometheus, which is folded in this process
+    parsed: Parsed | None = None  # in place of the folder's files. It is folded without Kafka.
     judges_waiting: bool = True  # without it, no event or ledger entry may be read
 
 
@@ -102,8 +103,8 @@ async def folded(
     source: Source, settings: Settings, progress: Progress, *, abridged: bool = False
 ) -> AsyncIterator[Folded]:
     """The ledger topic is as a live one, unless `abridged` lets a `Repeat` stand for a quiet node's hours."""
-    paths = find_files(
-        source.folder, [*source.leave_out, Path(settings.fabric_path()), *filter(None, [source.columns])]
+    paths = (
+        [] if source.parsed else find_files(source.folder, [*source.leave_out, Path(settings.fabric_path())])
     )
     with tempfile.TemporaryDirectory(prefix="fallow-replay-") as folder:
         scratch = Path(folder)
@@ -151,10 +152,13 @@ async def _throw_away_bus(settings: Settings) -> AsyncIterator[Bus]:
 def _read(
     source: Source, paths: list[Path], recording: Recording, letters: Letters, progress: Progress
 ) -> Period:
-    task = progress.add_task("Reading", total=sum(path.stat().st_size for path in paths if format_of(path)))
-    recording.read(source.folder, paths, lambda size_bytes: progress.advance(task, size_bytes))
-    if source.columns:
-        recording.read_columns(source.columns)
+    if source.parsed:
+        recording.read_parsed(source.parsed)
+    else:
+        task = progress.add_task(
+            "Reading", total=sum(path.stat().st_size for path in paths if format_of(path))
+        )
+        recording.read(source.folder, paths, lambda size_bytes: progress.advance(task, size_bytes))
     if recording.is_empty():
         found = [*letters.first, *unread_notes(recording.counts.unread), *ignored(source.folder, paths)]
         raise FallowError("\n".join([f"found nothing usable in {source.folder}. {_LOOKED_FOR}", *found]))
@@ -171,7 +175,7 @@ async def _fold(
 ) -> None:
     work: list[Coroutine[None, None, None]] = []
     if recording.shelves:
-        # The other folds take each step while the pool measures the next.
+        # The other folds take each step while the workers measure the next.
         sampled = with_lead_in(period)
         measuring = progress.add_task("Measuring", total=sampled.closed_ms - sampled.start_ms)
         work.append(_fold_columns(recording, period, settings, bus, partial(progress.advance, measuring)))
@@ -206,17 +210,23 @@ async def _fail_once_silent(bus: Bus, topic: str) -> None:
 async def _fold_columns(
     recording: Recording, period: Period, settings: Settings, bus: Bus, advance: Callable[[float], None]
 ) -> None:
-    from fallow.offline.node_columns import fleet_messages, pool_for
+    from fallow.offline.node_columns import NodeColumns, workers_for
 
     assert isinstance(bus, SqliteBus), "columns are folded in this process"
-    topics, sampled, lifecycle = settings.topics(), with_lead_in(period), []
-    with pool_for(recording.shelves, sampled) as pool:
-        for message in recording.messages(period, settings):
-            if message.topic == topics.lifecycle:
-                lifecycle.append(message)
-            else:
-                await bus.send([message])
-        async for message in fleet_messages(pool, lifecycle, recording.shelves, sampled, topics, advance):
+    topics, sampled = settings.topics(), with_lead_in(period)
+    async with workers_for(recording.shelves, sampled) as workers:
+        nodes, messages = (
+            NodeColumns(recording.shelves, sampled, topics),
+            recording.messages(period, settings),
+        )
+        for message in messages:
+            if message.topic != topics.lifecycle:
+                break
+            await bus.send(nodes.offer(message))
+        for_fleet = nodes.start(workers, advance)
+        for other in chain([message], messages):
+            await bus.send([other])
+        async for message in for_fleet:
             await bus.send([message])
 
 

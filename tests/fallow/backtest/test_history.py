@@ -1,6 +1,5 @@
 """History from a real Prometheus. The series of kube-state-metrics and dcgm-exporter in it are simulated."""
 
-import json
 import re
 import sqlite3
 from contextlib import closing
@@ -231,14 +230,14 @@ async def written(folder, url, intervene=lambda *_: None, **options):
         history = await write_history(
             folder, Settings(), Sources(settings), Period(START_MS, 1000 * seconds(MINUTES))
         )
-    events = [json.loads(line) for line in (folder / "cluster.jsonl").read_text().splitlines()]
-    with closing(sqlite3.connect(history.columns)) as db:
+    columns, observations, _ = history.parsed
+    with closing(sqlite3.connect(columns)) as db:
         (stored,) = db.execute("SELECT sum(samples) FROM pieces").fetchone()
-    (shelf,) = shelve(history.columns, lambda *_: "n1", pytest.fail, Counts()).values()
+    (shelf,) = shelve(columns, lambda *_: "n1", pytest.fail, Counts()).values()
     scrapes = scrapes_of("n1", shelf.columns(*history.period), *history.period)
     points = [(each.time_ms, str(reading)) for each in scrapes for reading in each.readings()]
     assert len(points) == stored
-    return sorted(events, key=json.dumps), sorted(points)
+    return sorted(observations.found, key=repr), sorted(points)
 
 
 @pytest.fixture
@@ -260,11 +259,11 @@ async def test_pages_shrink_to_a_limit_and_lose_or_double_nothing(tmp_path, url,
     assert len(points) == sum(line.startswith("DCGM_FI_DEV_GPU_UTIL") for line in full_cluster())
 
     def life(name):
-        own = (event for event in events if event["object"]["metadata"]["name"] == name)
-        return sorted((minute_of(event["time"]), event["type"]) for event in own)
+        own = (each for each in events if each.object.metadata.name == name)
+        return sorted((minute_of(format_time(each.seen_ms)), each.deleted) for each in own)
 
-    assert life("reused") == [(1, "ADDED"), (9.75, "DELETED"), (21, "ADDED")]
-    assert life("n1") == life("gap") == life("no-gpu") == [(1, "ADDED")]
+    assert life("reused") == [(1, False), (9.75, True), (21, False)]
+    assert life("n1") == life("gap") == life("no-gpu") == [(1, False)]
     assert life("elsewhere") == []
 
 

@@ -1,22 +1,48 @@
 """The processes that fold a large history."""
 
+import os
 import subprocess
 import sys
 
-_PARENT = """
-import os, sys
-from fallow.offline.node_columns import process_pool
+import pytest
 
-with process_pool() as pool:
-    print(pool.submit(os.getpid).result(), flush=True)
-    sys.stdin.read()
+from common.errors import FallowError
+from common.times import DAY_MS
+from connectors.recording.period import Period
+from fallow.offline.node_columns import process
+from fallow.offline.node_worker import Share
+
+# Its process never gets past loading the shelf, since nothing is written to the pipe.
+_PARENT = """
+import asyncio, pathlib, sys
+from connectors.recording.period import Period
+from fallow.offline.node_columns import process
+from fallow.offline.node_worker import Share
+
+class Endless:
+    def __reduce__(self):
+        return pathlib.Path(sys.argv[1]).read_bytes, ()
+
+async def main():
+    async with process() as worker:
+        await anext(worker(Share({}, {"n": Endless()}, [], [Period(0, 1)], Period(0, 1))))
+
+asyncio.run(main())
 """
 
 
-def test_they_end_with_a_parent_that_is_killed():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", _PARENT], **pipes) as parent:
-        assert int(parent.stdout.readline()) != parent.pid
+def test_they_end_with_a_parent_that_is_killed(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    command, variables = [sys.executable, "-c", _PARENT, pipe], os.environ | {"TMPDIR": str(tmp_path)}
+    # The pipe opens once the process is at work.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as parent, pipe.open("w"):
         parent.kill()
         # The output ends only when every process that shares it has.
-        assert parent.communicate(timeout=120)[0] == b""
+        assert parent.communicate(timeout=120)[1] == b""
+
+
+async def test_one_that_fails_is_an_error_and_not_a_shorter_history():
+    day = Period(0, DAY_MS)
+    async with process() as worker:
+        with pytest.raises(FallowError, match="ended with status 1"):
+            await anext(worker(Share({"n": {0: [b"no record"]}}, {}, [], [day], day)))

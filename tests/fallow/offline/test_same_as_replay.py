@@ -41,7 +41,7 @@ def assert_same(audited, replayed):
 
 
 def test_the_labs_history(scene, start_prometheus, monkeypatch):
-    monkeypatch.setattr(node_columns, "SAMPLES_FOR_A_POOL", 0)  # as for a large fleet
+    monkeypatch.setattr(node_columns, "WORK_FOR_A_PROCESS", 0)  # as for a large fleet
     add_lab(scene)
     replayed = scene.replay(LAB_MINUTES)
     audited = audit(scene, start_prometheus(stored(scene, LAB_MINUTES)).url, LAB_MINUTES)
