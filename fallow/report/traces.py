@@ -22,7 +22,7 @@ from schemas.records.lifecycle import Ended, LifecycleRecord, Pod, Rules
 from schemas.records.samples import Scrape
 from sinks.ledger.totals import PodName
 from streams.folds.node.attribution import Attribution, Track
-from streams.folds.node.devices import Device, measure, still_shown
+from streams.folds.node.devices import Device, Measured, measure, still_shown
 from streams.folds.node.fast.across_time import Run, fold_in_runs
 from streams.folds.node.fast.steady_node import steady_until_ms
 from streams.folds.node.minute_summary import ACTIVITY_SCALE
@@ -120,11 +120,11 @@ class _Watch:
         is_wanted = self.devices or any(self._is_named(each.pod) for each in self.occupancy.holdings.values())
         return from_ms if is_wanted else self.occupancy.next_ending_minute_ms()
 
-    def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[_Held]:
-        spans = measure(
-            self.devices, [each for each in records if isinstance(each, Scrape)], start_ms, self.rules
-        )
-        changes = [each for each in records if not isinstance(each, Scrape)]
+    def step(self, start_ms: int, records: Sequence[Scrape | Measured | LifecycleRecord]) -> list[_Held]:
+        scrapes = [each for each in records if isinstance(each, Scrape)]
+        spans = next((each.spans for each in records if isinstance(each, Measured)), None)
+        spans = spans or measure(self.devices, scrapes, start_ms, self.rules)
+        changes = [each for each in records if not isinstance(each, Scrape | Measured)]
         # Of the other pods, only one with named devices can bear on these, by sharing one.
         stretches = [
             each._replace(stays=[stay for stay in each.stays if stay.pod.devices or self._is_named(stay.pod)])

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from schemas.records.samples import SIGNALS, Holder, Reading, Scrape, Signal
+from schemas.records.samples import SIGNALS, Holder, Reading, Scrape, Signal, Values
 
 Bools = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -36,11 +36,14 @@ class Column(NamedTuple):
         row: Floats = self.values[SIGNALS.index(signal)]
         return row
 
+    def values_at(self, index: int) -> Values:
+        row = self.values[:, index].tolist()
+        return {signal: value for signal, value in zip(SIGNALS, row, strict=True) if value >= 0}
+
     def readings(self, indexes: Iterable[int]) -> Iterator[tuple[int, Reading]]:
         """Each with its time."""
         for index in indexes:
-            row, labels = self.values[:, index].tolist(), self.labels[self.label_indexes.item(index)]
-            values = {signal: value for signal, value in zip(SIGNALS, row, strict=True) if value >= 0}
+            values, labels = self.values_at(index), self.labels[self.label_indexes.item(index)]
             yield self.times_ms.item(index), Reading(self.uuid, values, self.instance, *labels)
 
 

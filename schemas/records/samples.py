@@ -153,6 +153,13 @@ def pack_values(rows: Iterable[Values]) -> bytes:
     return b"".join([ROW.pack(*map(row.get, SIGNALS, repeat(nan))) for row in rows])
 
 
+def unpack_values(packed: bytes) -> list[Values]:
+    return [
+        {signal: value for signal, value in zip(SIGNALS, row, strict=True) if 0 <= value <= HIGHEST_VALUE}
+        for row in ROW.iter_unpack(packed)
+    ]
+
+
 class Scrape(Struct, gc=False):
     """One node's devices at one instant.
 
@@ -181,11 +188,7 @@ class Scrape(Struct, gc=False):
         return [
             Reading(
                 each.uuid,
-                {
-                    name: value
-                    for name, value in zip(SIGNALS, row, strict=True)
-                    if 0 <= value <= HIGHEST_VALUE
-                },
+                values,
                 each.instance,
                 each.slices,
                 each.holders,
@@ -193,5 +196,5 @@ class Scrape(Struct, gc=False):
                 each.partitions,
                 each.faults,
             )
-            for each, row in zip(self.labels(), ROW.iter_unpack(self.values), strict=True)
+            for each, values in zip(self.labels(), unpack_values(self.values), strict=True)
         ]

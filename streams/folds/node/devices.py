@@ -5,6 +5,8 @@ unmeasured: nothing was read, the card is frozen, or what was read contradicts i
 about work.
 """
 
+from typing import Self
+
 from msgspec import Raw, Struct, field
 
 from common.times import HOUR_MS, MINUTE_MS
@@ -16,14 +18,16 @@ from schemas.records.samples import (
     Reading,
     Scrape,
     Values,
-    activity_of,
     one_for_each_device,
     sees_compute,
+    unpack_values,
 )
 from streams.folds.node.minute_summary import Span, summarise
-from streams.rules.work import contradicted, filled, has_moved, marks_of, pulse_of
+from streams.rules.work import contradicted, filled, has_moved, pulse_of
 
 FORGET_AFTER_MS = HOUR_MS
+
+Spans = dict[str, list[Span]]  # of each device that has any, in the order of their keys
 
 
 class Device(Struct, array_like=True):
@@ -40,6 +44,23 @@ class Device(Struct, array_like=True):
     limit_watts: int = 0
     partitions: int = 0
     faults: tuple[str, ...] = ()
+
+    @classmethod
+    def after(cls, time_ms: int, labels: DeviceLabels, values: Values, pulse: float) -> Self:
+        """As this reading alone would leave it, whose `pulse` is known already."""
+        return cls(
+            bool(labels.instance),
+            _mig_slices(labels),
+            labels.holders,
+            time_ms,
+            [(time_ms, values)],
+            pulse if pulse >= 0 else None,
+            time_ms if pulse >= 0 else 0,
+            None,
+            labels.limit_watts,
+            labels.partitions,
+            labels.faults,
+        )
 
     @property
     def is_mig(self) -> bool:
@@ -95,10 +116,9 @@ class Device(Struct, array_like=True):
                 continue
             for _, newer in self.standing[1:]:
                 values = values | newer
-            activity = activity_of(values)
-            if activity >= rules.threshold or sees_compute(values, is_mig=self.is_mig):
-                marks = marks_of(filled(values))
-                spans.append(Span(start_ms, until_ms, activity, marks, values, self.holders, self.read_ms))
+            span = Span.of(start_ms, until_ms, self.read_ms, values, self.holders)
+            if span.activity >= rules.threshold or sees_compute(values, is_mig=self.is_mig):
+                spans.append(span)
             start_ms = until_ms
         return spans
 
@@ -115,17 +135,22 @@ class LastScrape(Struct, array_like=True, gc=False):
     values: bytes
 
     def devices(self) -> dict[str, Device]:
-        devices = {}
-        for reading in Scrape(self.time_ms, "", Raw(self.labels), self.values).readings():
-            devices[reading.device] = device = Device(is_instance=bool(reading.instance))
-            device.take(self.time_ms, reading)
-        return devices
+        scrape = Scrape(self.time_ms, "", Raw(self.labels), self.values)
+        return {
+            labels.device: Device.after(self.time_ms, labels, values, pulse_of(filled(values)))
+            for labels, values in zip(scrape.labels(), unpack_values(self.values), strict=True)
+        }
 
 
-def measure(
-    devices: dict[str, Device], scrapes: list[Scrape], start_ms: int, rules: Rules
-) -> dict[str, list[Span]]:
-    """Takes in one minute's scrapes. Returns the spans of each device that has any."""
+class Measured(Struct):
+    """Stands for a node's scrapes of one minute, which its devices have taken in already."""
+
+    node: str
+    spans: Spans
+
+
+def measure(devices: dict[str, Device], scrapes: list[Scrape], start_ms: int, rules: Rules) -> Spans:
+    """Takes in one minute's scrapes."""
     arrived = _by_device(scrapes)
     spans = {}
     for key in sorted(devices.keys() | arrived.keys()):

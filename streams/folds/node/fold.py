@@ -7,7 +7,6 @@ Those that are steady are folded together, and each of the others by itself.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -17,20 +16,18 @@ from schemas.records.fleet import FleetRecord, NodeWoke
 from schemas.records.lifecycle import LifecycleRecord, Relisted, Rules, Stop
 from schemas.records.samples import Scrape
 from schemas.records.usage import Census, NodeUsage
-from streams.folds.node.fast.across_nodes import NodeMinute, fold_across_nodes
-from streams.folds.node.fast.steady_node import steady_node_of
+from streams.folds.node.devices import Measured, Spans
+from streams.folds.node.fast.across_nodes import fold_across_nodes
 from streams.folds.node.occupancy import NodeChange
 from streams.folds.node.state import NodeState
 from streams.folds.node.usage import UsageMeter
 
 NodeOutput = FleetRecord | NodeUsage | Census
 
-_TIME_MS = attrgetter("time_ms")
-
 
 class _Minute(NamedTuple):
-    start_ms: int
     scrapes: dict[str, list[Scrape]]  # by node
+    spans: dict[str, Spans]  # of the nodes that are measured already
     changes: dict[str, list[NodeChange]]  # by node, in order
     stop_ms: int | None
     concerns_all: bool
@@ -51,28 +48,30 @@ class NodeFold(Struct):
     def is_metered(self) -> bool:
         return self.rules is not None and self.rules.usage
 
-    def step(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> list[NodeOutput]:
-        minute = self._sort(start_ms, records)
+    def step(self, start_ms: int, records: Sequence[Scrape | Measured | LifecycleRecord]) -> list[NodeOutput]:
+        minute = self._sort(records)
         if (rules := self.rules) is None:  # samples from before the Kubernetes connector first ran
             return []
         end_ms, every = start_ms + MINUTE_MS, rules.provisional_minutes
         is_final = minute.stop_ms is not None or end_ms % HOUR_MS == 0
         wants_tally = is_final or (every and end_ms % HOUR_MS // MINUTE_MS % every == 0)
         meter = UsageMeter(start_ms) if rules.usage and minute.stop_ms is None else None
-        by_steady_node = fold_across_nodes(self._steady_minutes(minute, rules), start_ms, rules, meter)
-        with_news = {*minute.scrapes, *minute.changes, *(self.nodes if minute.concerns_all else ())}
+        changed = self.nodes | minute.changes if minute.concerns_all else minute.changes
+        steady, measured = fold_across_nodes(self.nodes, minute.scrapes, changed, start_ms, rules, meter)
+        measured |= minute.spans
+        with_news = {*minute.scrapes, *measured, *changed}
 
         out: list[NodeOutput] = []
         for name in sorted(with_news | {name for name, due_ms in self.due_ms.items() if due_ms <= start_ms}):
             state = self.nodes.get(name) or self.nodes.setdefault(name, NodeState(asleep_since_ms=start_ms))
-            if name in by_steady_node and state.steady_node:
-                state.book(state.steady_node.books, start_ms, end_ms)
-                out += by_steady_node[name]
+            if name in steady:
+                out += steady[name]
             else:
                 out += [NodeWoke(time_ms=start_ms, node=name)] if state.tally_repeats else []
                 state.tally_repeats = name not in with_news and state.sleeps_all_hour(start_ms)
-                own = minute.scrapes.get(name, []), minute.changes.get(name, [])
-                tracks = state.book_minute(*own, start_ms, minute.stop_ms or end_ms, rules, meter)
+                spans = measured.get(name) or state.measure(minute.scrapes.get(name, []), start_ms, rules)
+                changes = minute.changes.get(name, [])
+                tracks = state.book_minute(spans, changes, start_ms, minute.stop_ms or end_ms, rules, meter)
                 if minute.stop_ms is None:  # a minute that a replay cuts short is booked, but decides nothing
                     out += state.decide(tracks, start_ms, rules, self.in_force_ms)
                 out += state.report(name, start_ms, rules)
@@ -83,26 +82,29 @@ class NodeFold(Struct):
                 if is_final:  # a minute that a replay cuts short is in no window
                     out += state.close_hour(name, start_ms, start_ms if minute.stop_ms else end_ms, rules)
             state.asleep_since_ms = end_ms
-            self.due_ms[name] = state.due_ms(rules)
-            if self.due_ms[name] == LATEST_MS:
+            self.due_ms[name] = due_ms = end_ms if name in steady else state.due_ms(rules)
+            if due_ms == LATEST_MS:
                 del self.due_ms[name]
-            if state.is_empty():
+            if name not in steady and state.is_empty():
                 del self.nodes[name]
         if meter:
-            for name in self.nodes.keys() - meter.names():
+            for name in self.nodes.keys() - steady.keys() - meter.names():
                 self.nodes[name].meter_asleep(meter, start_ms, rules)
             out += meter.records()
         return out
 
-    def _sort(self, start_ms: int, records: Sequence[Scrape | LifecycleRecord]) -> _Minute:
+    def _sort(self, records: Sequence[Scrape | Measured | LifecycleRecord]) -> _Minute:
         """Takes in the records that are about no node."""
         scrapes: dict[str, list[Scrape]] = defaultdict(list)
         changes: dict[str, list[NodeChange]] = defaultdict(list)
+        spans: dict[str, Spans] = {}
         ordered: dict[tuple[int, int], LifecycleRecord] = {}
         stop_ms = None
         for record in records:
             if isinstance(record, Scrape):
                 scrapes[record.node].append(record)
+            elif isinstance(record, Measured):
+                spans[record.node] = record.spans
             else:
                 ordered[record.time_ms, record.sequence] = record
         for _, change in sorted(ordered.items()):
@@ -119,17 +121,4 @@ class NodeFold(Struct):
             else:
                 changes[change.node].append(change)
         concerns_all = any(isinstance(change, Rules | Stop) for change in ordered.values())
-        return _Minute(start_ms, scrapes, changes, stop_ms, concerns_all)
-
-    def _steady_minutes(self, minute: _Minute, rules: Rules) -> list[NodeMinute]:
-        """Of the nodes whose minute looks steady."""
-        steady = []
-        for name, scrapes in () if minute.concerns_all else minute.scrapes.items():
-            if name not in minute.changes and (state := self.nodes.get(name)):
-                scrapes.sort(key=_TIME_MS)
-                state.steady_node = state.steady_node or steady_node_of(
-                    state.occupancy, state.devices, scrapes[0], minute.start_ms, rules
-                )
-                if state.steady_node and state.steady_node.expects(scrapes, minute.start_ms + MINUTE_MS):
-                    steady.append(NodeMinute(name, state, state.steady_node, scrapes))
-        return steady
+        return _Minute(scrapes, spans, changes, stop_ms, concerns_all)

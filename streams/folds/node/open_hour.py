@@ -1,5 +1,6 @@
 """A node's open hour, kept exactly."""
 
+from copy import copy
 from math import gcd
 
 from msgspec import Struct, field
@@ -37,9 +38,10 @@ class Books(Struct):
     vacancies: list[Vacancy] = field(default_factory=list)  # when the free time was, so it can be stranded
 
     def extend(self, terms: NodeTerms, start_ms: int, end_ms: int) -> None:
-        if self.terms and (self.end_ms, self.terms[-1].terms) == (start_ms, terms):
-            start_ms = self.terms.pop().start_ms
-        self.terms.append(TermsSpan(start_ms, end_ms, terms))
+        if self.end_ms == start_ms and self.terms and (last := self.terms[-1]).terms == terms:
+            last.end_ms = end_ms
+        else:
+            self.terms.append(TermsSpan(start_ms, end_ms, terms))
         self.end_ms = end_ms
 
     def add(
@@ -63,6 +65,13 @@ class Books(Struct):
         for vacancy in other.vacancies:
             self._vacate(start_ms, end_ms, vacancy.account, vacancy.parts)
 
+    def share_accounts(self, other: "Books") -> None:
+        """Uses the very objects that `other` does, so that it can absorb these without comparing them."""
+        own = {account: account for account in other.part_ms}.get
+        self.part_ms = {own(account, account): part_ms for account, part_ms in self.part_ms.items()}
+        for vacancy in self.vacancies:
+            vacancy.account = own(vacancy.account, vacancy.account)
+
     def restated(self, node: Node) -> "Books":
         """The hour so far, had the node's count not been a guess.
 
@@ -85,9 +94,10 @@ class Books(Struct):
 
     def _vacate(self, start_ms: int, end_ms: int, account: Account, parts: int) -> None:
         last = self.vacancies[-1] if self.vacancies else None
-        if last and (last.end_ms, last.parts, last.account) == (start_ms, parts, account):
-            start_ms = self.vacancies.pop().start_ms
-        self.vacancies.append(Vacancy(start_ms, end_ms, account, parts))
+        if last and last.end_ms == start_ms and last.parts == parts and last.account == account:
+            last.end_ms = end_ms
+        else:
+            self.vacancies.append(Vacancy(start_ms, end_ms, account, parts))
 
     def tally(
         self, time_ms: int, cluster: str, node: str, *, provisional: bool, repeats: bool = False
@@ -99,9 +109,9 @@ class Books(Struct):
             provisional=provisional,
             start_ms=self.start_ms,
             end_ms=self.end_ms,
-            terms=list(self.terms),
+            terms=list(map(copy, self.terms)),
             part_ms=list(self.part_ms.items()),
-            vacancies=list(self.vacancies),
+            vacancies=list(map(copy, self.vacancies)),
             repeats=repeats,
         )
 

@@ -34,7 +34,8 @@ class Reporter(Struct, omit_defaults=True):
 
         Returns whether that is as before, and notes it only then.
         """
-        noted = self.unrequested_until_ms
+        if not (noted := self.unrequested_until_ms):
+            return not devices
         if noted.keys() != set(devices):
             return False
         self.unrequested_until_ms = dict.fromkeys(noted, end_ms + rules.window_minutes * MINUTE_MS)

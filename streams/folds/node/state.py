@@ -9,9 +9,10 @@ from schemas.records.lifecycle import Rules
 from schemas.records.samples import Scrape
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Attribution, Track
-from streams.folds.node.devices import Device, LastScrape, measure, still_shown
+from streams.folds.node.devices import Device, LastScrape, Spans, measure, still_shown
+from streams.folds.node.fast.steady_exporter import SteadyExporter
 from streams.folds.node.fast.steady_node import SteadyNode
-from streams.folds.node.minute_summary import MinuteSummary, Span, summarise
+from streams.folds.node.minute_summary import MinuteSummary, summarise
 from streams.folds.node.occupancy import Holding, NodeChange, Occupancy, Stretch
 from streams.folds.node.open_hour import Books
 from streams.folds.node.reporter import Reporter
@@ -30,7 +31,9 @@ class NodeState(Struct, dict=True):
     reporter: Reporter = field(default_factory=Reporter)
 
     def __post_init__(self) -> None:
-        self.steady_node: SteadyNode | None = None  # not a field, so not in a checkpoint
+        # These are not fields, so not in a checkpoint.
+        self.steady_exporter: SteadyExporter | None = None
+        self.steady_node: SteadyNode | None = None
 
     @property
     def devices(self) -> dict[str, Device]:
@@ -41,24 +44,44 @@ class NodeState(Struct, dict=True):
     def is_empty(self) -> bool:
         return not (self.occupancy.machine or self.occupancy.holdings or self.sensed or self.books)
 
-    def read(self, steady_node: SteadyNode, scrapes: list[Scrape], *, has_moved: bool) -> None:
-        """Leaves the devices as `measure` would. If every pulse kept moving, the last scrape says all."""
-        steady_node.note_scrape(last := scrapes[-1])
-        if has_moved and not steady_node.has_lost_pulse:
-            self.sensed = LastScrape(last.time_ms, steady_node.labels, last.values)
-            return
-        for scrape in scrapes:
-            for reading in scrape.readings():
-                self.devices[reading.device].take(scrape.time_ms, reading)
-        steady_node.note_pulses(self.devices)
+    def read(
+        self,
+        exporter: SteadyExporter,
+        scrapes: list[Scrape],
+        *,
+        has_moved: bool,
+        pulses: list[float] | None = None,
+    ) -> None:
+        """Leaves the devices as `measure` would. If every pulse kept moving, the last scrape says all.
 
-    def book(self, books: Books, start_ms: int, end_ms: int) -> None:
+        With the last `pulses`, the devices are spelled out at once.
+        """
+        exporter.note_scrape(scrapes[-1])
+        if not has_moved or exporter.has_lost_pulse:
+            for scrape in scrapes:
+                for reading in scrape.readings():
+                    self.devices[reading.device].take(scrape.time_ms, reading)
+            exporter.note_pulses(self.devices)
+        elif pulses is None:
+            self.sensed = exporter.last
+        elif isinstance(self.sensed, LastScrape):
+            self.sensed = exporter.devices(pulses)
+        else:
+            self.sensed |= exporter.devices(pulses)
+
+    def measure(self, scrapes: list[Scrape], start_ms: int, rules: Rules) -> Spans:
+        """Sample by sample."""
+        self.steady_exporter = None
+        return measure(self.devices, scrapes, start_ms, rules)
+
+    def hour(self, start_ms: int) -> Books:
+        """The open hour's books, which begin at that time if there are none."""
         self.books = self.books or Books(start_ms)
-        self.books.absorb(books, start_ms, end_ms)
+        return self.books
 
     def book_minute(
         self,
-        scrapes: list[Scrape],
+        spans: Spans,
         changes: list[NodeChange],
         start_ms: int,
         end_ms: int,
@@ -69,18 +92,21 @@ class NodeState(Struct, dict=True):
         self.steady_node = None
         # Any hour before the open one was a repeat.
         if (since_ms := max(self.asleep_since_ms, floor_to(start_ms, HOUR_MS))) < start_ms:
-            for stretch, books, _ in self._unmeasured(since_ms, start_ms, rules):
-                self.book(books, stretch.start_ms, stretch.end_ms)
-        spans = measure(self.devices, scrapes, start_ms, rules)
+            stretches, tracks = self._unmeasured(since_ms, start_ms, rules)
+            for stretch in stretches:
+                gpu_states.book(self.hour(stretch.start_ms), stretch, tracks, rules)
         machine = self.occupancy.machine
         was_guess = machine is not None and machine.node.is_guess
         stretches = self.occupancy.walk(changes, start_ms, end_ms, still_shown(self.devices, start_ms, rules))
         tracks = self.occupancy.tracks(stretches, Attribution(self.devices, spans, rules))
         for stretch in stretches:
-            self.book(books := gpu_states.books_of(stretch, tracks, rules), stretch.start_ms, stretch.end_ms)
+            hour = self.hour(stretch.start_ms)
             if meter and stretch.end_ms == end_ms:
+                hour.absorb(books := gpu_states.books_of(stretch, tracks, rules), stretch.start_ms, end_ms)
                 weights = UsageWeights(stretch, books, tracks, {key: self.devices[key] for key in spans})
                 meter.read(weights, _summaries(spans, weights.tracks))
+            else:
+                gpu_states.book(hour, stretch, tracks, rules)
         if not (stretches and self.books):
             return tracks
         if (was_guess or any(each.node.is_guess for each in stretches)) and not stretches[-1].node.is_guess:
@@ -102,8 +128,9 @@ class NodeState(Struct, dict=True):
 
     def meter_asleep(self, meter: UsageMeter, start_ms: int, rules: Rules) -> None:
         """The node sleeps on, and what its pods hold is unmeasured."""
-        for stretch, books, tracks in self._unmeasured(start_ms, start_ms + MINUTE_MS, rules)[-1:]:
-            meter.read(UsageWeights(stretch, books, tracks, {}), {})
+        stretches, tracks = self._unmeasured(start_ms, start_ms + MINUTE_MS, rules)
+        for stretch in stretches[-1:]:
+            meter.read(UsageWeights(stretch, gpu_states.books_of(stretch, tracks, rules), tracks, {}), {})
 
     def due_ms(self, rules: Rules) -> int:
         """With no device, no window fills and no finding opens. It has only to end things, and to tally."""
@@ -155,10 +182,9 @@ class NodeState(Struct, dict=True):
 
     def _unmeasured(
         self, start_ms: int, end_ms: int, rules: Rules
-    ) -> list[tuple[Stretch, Books, dict[str, list[Track]]]]:
+    ) -> tuple[list[Stretch], dict[str, list[Track]]]:
         stretches = self.occupancy.walk([], start_ms, end_ms)
-        tracks = self.occupancy.tracks(stretches, Attribution({}, {}, rules))
-        return [(stretch, gpu_states.books_of(stretch, tracks, rules), tracks) for stretch in stretches]
+        return stretches, self.occupancy.tracks(stretches, Attribution({}, {}, rules))
 
 
 def _activity(holding: Holding, end_ms: int, rules: Rules) -> list[PodActivity]:
@@ -166,7 +192,7 @@ def _activity(holding: Holding, end_ms: int, rules: Rules) -> list[PodActivity]:
     return list(filter(None, [holding.window.hour.close(holding.pod.uid, end_ms)]))
 
 
-def _summaries(spans: dict[str, list[Span]], tracks: list[Track]) -> dict[str, MinuteSummary]:
+def _summaries(spans: Spans, tracks: list[Track]) -> dict[str, MinuteSummary]:
     """By device. Most are the whole of some track, which has its summary already."""
     known = {track.device: track.summary for track in tracks if track.spans == spans.get(track.device)}
     return {key: known.get(key) or summarise(own) for key, own in spans.items()}

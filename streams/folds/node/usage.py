@@ -1,7 +1,9 @@
 """What a minute's measurements come to, for the dashboard. It keeps no state and decides nothing."""
 
 import re
+from array import array
 from collections import defaultdict
+from collections.abc import Set
 from math import fsum
 from operator import attrgetter
 from typing import Any
@@ -51,7 +53,7 @@ class UsageWeights:
         self.tracks: list[Track] = []
         self.devices = sorted(devices)
         # Whose sum it goes into, its cards, the MiB that its device has, and how many devices it stands for.
-        rows = []
+        self.rows = rows = array("d")
         for number, uid in enumerate(self.uids):
             for track in (track for track in tracks[uid] if track.spans):
                 pool = node.pool(track.resource)
@@ -59,15 +61,14 @@ class UsageWeights:
                 if track.claimed and (share := track.claimed[0].share):
                     slices, count = node.card_slices, share[0] / share[1]
                 capacity_mib = _capacity_mib(node, slices, track.resource)
-                rows.append((number, count * slices / node.card_slices, capacity_mib, max(1, count)))
+                rows.extend((number, count * slices / node.card_slices, capacity_mib, max(1, count)))
                 self.tracks.append(track)
         for key in self.devices:
             slices = devices[key].slices if devices[key].is_instance else node.card_slices
             if devices[key].partitions:
                 siblings = (each for other, each in devices.items() if card_of(other) == card_of(key))
                 slices = max(1, node.card_slices // max(each.partitions for each in siblings))
-            rows.append((len(self.uids), slices / node.card_slices, _capacity_mib(node, slices), 1))
-        self.rows: Floats = np.array(rows, float).reshape(-1, 4)
+            rows.extend((len(self.uids), slices / node.card_slices, _capacity_mib(node, slices), 1))
 
 
 class UsageMeter:
@@ -76,28 +77,34 @@ class UsageMeter:
     def __init__(self, start_ms: int) -> None:
         self._start_ms = start_ms
         self._weights: list[UsageWeights] = []
-        # For each row of those weights: activity_ms, measured_ms and memory_mib.
-        self._levels: list[Floats] = []
+        self._levels: list[
+            Floats
+        ] = []  # activity_ms, measured_ms and memory_mib, of each row of those weights
+        self._singles: dict[str, UsageWeights] = {}  # of the nodes that were read one by one
+        self._single_levels = array("d")
 
-    def names(self) -> set[str]:
-        return {each.node.node for each in self._weights}
+    def names(self) -> Set[str]:
+        """Of the nodes that were read one by one."""
+        return self._singles.keys()
 
     def read(self, weights: UsageWeights, summaries: dict[str, MinuteSummary]) -> None:
         """Takes in a node, with the summaries of its devices."""
-        rows = [track.summary for track in weights.tracks] + [summaries[key] for key in weights.devices]
-        levels = [(each.activity_ms, each.measured_ms, each.memory_mib) for each in rows]
-        self.read_many([weights], np.array(levels, float).reshape(-1, 3))
+        self._singles[weights.node.node] = weights
+        for each in [track.summary for track in weights.tracks] + [summaries[key] for key in weights.devices]:
+            self._single_levels.extend((each.activity_ms, each.measured_ms, each.memory_mib))
 
     def read_many(self, weights: list[UsageWeights], levels: Floats) -> None:
         self._weights += weights
         self._levels.append(levels)
 
     def records(self) -> list[NodeUsage | Census]:
-        if not (weights := self._weights):
+        if not (weights := [*self._weights, *self._singles.values()]):
             return []
+        levels = np.concatenate([*self._levels, np.array(self._single_levels).reshape(-1, 3).T], axis=1)
         # Each pod has a sum, and after its pods so has each node.
-        ends = np.cumsum([len(each.uids) + 1 for each in weights])
-        sums = _sums(weights, np.concatenate(self._levels), firsts=np.append(0, ends[:-1]), count=ends[-1])
+        sizes = np.array([len(each.uids) + 1 for each in weights])
+        ends = sizes.cumsum()
+        sums = _sums(weights, levels, firsts=ends - sizes, count=ends[-1])
         gpu_sum, gpu_cards, memory_sum, memory_cards, used_mib, with_memory = np.delete(sums, ends - 1, 1)
         gpu_percents, memory_percents = _percents(gpu_sum, gpu_cards), _percents(memory_sum, memory_cards)
         pods = list(
@@ -137,9 +144,10 @@ class UsageMeter:
 
 def _sums(weights: list[UsageWeights], levels: Floats, firsts: Ints, count: int) -> Floats:
     """In rows: the four fields of `Load`, the MiB in use, and how many devices tell that."""
-    owners, cards, capacity_mib, devices = np.concatenate([each.rows for each in weights]).T
-    owners = owners.astype(np.int64) + np.repeat(firsts, [len(each.rows) for each in weights])
-    activity_ms, measured_ms, used_mib = levels.T
+    rows = [each.rows for each in weights]
+    numbers, cards, capacity_mib, devices = np.frombuffer(b"".join(rows)).reshape(-1, 4).T
+    owners = numbers.astype(np.int64) + firsts.repeat(np.array(list(map(len, rows))) // 4)
+    activity_ms, measured_ms, used_mib = levels
     has_memory = used_mib >= 0
     memory_cards = cards * (has_memory & (capacity_mib > 0))
     terms = [

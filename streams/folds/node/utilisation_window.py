@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct, field
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from common.times import HOUR_MS, MINUTE_MS, floor_to
+from common.times import HOUR_MS, MINUTE_MS, ceil_to, floor_to
 from schemas.events.idle import Basis, Finding, GpuEvidence
 from schemas.records.columns import Bools, Floats, Ints
 from schemas.records.lifecycle import Rules
@@ -59,10 +60,14 @@ class Verdict(NamedTuple):
 
 def moods_of(summaries: MinuteSummaries, threshold: float | Floats) -> Ints:
     """Windows whose minutes all have one mood have one verdict, unless that mood is SPINNING."""
-    reached = summaries.peak >= threshold
-    is_enough = summaries.activity_ms >= np.rint(threshold * ACTIVITY_SCALE).astype(np.int64) * MINUTE_MS
-    moods: Ints = _marks(summaries, threshold) | _REACHED * reached | _ENOUGH * is_enough
+    moods: Ints = _mood(summaries.peak, summaries.activity_ms, _marks(summaries, threshold), threshold)
     return moods
+
+
+def _mood(peak: Numbers, activity_ms: Numbers, marks: Numbers, threshold: float | Floats) -> Numbers:
+    parts = threshold * ACTIVITY_SCALE
+    enough = (np.rint(parts).astype(np.int64) if isinstance(parts, np.ndarray) else round(parts)) * MINUTE_MS
+    return marks | _REACHED * (peak >= threshold) | _ENOUGH * (activity_ms >= enough)
 
 
 def may_change(summaries: MinuteSummaries, threshold: float, window_minutes: int) -> Bools:
@@ -101,8 +106,12 @@ def are_stalled(spinning_watts: Numbers, pods_peak_watts: Numbers) -> Numbers:
     return spinning_watts < pods_peak_watts / 2
 
 
-def pack(summaries: MinuteSummaries, threshold: float | Floats) -> bytes:
-    return np.rec.fromarrays(list(_kept(summaries, threshold)), dtype=_ROW).tobytes()
+def pack(summaries: MinuteSummaries, threshold: float | Floats) -> NDArray[np.void]:
+    """Each item is the bytes of a minute."""
+    rows = np.empty(len(summaries.peak), _ROW)
+    for name, column in zip(_ROW.names or (), _kept(summaries, threshold), strict=True):
+        rows[name] = column
+    return rows.view(f"V{MINUTE_BYTES}")
 
 
 def _kept(summary: MinuteSummary | MinuteSummaries, threshold: float | Floats) -> tuple[Numbers, ...]:
@@ -151,7 +160,7 @@ class UtilisationWindow(Struct):
             kept += minutes[device]
         self.sum_up(last_turn_ms(end_ms, rules.window_minutes), end_ms, rules)
         for kept in self.devices.values():
-            del kept[: -rules.window_minutes * MINUTE_BYTES]
+            del kept[leaving(rules.window_minutes)]
         for device, own in () if is_measured else minutes.items():
             self.hour.note_work(device, own[_MARKS], end_ms)
 
@@ -190,6 +199,19 @@ class UtilisationWindow(Struct):
 
     def is_whole(self, rules: Rules) -> bool:
         return self.minutes() == rules.window_minutes
+
+    def is_calm(self, rules: Rules) -> bool:
+        """Whether it is whole and of one mood, so that more such minutes would not change its verdict."""
+        if not self.is_whole(rules):
+            return False
+        for packed in self.devices.values():
+            own, marks = unpack(packed), packed[_MARKS.start]
+            if marks & SPINNING or own.marks.count(marks) < rules.window_minutes:
+                return False
+            lowest = _mood(min(own.peak), min(own.activity_ms), marks, rules.threshold)
+            if lowest != _mood(max(own.peak), max(own.activity_ms), own.all_marks(), rules.threshold):
+                return False
+        return True
 
     def has_only_point_readings(self) -> bool:
         return any(has_only_point_readings(unpack(each).all_marks()) for each in self.devices.values())
@@ -248,10 +270,21 @@ class UtilisationWindow(Struct):
         ]
 
 
-@lru_cache(maxsize=64)  # every steady node asks each minute
+@lru_cache(maxsize=64)
 def last_turn_ms(time_ms: int, window_minutes: int) -> int:
     """A window is summed up at these times, before any minute leaves it and at each hour's end."""
     return max(floor_to(time_ms, window_minutes * MINUTE_MS), floor_to(time_ms, HOUR_MS))
+
+
+@lru_cache(maxsize=64)
+def next_turn_ms(time_ms: int, window_minutes: int) -> int:
+    return min(ceil_to(time_ms + 1, window_minutes * MINUTE_MS), ceil_to(time_ms + 1, HOUR_MS))
+
+
+@lru_cache(maxsize=64)
+def leaving(window_minutes: int) -> slice:
+    """Of a device's packed minutes, those that a window has no more room for."""
+    return slice(-window_minutes * MINUTE_BYTES)
 
 
 def _enough_activity_ms(threshold: float, window_minutes: int) -> int:

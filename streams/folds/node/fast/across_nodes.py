@@ -1,117 +1,205 @@
-"""Folds a minute of all the steady nodes at once, as columns.
+"""Measures a minute of all the nodes with steady exporters at once, as columns, and folds the steady nodes.
 
-Python then spends a few steps on each node and held card, and none on a sample.
+Python then spends a few steps on each of those nodes and its held cards, and none on a sample.
 """
 
+from array import array
 from collections import defaultdict
-from itertools import accumulate, compress
-from typing import NamedTuple
+from collections.abc import Mapping
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
 
 from common.times import MINUTE_MS
 from schemas.records.columns import Bools, Floats, Ints
 from schemas.records.fleet import FindingRecord
 from schemas.records.lifecycle import Rules
-from schemas.records.samples import HIGHEST_VALUE, SIGNALS, Scrape
-from streams.folds.node.fast.steady_node import BUSY, SteadyNode
-from streams.folds.node.minute_summary import MinuteSummaries, summarise_columns
+from schemas.records.samples import HIGHEST_VALUE, SIGNALS, DeviceLabels, Scrape
+from streams.folds.node.devices import Spans
+from streams.folds.node.fast.steady_exporter import SteadyExporter, steady_exporter_of
+from streams.folds.node.fast.steady_node import BUSY, TRACK_COLUMNS, SteadyNode, steady_node_of
+from streams.folds.node.minute_summary import Levels, MinuteSummaries, summarise_columns
 from streams.folds.node.state import NodeState
 from streams.folds.node.usage import UsageMeter
-from streams.folds.node.utilisation_window import MINUTE_BYTES, moods_of, pack
+from streams.folds.node.utilisation_window import moods_of, pack
 from streams.rules.work import ABSENT, WORKED, has_moved, pulse_of
 
+_TIME_MS = attrgetter("time_ms")
 
-class NodeMinute(NamedTuple):
+
+class Folded(NamedTuple):
+    """By node. One that is in neither has something unusual in its scrapes, and is left as it was."""
+
+    events: dict[str, list[FindingRecord]]  # of those that are steady, and done with
+    spans: dict[str, Spans]  # of those whose devices have taken in the minute, and nothing else has
+
+
+class _NodeMinute(Struct, gc=False):
     node: str
     state: NodeState
-    steady_node: SteadyNode
-    scrapes: list[Scrape]  # oldest first, and such as `steady_node` expects
+    exporter: SteadyExporter
+    scrapes: list[Scrape]  # oldest first, and such as `exporter` expects
+    labels: list[list[DeviceLabels]] | None  # of `labels_in`, unless it `keeps_labels`
+    first: int = 0  # of its columns
 
 
 def fold_across_nodes(
-    nodes: list[NodeMinute], start_ms: int, rules: Rules, meter: UsageMeter | None
-) -> dict[str, list[FindingRecord]]:
-    """The events of each node that was folded. One with anything unusual in its values is left as it was."""
-    alike: dict[int, list[NodeMinute]] = defaultdict(list)
-    for each in nodes:
-        alike[len(each.scrapes)].append(each)
-    events: dict[str, list[FindingRecord]] = {}
+    states: Mapping[str, NodeState],
+    scrapes: Mapping[str, list[Scrape]],
+    changed: Mapping[str, object],
+    start_ms: int,
+    rules: Rules,
+    meter: UsageMeter | None,
+) -> Folded:
+    """`changed` has the nodes that have other records than scrapes."""
+    alike: dict[int, list[_NodeMinute]] = defaultdict(list)
+    for node, own in scrapes.items():
+        state = states.get(node)
+        if state and (minute := _minute_of(node, state, own, start_ms, rules, has_changed=node in changed)):
+            alike[len(own)].append(minute)
+    folded = Folded({}, {})
     for group in alike.values():
-        events |= _fold(group, start_ms, rules, meter)
-    return events
+        _fold(group, start_ms, rules, meter, folded)
+    return folded
+
+
+def _minute_of(
+    node: str, state: NodeState, scrapes: list[Scrape], start_ms: int, rules: Rules, *, has_changed: bool
+) -> _NodeMinute | None:
+    """None unless its exporter looks steady. It is left with a steady node only if it looks steady too."""
+    scrapes.sort(key=_TIME_MS)
+    end_ms, labels = start_ms + MINUTE_MS, None
+    exporter = state.steady_exporter = state.steady_exporter or steady_exporter_of(state.devices, scrapes[0])
+    if not (exporter and exporter.expects(scrapes, end_ms, rules)):
+        return None
+    if not (exporter.keeps_labels(scrapes) or (labels := exporter.labels_in(scrapes))):
+        return None
+    if has_changed or labels:
+        state.steady_node = None
+    elif not state.steady_node:
+        state.steady_node = steady_node_of(state.occupancy, state.devices, exporter.keys, start_ms, rules)
+    if state.steady_node and state.steady_node.until_ms <= end_ms:
+        state.steady_node = None
+    return _NodeMinute(node, state, exporter, scrapes, labels)
 
 
 def _fold(
-    nodes: list[NodeMinute], start_ms: int, rules: Rules, meter: UsageMeter | None
-) -> dict[str, list[FindingRecord]]:
-    counts = [each.steady_node.device_count for each in nodes]
-    firsts = np.array([0, *accumulate(counts[:-1])])  # each node's first column
+    nodes: list[_NodeMinute], start_ms: int, rules: Rules, meter: UsageMeter | None, folded: Folded
+) -> None:
+    end_ms, counts = start_ms + MINUTE_MS, [len(each.exporter.keys) for each in nodes]
+    firsts = [0, *accumulate(counts[:-1])]  # each node's first column
     cube = _cube(nodes)
     tables = dict(zip(SIGNALS, cube, strict=True))
-    has_same_signals = ((cube >= 0) == (cube[:, :1] >= 0)).all(axis=(0, 1))
-    pulses = pulse_of(tables)
-    moves = has_moved(np.roll(pulses, 1, axis=0), pulses, tables)[1:]
-    is_moving = np.logical_and.reduceat(moves.all(axis=0), firsts)
-    edges_ms = [[start_ms, *(one.time_ms for one in each.scrapes), start_ms + MINUTE_MS] for each in nodes]
-    summaries = summarise_columns(tables, np.repeat(np.diff(edges_ms).T, counts, axis=1))
-    numbers, limits_watts, is_unclaimed = np.concatenate([each.steady_node.cards for each in nodes]).T
-    is_believed = ~_are_contradicted(summaries, np.repeat(firsts, counts) + numbers, limits_watts, rules)
-    is_fit = np.logical_and.reduceat(has_same_signals & is_believed, firsts)
-    works = is_unclaimed * (summaries.marks & WORKED > 0)
-    is_unexplained = np.add.reduceat(works, firsts) > [each.steady_node.allowance for each in nodes]
-    was_unexplained = [bool(each.state.reporter.unrequested_until_ms) for each in nodes]
-    for number in np.flatnonzero(is_fit & (is_unexplained | was_unexplained)):
-        _, state, steady_node, _ = nodes[number]
-        found = list(compress(steady_node.keys, works[firsts[number] :])) if is_unexplained[number] else []
-        is_fit[number] = state.reporter.carries_on(found, start_ms + MINUTE_MS, rules)
+    levels, pulses = Levels.of(tables), pulse_of(tables)
+    edges_ms = np.empty((len(nodes[0].scrapes) + 2, len(nodes)), np.int64)
+    edges_ms[0], edges_ms[-1] = start_ms, end_ms
+    edges_ms[1:-1] = [[each.scrapes[row].time_ms for each in nodes] for row in range(len(edges_ms) - 2)]
+    summaries = summarise_columns(levels, (edges_ms[1:] - edges_ms[:-1]).repeat(counts, axis=1))
+    has_signal = cube >= 0
+    is_usual = (has_signal[:, 1:] == has_signal[:, :1]).all(axis=(0, 1))
+    is_usual &= ~_are_contradicted(summaries, _joined([each.exporter.cards for each in nodes]), rules)
+    moves = has_moved(pulses[:-1], pulses[1:], {signal: table[1:] for signal, table in tables.items()})
+    are_fit, have_moved = np.logical_and.reduceat([is_usual, moves.all(axis=0)], firsts, axis=1).tolist()
+    works = (summaries.marks & WORKED).tolist()
 
-    nodes = list(compress(nodes, is_fit))
-    firsts, is_moving = firsts[is_fit], is_moving[is_fit]
-    if not nodes:
-        return {}
-    steady_nodes = [each.steady_node for each in nodes]
-    columns = _columns([each.track_devices for each in steady_nodes], firsts)
-    thresholds = np.concatenate([each.track_thresholds for each in steady_nodes])
-    of_tracks = MinuteSummaries._make(each[columns] for each in summaries)
-    minutes = pack(of_tracks, thresholds)
-    moods = (moods_of(of_tracks, thresholds) | BUSY * (of_tracks.peak >= rules.threshold)).tolist()
-    watts, events, high = of_tracks.peak_power_watts.tolist(), {}, 0
-    for (node, state, steady_node, scrapes), moved in zip(nodes, is_moving.tolist(), strict=True):
-        state.read(steady_node, scrapes, has_moved=moved)
-        low, high = high, high + len(steady_node.track_devices)
-        own = minutes[low * MINUTE_BYTES : high * MINUTE_BYTES], watts[low:high], moods[low:high]
-        events[node] = steady_node.take(*own, start_ms + MINUTE_MS)
+    steady: list[tuple[_NodeMinute, SteadyNode]] = []
+    for number, each in enumerate(nodes):
+        if not are_fit[number]:
+            continue
+        state, exporter, scrapes, each.first = each.state, each.exporter, each.scrapes, firsts[number]
+        if (steady_node := state.steady_node) and _carries_on(each, steady_node, works, end_ms, rules):
+            steady.append((each, steady_node))
+            state.read(exporter, scrapes, has_moved=have_moved[number])
+            continue
+        columns, labels = (
+            slice(each.first, each.first + counts[number]),
+            each.labels or exporter.labels_in(scrapes),
+        )
+        assert labels
+        own = Levels._make([level[:, columns] for level in levels])
+        folded.spans[each.node] = exporter.spans(edges_ms[:, number].tolist(), labels, own)
+        exporter.relabel(scrapes[-1], labels[-1])
+        state.read(exporter, scrapes, has_moved=have_moved[number], pulses=pulses[-1, columns].tolist())
+    if steady:
+        folded.events.update(_fold_steady(steady, summaries, start_ms, rules, meter))
+
+
+def _carries_on(
+    minute: _NodeMinute, steady_node: SteadyNode, works: list[int], end_ms: int, rules: Rules
+) -> bool:
+    """Whether the same devices as before work with no request. `works` has all the columns."""
+    found = []
+    for key, number in steady_node.unclaimed:
+        if works[minute.first + number]:
+            found.append(key)
+    return minute.state.reporter.carries_on(
+        found if len(found) > steady_node.allowance else (), end_ms, rules
+    )
+
+
+def _fold_steady(
+    nodes: list[tuple[_NodeMinute, SteadyNode]],
+    summaries: MinuteSummaries,
+    start_ms: int,
+    rules: Rules,
+    meter: UsageMeter | None,
+) -> dict[str, list[FindingRecord]]:
+    end_ms, firsts = start_ms + MINUTE_MS, np.array([each.first for each, _ in nodes])
+    tables = [steady_node.track_table for _, steady_node in nodes]
+    counts = np.array(list(map(len, tables))) // TRACK_COLUMNS
+    devices, thresholds, reached_watts = _joined(tables).reshape(-1, TRACK_COLUMNS).T
+    columns = devices.astype(np.int64) + firsts.repeat(counts)
+    tracks, ends = MinuteSummaries._make([each[columns] for each in summaries]), counts.cumsum()
+    for track in np.flatnonzero(tracks.peak_power_watts > reached_watts).tolist():
+        owner = ends.searchsorted(track, "right")
+        nodes[owner][1].note_power(
+            track - ends.item(owner) + counts.item(owner), tracks.peak_power_watts.item(track)
+        )
+    minutes = iter(pack(tracks, thresholds).tolist())
+    moods = (moods_of(tracks, thresholds) | BUSY * (tracks.peak >= rules.threshold)).tolist()
+    events, low = {}, 0
+    for (each, steady_node), high in zip(nodes, ends.tolist(), strict=True):
+        events[each.node] = steady_node.take(minutes, moods[low:high], each.state.hour(start_ms), end_ms)
+        low = high
     if meter:
-        columns = _columns([each.row_devices for each in steady_nodes], firsts)
-        levels = [
+        rows = [steady_node.row_devices for _, steady_node in nodes]
+        columns = _joined(rows) + firsts.repeat(list(map(len, rows)))
+        levels = (
             summaries.activity_ms[columns],
             np.full(len(columns), MINUTE_MS),
             summaries.memory_mib[columns],
-        ]
-        meter.read_many([each.weights for each in steady_nodes], np.array(levels, float).T)
+        )
+        meter.read_many([steady_node.weights for _, steady_node in nodes], np.array(levels, float))
     return events
 
 
-def _are_contradicted(summaries: MinuteSummaries, cards: Ints, limits_watts: Ints, rules: Rules) -> Bools:
-    """`cards` has, for each device, the first column that is of the same card."""
-    peak, watts = summaries.peak.copy(), summaries.peak_power_watts.copy()
-    np.maximum.at(peak, cards, summaries.peak)
-    np.maximum.at(watts, cards, summaries.peak_power_watts)
-    return summaries.are_contradicted(peak[cards], watts[cards], limits_watts, rules.threshold)
+def _are_contradicted(summaries: MinuteSummaries, cards: Ints, rules: Rules) -> Bools:
+    """`cards` are those of the exporters."""
+    back, limits_watts = cards.reshape(-1, 2).T
+    peak, watts = summaries.peak, summaries.peak_power_watts
+    if back.any():
+        firsts, peak, watts = np.arange(len(back)) - back, peak.copy(), watts.copy()
+        np.maximum.at(peak, firsts, summaries.peak)
+        np.maximum.at(watts, firsts, summaries.peak_power_watts)
+        peak, watts = peak[firsts], watts[firsts]
+    return summaries.are_contradicted(peak, watts, limits_watts, rules.threshold)
 
 
-def _cube(nodes: list[NodeMinute]) -> Floats:
+def _cube(nodes: list[_NodeMinute]) -> Floats:
     """By signal, scrape and device. The first scrape is what stands from the minute before."""
-    packed = [each.steady_node.standing for each in nodes]
-    for scrapes in zip(*(each.scrapes for each in nodes), strict=True):
-        packed += [scrape.values for scrape in scrapes]
-    rows = np.frombuffer(b"".join(packed), "<f8").reshape(1 + len(nodes[0].scrapes), -1, len(SIGNALS))
-    cube = np.ascontiguousarray(rows.transpose(2, 0, 1))
-    return np.where((cube >= 0) & (cube <= HIGHEST_VALUE), cube, ABSENT)
+    packed = [each.exporter.last.values for each in nodes]
+    for number in range(count := len(nodes[0].scrapes)):
+        packed += [each.scrapes[number].values for each in nodes]
+    rows = np.frombuffer(b"".join(packed), "<f8").reshape(1 + count, -1, len(SIGNALS))
+    cube = rows.transpose(2, 0, 1).copy()
+    cube[~((cube >= 0) & (cube <= HIGHEST_VALUE))] = ABSENT
+    return cube
 
 
-def _columns(devices: list[Ints], firsts: Ints) -> Ints:
-    """From each node's own numbers for its devices."""
-    columns: Ints = np.concatenate(devices) + np.repeat(firsts, list(map(len, devices)))
-    return columns
+def _joined(arrays: "list[array[Any]]") -> NDArray[Any]:
+    """Many small arrays are joined several times faster as bytes than by numpy."""
+    return np.frombuffer(b"".join(arrays), arrays[0].typecode)

@@ -6,7 +6,7 @@ attributed and booked once. Every other minute goes through the node fold as it 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,12 +18,11 @@ from schemas.records.lifecycle import LifecycleRecord, Rules
 from streams.folds import Fold
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Track
-from streams.folds.node.devices import Device
+from streams.folds.node.devices import Device, Measured
 from streams.folds.node.fast.device_minutes import DeviceColumn, contradicted_minutes
 from streams.folds.node.fast.steady_node import Settled, settled_tracks, steady_until_ms
 from streams.folds.node.fold import NodeFold, NodeOutput
 from streams.folds.node.occupancy import Holding, Occupancy, Stretch
-from streams.folds.node.open_hour import Books
 from streams.folds.node.utilisation_window import are_stalled
 from streams.rules.work import WORKED
 
@@ -41,23 +40,21 @@ class Run(NamedTuple):
 
     def settled(self, occupancy: Occupancy, devices: dict[str, Device], rules: Rules) -> Settled | None:
         """None if these minutes must be taken one at a time."""
-        if self.plain.keys() != devices.keys() or any(
-            each.pod.devices for each in occupancy.holdings.values()
-        ):
-            return None
-        if not all(
-            self.plain[key].goes_on_from(device, self.minutes.start) for key, device in devices.items()
-        ):
+        has_claims = any(each.pod.devices for each in occupancy.holdings.values())
+        if has_claims or not _go_on_from(self.plain, devices, self.minutes.start):
             return None
         return settled_tracks(occupancy, devices, self.start_ms, self.end_ms, rules)
 
     def catch_up(self, devices: dict[str, Device]) -> None:
         for key, device in devices.items():
-            self.plain[key].catch_up(device, self.minutes)
+            devices[key] = self.plain[key].caught_up(device, self.minutes)
 
 
 class RunFold(Fold, Protocol):
-    """A fold of one node that can also take a run."""
+    """A fold of one node that can also take a run, and a minute that is `Measured`."""
+
+    @property
+    def devices(self) -> dict[str, Device]: ...
 
     def steady_until_ms(self, from_ms: int) -> int: ...
 
@@ -88,9 +85,11 @@ def fold_in_runs(fold: RunFold, stored: Stored, rules: Rules) -> list[Any]:
     count = len(edges_ms) - 1
     is_plain = np.array([each.is_plain for each in devices], bool).reshape(-1, count)
     is_read = np.array([np.diff(each.firsts) > 0 for each in devices], bool).reshape(-1, count)
-    has_change = np.isin(edges_ms[:-1], list(changes))
-    is_odd = has_change | (is_read & ~is_plain).any(axis=0)
-    is_odd |= contradicted_minutes(devices, rules.threshold).reshape(-1, count).any(axis=0)
+    is_measured = np.array([each.is_measured for each in devices], bool).reshape(-1, count)
+    has_change = np.array([edge_ms in changes for edge_ms in range(start_ms, end_ms, MINUTE_MS)], bool)
+    is_in_doubt = (is_read & ~is_measured).any(axis=0)
+    is_in_doubt |= contradicted_minutes(devices, rules.threshold).reshape(-1, count).any(axis=0)
+    is_odd = has_change | is_in_doubt | (is_read & ~is_plain).any(axis=0)
     starts_anew = is_odd | np.diff(is_plain, prepend=False).any(axis=0) | (edges_ms[:-1] % HOUR_MS == 0)
     breaks = [*np.flatnonzero(starts_anew).tolist(), count]
     with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
@@ -110,14 +109,42 @@ def fold_in_runs(fold: RunFold, stored: Stored, rules: Rules) -> list[Any]:
                 out += taken
                 minute = stop
                 continue
-        scrapes = scrapes_of(node, columns, now_ms, now_ms + MINUTE_MS)
-        out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
+        own = [] if is_in_doubt[minute] else list(compress(devices, is_measured[:, minute].tolist()))
+        measured = _measured(node, own, minute, fold.devices)
+        samples = [measured] if measured else scrapes_of(node, columns, now_ms, now_ms + MINUTE_MS)
+        out += fold.step(now_ms, [*changes.get(now_ms, ()), *samples])
         minute += 1
+
+
+def _measured(
+    node: str, columns: list[DeviceColumn], minute: int, devices: dict[str, Device]
+) -> Measured | None:
+    """Of one minute, in which these are measured. None, with the devices unchanged, unless they are all."""
+    by_key = {each.device: each for each in columns}
+    if not (devices and _go_on_from(by_key, devices, minute)):
+        return None
+    if any(len(each.standing) > 1 for each in devices.values()):
+        return None
+    run = slice(minute, minute + 1)
+    for key, device in devices.items():
+        devices[key] = by_key[key].caught_up(device, run)
+    return Measured(node, {key: by_key[key].spans(minute) for key in sorted(by_key)})
+
+
+def _go_on_from(columns: dict[str, DeviceColumn], devices: dict[str, Device], minute: int) -> bool:
+    return columns.keys() == devices.keys() and all(
+        columns[key].goes_on_from(device, minute) for key, device in devices.items()
+    )
 
 
 class _NodeRuns:
     def __init__(self, fold: NodeFold, node: str) -> None:
         self._fold, self._node = fold, node
+
+    @property
+    def devices(self) -> dict[str, Device]:
+        state = self._fold.nodes.get(self._node)
+        return state.devices if state else {}
 
     def next_minute_ms(self, from_ms: int) -> int:
         return self._fold.next_minute_ms(from_ms)
@@ -161,16 +188,14 @@ def _fold_run(fold: NodeFold, node: str, whole: Run) -> list[FleetRecord] | None
         busy = plain[track.device].busy_minutes(run, rules.threshold) if track.spans else 0
         return _RunTrack(track.resource, track.units, track.device, track.spans, busy_minutes=busy)
 
-    state.books = state.books or Books(start_ms)
-    gpu_states.book(
-        state.books, stretch, {uid: list(map(counted, own)) for uid, own in tracks.items()}, rules
-    )
+    books = state.hour(start_ms)
+    gpu_states.book(books, stretch, {uid: list(map(counted, own)) for uid, own in tracks.items()}, rules)
     out: list[FleetRecord] = []
     for uid, holding in state.occupancy.holdings.items():
         out += _findings(holding, tracks[uid], plain, run, stretch, state.devices, rules)
     out.sort(key=lambda record: record.time_ms)
     if end_ms % HOUR_MS == 0:
-        out.append(state.books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
+        out.append(books.tally(end_ms - MINUTE_MS, rules.cluster, node, provisional=False))
         out += state.close_hour(node, end_ms - MINUTE_MS, end_ms, rules)
         state.books = None
     whole.catch_up(state.devices)

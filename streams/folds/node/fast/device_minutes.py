@@ -1,20 +1,24 @@
 """Sums up a device's column by minute, all at once, where the node fold would have nothing to work out.
 
-A minute is plain if the device was measured throughout, with the same signals and the same labels. What
-`devices.measure` and the window would make of such a minute depends on its samples alone.
+A minute is measured if the device was so throughout, with the same signals, and the same labels but for its
+holders. It is plain if those stayed too. What `devices.measure` would make of the first kind, and the window
+of the second, depends on its samples alone.
 """
 
+from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from schemas.records.columns import Bools, Column, Floats, Ints
+from schemas.records.columns import Bools, Column, Floats, Ints, Labels
 from schemas.records.lifecycle import Rules
-from schemas.records.samples import FROZEN_AFTER_MS, SIGNALS, Reading, compute_signals
+from schemas.records.samples import FROZEN_AFTER_MS, SIGNALS, DeviceLabels, compute_signals, device_key
 from streams.folds.node.devices import Device
-from streams.folds.node.minute_summary import MinuteSummaries, activities_of
+from streams.folds.node.minute_summary import Levels, MinuteSummaries, Span
 from streams.folds.node.utilisation_window import MINUTE_BYTES, may_change, pack, spinning_watts
-from streams.rules.work import ABSENT, has_moved, is_at_rest, marks_of, pulse_of
+from streams.rules.work import ABSENT, has_moved, pulse_of
 
 
 class Judged(NamedTuple):
@@ -33,7 +37,7 @@ class DeviceColumn:
 
     def __init__(self, column: Column, edges_ms: Ints, rules: Rules) -> None:
         self.column = column
-        self.device = Reading(column.uuid, {}, column.instance).device
+        self.device = device_key(column.uuid, column.instance)
         times_ms = column.times_ms
         signals = dict(zip(SIGNALS, np.fmax(column.values, ABSENT), strict=True))
         self.firsts: Ints = times_ms.searchsorted(edges_ms)  # the index of each minute's first reading
@@ -43,28 +47,45 @@ class DeviceColumn:
         # For each reading, the last at which the pulse was seen to move, or 0.
         self._moved = np.maximum.accumulate(np.where(moves, np.arange(len(times_ms)), 0))
         self._judged: dict[tuple[float, int], Judged] = {}
-        self.is_plain = ~self._in_doubt(edges_ms, rules)
+        self.is_measured = ~self._in_doubt(edges_ms, rules)
+        self.is_plain = self.is_measured & ~_within(
+            edges_ms, *[times_ms[1:][np.diff(column.label_indexes) != 0]] * 2
+        )
 
         # Each piece lies within one minute, and has one reading standing.
         cuts_ms = np.sort(np.concatenate([edges_ms, times_ms]), kind="stable")
         cuts_ms = cuts_ms[np.diff(cuts_ms, prepend=-1) > 0]
         standing = times_ms.searchsorted(cuts_ms[:-1], "right") - 1
-        starts = cuts_ms.searchsorted(edges_ms[:-1])
-        activity, parts = activities_of(signals)
-        watts = signals["power_watts"]
-        rests = is_at_rest(signals["tensor"], signals["dram"], watts)
-        memory_mib = np.maximum.reduceat(signals["memory_mib"][standing], starts)
+        self._cuts_ms, self._standing, self._first_pieces = cuts_ms, standing, cuts_ms.searchsorted(edges_ms)
+        self._levels = levels = Levels._make(each[standing] for each in Levels.of(signals))
+        starts = self._first_pieces[:-1]
+        memory_mib = np.maximum.reduceat(levels.memory_mib, starts)
         self.summaries = MinuteSummaries(
-            peak=np.maximum.reduceat(activity[standing], starts),
-            activity_ms=np.add.reduceat(parts[standing] * np.diff(cuts_ms), starts),
-            is_at_rest=np.logical_and.reduceat(rests[standing], starts),
-            peak_power_watts=np.maximum.reduceat(watts[standing], starts),
+            peak=np.maximum.reduceat(levels.activity, starts),
+            activity_ms=np.add.reduceat(levels.activity_parts * np.diff(cuts_ms), starts),
+            is_at_rest=np.logical_and.reduceat(levels.is_at_rest, starts),
+            peak_power_watts=np.maximum.reduceat(levels.power_watts, starts),
             peak_memory_mib=memory_mib,
             memory_mib=memory_mib,
-            marks=np.bitwise_or.reduceat(marks_of(signals)[standing], starts),
+            marks=np.bitwise_or.reduceat(levels.marks, starts),
         )
         limits_watts = np.array([each.limit_watts for each in column.labels])
         self.limits_watts: Ints = limits_watts[column.label_indexes[standing[starts]]]
+
+    def spans(self, minute: int) -> list[Span]:
+        """Of a measured minute."""
+        pieces = self._pieces[self._first_pieces.item(minute) : self._first_pieces.item(minute + 1)]
+        return list(starmap(Span, pieces.tolist()))
+
+    @cached_property
+    def _pieces(self) -> NDArray[np.void]:
+        """Each has the fields of a span."""
+        column, standing = self.column, self._standing
+        holders = np.fromiter((each.holders for each in column.labels), object)[
+            column.label_indexes[standing]
+        ]
+        fields = [self._cuts_ms[:-1], self._cuts_ms[1:], column.times_ms[standing], *self._levels, holders]
+        return np.asarray(np.rec.fromarrays(fields))
 
     def busy_minutes(self, run: slice, threshold: float) -> int:
         return int(np.count_nonzero(self.summaries.peak[run] >= threshold))
@@ -73,24 +94,31 @@ class DeviceColumn:
         if (key := (rules.threshold, rules.window_minutes)) not in self._judged:
             watts = spinning_watts(self.summaries, *key)
             self._judged[key] = Judged(
-                pack(self.summaries, rules.threshold),
+                pack(self.summaries, rules.threshold).tobytes(),
                 may_change(self.summaries, *key),
                 watts if np.isfinite(watts).any() else None,
             )
         return self._judged[key]
 
     def goes_on_from(self, device: Device, minute: int) -> bool:
-        """Whether the reading that stands as this plain minute begins says all of the device's pulse."""
+        """Whether the reading that stands as this measured minute begins says all of the device's pulse."""
         return device.has_pulse(self._pulses.item(self.firsts.item(minute) - 1))
 
-    def catch_up(self, device: Device, run: slice) -> None:
-        """Leaves the device as all the readings of these plain minutes would."""
-        first, last = int(self.firsts[run.start]), int(self.firsts[run.stop]) - 1
-        moved = int(self._moved[last])
+    def caught_up(self, device: Device, run: slice) -> Device:
+        """The device as all the readings of these measured minutes leave it."""
+        column, first, last = self.column, self.firsts.item(run.start), self.firsts.item(run.stop) - 1
+        if (moved := self._moved.item(last)) == last >= first and len(device.standing) == 1:
+            labels = DeviceLabels(
+                column.uuid, column.instance, *column.labels[column.label_indexes.item(last)]
+            )
+            return Device.after(
+                column.times_ms.item(last), labels, column.values_at(last), self._pulses.item(last)
+            )
         # The reading before the pulse moved is needed only if the device would not see that it has.
-        before = moved - (device.pulse == self._pulses[moved].item())
-        for time_ms, reading in self.column.readings(sorted(i for i in {before, moved, last} if i >= first)):
+        before = moved - (device.pulse == self._pulses.item(moved))
+        for time_ms, reading in column.readings(sorted(i for i in {before, moved, last} if i >= first)):
             device.take(time_ms, reading)
+        return device
 
     def _in_doubt(self, edges_ms: Ints, rules: Rules) -> Bools:
         column, gap_ms = self.column, rules.max_sample_gap_ms
@@ -102,29 +130,37 @@ class DeviceColumn:
         moved_ms = np.where(self._moved > 0, times_ms[self._moved], 0)
         may_freeze = (self._pulses >= 0) & (next_ms > moved_ms + FROZEN_AFTER_MS)
         lapses = ~sees | may_freeze | (next_ms - times_ms > gap_ms)
-        relabelled_ms = times_ms[1:][np.diff(column.label_indexes) != 0]
+        kinds: dict[Labels, int] = {}
+        kind = np.array([kinds.setdefault(each._replace(holders=()), len(kinds)) for each in column.labels])
+        relabelled_ms = times_ms[1:][np.diff(kind[column.label_indexes]) != 0]
         # A signal that is no longer read stands for a while, and so may one from before the column.
         resignalled_ms = np.append(times_ms[1:][np.diff(has).any(axis=0)], times_ms[0])
 
         starts_ms = np.concatenate([edges_ms[:1], times_ms[lapses], relabelled_ms, resignalled_ms])
         ends_ms = np.concatenate([times_ms[:1], next_ms[lapses] - 1, relabelled_ms, resignalled_ms + gap_ms])
-        depth = np.zeros(len(edges_ms) + 1, np.int64)
-        np.add.at(depth, edges_ms.searchsorted(starts_ms, "right") - 1, 1)
-        np.add.at(depth, edges_ms.searchsorted(ends_ms, "right"), -1)
-        return depth.cumsum()[:-2] > 0
+        return _within(edges_ms, starts_ms, ends_ms)
+
+
+def _within(edges_ms: Ints, starts_ms: Ints, ends_ms: Ints) -> Bools:
+    """The minutes that any of these stretches touch, which include their ends."""
+    firsts, stops = edges_ms.searchsorted(starts_ms, "right") - 1, edges_ms.searchsorted(ends_ms, "right")
+    depth = np.zeros(len(edges_ms) + 1, np.int64)
+    np.add.at(depth, firsts, 1)
+    np.add.at(depth, stops, -1)
+    return depth.cumsum()[:-2] > 0
 
 
 def contradicted_minutes(devices: list[DeviceColumn], threshold: float) -> Bools:
-    """For each device, in any order, its plain minutes whose readings cannot all be true."""
+    """For each device, in any order, its measured minutes whose readings cannot all be true."""
     contradicted = []
     for uuid in {each.column.uuid for each in devices}:
         card = [each for each in devices if each.column.uuid == uuid]
-        peak = np.max([np.where(each.is_plain, each.summaries.peak, 0) for each in card], axis=0)
+        peak = np.max([np.where(each.is_measured, each.summaries.peak, 0) for each in card], axis=0)
         watts = np.max(
-            [np.where(each.is_plain, each.summaries.peak_power_watts, ABSENT) for each in card], axis=0
+            [np.where(each.is_measured, each.summaries.peak_power_watts, ABSENT) for each in card], axis=0
         )
         contradicted += [
-            each.is_plain & each.summaries.are_contradicted(peak, watts, each.limits_watts, threshold)
+            each.is_measured & each.summaries.are_contradicted(peak, watts, each.limits_watts, threshold)
             for each in card
         ]
     return np.array(contradicted, bool)

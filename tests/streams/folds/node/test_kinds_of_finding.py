@@ -14,7 +14,7 @@ from schemas.records.fleet import FindingRecord
 from schemas.records.lifecycle import Node, Pod, Pool, Rules
 from schemas.records.samples import Holder, Reading, Scrape
 from schemas.records.scheduling import GPU
-from streams.folds.node import fold as node_fold
+from streams.folds.node.fast import across_nodes as fast_path
 from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 from streams.folds.node.state import NodeState
@@ -71,14 +71,14 @@ def across_nodes(rules, changes, scrapes, end_ms):
 
 
 def sample_by_sample(*history):
-    with mock.patch.object(node_fold, "steady_node_of", return_value=None):
+    with mock.patch.object(fast_path, "steady_exporter_of", return_value=None):
         return across_nodes(*history)
 
 
 def across_time(rules, changes, scrapes, end_ms):
     fold = NodeFold()
     fold.step(0, [rules])
-    with mock.patch.object(node_fold, "steady_node_of", return_value=None):
+    with mock.patch.object(fast_path, "steady_exporter_of", return_value=None):
         return fold_columns(
             fold, Stored("n", {rules.time_ms: changes}, columns_of(scrapes), rules.time_ms, end_ms)
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from streams.folds.node import fold
+from streams.folds.node.fast import across_nodes
 from streams.runtime import checkpoints, stage
 from tests.support import objects, stacks
 from tests.support.objects import GPU
@@ -174,7 +174,7 @@ def test_every_card_is_booked_once_and_to_its_pods(scene, seed, monkeypatch):
                 stay
             )
 
-    monkeypatch.setattr(fold, "steady_node_of", lambda *_: None)
+    monkeypatch.setattr(across_nodes, "steady_exporter_of", lambda *_: None)
     monkeypatch.setattr(stage.Stage, "_step", restarting(stage.Stage._step))
     by_sample = scene.replay(MINUTES)
     assert (by_sample.rows, by_sample.events, by_sample.summary.notes) == (

@@ -16,7 +16,7 @@ from common.times import MINUTE_MS, floor_to
 from schemas.records.fleet import FindingRecord
 from schemas.records.lifecycle import Claimed, LifecycleRecord, Pod, Rules
 from schemas.records.samples import Scrape
-from streams.folds.node import fold as node
+from streams.folds.node.fast import across_nodes
 from streams.folds.node.fold import NodeFold
 from tests.streams.folds.histories import histories
 from tests.streams.folds.node.long_histories import simulated_node
@@ -41,7 +41,7 @@ def both_ways(records, seed=0):
         if chance.random() < 0.03:  # a restart
             fast = restarted(fast)
         outputs = fast.step(start_ms, copy_of(chance.sample(own, len(own))))
-        with mock.patch.object(node, "steady_node_of", return_value=None):
+        with mock.patch.object(across_nodes, "steady_exporter_of", return_value=None):
             assert msgspec.json.encode(outputs) == msgspec.json.encode(slow.step(start_ms, copy_of(own)))
         spelled_out = restarted(fast)
         for state in spelled_out.nodes.values():
