@@ -10,13 +10,15 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import count, repeat
+from itertools import count
 from math import nan
-from operator import getitem, itemgetter, le, truediv
-from typing import TypeVar, cast
+from operator import add, itemgetter
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
 from msgspec import Raw, Struct, structs
+from numpy.typing import NDArray
 
 from connectors.dcgm import limits
 from connectors.dcgm.exposition import SeriesOf, faulty_series, parse_exposition, read_series
@@ -26,11 +28,10 @@ from connectors.dcgm.samples import Samples
 from connectors.dcgm.series import Series
 from connectors.dcgm.unread import kind_of
 from connectors.dcgm.vendors.vendor import Field
+from schemas.records.columns import Floats
 from schemas.records.samples import SIGNALS, Reading, Scrape, Signal, Values, one_for_each_device
 
 T = TypeVar("T")
-
-_part = cast("Callable[[bytes, slice], bytes]", getitem)
 
 
 class _Shape(Struct, frozen=True, weakref=True, dict=True):
@@ -38,12 +39,11 @@ class _Shape(Struct, frozen=True, weakref=True, dict=True):
 
     starts: tuple[bytes, ...]  # how each line must begin
     used: tuple[int, ...]  # the lines whose values are read, series by series
-    alike: tuple[int, ...]  # for each used line, the first of them that has the same labels
+    unlike: tuple[int, ...]  # the first used line with each label set
+    alike: tuple[int, ...]  # for each used line, which of those has its labels
     watched: tuple[int, ...]  # the lines that may tell of a fault, which must stay the same, value and all
     unread: tuple[str, ...]  # the metrics that seem to be another accelerator's
     fields: tuple[Field, ...]  # of the used lines
-    full_scales: tuple[float, ...]
-    highests: tuple[float, ...]
     signals: tuple[tuple[Signal, ...], ...]  # for each series
     is_plain: bool  # whether each used line gives its series a signal of its own
     has_one_series_a_device: bool  # in the devices' order, each with one label set and no fault
@@ -55,17 +55,22 @@ class _Shape(Struct, frozen=True, weakref=True, dict=True):
         return b"".join(self.starts)
 
     @cached_property
-    def start_slices(self) -> list[slice]:
-        return [slice(len(start)) for start in self.starts]
+    def join_starts(self) -> Callable[..., bytes]:
+        """Cuts each line to its start's length, with no object for the piece."""
+        return struct.Struct("".join(f"{len(start)}s" for start in self.starts)).pack
 
     @cached_property
-    def rest_slices(self) -> list[slice]:
-        """Of the used lines."""
-        return [slice(len(self.starts[index]), None) for index in self.used]
+    def used_starts(self) -> tuple[bytes, ...]:
+        return _pick(self.starts, self.used)
 
     @cached_property
-    def unlike(self) -> list[int]:
-        return sorted(set(self.alike))
+    def scales(self) -> tuple[Floats, Floats]:
+        """Each used line's full scale, and its highest value."""
+        return np.array([it.full_scale for it in self.fields]), np.array([it.highest for it in self.fields])
+
+    @cached_property
+    def cell_places(self) -> NDArray[np.intp]:
+        return np.array(self.cells)
 
 
 class _Layout(Struct, gc=False):
@@ -77,6 +82,7 @@ class _Layout(Struct, gc=False):
 
 
 _SHAPES: WeakValueDictionary[tuple[object, ...], _Shape] = WeakValueDictionary()
+_ABSENT = np.array([nan])
 # A card has dozens of engines, with a line each. They are one device, and count as one label set.
 _ENGINE = re.compile(r',xcc_index="\d+"(?=,|$)')
 
@@ -93,16 +99,14 @@ class ExporterParser:
         layout = self._layout
         if not (layout and layout.devices and (raws := _raws_by(layout, _lines_of(body)))):
             return None
-        if not (values := _scaled(layout.shape, raws)):
+        if (values := _scaled(layout.shape, raws)) is None:
             layout.devices = None  # a value that is out of range usually stays so
             return None
         for kept, other in layout.shape.rivals:
             if values[other] > values[kept]:
                 values[kept] = values[other]
-        values.append(nan)
-        cells = layout.shape.cells
-        packed = struct.pack(f"<{len(cells)}d", *_pick(values, cells))
-        return Scrape(time_ms, node, layout.devices, packed)
+        cells = np.concatenate((values, _ABSENT))[layout.shape.cell_places]
+        return Scrape(time_ms, node, layout.devices, cells.astype("<f8", copy=False).tobytes())
 
     def parse(self, body: bytes, samples: Samples) -> None:
         """Raises ScrapeError for a body past a limit."""
@@ -156,36 +160,32 @@ def _lines_of(body: bytes) -> list[bytes]:
 def _raws_by(layout: _Layout, lines: list[bytes]) -> list[float] | None:
     """The used lines' numbers, or None if the lines do not fit. Each step runs in C, over all at once."""
     shape = layout.shape
-    if len(lines) != len(shape.starts):
-        return None
-    # A line that is too short leaves its end among them. This takes half the time of `startswith`.
-    if b"".join(map(_part, lines, shape.start_slices)) != shape.joined_starts:
-        return None
-    labels, _, tails = _cut(map(_part, _pick(lines, shape.used), shape.rest_slices))
-    if labels != _pick(labels, shape.alike):
+    if len(lines) != len(shape.starts) or shape.join_starts(*lines) != shape.joined_starts:
         return None
     try:
-        hashes = _hashes(labels, lines, shape)
-        fits = hashes == layout.hashes or _follow_holders(layout, labels, lines, hashes)
-        return list(map(float, tails)) if fits else None
+        label_sets = _label_sets(lines, shape.starts, shape.unlike)
+        heads = map(add, shape.used_starts, _pick(label_sets, shape.alike))
+        # A line with other labels keeps its head, and so is no number.
+        raws = list(map(float, map(bytes.removeprefix, _pick(lines, shape.used), heads)))
+        hashes = _hashes(label_sets, lines, shape)
+        return raws if hashes == layout.hashes or _follow_holders(layout, label_sets, lines, hashes) else None
     except ValueError:
         return None
 
 
 def _follow_holders(
-    layout: _Layout, labels: Sequence[bytes], lines: list[bytes], hashes: tuple[int, ...]
+    layout: _Layout, label_sets: Sequence[bytes], lines: list[bytes], hashes: tuple[int, ...]
 ) -> bool:
     """Brings the layout up to date, if each device has one label set and nothing but its holder is new."""
     shape = layout.shape
     if not shape.has_one_series_a_device or _tells_of_fault(_pick(lines, shape.watched)):
         return False
-    label_sets = _pick(labels, shape.unlike)
     if sum(map(len, label_sets)) > limits.MAX_SERIES_CHARS:
         return False
     series = list(layout.series)
     for index, text in enumerate(label_sets):
         if hashes[index] != layout.hashes[index]:
-            found = read_series(text.decode(errors="replace"))
+            found = read_series(text[:-1].decode(errors="replace"))
             if found is None or structs.replace(series[index], holder=found.holder) != found:
                 return False
             series[index] = found
@@ -200,16 +200,18 @@ def _tells_of_fault(watched: Iterable[bytes]) -> bool:
     )
 
 
-def _scaled(shape: _Shape, raws: list[float]) -> list[float] | None:
+@np.errstate(over="ignore")
+def _scaled(shape: _Shape, raws: list[float]) -> Floats | None:
     """None if any is out of range."""
-    values = list(map(truediv, raws, shape.full_scales))
-    return values if all(map(le, values, shape.highests)) and min(values) >= 0 else None
+    full_scales, highests = shape.scales
+    values = np.fromiter(raws, float, len(raws)) / full_scales
+    return values if np.count_nonzero((values >= 0) & (values <= highests)) == len(raws) else None
 
 
 def _add(layout: _Layout, raws: list[float], samples: Samples) -> None:
     shape = layout.shape
-    if shape.is_plain and (values := _scaled(shape, raws)):
-        unread = iter(values)
+    if shape.is_plain and (values := _scaled(shape, raws)) is not None:
+        unread = iter(values.tolist())
         samples.add_rows(layout.series, [dict(zip(each, unread, strict=False)) for each in shape.signals])
     else:
         owners = (series for series, each in zip(layout.series, shape.signals, strict=True) for _ in each)
@@ -220,13 +222,13 @@ def _add(layout: _Layout, raws: list[float], samples: Samples) -> None:
                 samples.add_fault(None, series)
 
 
-def _hashes(labels: Sequence[bytes], lines: list[bytes], shape: _Shape) -> tuple[int, ...]:
-    return (*map(hash, _pick(labels, shape.unlike)), hash(_pick(lines, shape.watched)))
+def _hashes(label_sets: Iterable[bytes], lines: list[bytes], shape: _Shape) -> tuple[int, ...]:
+    return (*map(hash, label_sets), hash(_pick(lines, shape.watched)))
 
 
-def _cut(rests: Iterable[bytes]) -> Iterable[tuple[bytes, ...]]:
-    """What each has before its last brace, the braces, and what each has after."""
-    return zip(*map(bytes.rpartition, rests, repeat(b"}")), strict=True)
+def _label_sets(lines: list[bytes], starts: Sequence[bytes], places: Iterable[int]) -> list[bytes]:
+    """Of the lines at those places, each with its closing brace. Raises ValueError where there is none."""
+    return [lines[each][len(starts[each]) : lines[each].rindex(b"}") + 1] for each in places]
 
 
 def _pick(values: Sequence[T], places: Sequence[int]) -> tuple[T, ...]:
@@ -269,20 +271,22 @@ def _learn(
         return None
     readings, rivals, counted = _numbered(places, order)
     signals = tuple(tuple(field.signal for field in found.values()) for found in places.values())
-    label_sets, _, _ = _cut(lines[index][len(starts[index]) :] for index in used)
+    label_sets = _label_sets(lines, starts, used)
     firsts: dict[bytes, int] = {}
+    for labels_of_line, index in zip(label_sets, used, strict=True):
+        firsts.setdefault(labels_of_line, index)
+    ranks = {each: rank for rank, each in enumerate(firsts)}
     shape = _Shape(
         starts=tuple(starts),
         used=tuple(used),
-        alike=tuple(firsts.setdefault(each, number) for number, each in enumerate(label_sets)),
+        unlike=tuple(firsts.values()),
+        alike=tuple(ranks[each] for each in label_sets),
         watched=tuple(watched),
         unread=tuple(filter(kind_of, (start[:-1].decode() for start in dict.fromkeys(starts)))),
         fields=tuple(used.values()),
-        full_scales=tuple(field.full_scale for field in used.values()),
-        highests=tuple(field.highest for field in used.values()),
         signals=signals,
         is_plain=counted == len(used) and all(len(set(each)) == len(each) for each in signals),
-        has_one_series_a_device=len(set(label_sets)) == len(places) == len(readings)
+        has_one_series_a_device=len(firsts) == len(places) == len(readings)
         and list(places) == list(order)
         and all(places.values()),
         rivals=rivals,
@@ -290,7 +294,7 @@ def _learn(
     )
     shape = _SHAPES.setdefault(structs.astuple(shape), shape)
     devices = Scrape.of(0, "", readings).devices
-    return _Layout(shape, tuple(places), _hashes(label_sets, lines, shape), devices)
+    return _Layout(shape, tuple(places), _hashes(firsts, lines, shape), devices)
 
 
 def _numbered(

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-import msgspec
-
 from schemas.records.samples import Scrape
 
 MIB = 1024 * 1024
@@ -37,7 +35,7 @@ class ScrapeError(ValueError):
 
 
 def check_size(scrape: Scrape) -> None:
-    if len(msgspec.json.encode(scrape)) > MAX_RECORD_BYTES:
+    if len(scrape.devices) + len(scrape.values) * 4 // 3 > MAX_RECORD_BYTES:  # as base64
         raise ScrapeError(
             "series", f"{len(scrape.labels()):,} devices of one node take over {MAX_RECORD_BYTES // 1024} KiB"
         )
