@@ -98,12 +98,15 @@ async def _run_watched_worker(settings: Settings, bus: Bus) -> None:
     gauges = WorkerGauges(settings, bus)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(gauges.run())
-        pause_seconds = 0
         if settings.kafka.brokers:
             from fallow import topic_watch
 
             tasks.create_task(topic_watch.watch_topics(settings, bus, lambda: gauges.stages))
             pause_seconds = 2 * topic_watch.EVERY_SECONDS
+        else:
+            from streams.runtime.local_runner import POLL_SECONDS
+
+            pause_seconds = POLL_SECONDS
         with liveness.watched("worker", pause_seconds=pause_seconds):
             await run_worker(settings, bus, watch=gauges.show)
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_SKEW_MS = 30 * SECOND_MS
 _READ_EVERY_SECONDS = 60
-_CHECK_EVERY_SECONDS = 2
+_CHECK_EVERY_SECONDS = 10
 
 
 class ClockCheck:

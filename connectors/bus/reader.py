@@ -9,13 +9,14 @@ import msgspec
 from common.bus import Bus, LocalBus, Stored, WakingBus
 from schemas.records.batches import Batch
 
-POLL_SECONDS = 1  # for what another process writes
-
 
 async def read_topic(
-    bus: Bus, topic: str, offset: int = 0, *, follow: bool = False
+    bus: Bus, topic: str, offset: int = 0, *, follow: bool = False, poll_seconds: float = 1
 ) -> AsyncIterator[list[Stored]]:
-    """Yields messages a few at a time: those that are there and, with `follow`, those that come."""
+    """Yields messages a few at a time: those that are there and, with `follow`, those that come.
+
+    With no broker, it looks every `poll_seconds` for what another process writes.
+    """
     if follow and isinstance(bus, WakingBus):
         async with aclosing(bus.follow(topic, offset)) as coming:
             async for messages in coming:
@@ -27,7 +28,7 @@ async def read_topic(
             yield messages
         elif not follow:
             return
-        await (asyncio.sleep(0) if messages else pause(POLL_SECONDS))
+        await (asyncio.sleep(0) if messages else pause(poll_seconds))
 
 
 async def read_backwards(bus: Bus, topic: str, partition: int) -> AsyncGenerator[Stored, None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import selectors
 import socket
 import time
 from collections.abc import Collection, Iterator
@@ -22,12 +23,10 @@ from connectors.clock import now_ms
 from fallow.roles import Role
 from schemas.settings.config import Settings
 
-_BEAT_SECONDS = 1
-
-
 log = logging.getLogger(__name__)
 
-_STOP_POLL_SECONDS = 0.5
+_BEAT_SECONDS = 5
+_BEATS_PER_STALL = 10  # at the least
 
 
 class Heartbeat:
@@ -40,7 +39,8 @@ class Heartbeat:
     def _beat(self) -> None:
         self._beat_at = time.monotonic()
         metrics.HEARTBEAT.set(now_ms())
-        self._next = asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
+        seconds = min(_BEAT_SECONDS, self._max_stall_seconds / _BEATS_PER_STALL)
+        self._next = asyncio.get_running_loop().call_later(seconds, self._beat)
 
     def close(self) -> None:
         self._next.cancel()
@@ -101,8 +101,10 @@ def monitored(settings: Settings, roles: Collection[Role]) -> Iterator[str | Non
         heartbeat = stack.enter_context(closing(Heartbeat(settings.monitoring.max_stall.seconds)))
         if server := _bind(settings, heartbeat):
             stack.enter_context(server)
-            Thread(target=server.serve_forever, args=[_STOP_POLL_SECONDS], daemon=True).start()
-            stack.callback(server.shutdown)
+            stop, stopped = map(stack.enter_context, socket.socketpair())
+            (serving := Thread(target=server.serve_until, args=[stopped], daemon=True)).start()
+            stack.callback(serving.join)
+            stack.callback(stop.close)
             log.info("metrics are at %s/metrics, beside /healthz and /readyz", server.url())
         yield server.url() if server else None
 
@@ -127,6 +129,7 @@ def _joined(host: str, port: int) -> str:
 
 class _Server(ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+    timeout = 0  # `handle_request` must not wait for a client that has left
 
     def __init__(self, host: str, port: int, cluster: str, heartbeat: Heartbeat) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -134,6 +137,14 @@ class _Server(ThreadingTCPServer):
         self.registry = CollectorRegistry()
         self.registry.register(Collector(cluster, heartbeat))
         super().__init__((host, port), _Handler)
+
+    def serve_until(self, stopped: socket.socket) -> None:
+        """Until that socket's other end closes. `serve_forever` would wake twice a second, to look."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            selector.register(stopped, selectors.EVENT_READ)
+            while all(key.fileobj is self.socket for key, _ in selector.select()):
+                self.handle_request()
 
     def url(self) -> str:
         return f"http://{_joined(*self.socket.getsockname()[:2])}"

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 5.0
-_PUBLISH_EVERY_SECONDS = 5
+_PUBLISH_EVERY_SECONDS = 15
 _SILENCE_SECONDS = 60
 _GATHERED_BYTES = 8_000_000
 _DECODER = msgspec.json.Decoder(LedgerEvent)
@@ -41,8 +41,8 @@ async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger
 
     async def keep_publishing() -> None:
         while True:
-            await patiently(lambda: asyncio.to_thread(_measure, ledger, cluster))
-            await patiently(lambda: publish(ledger, cluster, bus, topics))
+            if await patiently(lambda: asyncio.to_thread(_measure, ledger, cluster)):
+                await patiently(lambda: publish(ledger, cluster, bus, topics))
             await asyncio.sleep(_PUBLISH_EVERY_SECONDS)
 
     async with asyncio.TaskGroup() as tasks:
@@ -75,7 +75,7 @@ async def book_topic(
     async for messages in read_topic(bus, topic, offset):
         if closes := [each for each in messages if (each.key or b"").startswith(CLOSE_KEY_PREFIX.encode())]:
             await asyncio.to_thread(_book_all, ledger, topic, closes, None)
-    coming = read_topic(bus, topic, offset, follow=follow)
+    coming = read_topic(bus, topic, offset, follow=follow, poll_seconds=_PUBLISH_EVERY_SECONDS)
     async for messages in coming if follow else _gathered(coming):
         # In a thread, so that a slow disk does not hold up the roles that share this process.
         position = Position.of(messages[-1])
@@ -104,13 +104,15 @@ async def _gathered(batches: AsyncIterator[list[Stored]]) -> AsyncIterator[list[
         yield messages
 
 
-def _measure(ledger: Ledger, cluster: str) -> None:
+def _measure(ledger: Ledger, cluster: str) -> int:
+    """Returns how many messages wait in the outbox."""
     last_hour = sql.select(hours.c.end_ms).where(hours.c.cluster == cluster).order_by(hours.c.start_ms.desc())
     with ledger.reading() as connection:
-        metrics.OUTBOX.set(waiting(connection).get(cluster, 0))
+        metrics.OUTBOX.set(unsent := waiting(connection).get(cluster, 0))
         if booked_until_ms := connection.scalar(last_hour.limit(1)):
             metrics.BOOKED_UNTIL.set(booked_until_ms / SECOND_MS)
     readiness.confirm("ledger", for_seconds=_SILENCE_SECONDS, then=f"no answer from {ledger.name}")
+    return unsent
 
 
 async def _resume(bus: Bus, topic: str, ledger: Ledger) -> int:

@@ -15,7 +15,7 @@ from streams.runtime import checkpoints
 from streams.runtime.stage import STAGES, Stage
 from streams.runtime.stalls import StallNotices
 
-POLL_SECONDS = 2  # for what another process writes
+POLL_SECONDS = 12  # the connectors wake it more often, unless they are stuck
 TURN_SECONDS = 0.25  # a stage that is catching up folds for this long, so that checkpoints are few
 
 

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 MOST_TEAMS = 100  # that have a series of their own
 OTHER_TEAMS = "(others)"
-_POLL_SECONDS = 10
+_POLL_SECONDS = 30
 _REST_FACTOR = 20  # it rests for this many times as long as it has read
 _LONGEST_REST_SECONDS = 600
 

@@ -53,10 +53,12 @@ async def test_the_others_ask_again_if_the_first_is_cancelled(consumer, ask):
     assert await asyncio.gather(*others) == [1, 2]
 
 
-async def test_with_no_broker_a_send_wakes_its_readers(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "POLL_SECONDS", 3600)
+async def test_with_no_broker_a_send_wakes_its_readers(tmp_path):
     with closing(SqliteBus(tmp_path / "topics.db", durable=False)) as bus:
-        async with aclosing(reader.read_topic(bus, "t", follow=True)) as coming, asyncio.timeout(120):
+        async with (
+            aclosing(reader.read_topic(bus, "t", follow=True, poll_seconds=3600)) as coming,
+            asyncio.timeout(120),
+        ):
             reading = asyncio.ensure_future(anext(coming))
             await asyncio.sleep(0)
             await bus.send([Message("t", 0, None, b"news")])
