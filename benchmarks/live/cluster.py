@@ -54,8 +54,10 @@ class Cluster:
         }
         for path, kind in served.items():
             app.router.add_get(path, partial(self._read, self._kinds[kind]))
+        groups = sorted({each.api for each in everything(Settings()) if not each.optional} - {"v1"})
         for path, answer in {
             "/version": {"major": "1", "minor": "34"},
+            "/apis": {"groups": [{"versions": [{"groupVersion": each}]} for each in groups]},
             "/benchmark/targets": [f"{host}:{port}" for host, port in self.exporters.addresses.values()],
             "/benchmark/scrapes": self.exporters.scrapes,
         }.items():

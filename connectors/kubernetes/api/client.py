@@ -5,8 +5,10 @@ used: they have no timeout, ignore the HTTP status, never list again after a 410
 """
 
 import asyncio
+import math
 import os
 import sys
+import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -62,6 +64,8 @@ class Kubernetes:
         self.gpu_resources = gpu_resources  # of the config, for whatever parses this cluster's objects
         self._api = api
         self.host = str(api.configuration.host)
+        self._listing_groups = asyncio.Lock()
+        self._groups: tuple[float, set[str]] = -math.inf, set()  # with when they were asked for
 
     async def get(self, path: str, **query: object) -> Any:
         return await self._exchange("GET", path, query)
@@ -71,6 +75,15 @@ class Kubernetes:
 
     async def patch(self, path: str, merge_patch: dict[str, Any]) -> Any:
         return await self._exchange("PATCH", path, {"fieldManager": "fallow"}, merge_patch)
+
+    async def group_versions(self) -> set[str]:
+        """All that are served now, such as batch/v1. Tasks that ask together share a request or two."""
+        wanted_at = time.monotonic()
+        async with self._listing_groups:
+            if self._groups[0] < wanted_at:
+                asked_at, groups = time.monotonic(), (await self.get("/apis"))["groups"]
+                self._groups = asked_at, {it["groupVersion"] for group in groups for it in group["versions"]}
+        return self._groups[1]
 
     async def time_ms(self) -> int | None:
         """The server's clock, cut to the second. None if a proxy hides it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -89,7 +90,8 @@ class Watch:
             try:
                 resuming = self._version is not None
                 if not resuming and not await self._list():
-                    await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+                    # All missing kinds wake together, and so share their question.
+                    await asyncio.sleep(_LOOK_AGAIN_SECONDS - time.monotonic() % _LOOK_AGAIN_SECONDS)
                     continue
                 await self._watch_and_keep_up(self._heard_ms if resuming else None)
             except REQUEST_ERRORS as error:
@@ -167,7 +169,8 @@ class Watch:
         if not self.resource.optional:
             return True
         # Asked of discovery, which everyone may read. The list itself would say 403 and not 404.
-        for version in self._versions:
+        offered = await self._api.group_versions()
+        for version in (each for each in self._versions if each.api in offered or "/" not in each.api):
             try:
                 served = await self._api.get(version.api_path)
             except ApiError as error:
