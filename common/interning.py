@@ -37,6 +37,6 @@ def intern_values(texts: dict[str, str]) -> dict[str, str]:
     return {intern(key): intern(text) for key, text in texts.items()}
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=2048)
 def _place(use: str, encoded: bytes) -> list[Any]:
     return []

@@ -13,6 +13,7 @@ _OF_SPEC = (
     *("containers", "init_containers", "overhead", "resource_claims", "node_selector"),
     *("affinity", "tolerations", "topology_spread_constraints", "volumes"),
 )
+_EMPTY: dict[type, object] = {list: [], dict: {}}
 
 
 def slim(obj: Object) -> None:
@@ -51,4 +52,7 @@ def slim(obj: Object) -> None:
 
 def _share(part: msgspec.Struct, fields: tuple[str, ...]) -> None:
     for field in fields:
-        setattr(part, field, shared(field, getattr(part, field)))
+        if value := getattr(part, field):
+            setattr(part, field, shared(field, value))
+        elif value is not None:  # as most are, and these need no key
+            setattr(part, field, _EMPTY[type(value)])
