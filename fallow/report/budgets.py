@@ -7,25 +7,12 @@ from rich.text import Text
 
 from common.billing import Month
 from common.words import printable
+from fallow.report.budget_status import percent_used, status_of
 from fallow.report.table import Table
 from fallow.report.terminal import print_table
 from schemas.events.budgets import BudgetStanding
 
 _COLUMNS = ["Budget", "Status", "Currency", "Amount", "Spent", "Used", "Forecast", "Low", "High"]
-
-
-def status_of(standing: BudgetStanding) -> str:
-    amount, forecast = Decimal(standing.amount), standing.forecast
-    if Decimal(standing.spent) > amount:
-        return "over"
-    if forecast and Decimal(forecast.expected) > amount:
-        return "heading over"
-    return "may go over" if forecast and Decimal(forecast.high) > amount else "within"
-
-
-def percent_used(standing: BudgetStanding) -> int:
-    """Rounded down, so that it shows a share only once that is reached."""
-    return int(100 * Decimal(standing.spent) / Decimal(standing.amount))
 
 
 def print_budgets(standings: list[BudgetStanding], month: Month, console: Console) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from connectors.files.sqlite_file import use_wal
 from sinks.ledger import tables
 
 REVISION = "5"
+_LIVE_CACHE_KIB, _COMMAND_CACHE_KIB = 2000, 32768  # for each connection, which the ledger role keeps for good
 _WAIT_SECONDS = 30  # for another writer
 
 
@@ -54,7 +56,7 @@ class Ledger:
                 raise NoLedger(self.name)
             path.parent.mkdir(parents=True, exist_ok=True)
         if self.is_sqlite:
-            self.engine = _sqlite(url)
+            self.engine = _sqlite(url, _LIVE_CACHE_KIB if writes_briefly else _COMMAND_CACHE_KIB)
         else:
             from sinks.ledger import postgresql  # its driver is slow to load
 
@@ -156,9 +158,7 @@ def insert_rows(connection: sql.Connection, table: sql.Table, rows: Sequence[tup
 
 def insert_into(connection: sql.Connection, table: sql.Table) -> Any:
     """An INSERT that can say what to do on a conflict."""
-    from sqlalchemy.dialects import postgresql, sqlite
-
-    return (sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert)(table)
+    return import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
 def is_among(column: sql.ColumnElement[int], keys: Iterable[int]) -> sql.ColumnElement[bool]:
@@ -181,9 +181,9 @@ def _url(location: str | Path) -> sql.URL:
     raise FallowError("the ledger's URL must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
 
 
-def _sqlite(url: sql.URL) -> sql.Engine:
+def _sqlite(url: sql.URL, cache_kib: int) -> sql.Engine:
     def configure(connection: Any, _record: object) -> None:
-        for pragma in ("synchronous = FULL", "cache_size = -32768"):
+        for pragma in ("synchronous = FULL", f"cache_size = -{cache_kib}"):
             connection.execute(f"PRAGMA {pragma}")
         if not connection.execute("PRAGMA page_count").fetchone()[0]:  # so that others' files are left alone
             use_wal(connection)

@@ -25,7 +25,7 @@ from fallow.dashboard.pages.formats import FILTERS
 from fallow.dashboard.responses.control import FrameworkRow, RuleInUse
 from fallow.dashboard.routes import HttpError
 from fallow.report import advice
-from fallow.report.budgets import percent_used, status_of
+from fallow.report.budget_status import percent_used, status_of
 
 _PLOTLY = distribution("plotly")  # found and not imported, since only its copy of plotly.js is wanted
 PLOTLY_URL = f"{STATIC}plotly-{_PLOTLY.version}.js"
