@@ -38,15 +38,17 @@ class Cell(NamedTuple):
     def marks(self) -> tuple[str, bool, bool, bool]:
         return self.currency, self.list_price, self.estimated, self.provisional
 
+    @property
+    def has_payer(self) -> bool:
+        return bool(self.names[Dimension.TEAM] or self.names[Dimension.COST_CENTRE])
+
     def shown(self, dimension: Dimension) -> str:
         """Its name in a report. The cell must be split by state, team and cost centre."""
         names = self.names
         if names[dimension] or not dimension.is_of_holder:
             return names[dimension]
-        has_payer = names[Dimension.TEAM] or names[Dimension.COST_CENTRE]
-        return (
-            UNATTRIBUTED if self.is_share or has_payer or names[Dimension.STATE] in HELD_STATES else PLATFORM
-        )
+        is_borne = self.is_share or self.has_payer or names[Dimension.STATE] in HELD_STATES
+        return UNATTRIBUTED if is_borne else PLATFORM
 
 
 def read_cells(

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 import typer
 
@@ -19,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, help="Report, export, correct and close 
 def _prepare() -> None:
     gc.set_threshold(500_000)  # else a quarter of the time goes on searching rows for cycles
     atexit.register(gc.freeze)  # and a tenth of a second on searching the modules, at the end
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's others would only spin while it loads
 
 
 app.command()(report)

@@ -30,7 +30,7 @@ class Copies:
         state = pl.col("state").cast(pl.Enum(states), strict=False).to_physical().cast(pl.Int64)
         lines = page.lines.with_columns(pl.col("nanos").fill_null(0), status=2 * state + pl.col("estimated"))
         described = {"posting": page.heads.select("key", *HEAD), "status": STATUS_NAMES}
-        self._sums.append(summed(lines, page.shared | described))
+        self._sums.append(summed(lines, page.shared | described).cast(dict.fromkeys(AMOUNTS, pl.Int128)))
         self._compare_packs(page, lines)
 
     def sums(self) -> pl.DataFrame:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import cramjam
@@ -28,28 +28,34 @@ _Done = TypeVar("_Done")
 
 # Keys that lie this close are read as a range, if there are enough of them to be worth a query.
 _MOST_GAP, _LEAST_RUN = 8, 500
+_PACKS_AT_ONCE = 32  # which spares most of the calls, and still fits the processor's cache
 
 
 def read_by_key(connection: sql.Connection, query: sql.Select[Any], keys: pl.Series) -> pl.DataFrame:
     """The rows whose first column has one of these keys."""
-    column, own = query.selected_columns[0], keys.to_numpy()
-    own = _without_repeats(np.sort(_without_repeats(own)))
-    conditions: list[sql.ColumnElement[bool]] = []
-    scattered: list[int] = []
-    for run in np.split(own, np.flatnonzero(np.diff(own) > _MOST_GAP) + 1):
-        if len(run) < _LEAST_RUN:
-            scattered += run.tolist()
-        else:
-            conditions.append(column.between(int(run[0]), int(run[-1])))
-    if scattered or not conditions:
+    column, own = query.selected_columns[0], _distinct(keys.to_numpy())
+    starts = np.concatenate([[0], np.flatnonzero(np.diff(own) > _MOST_GAP) + 1])
+    lengths = np.diff(starts, append=len(own))
+    is_long = lengths >= _LEAST_RUN
+    conditions: list[sql.ColumnElement[bool]] = [
+        column.between(int(own[start]), int(own[start + length - 1]))
+        for start, length in zip(starts[is_long], lengths[is_long], strict=True)
+    ]
+    if (scattered := own[~np.repeat(is_long, lengths)].tolist()) or not conditions:
         conditions.append(is_among(column, scattered))
     found = pl.concat([read_frame(connection, query.where(each)) for each in conditions], rechunk=True)
     is_wanted = np.isin(found.to_series().to_numpy(), own)
     return found if is_wanted.all() else found.filter(is_wanted)
 
 
-def _without_repeats(keys: Integers) -> Integers:
-    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+def _distinct(keys: Integers) -> Integers:
+    """In order. The ledger counts keys up, so to tick them off is quicker than to sort them."""
+    least, most = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)
+    if most - least > _MOST_GAP * len(keys):
+        return np.unique(keys)
+    is_there = np.zeros(most - least + 1, bool)
+    is_there[keys - least] = True
+    return np.flatnonzero(is_there) + least
 
 
 def _pages(connection: sql.Connection, selection: Selection, entries: int) -> Iterator[Selection]:
@@ -100,18 +106,27 @@ def _unpacked(found: Sequence[Any], names: Sequence[str]) -> pl.DataFrame:
         raise Damaged(f"its pack {wrong[0]} cannot be read")
     keys, counts = (np.array([row[place] for row in found], np.int64) for place in (0, 1))
     columns, start = np.empty((len(names), counts.sum()), np.int64), 0
-    wanted = [COLUMNS.index(name) for name in names]
-    for key, count, packed in found:
-        try:
-            whole = np.empty((len(COLUMNS), count), "<i8")
-            is_whole = cramjam.zstd.decompress_into(packed, whole.data.cast("B")) == whole.nbytes
-        except (cramjam.DecompressionError, TypeError):
-            is_whole = False
-        if not is_whole:
+    for first in range(0, len(found), _PACKS_AT_ONCE):
+        if (blocks := _decompressed(some := found[first : first + _PACKS_AT_ONCE])) is None:
+            key = next(row[0] for row in some if _decompressed([row]) is None)
             raise Damaged(f"its pack {key} cannot be read")
-        columns[:, start : start + count] = whole[wanted]
-        start += count
+        end = start + sum(count for _, count, _ in some)
+        for column, place in zip(columns, map(COLUMNS.index, names), strict=True):
+            np.concatenate([block[place] for block in blocks], out=column[start:end])
+        start = end
     return pl.DataFrame(dict(zip(names, columns, strict=True)) | {"pack": np.repeat(keys, counts)})
+
+
+def _decompressed(found: Sequence[Any]) -> list[Integers] | None:
+    """Each pack's COLUMNS, or None if any is damaged."""
+    ends = [0, *accumulate(len(COLUMNS) * count for _, count, _ in found)]
+    numbers = np.empty(ends[-1], "<i8")
+    try:
+        size = cramjam.zstd.decompress_into(b"".join(row[2] for row in found), numbers.data.cast("B"))
+    except (cramjam.DecompressionError, TypeError):
+        return None
+    blocks = [numbers[start:end].reshape(len(COLUMNS), -1) for start, end in pairwise(ends)]
+    return blocks if size == numbers.nbytes else None
 
 
 def overlapped(work: Callable[[_Read], _Done], pages: Iterable[_Read]) -> Iterator[_Done]:

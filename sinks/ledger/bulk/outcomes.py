@@ -17,6 +17,7 @@ ATTEMPT = "pod_uid", "attempt"
 # To look a pod up takes as long as to read many endings in a row, and most end in the month of their use.
 _LEAST_TO_READ_AHEAD, _MOST_READ_AHEAD = 5000, 500_000
 _ENDING = endings.c.outcome, endings.c.month.label("known")
+_HASH = pl.col("pod_uid").hash().alias("hash")
 _IS_HELD = STATUS_NAMES.select("key", pl.col("state").is_in(HELD_STATES))
 
 
@@ -55,16 +56,18 @@ class Outcomes:
         """The `outcome` of those that have one, and since which month it is `known`."""
         if len(pods) < _LEAST_TO_READ_AHEAD:
             return self._look_up(pods["key"], cluster)
-        ended = self._ended_in(usage_month).lazy().filter(cluster=cluster)
-        found = (
-            ended.join(pods.lazy(), on=ATTEMPT).select("key", "outcome", known=pl.lit(usage_month)).collect()
-        )
+        # Numbers are quicker to join by than texts, which then only confirm it.
+        alike = self._ended_in(usage_month).join(pods.select("key", *ATTEMPT, _HASH), on="hash")
+        is_same = (pl.col(name) == pl.col(f"{name}_right") for name in ATTEMPT)
+        found = alike.filter(*is_same, cluster=cluster).select("key", "outcome", known=pl.lit(usage_month))
         others = pods["key"].filter(~np.isin(pods["key"].to_numpy(), found["key"].to_numpy()))
         return pl.concat([found, self._look_up(others, cluster)])
 
     def _read_ahead(self, month: Month) -> pl.DataFrame:
         query = sql.select(*endings.c["cluster", *ATTEMPT, "outcome"]).where(endings.c.month == month)
-        return read_frame(self._connection, query.limit(_MOST_READ_AHEAD).subquery().select())
+        return read_frame(self._connection, query.limit(_MOST_READ_AHEAD).subquery().select()).with_columns(
+            _HASH
+        )
 
     def _look_up(self, keys: pl.Series, cluster: str) -> pl.DataFrame:
         # As an outer join, so that either database starts from the tenants.

@@ -69,8 +69,8 @@ def _rows(sums: pl.DataFrame, layout: Layout) -> pl.DataFrame:
     has = sums.select(**{name: test.any() for name, test in _PARTS.items()}).row(0, named=True)
     parts = {name: pl.col(name.rpartition("_")[2]) * test for name, test in _PARTS.items() if has[name]}
     figures = pl.col("microseconds", "nanos", *parts).sum()
-    if not layout.conversion and all(sums[name].cast(pl.Float64).abs().sum() < 2**62 for name in AMOUNTS):
-        sums = sums.cast(dict.fromkeys(AMOUNTS, pl.Int64))  # in half the memory, and so sooner
+    if layout.conversion:
+        sums = sums.cast(dict.fromkeys(AMOUNTS, pl.Int128))
     lines = sums.lazy().with_columns((_shown(each, sums.schema[each.field]) for each in dimensions), **parts)
     if layout.conversion:
         lines = _converted(lines, names, figures, layout.conversion).lazy()
@@ -90,12 +90,7 @@ def _shown(dimension: Dimension, kind: pl.DataType) -> pl.Expr:
     name = pl.col(dimension.field)
     if not dimension.is_of_holder:
         return name
-    is_borne = (
-        pl.col("is_share")
-        | _state.is_in(HELD_STATES)
-        | (pl.col("team") != "")
-        | (pl.col("cost_centre") != "")
-    )
+    is_borne = pl.col("is_share") | pl.col("has_payer") | _state.is_in(HELD_STATES)
     nameless = pl.when(is_borne).then(pl.lit(UNATTRIBUTED, kind)).otherwise(pl.lit(PLATFORM, kind))
     return pl.when(name != "").then(name).otherwise(nameless)
 

@@ -10,10 +10,10 @@ _CLUSTER = "usage_month", "cluster"
 _POOL = *_CLUSTER, "node_pool"
 
 
-def split_shares(shares: pl.DataFrame, held: pl.DataFrame, levels: Sequence[str]) -> pl.DataFrame:
-    """By each of the `levels` in turn, in proportion to the GPU time that was `held` in the same pool."""
+def split_shares(shares: pl.DataFrame, usage: pl.LazyFrame, levels: Sequence[str]) -> pl.DataFrame:
+    """By each of the `levels` in turn, in proportion to the GPU time of the `usage` in the same pool."""
     above = [*_POOL, "team", "cost_centre"]
-    held = held.group_by(*above, *levels).agg(weight=pl.sum("microseconds"))
+    held = usage.group_by(*above, *levels).agg(weight=pl.sum("microseconds")).collect()
     used = held.group_by(*_POOL, "team").agg(pl.sum("weight")).filter(pl.col("weight") > 0)
     # For a pool that nobody used, all of the cluster's time counts.
     unused = shares.select(_POOL).unique().join(used, on=_POOL, how="anti")
@@ -28,17 +28,14 @@ def split_shares(shares: pl.DataFrame, held: pl.DataFrame, levels: Sequence[str]
         users = users.with_columns(total=pl.sum("weight").over(above))
         parts = shares.drop(level).with_row_index("whole").join(users, on=above)
         parts = parts.sort("whole", pl.col(level).cast(pl.String))
-        shares = parts.with_columns(_split(parts, name) for name in AMOUNTS).select(shares.columns)
+        shares = parts.lazy().with_columns(map(_split, AMOUNTS)).select(shares.columns).collect()
         above.append(level)
     return shares.filter(pl.any_horizontal(pl.col(AMOUNTS) != 0))
 
 
-def _split(parts: pl.DataFrame, name: str) -> pl.Series:
+def _split(name: str) -> pl.Expr:
     """By largest remainder. Ties go to the earlier."""
     exact = pl.col(name) * pl.col("weight")
-    own = parts.select(
-        "whole", name, floor=exact // pl.col("total"), rest=exact % pl.col("total")
-    ).with_row_index()
-    own = own.sort("whole", "rest", "index", descending=[False, True, False])
-    is_raised = pl.int_range(pl.len()).over("whole") < pl.col(name) - pl.sum("floor").over("whole")
-    return own.with_columns((pl.col("floor") + is_raised).alias(name)).sort("index")[name]
+    floor, rest = exact // pl.col("total"), exact % pl.col("total")
+    place = rest.rank("ordinal", descending=True).over("whole")
+    return (floor + (place <= pl.col(name) - floor.sum().over("whole"))).alias(name)

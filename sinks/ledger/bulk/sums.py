@@ -30,14 +30,19 @@ PAGE_ENTRIES = 200_000
 
 _MOST_CODES = 2**63
 _MANY = "pod", "workload"  # other names are few, and are quicker as categories
+_HAS_PAYER = ((tenants.c.team != "") | (tenants.c.cost_centre != "")).label("has_payer")
 _PRICES = sql.select(
     prices.c.key, sql.func.coalesce(prices.c.currency, "").label("currency"), prices.c.list_price
 )
 
 
 def read_sums(connection: sql.Connection, selection: Selection, by: Sequence[Dimension]) -> pl.DataFrame:
-    """Two rows may have the same description. The outcome needs the cluster and both months."""
-    return pl.concat(overlapped(lambda page: summed(*page), _read_pages(connection, selection, by)))
+    """Two rows may have the same description. The outcome needs the cluster and both months.
+
+    With any name of a holder comes `has_payer`: whether there is a team or a cost centre.
+    """
+    pages = overlapped(lambda page: summed(*page), _read_pages(connection, selection, by))
+    return narrowed(pl.concat(pages, how="vertical_relaxed"))
 
 
 def _read_pages(
@@ -47,8 +52,9 @@ def _read_pages(
     queries = {"pack": sql.select(packs.c.key, packs.c.provisional, *of_packs), **shared_queries(by)}
     if Dimension.NODE in by:
         queries["posting"] = sql.select(postings.c.key, postings.c.node)
-    if Dimension.OUTCOME in by:
-        queries["tenant"] = queries["tenant"].add_columns(*tenants.c[ATTEMPT])
+    if any(each.is_of_holder for each in by):
+        attempt = tenants.c[ATTEMPT] if Dimension.OUTCOME in by else ()
+        queries["tenant"] = queries.get("tenant", sql.select(tenants.c.key)).add_columns(_HAS_PAYER, *attempt)
     outcomes = Outcomes(connection)
     wanted = [*queries.keys() - {"pack"}, "status", *AMOUNTS]
     for _, lines in packed_pages(connection, selection, PAGE_ENTRIES, wanted):
@@ -83,8 +89,7 @@ def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFr
     digits, size, is_gone = [], _MOST_CODES, np.zeros(len(lines), bool)
     for name, rows in shared.items():
         rows = rows.with_columns(cs.string().exclude(_MANY).cast(pl.Categorical))
-        first = rows.with_row_index("place").select(pl.first("place").over(rows.columns[1:])).to_series()
-        count, code = len(rows) or 1, looked_up(lines[name], rows, first.to_numpy())
+        count, code = len(rows) or 1, looked_up(lines[name], rows, _first_alike(rows))
         is_gone |= code < 0
         if size * count >= _MOST_CODES:
             codes.append(code)
@@ -95,10 +100,27 @@ def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFr
         digits.append((rows.drop("key"), pl.col(str(len(codes))) // size % count))
         size *= count
     coded = pl.DataFrame({str(number): each for number, each in enumerate(codes, 1)})
-    sums = coded.hstack(lines.select(AMOUNTS)).filter(~is_gone).lazy().group_by(coded.columns)
-    found = sums.agg(pl.col(AMOUNTS).cast(pl.Int128).sum()).collect().rechunk()
+    coded = coded.hstack(narrowed(lines.select(AMOUNTS)))
+    sums = (coded.filter(~is_gone) if is_gone.any() else coded).lazy().group_by(pl.exclude(AMOUNTS))
+    found = sums.agg(pl.col(AMOUNTS).sum()).collect().rechunk()
     return found.select(AMOUNTS).hstack(
         [each for rows, place in digits for each in rows[found.select(place).to_series()]]
+    )
+
+
+def narrowed(amounts: pl.DataFrame) -> pl.DataFrame:
+    """With its AMOUNTS in a type that holds any sum of them. 64 bits take half the memory, and less time."""
+    ends = amounts.select(pl.col(AMOUNTS).max(), pl.col(AMOUNTS).min().name.suffix("_least")).row(0)
+    fits = len(amounts) * max(abs(each or 0) for each in ends) < 2**63
+    return amounts.cast(dict.fromkeys(AMOUNTS, pl.Int64 if fits else pl.Int128))
+
+
+def _first_alike(rows: pl.DataFrame) -> Integers:
+    """The place of the first row that says the same as each. Pods hardly ever have one name."""
+    if "pod" in rows:
+        return np.arange(len(rows))
+    return (
+        rows.with_row_index("place").select(pl.first("place").over(rows.columns[1:])).to_series().to_numpy()
     )
 
 
