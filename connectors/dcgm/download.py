@@ -17,6 +17,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
+from itertools import takewhile
 
 import pycurl
 
@@ -27,6 +28,9 @@ from connectors.dcgm.limits import MIB, Cause, ScrapeError
 _STARTS_PER_SECOND = 6400  # so that the process's other roles get their turns
 # Small passes keep few bodies in memory and in the CPU's cache. But each pass looks at every transfer.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _PAUSE_SECONDS_A_TRANSFER = 0.005, 0.02, 25e-6
+# Answers that are held up come all at once, and each is then in memory. One that is overdue makes room.
+_MOST_AWAITED, _OVERDUE_SECONDS = 96, 0.25
+_STARTING_SHARE = 0.1  # of a round, in which all are asked even if none answers
 _WANTED_FILES = 65_536
 _CAUSES: dict[int, Cause] = {
     pycurl.E_FTP_WEIRD_SERVER_REPLY: "malformed",  # of any protocol, despite its name
@@ -50,6 +54,7 @@ def _allow_open_files() -> int:
 class _Transfer:
     def __init__(self, url: str, deadline: float, plain_error: ScrapeError | None = None) -> None:
         self.url = url
+        self.began = time.monotonic()
         self.deadline = deadline
         self.plain_error = plain_error  # of the request that this one repeats over TLS
         self.chunks: list[bytes] = []
@@ -86,7 +91,8 @@ class Downloader:
         """Asks in the order given. Yields often, with those that have ended meanwhile, and each URL once."""
         waiting, deadline = deque(urls), time.monotonic() + all_seconds
         self._secure.intersection_update(waiting)
-        paused_seconds = 0.0
+        paused_seconds, waves = 0.0, 1 + len(waiting) // _MOST_AWAITED
+        overdue_seconds = min(_OVERDUE_SECONDS, _STARTING_SHARE * all_seconds / waves)
         while waiting or self._under_way:
             left_seconds = deadline - time.monotonic()
             if waiting and left_seconds < each_seconds / 10:
@@ -95,11 +101,17 @@ class Downloader:
                 waiting.clear()
             # By the pause as it was, or a busy event loop would make the passes both few and small.
             starts = round(_within_limits(paused_seconds) * _STARTS_PER_SECOND)
-            room = self._most_at_once - len(self._under_way)
+            awaited = self._begun_within(overdue_seconds)
+            room = min(self._most_at_once - len(self._under_way), _MOST_AWAITED - awaited)
             for _ in range(min(len(waiting), starts, room)):
                 self._start(_Transfer(waiting.popleft(), time.monotonic() + min(each_seconds, left_seconds)))
             yield self._advance()
             paused_seconds = await self._pause(has_more=bool(waiting))
+
+    def _begun_within(self, seconds: float) -> int:
+        """How many of the transfers that are under way."""
+        since, newest_first = time.monotonic() - seconds, reversed(self._under_way.values())
+        return sum(1 for _ in takewhile(lambda each: each.began > since, newest_first))
 
     async def _pause(self, *, has_more: bool) -> float:
         """Returns how many seconds it took."""

@@ -144,6 +144,24 @@ async def test_hanging_exporters_do_not_take_turns(serve_raw):
     assert ended == [(good, LINE)]
 
 
+async def test_few_answers_are_awaited_at_once_until_they_are_overdue(serve_raw, monkeypatch):
+    clock, asked = SimpleNamespace(seconds=0), []
+
+    async def note(_reader, _writer):
+        asked.append(clock.seconds)
+
+    monkeypatch.setattr(download, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(download, "_MOST_AWAITED", 5)
+    hanging = url(await serve_raw(note, hang))
+    with closing(Downloader()) as downloader:
+        passes = downloader.each([f"{hanging}?{each}" for each in range(12)], 90, 90)
+        for clock.seconds, count in enumerate((5, 10, 12)):
+            while len(asked) < count:
+                await anext(passes)
+            await anext(passes), await anext(passes)
+    assert asked == [0] * 5 + [1] * 5 + [2] * 2
+
+
 async def test_a_busy_event_loop_does_not_leave_exporters_unasked(monkeypatch):
     clock = SimpleNamespace(seconds=0)
 
