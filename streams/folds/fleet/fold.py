@@ -28,6 +28,7 @@ from streams.folds.fleet.hour_close import HourClose
 from streams.folds.fleet.jobs import Jobs
 from streams.folds.fleet.ledger_facts import LedgerFacts
 from streams.folds.fleet.reclaim.fold import Reclaim
+from streams.folds.fleet.reclaim.past_cap import with_past_cap
 from streams.folds.fleet.stranded import StrandedJobs, StrandedTime
 from streams.folds.fleet.waiting import assess
 
@@ -81,7 +82,8 @@ class FleetFold(Struct):
             self.stranded_time.hour = {}
         self.is_stopped = stop_ms is not None
         relayed = [change for change in changes if not isinstance(change, RuleAssigned | Relayed)]
-        relayed += in_order(record for record in records if isinstance(record, NodeActivity))
+        activities = [record for record in records if isinstance(record, NodeActivity)]
+        relayed += in_order(with_past_cap(activities, self.reclaim, self.cluster, end_ms))
         return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
     def _decide(

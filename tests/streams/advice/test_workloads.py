@@ -181,3 +181,18 @@ def test_a_cards_parts_go_by_its_model_and_memory(model, memory_mib, smallest):
         "pools": {GPU: Pool(1, 1)},
     }
     assert parts_of(NodeInfo(**named, gpu_model=model, card_memory_mib=memory_mib), {})[0].name == smallest
+
+
+def test_an_exemption_that_has_reached_its_cap_holds_no_item_back(scene):
+    scene.config |= {"policies": [{"reclaim_after": "7d"}], "max_exemption": "12h"}
+    fleet, exempt = Fleet(scene), {"used_mib": 70_000, "annotations": {"fallow/exempt": "a demo"}}
+    fleet.pod("past", [0], **exempt)
+    fleet.pod("warm", [0], **exempt)
+    spec = {"scaleTargetRef": {"name": "warm"}, "minReplicaCount": 1}
+    scene.add(objects.kube("keda.sh/v1alpha1", "ScaledObject", "ml/keeper", spec=spec))
+    # It has been idle for as long, but its cap counts from its exemption.
+    fleet.pod("within-a", [0], of="within", used_mib=70_000, end=END - 600)
+    fleet.pod("within-b", [0], of="within", start=END - 600, **exempt)
+    items = json.loads((scene.replay(END).folder / "advice.json").read_text())
+    kinds = {item["name"]: item["kind"] for item in items if item["namespace"]}
+    assert kinds == {"past": "reclaim", "warm": "scale_to_zero"}
