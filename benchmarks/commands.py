@@ -15,10 +15,18 @@ from rich.progress import Progress
 
 from benchmarks.awkward_fleets import MINUTES, POLICIES, SHAPES, write_recording
 from benchmarks.live.rig import rigged
+from common.times import MINUTE_MS
 from fallow.config import load_settings
 from fallow.offline.pipeline import Source, folded_here
+from sinks.reaper.live import LiveObject
+from sinks.reaper.receipts import Edit, Receipt
+from streams.runtime.checkpoints import read_table
+from streams.runtime.stage import ConsolidationStage
 from tests.connectors.fabric import output
+from tests.sinks.reaper.bench import template
 from tests.support.command import FALLOW, environment, write_config
+from tests.support.kubernetes import run_control_plane
+from tests.support.objects import kube
 from tests.support.scene import at
 
 _FIT = "--pods", "2", "--gpus", "4"
@@ -36,7 +44,9 @@ _OF_A_RUNNING_FALLOW = {
     "jobs": ["jobs"],
     "tail": ["tail", "--no-follow"],
     "pause": ["pause"],
+    "resume": ["resume"],
 }
+_OF_A_WORKLOAD = {"snooze": ["snooze", "lab/web-0", "--for", "4h"], "restore": ["restore", "lab/web-0"]}
 _OF_A_CLUSTER = {"doctor": ["doctor"], "fit": ["fit", *_FIT], "nodes": ["nodes"]}
 _OF_FILES = {
     "--help": ["--help"],
@@ -81,10 +91,42 @@ def of_running_fallow(shape, folder, scale):
             config = write_config(
                 done.scratch, cluster=settings.cluster, state_dir=done.scratch, kafka=kafka, policies=POLICIES
             )
-            return time_all(_OF_A_RUNNING_FALLOW, config)
+            seconds = time_all(_OF_A_RUNNING_FALLOW, config)
+            if item_id := await open_advice(done.bus, done.settings):
+                seconds |= time_all({"dismiss": ["dismiss", item_id, "--reason", "it is needed"]}, config)
+            return seconds
 
     write_recording(folder, shape, 6 * scale)
     return asyncio.run(measure())
+
+
+async def open_advice(bus, settings):
+    """Opens the items, as a running Fallow does each hour. Returns the id of one, if there is any."""
+    topics = settings.topics()
+    table = await read_table(bus, topics.consolidation_checkpoints, [0])
+    stage = ConsolidationStage(topics, 0, table)
+    advisor, end_ms = stage.fold.advisor, stage.folded_until_ms
+    items = advisor.advice(stage.fold.cluster).items
+    list(advisor.follow_up.update(items, lambda _item: 0, settings.cluster, end_ms))
+    stage.folded_until_ms += MINUTE_MS
+    await bus.send(stage.checkpoint(table))
+    return items[0].id if items else None
+
+
+def of_namespace(folder, scale):
+    """On a real API server. Fallow has scaled the first of the Deployments to 0."""
+    with run_control_plane(folder) as plane:
+        plane.create(kube("v1", "Namespace", "lab"))
+        deployments = []
+        for name in map("web-{}".format, range(100 * scale)):
+            spec = {"replicas": 1, "selector": {"matchLabels": {"app": name}}, "template": template(name)}
+            deployments.append(plane.create(kube("apps/v1", "Deployment", f"lab/{name}", spec=spec)))
+        first = LiveObject("", deployments[0])
+        receipt = Receipt(
+            "reclaim", "spell", first.uid, 1, "scaled it to 0", [Edit(["spec", "replicas"], 1, 0)]
+        )
+        plane.patch(first.document, receipt.doing(first))
+        return time_all(_OF_A_WORKLOAD, write_config(folder, kubernetes={"kubeconfig": plane.kubeconfig}))
 
 
 def of_cluster(_folder, scale):
@@ -104,6 +146,7 @@ INPUTS = {
     **{shape: partial(of_recording, shape) for shape in SHAPES},
     **{f"running_{shape}": partial(of_running_fallow, shape) for shape in ("short_jobs", "pending")},
     "cluster": of_cluster,
+    "namespace": of_namespace,
     "files": of_files,
 }
 
