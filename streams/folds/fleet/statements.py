@@ -1,13 +1,13 @@
 """Settles a node's tally: moves free time to stranded, and only then rounds."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from math import lcm
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
+from msgspec.json import encode
 from msgspec.structs import astuple, replace
 
 from common.amounts import MONEY_DIGITS, SECOND_DIGITS, apportion_parts, to_amount
@@ -15,6 +15,7 @@ from common.ids import derive_id
 from common.times import HOUR_MS, SECOND_MS, format_time
 from schemas.events.ledger import STATES, Capacity, Entry, Statement
 from schemas.records.fleet import Account, HourTally, NodeTerms, Tenant
+from schemas.records.prices import Price
 
 _NOBODY = Tenant()
 _RANKS = {state: rank for rank, state in enumerate(STATES)}
@@ -43,36 +44,41 @@ def entry_id(cluster: str, node: str, start_ms: int, key: str) -> str:
 def draft(tally: HourTally, strandings: Sequence[Stranding]) -> Statement:
     """Its entries have keys for ids. Those say nothing of the time, so that like hours round alike."""
     # All is exact in whole numbers: time in parts of a card for a millisecond, and money in parts of that.
-    all_terms = {each.terms for each in tally.terms} | {account.terms for account, _ in tally.part_ms}
-    all_terms.update([each.account.terms for each in tally.vacancies])
+    # A node seldom has several terms, and to compare copies of them is much quicker than to hash each.
+    copies = [each.terms for each in tally.terms] + [account.terms for account, _ in tally.part_ms]
+    copies += [each.account.terms for each in tally.vacancies]
+    all_terms = (
+        copies[:1] if copies and copies.count(copies[0]) == len(copies) else list(dict.fromkeys(copies))
+    )
     per_card = lcm(*[terms.parts_per_card for terms in all_terms], *[each.cards[1] for each in strandings])
     per_price = lcm(*[_ratio(terms.price.node_hour)[1] * terms.cards for terms in all_terms if terms.price])
-    billing = {terms: _billing(terms, per_price) for terms in all_terms}
+    billings = [_billing(terms, per_price) for terms in all_terms]
 
     # Accounts that differ only in how the cards were counted make one entry.
-    accounts: dict[str, Account] = {}
-    times: dict[str, int] = defaultdict(int)
+    shown: dict[str, tuple[Account, Entry]] = {}
+    times: dict[str, int] = {}
     costs: dict[str, dict[str, int]] = {}  # by currency
-    for account, part_ms in sorted(_part_ms(tally, strandings, per_card).items(), key=_order):
+    for account, part_ms in sorted(_part_ms(tally, strandings, per_card), key=_order):
         if part_ms:
-            shown, currency, rate = billing[account.terms]
+            in_id, blank, rate = billings[all_terms.index(account.terms)]
             # Ids are older than the person, which is a part of one only where a pod has changed hands.
             tenant = account.tenant
-            key = derive_id(shown, tenant and astuple(tenant)[:-1], account.state, account.estimated)
-            if tenant and accounts.get(key, account).tenant != tenant:
+            key = derive_id(in_id, tenant and astuple(tenant)[:-1], account.state, account.estimated)
+            if tenant and key in shown and shown[key][0].tenant != tenant:
                 key = derive_id(key, tenant.person)
-            accounts[key] = account
-            times[key] += part_ms
-            if currency is not None:
-                shares = costs.get(currency) or costs.setdefault(currency, defaultdict(int))
-                shares[key] += rate * part_ms
+            shown[key], times[key] = (account, blank), times.get(key, 0) + part_ms
+            if (currency := blank.currency) is not None:
+                shares = costs.get(currency) or costs.setdefault(currency, {})
+                shares[key] = shares.get(key, 0) + rate * part_ms
 
-    spans = [(billing[t.terms], t.terms.cards * (t.end_ms - t.start_ms)) for t in tally.terms]
+    spans = [
+        (billings[all_terms.index(t.terms)], t.terms.cards * (t.end_ms - t.start_ms)) for t in tally.terms
+    ]
     card_ms = sum([ms for _, ms in spans])
     microseconds = apportion_parts(card_ms * per_card, times, per_card * SECOND_MS, SECOND_DIGITS)
     nanos: dict[str, int] = {}
     for currency, shares in costs.items():
-        whole = per_card * sum([each.rate * ms for each, ms in spans if each.currency == currency])
+        whole = per_card * sum([each.rate * ms for each, ms in spans if each.blank.currency == currency])
         nanos |= apportion_parts(whole, shares, per_card * per_price * HOUR_MS, MONEY_DIGITS)
 
     period_start, period_end = format_time(tally.start_ms), format_time(tally.end_ms)
@@ -94,14 +100,20 @@ def draft(tally: HourTally, strandings: Sequence[Stranding]) -> Statement:
             for t in [each.terms]
         ],
         entries=[
-            _entry(key, account, microseconds[key], nanos.get(key)) for key, account in accounts.items()
+            _entry(key, account, blank, microseconds[key], nanos.get(key))
+            for key, (account, blank) in shown.items()
         ],
     )
 
 
-def _part_ms(tally: HourTally, strandings: Sequence[Stranding], per_card: int) -> dict[Account, int]:
+def _part_ms(
+    tally: HourTally, strandings: Sequence[Stranding], per_card: int
+) -> Iterable[tuple[Account, int]]:
     """At no instant is more stranded than the node fold found free, whatever the fleet fold believes."""
-    part_ms = {account: ms * (per_card // account.terms.parts_per_card) for account, ms in tally.part_ms}
+    booked = [(account, ms * (per_card // account.terms.parts_per_card)) for account, ms in tally.part_ms]
+    if not strandings:
+        return booked
+    part_ms = dict(booked)
     for stranding in strandings:
         for vacancy in tally.vacancies:
             shared_ms = min(stranding.end_ms, vacancy.end_ms) - max(stranding.start_ms, vacancy.start_ms)
@@ -113,7 +125,7 @@ def _part_ms(tally: HourTally, strandings: Sequence[Stranding], per_card: int) -
                 )
                 part_ms[free] = part_ms.get(free, 0) - parts * shared_ms
                 part_ms[stranded] = part_ms.get(stranded, 0) + parts * shared_ms
-    return part_ms
+    return part_ms.items()
 
 
 def _order(booked: tuple[Account, int]) -> tuple[int, Tenant]:
@@ -121,17 +133,17 @@ def _order(booked: tuple[Account, int]) -> tuple[int, Tenant]:
 
 
 class _Billing(NamedTuple):
-    shown: NodeTerms  # as far as an entry shows them
-    currency: str | None
+    in_id: Raw  # the terms, as far as an entry shows them
+    blank: Entry  # with only those filled in
     rate: int  # of a card for an hour, in parts of the currency
 
 
 def _billing(terms: NodeTerms, per_price: int) -> _Billing:
-    shown = replace(terms, cards=0, parts_per_card=0)
+    in_id, blank = Raw(encode(replace(terms, cards=0, parts_per_card=0))), _blank_entry(terms)
     if terms.price is None:
-        return _Billing(shown, None, 0)
+        return _Billing(in_id, blank, 0)
     numerator, denominator = _ratio(terms.price.node_hour)
-    return _Billing(shown, terms.price.currency, numerator * (per_price // (denominator * terms.cards)))
+    return _Billing(in_id, blank, numerator * (per_price // (denominator * terms.cards)))
 
 
 @lru_cache(maxsize=1024)
@@ -139,9 +151,41 @@ def _ratio(amount: str) -> tuple[int, int]:
     return Fraction(amount).as_integer_ratio()
 
 
-def _entry(key: str, account: Account, microseconds: int, nanos: int | None) -> Entry:
-    terms, tenant, price = account.terms, account.tenant or _NOBODY, account.terms.price
-    return Entry(
+def _blank_entry(terms: NodeTerms) -> Entry:
+    return replace(
+        _priced_entry(terms.price),
+        node_uid=terms.node_uid,
+        provider_id=terms.provider_id,
+        capacity_type=terms.capacity_type,
+        instance_type=terms.instance_type,
+        region=terms.region,
+        node_pool=terms.node_pool,
+        gpu_model=terms.gpu_model,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _priced_entry(price: Price | None) -> Entry:
+    """Entries are made from this in steps, since Python is slow to pass more than 15 keywords at once."""
+    unfilled: dict[str, Any] = dict.fromkeys(Entry.__struct_fields__)
+    entry = replace(Entry(**unfilled), list_price=False)
+    if price is None:
+        return entry
+    return replace(
+        entry,
+        currency=price.currency,
+        node_hour_price=price.node_hour,
+        price_source=price.source,
+        price_name=price.name,
+        purchase=price.purchase,
+        list_price=price.list_price,
+    )
+
+
+def _entry(key: str, account: Account, blank: Entry, microseconds: int, nanos: int | None) -> Entry:
+    tenant = account.tenant or _NOBODY
+    return replace(
+        blank,
         id=key,
         namespace=tenant.namespace,
         pod=tenant.pod,
@@ -150,22 +194,9 @@ def _entry(key: str, account: Account, microseconds: int, nanos: int | None) -> 
         state=account.state,
         gpu_seconds=to_amount(microseconds, SECOND_DIGITS),
         cost=None if nanos is None else to_amount(nanos, MONEY_DIGITS),
-        currency=price.currency if price else None,
-        node_hour_price=price.node_hour if price else None,
-        price_source=price.source if price else None,
-        price_name=price.name if price else None,
-        purchase=price.purchase if price else None,
-        list_price=price is not None and price.list_price,
         estimated=account.estimated,
         workload=tenant.workload,
         pod_uid=tenant.uid,
         attempt=tenant.attempt,
-        node_uid=terms.node_uid,
-        provider_id=terms.provider_id,
-        capacity_type=terms.capacity_type,
-        instance_type=terms.instance_type,
-        region=terms.region,
-        node_pool=terms.node_pool,
-        gpu_model=terms.gpu_model,
         person=tenant.person,
     )
