@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import ge, gt, le, lt
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from common.interning import shared
 from schemas.records.gpu_resources import GPU_RESOURCE
 
 GPU = "nvidia.com/gpu"
@@ -127,7 +129,7 @@ def tolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) ->
     return all(any(toleration.tolerates(taint) for toleration in tolerations) for taint in taints)
 
 
-class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
+class Needs(Struct, frozen=True, omit_defaults=True, dict=True):
     """One pod's demands on its node."""
 
     requests: dict[str, Annotated[int, Meta(ge=1, le=MAX_AMOUNT)]]  # with 1 of `pods`
@@ -137,15 +139,20 @@ class Needs(Struct, frozen=True, omit_defaults=True, gc=False):
     unmodelled: tuple[str, ...] = ()  # further constraints, in words. They can only rule nodes out.
     layer: str = ""  # the sharing layer that decides where it fits, which is not modelled at all
 
-    @property
+    @cached_property  # like pods share their needs
     def gpu_resource(self) -> str | None:
         """Of several, the one with the most units."""
         names = _gpus_among(*self.requests)
         return names[0] if len(names) == 1 else max(names, key=self.requests.__getitem__) if names else None
 
-    @property
+    @cached_property
     def gpus(self) -> int:
         return self.requests.get(self.gpu_resource or "", 0)
+
+    @cached_property
+    def gpus_alone(self) -> "Needs":
+        gpus = {resource: amount for resource, amount in self.requests.items() if is_gpu(resource)}
+        return shared("needs", replace(self, requests=gpus))
 
 
 class Slice(Struct, frozen=True):

@@ -14,22 +14,26 @@ class PodIndex:
         self.of_owner: dict[str, Pods] = {}  # those that hold GPUs, by workload key
         self.of_workload: dict[str, Pods] = {}  # by the key of their Kueue Workload
         self.of_group: dict[str, Pods] = {}  # by the key of their PodGroup
+        self.terminating: Pods = {}
         self.owned = 0  # the pods that hold GPUs and are not terminating
         for pod in cluster.bound_pods.values():
             self._add(pod)
 
     def follow(self, transition: Transition) -> None:
         before, after, _ = transition
-        if isinstance(before, BoundPod):
+        if type(before) is BoundPod:
             self._remove(before)
-        if isinstance(after, BoundPod):
+        if type(after) is BoundPod:
             self._add(after)
 
     def _add(self, pod: BoundPod) -> None:
         key, self.by_uid[pod.uid] = pod.key, pod
         for index, name in self._places(pod):
             index.setdefault(name, {})[key] = pod
-        self.owned += pod.ownership is not None and not pod.terminating
+        if pod.terminating:
+            self.terminating[key] = pod
+        elif pod.ownership:
+            self.owned += 1
 
     def _remove(self, pod: BoundPod) -> None:
         key = pod.key
@@ -38,7 +42,10 @@ class PodIndex:
             del index[name][key]
             if not index[name]:
                 del index[name]
-        self.owned -= pod.ownership is not None and not pod.terminating
+        if pod.terminating:
+            del self.terminating[key]
+        elif pod.ownership:
+            self.owned -= 1
 
     def _places(self, pod: BoundPod) -> list[tuple[dict[str, Pods], str]]:
         places = [(self.on_node, pod.node)]

@@ -131,12 +131,10 @@ class Cluster(Struct, dict=True):
                 things = self._things(record.of)
                 if (thing := things.get(key := record.key)) and thing.uid == record.uid:
                     return [Transition(things.pop(key), None, record)]
-            case NodeReport():
-                return self._take_report(record)
             case Named():
                 after = (
                     reported(record, self.node_reports.get(record.name))
-                    if isinstance(record, NodeInfo)
+                    if type(record) is NodeInfo
                     else record
                 )
                 things, key = self._things(record.tag()), record.key
@@ -144,6 +142,8 @@ class Cluster(Struct, dict=True):
                 if before and before.uid != record.uid:
                     return [Transition(before, None, record), Transition(None, after, record)]
                 return [Transition(before, after, record)]
+            case NodeReport():
+                return self._take_report(record)
             case Swept():
                 return self._sweep(record)
             case FleetRules():
@@ -206,14 +206,14 @@ def in_order(records: Iterable[Change]) -> list[Change]:
     """
     ordered: dict[tuple[Any, ...], Change] = {}
     for record in records:
-        if isinstance(record, FindingRecord):
+        if type(record) is FindingRecord:
             event = record.event
             ordered[1, not isinstance(event, IdleClosed), event.subject, event.id] = record
-        elif isinstance(record, RuleAssigned):
+        elif type(record) is RuleAssigned:
             ordered[2, record.uid] = record
-        elif isinstance(record, NodeReport):  # first, so that the minute's own record of the node gets it
+        elif type(record) is NodeReport:  # first, so that the minute's own record of the node gets it
             ordered[-1, record.node] = record
-        elif isinstance(record, NodeActivity):
+        elif type(record) is NodeActivity:
             ordered[3, record.node] = record
         else:
             ordered[0, record.time_ms, record.sequence] = record

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from schemas.records.objects import BoundPod
 from schemas.records.scheduling import GPU, HOSTNAME
+from streams.cluster.pod_index import PodIndex
 from streams.placement.capacity import Capacity
 from streams.placement.demand import Demand
 from streams.placement.gangs import Gang, Seats, place_all
@@ -36,7 +37,7 @@ class Room:
     @classmethod
     def coming(cls, survey: Survey) -> Self:
         """With the room of the pods that are terminating. Their Workloads may keep their quota."""
-        leaving = [pod for pod in survey.cluster.bound_pods.values() if pod.terminating]
+        leaving = list(survey.cluster.view(PodIndex).terminating.values())
         present = cls.present(survey)
         room = present.without(leaving)
         return cls(room.plain, room.by_kueue, present.quotas)

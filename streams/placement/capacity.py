@@ -42,12 +42,15 @@ class Capacity:
                 free[resource][index] -= amount if amount < _MOST_USED else _MOST_USED
         return cls(layout, {resource: np.array(left, np.int64) for resource, left in free.items()})
 
-    def recount(self, node: int, used: Mapping[str, int]) -> None:
-        self._last_slots, allocatable = None, self.layout.hosts[node].allocatable
-        for resource in used.keys() - self._columns.keys():
+    def recount(self, used: Mapping[int, Mapping[str, int]]) -> None:
+        """`used` is by node, and then by resource."""
+        self._last_slots, nodes = None, np.fromiter(used, np.int64)
+        rows = [(self.layout.hosts[node].allocatable, own) for node, own in used.items()]
+        for resource in set().union(*used.values()) - self._columns.keys():
             self._columns[resource] = self.layout.zeros()
         for resource, column in self._columns.items():
-            column[node] = allocatable.get(resource, 0) - min(used.get(resource, 0), _MOST_USED)
+            taken = [(room.get(resource, 0), own.get(resource, 0)) for room, own in rows]
+            column[nodes] = [whole - (part if part < _MOST_USED else _MOST_USED) for whole, part in taken]
 
     def copy(self) -> Self:
         return type(self)(self.layout, {resource: left.copy() for resource, left in self._columns.items()})
@@ -99,9 +102,10 @@ class _Use:
     def left(self, layout: Layout) -> Capacity:
         if self._capacity is None or self._capacity.layout is not layout:
             self._capacity = Capacity.less(layout, self._by_node)
-        else:
-            for node in self._changed:
-                self._capacity.recount(layout.index[node], self._by_node.get(node, {}))
+        elif self._changed:
+            self._capacity.recount(
+                {layout.index[node]: self._by_node.get(node, {}) for node in self._changed}
+            )
         self._changed.clear()
         return self._capacity.copy()
 
@@ -117,11 +121,13 @@ class CapacityCache:
             self._add(pod, 1)
 
     def follow(self, transition: Transition) -> None:
-        for thing, pods in (transition.before, -1), (transition.after, 1):
-            if isinstance(thing, BoundPod):
-                self._add(thing, pods)
-            elif isinstance(thing, NodeInfo):
-                self._layout = None
+        before, after, _ = transition
+        if type(before) is BoundPod:
+            self._add(before, -1)
+        if type(after) is BoundPod:
+            self._add(after, 1)
+        if type(before or after) is NodeInfo:
+            self._layout = None
 
     def capacity(self) -> Capacity:
         if self._layout is None or self._layout.answers_kept > _MOST_ANSWERS:

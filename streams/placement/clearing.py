@@ -18,6 +18,7 @@ from schemas.records.objects import BoundPod
 from schemas.records.scheduling import GPU, Needs
 from streams.placement.capacity import Capacity
 from streams.placement.gangs import Gang, Seats, place
+from streams.placement.headroom import Headroom
 from streams.placement.occupants import Candidates
 from streams.placement.plans import Knapsack
 
@@ -41,10 +42,17 @@ class Clearing(NamedTuple):
 class Search:
     """`destinations` has the nodes that a pod may be moved to. With none, pods end."""
 
-    def __init__(self, capacity: Capacity, gang: Gang, destinations: Bools | None, most_pods: int) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        gang: Gang,
+        destinations: Bools | None,
+        most_pods: int,
+        headroom: Headroom | None,
+    ) -> None:
         self._capacity, self._layout, self._gang = capacity, capacity.layout, gang
         self._count, self._requests = gang.pod_set.count, gang.pod_set.needs.requests
-        self._destinations = destinations
+        self._destinations, self._headroom = destinations, headroom
         self.best: Clearing | None = None
         self.to_beat = min(most_pods, MOST_PODS) + 1
         self.steps_left = 0
@@ -265,6 +273,8 @@ class Search:
         for resource, amount in requests.items():
             free[resource] = free.get(resource, 0) - pods * amount
             asked[resource] = asked.get(resource, 0) + arrivals
+        if self._headroom and node in self._seats:
+            self._headroom.note(free)
         self._lacks.pop(node, None)
         if short := self._short(node):
             self._lacks[node] = self._least_to_leave(node, short)

@@ -5,6 +5,7 @@ It also says which Workloads Kueue would hold back if there were room.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec.msgpack import encode
@@ -76,18 +77,20 @@ def of_shape(cluster: Cluster, shape: PodSet) -> Demand:
 
 def shape_of(pod_sets: Iterable[PodSet]) -> str:
     """Such as `4 x 8 GPUs within example.com/rack`. Pod sets without GPUs are left out."""
-    shapes = []
-    for each in sorted(pod_sets, key=_most_gpus_first):
-        if resource := each.needs.gpu_resource:
-            unit = (
-                resource.replace("nvidia.com/", "")
-                if resource != GPU
-                else "GPU" + "s" * (each.needs.gpus > 1)
-            )
-            shapes.append(
-                f"{each.count} x {each.needs.gpus} {unit}" + f" within {each.required}" * bool(each.required)
-            )
-    return " + ".join(shapes)
+    asked = sorted(pod_sets, key=_most_gpus_first)
+    return " + ".join(
+        [
+            _shape(each.count, each.needs.gpus, resource, each.required)
+            for each in asked
+            if (resource := each.needs.gpu_resource)
+        ]
+    )
+
+
+@lru_cache(maxsize=1024)
+def _shape(count: int, gpus: int, resource: str, required: str) -> str:
+    unit = resource.replace("nvidia.com/", "") if resource != GPU else "GPU" + "s" * (gpus > 1)
+    return f"{count} x {gpus} {unit}" + f" within {required}" * bool(required)
 
 
 def known_paths(cluster: Cluster) -> list[Path]:

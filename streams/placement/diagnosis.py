@@ -1,6 +1,6 @@
 """Says whether a job fits and, if not, whether GPUs are short or only in the wrong places."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -26,6 +26,16 @@ class Diagnosis(NamedTuple):
     nearest: Gang | None = None  # the part that found no room, on the flavor where it came closest
     level: str = ""
     cause: str = ""
+
+    @property
+    def figures(self) -> Hashable:
+        """All but what is about the job's own parts."""
+        return self.verdict, self[2:7], self.level, self.cause
+
+    def of_like(self, part: Part) -> "Diagnosis":
+        """For another lone pod, which finds no room for the same reason."""
+        attempt = PlacementAttempt([], part, self.attempt.left)
+        return Diagnosis(self.verdict, attempt, *self[2:7], part[0], self.level, self.cause)
 
 
 def diagnose(capacity: Capacity, parts: Sequence[Part]) -> Diagnosis:
@@ -126,7 +136,5 @@ def _largest_fit(capacity: Capacity, gang: Gang, level: str, resource: str) -> i
     slots = gang.slots(capacity)
     if np.count_nonzero(slots) and (pods := gang.changed(slices=inner).rooms(layout, slots)[depth].max()):
         return int(pods) * requests[resource]
-    has_the_rest = gang.asking(requests | {resource: 0}).slots(capacity) > 0
-    free = np.maximum(capacity.free(resource), 0) * has_the_rest
-    most = int(gang.domains(layout, depth).total(free).max(initial=0))
+    most = int(gang.domains(layout, depth).total(gang.beside(capacity, resource)).max(initial=0))
     return most if most < gang.pod_set.count * requests[resource] else 0

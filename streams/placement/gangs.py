@@ -48,6 +48,12 @@ class Gang(NamedTuple):
     def slots(self, capacity: Capacity) -> Ints:
         return capacity.slots(self.pod_set.needs.requests) * self.usable(capacity.layout)
 
+    def beside(self, capacity: Capacity, resource: str) -> Ints:
+        """What is free of the resource, on each node that has the rest of what a pod needs."""
+        has_the_rest = self.asking(self.pod_set.needs.requests | {resource: 0}).slots(capacity) > 0
+        free: Ints = np.maximum(capacity.free(resource), 0) * has_the_rest
+        return free
+
     def rooms(self, layout: Layout, slots: Ints) -> list[Ints]:
         """By depth, how many of the pods each domain can take."""
         return self._rooms_at(layout, slots, range(len(self.levels) + 1))

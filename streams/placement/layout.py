@@ -4,7 +4,7 @@ Nodes are numbered in name order, and anything known of each node is an array in
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -83,6 +83,10 @@ class Layout:
         if (key := (resource, units, host.pools.get(resource), host.card_slices)) not in self._cards:
             self._cards[key] = units * host.cards_in(resource, 1)
         return self._cards[key]
+
+    def millicards(self, node: int, requests: Mapping[str, int]) -> int:
+        cards = [self.cards_in(node, name, units) for name, units in requests.items() if is_gpu(name)]
+        return sum([1000 * each.numerator // each.denominator for each in cards])
 
     def usable(self, needs: Needs) -> Bools:
         """By selector, affinity and taints. The array is shared, so it must not be changed."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from schemas.events.stranded import Move
+from schemas.records.scheduling import Needs
 from streams.cluster.state import Cluster
 from streams.placement.capacity import Capacity
 from streams.placement.clearing import MOST_PODS, Clearing, Search, Step
 from streams.placement.gangs import Gang, Part, PlacementAttempt, place, place_all
+from streams.placement.headroom import Headroom
 from streams.placement.occupants import Candidates, Occupants
 
 MOST_STEPS = 1_500  # for one search
@@ -20,8 +23,10 @@ T = TypeVar("T")
 
 class _Answer(NamedTuple):
     value: Any
-    steps_had: int | None  # None if it took no search, and so holds with any number
+    steps_had: int
     steps_spent: int
+    holds_above: float  # with any more steps than this it would be the same
+    headroom: Headroom | None
 
 
 class Way(NamedTuple):
@@ -36,7 +41,8 @@ class Ways:
     def __init__(self, cluster: Cluster, capacity: Capacity, now_ms: int) -> None:
         self._cluster, self._capacity, self._now_ms = cluster, capacity, now_ms
         self._steps_left = MOST_STEPS_IN_ALL
-        self._searches = 0
+        self._searches = self._cut_short = self._steps_in_vain = 0
+        self.headroom: Headroom | None = None  # of the work under way, if that is for a pod's GPUs alone
         self._answers: dict[Hashable, _Answer] = {}
 
     @property
@@ -49,19 +55,30 @@ class Ways:
         return self._steps_left > MOST_STEPS_IN_ALL // 2
 
     def start_again(self) -> None:
-        self._steps_left = MOST_STEPS_IN_ALL
+        self._steps_left, self._steps_in_vain = MOST_STEPS_IN_ALL, 0
 
     def recall(self, key: Hashable, work: Callable[..., T], *arguments: object) -> T:
-        """Does the work, unless an earlier minute did with as many steps left. It is charged either way."""
-        steps_left, searches = self._steps_left, self._searches
-        had, answer = max(steps_left, 0), self._answers.get(key)
-        if answer is None or answer.steps_had not in (None, had):
-            done = work(*arguments)
-            answer = _Answer(done, had if self._searches > searches else None, steps_left - self._steps_left)
-            self._answers[key] = answer
-        self._steps_left = steps_left - answer.steps_spent
+        """Does the work, unless it was done with as many steps or with enough. It is charged either way."""
+        answer = self._answers.get(key)
+        if not (answer and self._holds(answer)):
+            answer = self._answers[key] = self._work_out(work, arguments, None)
+        self._steps_left -= answer.steps_spent
         value: T = answer.value
         return value
+
+    def suits(self, needs: Needs, key: Hashable, work: Callable[..., object], *arguments: object) -> bool:
+        """Whether this work for a pod's GPUs alone may be recalled for the pod. Nothing is charged."""
+        answer = self._answers.get(key)
+        if answer and answer.headroom and not answer.headroom.suits(needs):
+            return False
+        if answer and self._holds(answer):
+            return True
+        if self._steps_in_vain > MOST_STEPS_IN_ALL:
+            return False
+        answer = self._answers[key] = self._work_out(work, arguments, headroom := Headroom())
+        if not (is_suited := headroom.suits(needs)):
+            self._steps_in_vain += answer.steps_spent
+        return is_suited
 
     def by_moving(self, capacity: Capacity, parts: Sequence[Part]) -> Way:
         return self._find(capacity, parts, None)
@@ -82,6 +99,20 @@ class Ways:
                 return None
             steps.append(Step(pod, node))
         return _checked(capacity, parts, steps, len(steps) == 1)
+
+    def _holds(self, answer: _Answer) -> bool:
+        had = max(self._steps_left, 0)
+        return had > answer.holds_above or had == answer.steps_had
+
+    def _work_out(
+        self, work: Callable[..., Any], arguments: Sequence[object], headroom: Headroom | None
+    ) -> _Answer:
+        steps_left, searches, cut_short = self._steps_left, self._searches, self._cut_short
+        self.headroom = headroom
+        value, spent = work(*arguments), steps_left - self._steps_left
+        self.headroom, self._steps_left = None, steps_left
+        holds_above = inf if self._cut_short > cut_short else spent if self._searches > searches else -1
+        return _Answer(value, max(steps_left, 0), spent, holds_above, headroom)
 
     @cached_property
     def _occupants(self) -> Occupants:
@@ -114,17 +145,18 @@ class Ways:
         occupants, found, exact = self._occupants, None, True
         self._searches += 1
         for gang in part:
-            search = Search(capacity, gang, occupants.open if ending is None else None, most)
+            search = Search(capacity, gang, occupants.open if ending is None else None, most, self.headroom)
             # Moves to where there is room already are the quickest to find, and then bound the others.
             rounds = [(occupants.with_room, False), (occupants.movable, True)]
             for candidates, chains in rounds if ending is None else [(ending, False)]:
                 if chains and self._steps_left <= 0 and (found or search.best):
-                    is_least = False
+                    is_least, self._cut_short = False, self._cut_short + 1
                     break
                 least = _LEAST_STEPS + min(gang.pod_set.count * gang.pod_set.needs.gpus, 2 * MOST_PODS)
                 steps = max(min(self._steps_left, MOST_STEPS), least)
                 is_least = search.run(candidates, stay, steps, chains=chains)
                 self._steps_left -= steps - search.steps_left
+                self._cut_short += search.steps_left <= 0
             exact = exact and is_least
             if search.best:
                 found, most = (gang, search.best), len(search.best.steps) - 1

@@ -44,7 +44,7 @@ class OccupantsView:
         self.resources: list[str] = []
 
     def follow(self, transition: Transition) -> None:
-        for thing in transition[:2]:
+        for thing in filter(None, transition[:2]):
             pods: list[BoundPod] = []
             if isinstance(thing, BoundPod):
                 pods = [thing]

@@ -44,7 +44,7 @@ def unblock(
 
     `tried` is the attempt to place the job as things are, if the caller has made it already.
     """
-    released: set[int] = set()
+    released: set[str] = set()
     exact = len(parts) == 1
     for _ in range(2 * len(parts) + 1):
         attempt = tried if tried and not released else place_all(capacity, parts)

@@ -50,7 +50,7 @@ class Quotas:
 
     def narrowed(self, job: Demand) -> Demand:
         """Room is of no use on a flavor that lacks quota. A part with quota nowhere keeps its flavors."""
-        if all(len(part) == 1 for part in job.parts) or not (queue := self._queue(job)):
+        if not (queue := self._queue(job)) or all(len(part) == 1 for part in job.parts):
             return job
         parts = [
             [gang for gang in part if self._grant(queue, gang, Counter()) is not None] for part in job.parts

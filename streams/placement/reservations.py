@@ -12,13 +12,16 @@ _ANY = ""
 
 def less_reservations(capacity: Capacity, cluster: Cluster) -> Capacity:
     capacity, index = capacity.copy(), capacity.layout.index
+    granted = [
+        each for each in cluster.workloads.items() if any(grant.assignments for grant in each[1].grants)
+    ]
     # By Workload, pod set and node. A pod that names neither may fill any place in its namespace.
     bound = Counter(
         (key_of(pod.namespace, pod.workload), pod.pod_set, index[pod.node])
-        for pod in cluster.bound_pods.values()
+        for pod in (cluster.bound_pods.values() if granted else ())
         if (pod.workload or pod.placed_by_kueue) and pod.node in index
     )
-    for _, workload in sorted(cluster.workloads.items()):
+    for _, workload in sorted(granted):
         pod_sets = {pod_set.name: pod_set for pod_set in workload.pod_sets}
         for grant in workload.grants:
             for assignment in grant.assignments if grant.pod_set in pod_sets else ():

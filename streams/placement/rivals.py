@@ -4,14 +4,17 @@ To stay cheap it tries only jobs with a plan on the same nodes: the first in the
 one with the shortest plan. A reclaim tries all.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
+
+from msgspec.msgpack import encode
 
 from schemas.events.stranded import Release
 from schemas.records.objects import BoundPod
 from streams.cluster.pod_index import PodIndex
 from streams.placement.admission import Room, first_taker
 from streams.placement.demand import Demand
+from streams.placement.headroom import by_gpus_alone
 from streams.placement.survey import Survey
 
 Planned = tuple[Demand, Sequence[Release]]
@@ -34,10 +37,19 @@ def _ahead(room: Room, plans: Sequence[Planned], by_uid: dict[str, BoundPod]) ->
         return after if after.admit(plans[turn][0]) else None
 
     first: dict[str, int] = {}  # by node
+    lacks_gpus: dict[Hashable, bool] = {}
+
+    def has_room(after: Room, job: Demand, plan: Hashable) -> bool:
+        if not (gang := by_gpus_alone(job.parts)):
+            return after.has_room(job)
+        if (key := (plan, encode(gang))) not in lacks_gpus:
+            lacks_gpus[key] = not gang.fits(after.of(job))
+        return not lacks_gpus[key] and after.has_room(job)
+
     for own, (job, steps) in enumerate(plans):
         turn = min([first.setdefault(step.node, own) for step in steps])
-        after = left(tuple(step.pod_uid for step in steps), turn) if turn < own else None
-        if after and not after.has_room(job):
+        plan = tuple([step.pod_uid for step in steps]), turn
+        if turn < own and (after := left(*plan)) and not has_room(after, job, plan):
             yield job.uid, plans[turn][0]
 
 

@@ -1,8 +1,8 @@
 """One look at the cluster, which answers for any number of jobs, and the fabric tests of a place."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.msgpack import encode
 
@@ -10,20 +10,23 @@ from common.times import LATEST_MS, format_time
 from schemas.events.stranded import Backfill, FabricEvidence, Move, Placement, Release, RunningPod, Seat
 from schemas.records.objects import BoundPod
 from schemas.records.scheduling import FabricTest, is_gpu
-from streams.cluster.pod_index import PodIndex
 from streams.cluster.state import Cluster
-from streams.placement.backfill import backfill
+from streams.placement.backfill import backfill, likeliest_seats
 from streams.placement.capacity import Capacity, CapacityCache
 from streams.placement.diagnosis import Diagnosis, diagnose
 from streams.placement.fragments import Fragments
-from streams.placement.gangs import Part, PlacementAttempt, place_all
+from streams.placement.gangs import Gang, Part, PlacementAttempt, Seats, place_all
+from streams.placement.headroom import Headroom, by_gpus_alone
+from streams.placement.idle_releases import IdleReleases
 from streams.placement.moves import Way, Ways
 from streams.placement.plans import unblock
-from streams.placement.releases import Releases, groups_among, may_be_released
+from streams.placement.releases import Releases
 from streams.placement.reservations import less_reservations
 
 MOST_SEATS = 1000  # so that an event stays small
 _PREFERRED_COLLECTIVE = "all_reduce"  # what training spends its time in, and what vendors quote
+
+T = TypeVar("T")
 
 
 class Remedy(NamedTuple):
@@ -37,6 +40,15 @@ class Remedy(NamedTuple):
     never_fits: bool = False
 
 
+class _Kin(NamedTuple):
+    """A lone pod that asks only for GPUs, and finds no room for those."""
+
+    key: bytes
+    parts: Sequence[Part]
+    diagnosis: Diagnosis
+    headroom: Headroom  # of that
+
+
 class Survey:
     """Jobs are asked about one by one, and do not take room from one another."""
 
@@ -48,6 +60,8 @@ class Survey:
         self._ways = Ways(cluster, self.capacity, now_ms)
         # A queue often holds many jobs of one shape. Unlike ones often have the same fragments, or seats.
         self._diagnoses: dict[bytes, Diagnosis] = {}
+        self._kin: dict[bytes, _Kin] = {}  # by the shape of a job that has one
+        self._by_gpus: dict[bytes, _Kin | None] = {}
         self._fragments: dict[Hashable, Fragments] = {}
         self._seatings: dict[Hashable, tuple[Placement, Backfill]] = {}
         self._steps: dict[str, Release] = {}  # by pod UID
@@ -72,25 +86,20 @@ class Survey:
         self._ways.start_again()
 
     def diagnose(self, parts: Sequence[Part]) -> Diagnosis:
-        if (shape := encode(parts)) not in self._diagnoses:
-            diagnosis = diagnose(self._capacity_for(parts), parts)
-            own = diagnosis.fragments
-            key = parts[0][0].by_kueue, own.resource, own.usable.tobytes()
-            self._diagnoses[shape] = diagnosis._replace(fragments=self._fragments.setdefault(key, own))
-        return self._diagnoses[shape]
+        if known := self._diagnoses.get(shape := encode(parts)):
+            return known
+        if kin := self._kin_of(parts):
+            self._kin[shape] = kin
+        if kin and kin.headroom.suits(parts[0][0].pod_set.needs):
+            diagnosis = kin.diagnosis.of_like(parts[0])
+        else:
+            diagnosis = self._diagnose(parts)
+        self._diagnoses[shape] = diagnosis
+        return diagnosis
 
     def remedy(self, parts: Sequence[Part], earlier: Sequence[Move] = ()) -> Remedy:
         """The `earlier` moves stand while they work and none are fewer, so that advice does not wander."""
-        shape = encode(parts)
-        if (key := (shape, encode(earlier))) not in self._remedies:
-            if shape not in self._by_release:
-                self._by_release[shape] = self._ways.recall(shape, self._without_moves, parts)
-            remedy, exact = self._by_release[shape]
-            if remedy is None and earlier:
-                standing = self._ways.recall(key, self._as_before, parts, exact, earlier)
-                remedy = self._unless_fewer(standing, parts) if standing else self.remedy(parts)
-            self._remedies[key] = remedy or self._ways.recall(key, self._by_moving, parts, exact)
-        return self._remedies[key]
+        return self._remedy(encode(parts), parts, earlier)
 
     def relief(self, parts: Sequence[Part]) -> Remedy:
         """A remedy without moves, as where too few GPUs are free."""
@@ -119,6 +128,46 @@ class Survey:
             fabric_evidence(self.cluster.fabric, [hosts[node].name for node in nodes]),
         )
 
+    def _diagnose(self, parts: Sequence[Part]) -> Diagnosis:
+        diagnosis = diagnose(self._capacity_for(parts), parts)
+        own = diagnosis.fragments
+        key = parts[0][0].by_kueue, own.resource, own.usable.tobytes()
+        return diagnosis._replace(fragments=self._fragments.setdefault(key, own))
+
+    def _kin_of(self, parts: Sequence[Part]) -> _Kin | None:
+        if not (gang := by_gpus_alone(parts)):
+            return None
+        if (key := encode(gang)) not in self._by_gpus:
+            self._by_gpus[key] = None  # it has no kin itself
+            if (diagnosis := self.diagnose([[gang]])).verdict != "fits":
+                headroom = Headroom()
+                headroom.note_largest_fit(diagnosis.attempt.left, gang, diagnosis.fragments.resource)
+                self._by_gpus[key] = _Kin(key, [[gang]], diagnosis, headroom)
+        return self._by_gpus[key]
+
+    def _remedy(self, shape: bytes, parts: Sequence[Part], earlier: Sequence[Move] = ()) -> Remedy:
+        moves = encode(earlier) if earlier else b""
+        if remedy := self._remedies.get((shape, moves)):
+            return remedy
+        if shape not in self._by_release:
+            self._by_release[shape] = self._recall(shape, None, self._without_moves, parts)
+        remedy, exact = self._by_release[shape]
+        if remedy is None and earlier:
+            standing = self._recall(shape, moves, self._as_before, parts, exact, earlier)
+            remedy = self._unless_fewer(standing, shape, parts) if standing else self._remedy(shape, parts)
+        remedy = self._remedies[shape, moves] = remedy or self._recall(
+            shape, moves, self._by_moving, parts, exact
+        )
+        return remedy
+
+    def _recall(
+        self, shape: bytes, moves: bytes | None, work: Callable[..., T], parts: Sequence[Part], *more: object
+    ) -> T:
+        kin, needs = self._kin.get(shape), parts[0][0].pod_set.needs
+        if kin and self._ways.suits(needs, (kin.key, moves), work, kin.parts, *more):
+            shape, parts = kin.key, kin.parts
+        return self._ways.recall((shape, moves), work, parts, *more)
+
     def _without_moves(self, parts: Sequence[Part]) -> tuple[Remedy | None, bool]:
         """None if it calls for moves. Also whether the search for releases was exact."""
         capacity = self._capacity_for(parts)
@@ -129,9 +178,10 @@ class Survey:
                 for pod in plan.pods
             ]
             return Remedy(steps, plan.exact, *self._seating(parts, plan.attempt)), plan.exact
-        if place_all(self._emptied, parts).stuck:
+        if (emptied := place_all(self._emptied, parts)).stuck:
             remedy = self._unseated(parts, plan.exact)
             return remedy._replace(moves_exact=True, never_fits=not self._has_layers), plan.exact
+        self._note_emptied(emptied.placed)
         # No working pod should move for room that is about to come by itself.
         if (ends := self._ways.by_ending(capacity, parts, only_terminating=True)).attempt:
             return self._unseated(parts, plan.exact)._replace(awaits=self._ending(ends)), plan.exact
@@ -140,10 +190,10 @@ class Survey:
     def _as_before(self, parts: Sequence[Part], exact: bool, earlier: Sequence[Move]) -> Remedy | None:
         return self._moved(parts, exact, self._ways.as_before(self._capacity_for(parts), parts, earlier))
 
-    def _unless_fewer(self, standing: Remedy, parts: Sequence[Part]) -> Remedy:
+    def _unless_fewer(self, standing: Remedy, shape: bytes, parts: Sequence[Part]) -> Remedy:
         if standing.moves_exact or not self._ways.may_improve:
             return standing
-        fresh = self.remedy(parts)
+        fresh = self._remedy(shape, parts)
         if 0 < len(fresh.moves) < len(standing.moves):
             return fresh
         return standing._replace(moves_exact=fresh.moves_exact and bool(fresh.moves))
@@ -164,16 +214,24 @@ class Survey:
         return Remedy([], exact, *self._seating(parts, way.attempt), moves, way.exact)
 
     def _unseated(self, parts: Sequence[Part], exact: bool) -> Remedy:
-        return Remedy([], exact, None, backfill(self.diagnose(parts), None, self._emptied))
+        diagnosis = self.diagnose(parts)
+        self._note_emptied(placed := likeliest_seats(diagnosis, self._emptied))
+        return Remedy([], exact, None, backfill(diagnosis, placed))
+
+    def _note_emptied(self, placed: list[tuple[Gang, Seats]]) -> None:
+        if placed and (headroom := self._ways.headroom):
+            headroom.note(self._emptied.free_on(*placed[0][1]))
 
     def _seating(self, parts: Sequence[Part], attempt: PlacementAttempt) -> tuple[Placement, Backfill]:
+        if headroom := self._ways.headroom:
+            headroom.note_seat(attempt)
         diagnosis = self.diagnose(parts)
         seated = [
             (gang.pod_set.name, bool(gang.pod_set.needs.gpus), gang.levels, gang.pod_set.required, seats)
             for gang, seats in attempt.placed
         ]
         if (key := (diagnosis.fragments, encode(seated))) not in self._seatings:
-            self._seatings[key] = self.placement(attempt), backfill(diagnosis, attempt, self._emptied)
+            self._seatings[key] = self.placement(attempt), backfill(diagnosis, attempt.placed)
         return self._seatings[key]
 
     def _ending(self, way: Way) -> list[RunningPod]:
@@ -193,14 +251,7 @@ class Survey:
 
     @cached_property
     def _releases(self) -> Releases:
-        by_uid, index = self.cluster.view(PodIndex).by_uid, self.layout.index
-        may_go = [
-            pod
-            for uid, idleness in self.cluster.idle.items()
-            if (pod := by_uid.get(uid)) and not idleness.standby and pod.node in index
-            if may_be_released(pod, self.cluster)
-        ]
-        return Releases(self.layout, groups_among(self.cluster, may_go), self.now_ms)
+        return self.cluster.view(IdleReleases).at(self.layout, self.now_ms)
 
     @cached_property
     def _emptied(self) -> Capacity:

@@ -33,6 +33,8 @@ from streams.folds.fleet.stranded import StrandedJobs, StrandedTime
 from streams.folds.fleet.waiting import assess
 
 NOMINATION_MS = 10 * MINUTE_MS  # an autoscaler repeats one that still holds
+_NOT_CHANGES = {HourTally, NodeWoke, NodeActivity}  # of the cluster
+_NOT_RELAYED = {RuleAssigned, Relayed}
 
 
 class FleetFold(Struct):
@@ -59,30 +61,26 @@ class FleetFold(Struct):
         self, start_ms: int, records: Sequence[FleetRecord | ObjectRecord]
     ) -> list[Event | Repeat | Change]:
         """Returns the events, and then the records to relay to the consolidation fold."""
-        changes = in_order(
-            record for record in records if not isinstance(record, HourTally | NodeWoke | NodeActivity)
-        )
-        stop_ms = next((change.time_ms for change in changes if isinstance(change, Stop)), None)
+        changes = in_order([record for record in records if type(record) not in _NOT_CHANGES])
+        stop_ms = next((change.time_ms for change in changes if type(change) is Stop), None)
         end_ms = start_ms + MINUTE_MS if stop_ms is None else stop_ms
         transitions: list[Transition] = []
         has_news = changes or self.passing or self.stranded.has_due(end_ms)
         decided = self._decide(changes, transitions, start_ms, end_ms) if has_news else []
         self.stranded_time.extend(start_ms, end_ms)
 
-        events: list[Event | Repeat] = [
-            change.event for change in changes if isinstance(change, FindingRecord)
-        ]
+        events: list[Event | Repeat] = [change.event for change in changes if type(change) is FindingRecord]
         # A minute that a replay cuts short is booked, but decides nothing.
         if stop_ms is None:
             events += [*decided, *self.reclaim.step(changes, self.cluster, self.launching, end_ms)]
         events += self.ledger_facts.follow(transitions, self.cluster, start_ms + MINUTE_MS)
-        tallies = [record for record in records if isinstance(record, HourTally | NodeWoke)]
+        tallies = [record for record in records if type(record) is HourTally or type(record) is NodeWoke]
         events += self.hours.step(tallies, self.stranded_time.hour, start_ms, stop_ms)
         if end_ms % HOUR_MS == 0:
             self.stranded_time.hour = {}
         self.is_stopped = stop_ms is not None
-        relayed = [change for change in changes if not isinstance(change, RuleAssigned | Relayed)]
-        activities = [record for record in records if isinstance(record, NodeActivity)]
+        relayed = [change for change in changes if type(change) not in _NOT_RELAYED]
+        activities = [record for record in records if type(record) is NodeActivity]
         relayed += in_order(with_past_cap(activities, self.reclaim, self.cluster, end_ms))
         return [*events, *sorted(relayed, key=lambda change: change.time_ms)]
 
@@ -93,17 +91,18 @@ class FleetFold(Struct):
         cluster, placed = self.cluster, set()
         events: list[Event] = []
         for change in changes:
-            if isinstance(change, Notice) and _is_nomination(change):
+            if type(change) is Notice and _is_nomination(change):
                 self.nominated_until_ms[key_of(change.namespace, change.name)] = (
                     change.happened_ms + NOMINATION_MS
                 )
-            elif isinstance(change, FleetRules):
+            elif type(change) is FleetRules:
                 self.hours.watch(change.cluster, change.time_ms)
             for transition in cluster.apply(change):
                 transitions.append(transition)
                 events += self.jobs.follow(transition, cluster, start_ms)
                 if isinstance(thing := transition.after, BoundPod) or (
-                    isinstance(thing, Workload | PodGroup)
+                    thing is not None
+                    and isinstance(thing, Workload | PodGroup)
                     and thing.state in ("reserved", "admitted", "running")
                 ):
                     placed.add(thing.uid)

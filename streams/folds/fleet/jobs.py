@@ -51,7 +51,9 @@ class Jobs(Struct):
     def follow(self, transition: Transition, cluster: Cluster, start_ms: int) -> list[JobEvent]:
         self._follow_member(transition, cluster)
         before, after = _running(transition.before), _running(transition.after)
-        if cluster.rules is None or (before and after and _started_ms(before) == _started_ms(after)):
+        if cluster.rules is None or not (before or after):
+            return []
+        if before and after and _started_ms(before) == _started_ms(after):
             return []
         # At each start the connector sends all that exists. What happened before that is not news.
         known_from_ms, name, end_ms = cluster.rules.time_ms, cluster.rules.cluster, start_ms + MINUTE_MS
@@ -66,8 +68,8 @@ class Jobs(Struct):
                     )
                 )
         if after:
-            of_workload = cluster.view(PodIndex).of_workload
-            pods = [after] if isinstance(after, BoundPod) else of_workload.get(after.key, {}).values()
+            own = cluster.view(PodIndex).of_workload.get(after.key) if isinstance(after, Workload) else None
+            pods = own.values() if own else ()
             self.cards[after.uid] = float(_cards(after, cluster, pods))
             started = self._started(after)
             if _started_ms(after) >= known_from_ms:
@@ -81,7 +83,7 @@ class Jobs(Struct):
 
     def _follow_member(self, transition: Transition, cluster: Cluster) -> None:
         """A Workload is admitted before its pods have nodes."""
-        if isinstance(pod := transition.after, BoundPod) and pod.needs.gpus:
+        if isinstance(pod := transition.after, BoundPod) and pod.workload and pod.needs.gpus:
             workload = cluster.workload_of(pod)
             if workload and workload.uid in self.cards:
                 self.cards[workload.uid] = float(_cards(workload, cluster, [pod]))
@@ -141,13 +143,14 @@ def _ended_ms(transition: Transition) -> int:
 
 def _cards(job: BoundPod | Workload, cluster: Cluster, pods: Iterable[BoundPod]) -> Fraction:
     """Only a pod of the job, on its node, shows how much of a card a replica or a fraction is."""
+    if isinstance(job, BoundPod) and (host := cluster.hosts.get(job.node)):
+        return host.cards_held(job)
     granted = {grant.pod_set: grant.count for grant in job.grants} if isinstance(job, Workload) else {}
     asked = sum(granted.get(each.name, each.count) * _usual_cards(each.needs) for each in _pod_sets(job))
     placed = (pod for pod in pods if pod.node in cluster.hosts and (pod.needs.gpus or pod.fraction))
     if (pod := min(placed, key=lambda each: each.key, default=None)) is None:
         return Fraction(asked)
-    held = cluster.hosts[pod.node].cards_held(pod)
-    return held if pod is job else held * asked / (_usual_cards(pod.needs) or 1)
+    return cluster.hosts[pod.node].cards_held(pod) * asked / (_usual_cards(pod.needs) or 1)
 
 
 def _usual_cards(needs: Needs) -> Fraction:

@@ -37,15 +37,21 @@ _WHY_CLOSED: dict[CloseReason, str] = {
     "launching": "a node is on its way",
     "held": "it would not be admitted if there were room",
 }
+_CAUSE = attrgetter("cause", "level", "quota_blocked", "never_fits")
 _FIGURES = attrgetter(
     "requested_gpus", "free_gpus", "largest_fit_gpus", "cost_per_hour", "unmodelled", "awaits"
 )
 
 
-def _news(job: Stranded) -> tuple[object, ...]:
-    """Its cause and its plans."""
-    released, moved = [each.pod_uid for each in job.unblock], [(m.pod_uid, m.to_node) for m in job.moves]
-    return job.cause, job.level, job.quota_blocked, job.never_fits, released, moved
+def _is_news(job: Stranded, earlier: Stranded) -> bool:
+    """Whether its cause or its plans have changed."""
+    if _CAUSE(job) != _CAUSE(earlier):
+        return True
+    return (job.unblock != earlier.unblock or job.moves != earlier.moves) and _plans(job) != _plans(earlier)
+
+
+def _plans(job: Stranded) -> tuple[list[str], list[tuple[str, str]]]:
+    return [each.pod_uid for each in job.unblock], [(each.pod_uid, each.to_node) for each in job.moves]
 
 
 def _digest(job: Stranded) -> int:
@@ -76,7 +82,7 @@ class StrandedJobs(Struct):
                 continue
             earlier = self.open.get(uid)
             job = self.open[uid] = replace(job, since=earlier.since) if earlier else job
-            if earlier and _news(job) == _news(earlier):
+            if earlier and not _is_news(job, earlier):
                 told_ms, digest = self.told.get(uid) or self.told.setdefault(uid, (0, _digest(earlier)))
                 if digest == _digest(job):
                     continue

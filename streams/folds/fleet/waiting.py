@@ -1,10 +1,12 @@
 """Decides, for every waiting job at once, why it waits and which cards it strands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache, partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from common.amounts import Amount, to_money
 from common.times import format_time
@@ -65,15 +67,15 @@ def assess(
         return Assessment({}, {}, {}, False)
     survey = cluster.view(StandingSurvey).at(end_ms, len(jobs) + len(shapes))
     quotas, launches = Quotas(cluster), Launches(cluster, end_ms)
-    cost_of = cache(partial(_cost, survey.layout))
+    writer = _Writer(survey.layout)
     assessment = Assessment({}, {}, defaultdict(list), bool(launches or nominated))
     stranded: list[tuple[Demand, Diagnosis]] = []
 
-    def is_promised(job: Demand) -> bool:
-        return any(pod.nominated or pod.key in nominated for pod in job.pods)
-
+    promised = {
+        job.uid for job in jobs for pod in job.pods if pod.nominated or (nominated and pod.key in nominated)
+    }
     # Those that a node was launched for have the first call on it.
-    for job in sorted(jobs + shapes, key=lambda job: not is_promised(job)):
+    for job in sorted(jobs + shapes, key=lambda job: job.uid not in promised) if promised else jobs + shapes:
         job = quotas.narrowed(job)
         diagnosis, over_quota = survey.diagnose(job.parts), quotas.blocks(job)
         verdict: Stranded | CloseReason
@@ -81,24 +83,23 @@ def assess(
         cause: Cause = "other" if any(part[0].pod_set.needs.layer for part in job.parts) else "shortage"
         if diagnosis.verdict == "fits":
             verdict, cause = "fits", "quota" if over_quota else "other"
-        elif job.kind != "shape" and not job.held and (launches.take(diagnosis) or is_promised(job)):
+        elif job.kind != "shape" and not job.held and (launches.take(diagnosis) or job.uid in promised):
             verdict = "launching"
         elif diagnosis.verdict == "shortage":
             verdict = "shortage"
         elif job.held or job.undecided:
             verdict, cause = "held", "other"
         else:
-            remedy = survey.remedy(
-                job.parts, earlier[job.uid].moves if earlier and job.uid in earlier else ()
-            )
-            cost = cost_of(diagnosis.fragments, diagnosis.requested_gpus)
-            verdict = _describe(job, diagnosis, remedy, cost, over_quota, max(start_ms, job.since_ms))
+            last = earlier and earlier.get(job.uid)
+            remedy = survey.remedy(job.parts, last.moves if last else ())
+            verdict = writer.describe(job, diagnosis, remedy, over_quota, max(start_ms, job.since_ms))
             cause = "fragmentation"
         assessment.verdicts[job.uid] = verdict
         if job.kind == "shape":
             continue
         assessment.causes[job.uid] = cause, job.since_ms
-        assessment.causes.update((pod.uid, (cause, pod.created_ms)) for pod in job.pods)
+        for pod in job.pods:
+            assessment.causes[pod.uid] = cause, pod.created_ms
         if isinstance(verdict, Stranded):
             stranded.append((job, diagnosis))
 
@@ -145,26 +146,54 @@ def _cost(layout: Layout, fragments: Fragments, gpus: int) -> _Cost:
     return _Cost(to_money(per_hour), priced[0][0].currency, any(price.list_price for price, _ in priced))
 
 
-def _describe(
-    job: Demand, diagnosis: Diagnosis, remedy: Remedy, cost: _Cost, over_quota: bool | None, since_ms: int
-) -> Stranded:
-    shape = shape_of(part[0].pod_set for part in job.parts)
-    subject = (
-        f"A job of shape {job.name} ({shape}) could not"
-        if job.kind == "shape"
-        else f"{job.key} ({shape}) cannot"
-    )
-    summary = f"{subject} start: {why_not(diagnosis)}; {what_unblocks(remedy)}"
+class _Writer:
+    """Describes stranded jobs. Most of a long queue differs only in whose job it is."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._cost_of = cache(partial(_cost, layout))
+        self._drafts: dict[Hashable, tuple[Remedy, Stranded]] = {}  # the remedy is kept so that its id holds
+
+    def describe(
+        self, job: Demand, diagnosis: Diagnosis, remedy: Remedy, over_quota: bool | None, since_ms: int
+    ) -> Stranded:
+        pod_sets = [part[0].pod_set for part in job.parts]
+        asked = [(each.count, each.needs.gpus, each.needs.gpu_resource, each.required) for each in pod_sets]
+        if (key := (id(remedy), diagnosis.figures, *asked)) not in self._drafts:
+            cost = self._cost_of(diagnosis.fragments, diagnosis.requested_gpus)
+            self._drafts[key] = remedy, _draft(shape_of(pod_sets), diagnosis, remedy, cost)
+        draft = self._drafts[key][1]
+        subject = (
+            f"A job of shape {job.name} ({draft.shape}) could not"
+            if job.kind == "shape"
+            else f"{job.key} ({draft.shape}) cannot"
+        )
+        return replace(
+            draft,
+            summary=f"{subject} start: {draft.summary}{'; quota blocks it too' if over_quota else ''}.",
+            kind=job.kind,
+            namespace=job.namespace,
+            name=job.name,
+            uid=job.uid,
+            team=job.team or None,
+            priority=job.priority,
+            since=format_time(since_ms),
+            quota_blocked=over_quota,
+            unmodelled=list(job.unmodelled),
+        )
+
+
+def _draft(shape: str, diagnosis: Diagnosis, remedy: Remedy, cost: _Cost) -> Stranded:
+    """Of no job in particular."""
     return Stranded(
-        summary=summary + ("; quota blocks it too." if over_quota else "."),
-        kind=job.kind,
-        namespace=job.namespace,
-        name=job.name,
-        uid=job.uid,
-        team=job.team or None,
+        summary=f"{why_not(diagnosis)}; {what_unblocks(remedy)}",
+        kind="shape",
+        namespace="",
+        name="",
+        uid="",
+        team=None,
         shape=shape,
-        priority=job.priority,
-        since=format_time(since_ms),
+        priority=0,
+        since="",
         resource=diagnosis.fragments.resource,
         requested_gpus=diagnosis.requested_gpus,
         free_gpus=diagnosis.free_gpus,
@@ -175,8 +204,8 @@ def _describe(
         cost_per_hour=cost.per_hour,
         currency=cost.currency,
         list_price=cost.list_price,
-        quota_blocked=over_quota,
-        unmodelled=list(job.unmodelled),
+        quota_blocked=None,
+        unmodelled=[],
         unblock=remedy.unblock[:MOST_PODS],
         unblock_exact=remedy.exact,
         placement=remedy.placement,

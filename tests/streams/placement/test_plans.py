@@ -99,7 +99,7 @@ def disruption(pods):
 def plan_for(hosts, pods, idle, wanted):
     layout = Layout(hosts)
     return plans.unblock(
-        Capacity.of(layout, pods), [[Gang(wanted, LEVELS)]], Releases(layout, [(pod,) for pod in idle], 0)
+        Capacity.of(layout, pods), [[Gang(wanted, LEVELS)]], Releases.of(layout, [(pod,) for pod in idle], 0)
     )
 
 

@@ -145,7 +145,7 @@ class _Planner:
         capacity, narrowed = room.of(job), room.quotas.narrowed(job).parts
         if (keys := tuple(workload.key for workload in allowed)) not in self._releases:
             groups = [tuple(member.pod for member in workload.members) for workload in allowed]
-            self._releases[keys] = Releases(capacity.layout, groups, self._now_ms)
+            self._releases[keys] = Releases.of(capacity.layout, groups, self._now_ms)
         # On a flavor where it has no quota, the workloads may give theirs back.
         for parts in [narrowed] + [job.parts] * (narrowed != job.parts):
             if released := {pod.uid for pod in unblock(capacity, parts, self._releases[keys]).pods}:

@@ -30,12 +30,13 @@ class Timers:
         return self._rules is not self._cluster.rules
 
     def follow(self, transition: Transition) -> None:
-        for thing in transition[:2]:
+        for thing in filter(None, transition[:2]):
             self._news.add(owner_key(thing))
-            if isinstance(thing, BoundPod) and thing.workload:
-                self._kueue_workloads.add(key_of(thing.namespace, thing.workload))
-            if isinstance(thing, BoundPod) and thing.group:
-                self._groups.add(key_of(thing.namespace, thing.group))
+            if isinstance(thing, BoundPod):
+                if thing.workload:
+                    self._kueue_workloads.add(key_of(thing.namespace, thing.workload))
+                if thing.group:
+                    self._groups.add(key_of(thing.namespace, thing.group))
             elif isinstance(thing, PodGroup):
                 self._groups.add(thing.key)
 
