@@ -141,7 +141,8 @@ class History(Struct):
         if pod.is_daemon:
             return
         needs, is_pinned = _portable(pod, host, cluster)
-        self.shapes.setdefault(shape := derive_id(needs), needs)
+        if (shape := derive_id(needs)) not in self.shapes:
+            self.shapes[shape] = needs
         start_ms = max(pod.bound_ms, self.since_ms, self.nodes[host.uid].since_ms)
         cards = float(host.cards_held(pod))
         stay = Stay(host.uid, shape, start_ms, LATEST_MS, owner_key(pod) or "", cards, is_pinned)
@@ -155,6 +156,8 @@ def _offered(host: NodeInfo) -> dict[str, int]:
 
 def _portable(pod: BoundPod, host: NodeInfo, cluster: Cluster) -> tuple[Needs, bool]:
     """Its needs, with those that keep it in its own zone or domain, and whether it must stay on its node."""
+    if not (pod.needs.unmodelled or pod.workload or pod.group):
+        return pod.needs, bool(pod.devices or host.layer or pod.placed_by_kueue)
     unmodelled = {each for each in pod.needs.unmodelled if not each.startswith(_SCHEDULER)}
     levels = {_ZONE} if _VOLUMES in unmodelled else set()
     job = cluster.workload_of(pod) or cluster.group_of(pod)

@@ -19,9 +19,9 @@ from schemas.records.objects import NodePool
 from schemas.records.prices import Price
 from streams.cluster.state import Cluster
 from streams.folds.consolidation.disruptions import CONSOLIDATING
+from streams.folds.consolidation.judged_nodes import JudgedNode
 from streams.folds.consolidation.machines import Machine
 from streams.folds.consolidation.node_identity import SKEW_MS, NodeIdentities
-from streams.folds.consolidation.verdicts import JudgedNode
 from streams.folds.consolidation.wording import money, setting, setting_of
 
 SOON_MS = 30 * MINUTE_MS
@@ -174,9 +174,9 @@ class Waits(Struct):
     pools: dict[str, PoolHistory] = {}
 
     def follow(self, judged_nodes: list[JudgedNode], start_ms: int) -> None:
-        for judged in judged_nodes:
+        for judged in [each for each in judged_nodes if each.is_initialized]:
             machine, is_empty = judged.machine, not judged.node_pods.keepers
-            if not (machine.is_managed and judged.is_initialized):
+            if not ((is_empty or machine.empty_ms) and machine.is_managed):
                 continue
             # A pod may have come and gone within the minute.
             is_reused = not is_empty or machine.pod_came_ms > machine.empty_ms
@@ -199,18 +199,16 @@ class Waits(Struct):
             start_ms = min(machine.empty_ms if was_empty else attempt.started_ms, machine.gone_ms)
             self._add(machine, EmptyPeriod(start_ms, machine.gone_ms, machine.price, attempt.started_ms))
 
-    def note_launches(self, identities: NodeIdentities) -> None:
+    def note_launches(self, identities: NodeIdentities, going: Sequence[Machine]) -> None:
         """A new node waits to be counted until the removals that began before it have their outcome.
 
         It may turn out to be their replacement, or to show that one of them is missed.
         """
         pending_ms: dict[str, int] = {}
-        for machine in identities.machines():
-            if machine.attempts and (attempt := machine.open_attempt) and not attempt.outcome_told:
+        for machine in going:
+            if (attempt := machine.open_attempt) and not attempt.outcome_told:
                 pending_ms[machine.pool] = min(attempt.started_ms, pending_ms.get(machine.pool, LATEST_MS))
-        for machine in identities.machines():
-            if machine.arrival_counted or not (machine.pool and machine.cards):
-                continue
+        for machine in [m for m in identities.machines() if m.pool and m.cards and not m.arrival_counted]:
             claim = identities.claims.get(machine.claim)
             launched_ms = (claim and claim.created_ms) or machine.created_ms
             if launched_ms - SOON_MS < pending_ms.get(machine.pool, LATEST_MS) <= launched_ms + SKEW_MS:

@@ -1,7 +1,7 @@
 """Turns what the fold has come to know into events, each once."""
 
 from collections.abc import Iterator
-from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from common.amounts import to_money
@@ -23,8 +23,9 @@ from schemas.events.consolidation import (
     Disruption,
     Outlook,
 )
+from schemas.records.prices import Price
 from streams.folds.consolidation import wording
-from streams.folds.consolidation.machines import Attempt, Machine, Settlement, Told
+from streams.folds.consolidation.machines import Attempt, Machine, Settlement, Told, avoidable_of
 from streams.folds.consolidation.settlements import Settler
 from streams.folds.consolidation.verdicts import Judgement
 
@@ -45,10 +46,10 @@ class EventWriter:
     def outlook(self, judgement: Judgement) -> Iterator[ConsolidationEvent]:
         """Nothing, if the last event about the node will still do."""
         verdict, judged, remark, expected_ms, destinations, is_replaceable = judgement
-        machine, avoidable = judged.machine, judged.machine.avoidable_per_hour
-        if judged.host.unrequested:  # its work would need another node
-            avoidable = Fraction(0)
-        saving = None if avoidable is None or is_replaceable else to_money(avoidable)
+        machine = judged.machine
+        saving = None if is_replaceable else _saving(machine.price)
+        if judged.host.unrequested and not is_replaceable:  # its work would need another node
+            saving = "0"
         told = Told(verdict, self._end_ms, saving, wording.setting_of(judged.pool), expected_ms)
         if machine.told and (due_ms := _retell_ms(machine.told, told)) > self._end_ms:
             self.held_until_ms = min(self.held_until_ms, due_ms)
@@ -141,6 +142,11 @@ class EventWriter:
 
     def _head(self, kind: type[ConsolidationEvent], about: str, subject: str) -> dict[str, Any]:
         return envelope(kind, about, subject, self._end_ms, self._cluster_name)
+
+
+@lru_cache(maxsize=1024)  # fractions are slow, and few nodes differ
+def _saving(price: Price | None) -> str | None:
+    return to_money(avoidable_of(price)) if price else None
 
 
 def _retell_ms(last: Told, now: Told) -> int:

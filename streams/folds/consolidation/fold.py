@@ -19,7 +19,7 @@ from schemas.records.activity import NodeActivity
 from schemas.records.fleet import RelayRecord
 from schemas.records.karpenter import KarpenterLine
 from schemas.records.lifecycle import Change, Stop
-from schemas.records.objects import DisruptionBudget, Notice, Reported
+from schemas.records.objects import BoundPod, DisruptionBudget, Notice, Reported
 from streams.advice.advisor import Advisor
 from streams.cluster.state import Cluster, in_order
 from streams.folds.consolidation.advice import Waits
@@ -32,7 +32,8 @@ from streams.folds.consolidation.disruptions import (
     subject_of,
 )
 from streams.folds.consolidation.events import EventWriter
-from streams.folds.consolidation.machines import Remark
+from streams.folds.consolidation.judged_nodes import JudgedNode, JudgedNodes
+from streams.folds.consolidation.machines import Machine, Remark
 from streams.folds.consolidation.node_identity import LINGER_MS, NodeIdentities
 from streams.folds.consolidation.savings.facts import (
     Fact,
@@ -42,7 +43,7 @@ from streams.folds.consolidation.savings.facts import (
 )
 from streams.folds.consolidation.savings.fold import SavingsFold
 from streams.folds.consolidation.settlements import Settler
-from streams.folds.consolidation.verdicts import Judge, JudgedNode, nodes_to_judge
+from streams.folds.consolidation.verdicts import Judge
 
 _FORGET_EVERY_MS = 10 * MINUTE_MS
 _CHORES_EVERY_MS = 5 * MINUTE_MS  # forgetting and the rounds of advice both fall on these
@@ -75,35 +76,34 @@ class ConsolidationFold(Struct):
     def step(
         self, start_ms: int, records: Sequence[RelayRecord | KarpenterLine]
     ) -> list[ConsolidationEvent | LedgerSaving | AdviceEvent]:
-        changes = in_order(record for record in records if not isinstance(record, KarpenterLine))
-        lines = {record.id: _not_ahead(record) for record in records if isinstance(record, KarpenterLine)}
-        if stop := next((change for change in changes if isinstance(change, Stop)), None):
+        changes = in_order([record for record in records if not isinstance(record, KarpenterLine)])
+        lines = {record.id: _not_ahead(record) for record in records if type(record) is KarpenterLine}
+        if stop := next((change for change in changes if type(change) is Stop), None):
             self._stop(changes, stop.time_ms)
             return []
-        records = [record for record in records if not isinstance(record, NodeActivity)]
+        has_news = any(type(record) is not NodeActivity for record in records)
         end_ms = start_ms + MINUTE_MS
         disruptions = Disruptions(self.identities, end_ms)
         facts: list[Fact] = []
-        if records:
+        if has_news:
             facts += self._take_in(changes, [line for _, line in sorted(lines.items())], disruptions)
         if self.cluster.rules is None:  # the log goes back to before the Kubernetes connector first ran
             return []
 
         publisher = EventWriter(self.cluster.rules.cluster, end_ms)
-        is_stale = records or end_ms >= self.judged_until_ms
-        judged_nodes = nodes_to_judge(self.cluster, self.identities) if is_stale else None
+        is_stale = has_news or end_ms >= self.judged_until_ms
+        judged_nodes = self._nodes_to_judge() if is_stale else None
         self.waits.follow(judged_nodes or [], start_ms)
-        progress, any_failed = self._progress(disruptions, publisher, facts, end_ms)
+        going = self.identities.going()
+        progress, any_failed = self._progress(going, disruptions, publisher, facts, end_ms)
         cleared: list[ConsolidationEvent] = []
         outlooks: list[ConsolidationEvent] = []
         if judged_nodes is not None or any_failed:
-            cleared, outlooks = self._judge(
-                judged_nodes or nodes_to_judge(self.cluster, self.identities), publisher, end_ms
-            )
-        self.waits.note_launches(self.identities)
+            cleared, outlooks = self._judge(judged_nodes or self._nodes_to_judge(), going, publisher, end_ms)
+        self.waits.note_launches(self.identities, going)
         advice = [publisher.advice(each) for each in self.waits.advice(self.cluster, self.identities, end_ms)]
         facts += [fact for event in (*cleared, *outlooks) for fact in facts_of_verdict(event, end_ms)]
-        reports = [change for change in changes if isinstance(change, Reported)]
+        reports = [change for change in changes if type(change) is Reported]
         saved = self.savings.step(start_ms, facts, reports, self.cluster.rules, self.identities)
         if end_ms % _FORGET_EVERY_MS == 0:
             self.identities.forget(self.cluster, end_ms)
@@ -125,6 +125,10 @@ class ConsolidationFold(Struct):
         self.advisor.step(changes, self.cluster, stop_ms, is_last=True)
         self.cluster.rules, self.savings = None, SavingsFold()
         self.identities, self.waits, self.unplaced = NodeIdentities(), Waits(), []
+        self.cluster.drop_view(JudgedNodes)
+
+    def _nodes_to_judge(self) -> list[JudgedNode]:
+        return self.cluster.view(JudgedNodes).in_order(self.identities)
 
     def _take_in(
         self, changes: list[Change], lines: list[KarpenterLine], disruptions: Disruptions
@@ -136,11 +140,12 @@ class ConsolidationFold(Struct):
             for transition in self.cluster.apply(change):
                 self.identities.follow(transition)
                 self.advisor.follow(transition, self.cluster)
-                shown += evidence_of_change(transition)
                 facts += facts_of_change(transition)
-                self.sees_budgets |= isinstance(transition.after or transition.before, DisruptionBudget)
+                if type(thing := transition.after or transition.before) is not BoundPod:
+                    shown += evidence_of_change(transition)
+                    self.sees_budgets |= isinstance(thing, DisruptionBudget)
         self.identities.link_claims(self.cluster)
-        for notice in (change for change in changes if isinstance(change, Notice)):
+        for notice in [change for change in changes if type(change) is Notice]:
             shown += self._note(notice)
 
         news: list[ObjectEvidence | KarpenterLine] = [*lines, *shown]
@@ -168,10 +173,14 @@ class ConsolidationFold(Struct):
             yield evidence
 
     def _progress(
-        self, disruptions: Disruptions, publisher: EventWriter, facts: list[Fact], end_ms: int
+        self,
+        going: list[Machine],
+        disruptions: Disruptions,
+        publisher: EventWriter,
+        facts: list[Fact],
+        end_ms: int,
     ) -> tuple[list[ConsolidationEvent], bool]:
         """Returns the events of attempts, and whether a node is back to be judged. Adds to `facts`."""
-        going = self.identities.going()
         for machine in going:
             disruptions.conclude(machine)
         members = [
@@ -197,10 +206,11 @@ class ConsolidationFold(Struct):
         return events, any_failed
 
     def _judge(
-        self, judged_nodes: list[JudgedNode], publisher: EventWriter, end_ms: int
+        self, judged_nodes: list[JudgedNode], going: list[Machine], publisher: EventWriter, end_ms: int
     ) -> tuple[list[ConsolidationEvent], list[ConsolidationEvent]]:
         """Returns the events of verdicts that have ended, and those of new ones."""
-        judge = Judge(self.cluster, judged_nodes, end_ms, sees_budgets=self.sees_budgets)
+        leaving = {each.name for each in going if each.is_going and each is self.identities.living(each.name)}
+        judge = Judge(self.cluster, judged_nodes, leaving, end_ms, sees_budgets=self.sees_budgets)
         judgements = judge.judgements()
         cleared = [
             publisher.cleared(machine, machine.told)

@@ -9,6 +9,11 @@ from schemas.records.karpenter import Decision, Replacement
 from schemas.records.prices import Price
 
 
+def avoidable_of(price: Price) -> Fraction:
+    """What stops being paid each hour when a node goes."""
+    return Fraction(0 if price.committed else price.node_hour)
+
+
 class Known(Struct, kw_only=True, omit_defaults=True):
     """What objects and log lines may tell of a node and of its claim alike."""
 
@@ -131,10 +136,7 @@ class Machine(Known, kw_only=True):
 
     @property
     def avoidable_per_hour(self) -> Fraction | None:
-        """What stops being paid when it goes."""
-        if self.price is None:
-            return None
-        return Fraction(0 if self.price.committed else self.price.node_hour)
+        return avoidable_of(self.price) if self.price else None
 
     def fill_from(self, other: Known) -> None:
         price = self.price

@@ -4,6 +4,7 @@ Names are reused, and news can come after its node has gone, so a name has a lis
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, zip_longest
 
 from msgspec import Struct
@@ -24,12 +25,18 @@ _UNHEARD_OF_MS = 31 * DAY_MS
 _DELETIONS = ("node_deleted", "nodeclaim_deleted")
 
 
-class NodeIdentities(Struct):
+class NodeIdentities(Struct, dict=True):
     lives: dict[str, list[Machine]] = {}  # by node name, oldest first
     claims: dict[str, KnownClaim] = {}
 
     def machines(self) -> Iterator[Machine]:
         return chain.from_iterable(self.lives.values())
+
+    def take_changed(self) -> set[str]:
+        """The names that a claim, a line or forgetting has had a bearing on, since this was last called."""
+        changed = self._changed.copy()
+        self._changed.clear()
+        return changed
 
     def going(self) -> list[Machine]:
         """Those that are going or gone, and those that an autoscaler has lately tried to remove."""
@@ -62,6 +69,13 @@ class NodeIdentities(Struct):
         thing, cause = transition.after or transition.before, transition.cause
         at_ms = (cause.ended_ms if isinstance(cause, Removed) else 0) or cause.time_ms
         match thing:
+            case BoundPod():
+                if thing.is_daemon or not (machine := self.living(thing.node)):
+                    return
+                if transition.before is None:
+                    machine.pod_came_ms = max(machine.pod_came_ms, min(thing.bound_ms or at_ms, at_ms))
+                elif transition.after is None:
+                    machine.pod_went_ms = max(machine.pod_went_ms, at_ms)
             case NodeInfo() if transition.after:
                 self._see_host(thing)
             case NodeInfo() if machine := self.with_uid(thing.name, thing.uid):
@@ -69,12 +83,7 @@ class NodeIdentities(Struct):
             case NodeClaim() if transition.after:
                 self._see_claim(thing)
             case NodeClaim() if machine := self.of_claim(thing.name):
-                _infer_gone(machine, at_ms)
-            case BoundPod() if not thing.is_daemon and (machine := self.living(thing.node)):
-                if transition.before is None:
-                    machine.pod_came_ms = max(machine.pod_came_ms, min(thing.bound_ms or at_ms, at_ms))
-                elif transition.after is None:
-                    machine.pod_went_ms = max(machine.pod_went_ms, at_ms)
+                self._infer_gone(machine, at_ms)
 
     def link_claims(self, cluster: Cluster) -> None:
         """Joins claims to their nodes, by name or by provider id."""
@@ -103,9 +112,10 @@ class NodeIdentities(Struct):
                 machine.fill_from(told)
                 machine.mentioned_ms = line.time_ms
                 machines.append(machine)
+                self._changed.add(machine.name)
         if line.kind in _DELETIONS:
             for machine in machines if line.nodes or line.nodeclaims else self._only_one_going():
-                _infer_gone(machine, line.logged_ms)
+                self._infer_gone(machine, line.logged_ms)
         return machines
 
     def forget(self, cluster: Cluster, now_ms: int) -> None:
@@ -115,7 +125,11 @@ class NodeIdentities(Struct):
             exists = machine.uid or machine.claim in cluster.node_claims
             return bool(exists) or now_ms < machine.mentioned_ms + _UNHEARD_OF_MS
 
-        self.lives = {name: kept for name, lives in self.lives.items() if (kept := [*filter(matters, lives)])}
+        for name in {machine.name for machine in self.machines() if not matters(machine)}:
+            self._changed.add(name)
+            self.lives[name] = list(filter(matters, self.lives[name]))
+            if not self.lives[name]:
+                del self.lives[name]
         self.claims = {
             name: claim
             for name, claim in self.claims.items()
@@ -125,7 +139,19 @@ class NodeIdentities(Struct):
             while machine.attempts and 0 < machine.attempts[0].failed_ms < now_ms - LINGER_MS:
                 del machine.attempts[0]
 
+    @cached_property
+    def _changed(self) -> set[str]:
+        return set()
+
+    def _infer_gone(self, machine: Machine, at_ms: int) -> None:
+        """Where there is a Node, only its deletion counts."""
+        self._changed.add(machine.name)
+        machine.leaving_ms = machine.leaving_ms or at_ms
+        if not machine.uid:
+            machine.gone_ms = machine.gone_ms or at_ms
+
     def _begin(self, name: str, named_ms: int) -> Machine:
+        self._changed.add(name)
         if earlier := self.living(name):
             earlier.gone_ms = named_ms
         machine = Machine(name=name, named_ms=named_ms, mentioned_ms=named_ms)
@@ -164,6 +190,7 @@ class NodeIdentities(Struct):
         return claim
 
     def _link(self, machine: Machine, claim: KnownClaim) -> None:
+        self._changed.add(machine.name)
         machine.claim, claim.node, claim.linked = claim.name, machine.name, True
         machine.expires_ms = claim.expires_ms
         machine.fill_from(claim)
@@ -194,13 +221,6 @@ class NodeIdentities(Struct):
         """A log that was cut down to times and messages does not say which node was deleted."""
         going = [each for each in self.machines() if each.open_attempt and not each.gone_ms]
         return going if len(going) == 1 else []
-
-
-def _infer_gone(machine: Machine, at_ms: int) -> None:
-    """Where there is a Node, only its deletion counts."""
-    machine.leaving_ms = machine.leaving_ms or at_ms
-    if not machine.uid:
-        machine.gone_ms = machine.gone_ms or at_ms
 
 
 def _went_before(machine: Machine, created_ms: int) -> bool:

@@ -49,7 +49,7 @@ class Repacking:
     def __init__(self, capacity: Capacity, destinations: Iterable[str]) -> None:
         """The destinations are filled in their order."""
         self._capacity, self._layout = capacity, capacity.layout
-        self._order = np.array([self._layout.index[name] for name in destinations], dtype=np.int64)
+        self._order = np.fromiter(map(self._layout.index.__getitem__, destinations), np.int64)
         self._free: dict[str, _Free] = {}  # lists, which are much faster than arrays for one node at a time
         self._queues: dict[bytes, _Queue] = {}
         self._emptied: set[int | None] = set()

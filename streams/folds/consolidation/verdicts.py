@@ -6,21 +6,18 @@ A node is Karpenter's, or else goes by the rules of its group.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
-
-from msgspec import Struct
 
 from common.times import LATEST_MS, MINUTE_MS
 from schemas.events.consolidation import Blocker, Why
-from schemas.records.node_groups import NodeGroup
-from schemas.records.objects import BoundPod, NodeClaim, NodeInfo, NodePool
-from schemas.records.scheduling import UNREADY_TAINTS, is_gpu
+from schemas.records.objects import BoundPod, NodeInfo
 from streams.cluster.state import Cluster
 from streams.folds.consolidation import blockers
 from streams.folds.consolidation.budgets import Budgets
-from streams.folds.consolidation.machines import Machine, NodeVerdict, Remark
-from streams.folds.consolidation.node_identity import NodeIdentities
-from streams.folds.consolidation.node_pods import NodePods, NodePodsView, holds_gpus
+from streams.folds.consolidation.judged_nodes import JudgedNode
+from streams.folds.consolidation.machines import NodeVerdict, Remark
+from streams.folds.consolidation.node_pods import holds_gpus
 from streams.folds.consolidation.repacking import Repacking
 from streams.placement.capacity import CapacityCache
 
@@ -29,31 +26,6 @@ REMARK_MS = 20 * MINUTE_MS  # Karpenter repeats one that still holds at least ev
 _UNDERUTILIZED = NodeVerdict(False, "underutilized")
 # The labels by which a pod asks for this machine, or for one with GPUs.
 _OF_MACHINE = re.compile(r"hostname$|metadata\.name$|instance-(type|family|category)$|gpu|accelerator")
-
-
-class JudgedNode(Struct, gc=False):  # made for every node each minute, in a fifth of a NamedTuple's time
-    """A node, with all that it is judged by."""
-
-    machine: Machine
-    host: NodeInfo
-    claim: NodeClaim | None
-    pool: NodePool | None
-    node_pods: NodePods
-    group: NodeGroup | None
-    is_initialized: bool
-
-    @property
-    def quiet_ms(self) -> int:
-        """Since when no pod has come or gone, which is when consolidateAfter runs from."""
-        claim = self.claim
-        said_ms = (claim.last_pod_event_ms or claim.conditions.get("Initialized", 0)) if claim else 0
-        return max(said_ms, self.machine.pod_event_ms, self.host.created_ms)
-
-    @property
-    def rested_ms(self) -> int:
-        """From when Karpenter may take its pods away, or bring it those of another node."""
-        wait_ms = self.pool and self.pool.consolidate_after_ms
-        return min(self.quiet_ms + wait_ms, LATEST_MS - 1) if wait_ms else 0
 
 
 class Judgement(NamedTuple):
@@ -65,34 +37,26 @@ class Judgement(NamedTuple):
     is_replaceable: bool = False  # its pods would go to a cheaper node, which is yet to be chosen
 
 
-def nodes_to_judge(cluster: Cluster, identities: NodeIdentities) -> list[JudgedNode]:
-    node_pods_view, claims, pools = cluster.view(NodePodsView), cluster.node_claims, cluster.node_pools
-    judged_nodes = []
-    for name in sorted(cluster.hosts):
-        if machine := identities.living(name):
-            host, claim = cluster.hosts[name], claims.get(machine.claim)
-            group = None if machine.is_managed else host.group
-            is_initialized = host.labels.get("karpenter.sh/initialized") == "true" or (
-                claim is not None and "Initialized" in claim.conditions
-            )
-            pool, node_pods = pools.get(machine.pool), node_pods_view.of(name)
-            judged_nodes.append(JudgedNode(machine, host, claim, pool, node_pods, group, is_initialized))
-    return judged_nodes
-
-
 class Judge:
     """Serves one minute."""
 
     def __init__(
-        self, cluster: Cluster, judged_nodes: list[JudgedNode], now_ms: int, *, sees_budgets: bool
+        self,
+        cluster: Cluster,
+        judged_nodes: list[JudgedNode],
+        going: set[str],
+        now_ms: int,
+        *,
+        sees_budgets: bool,
     ) -> None:
+        """`going` has the names of the nodes that are."""
         self._cluster = cluster
         self._sees_budgets = sees_budgets
-        self._nodes = judged_nodes
+        self._nodes, self._going = judged_nodes, going
         self._now_ms = now_ms
         self._protections = blockers.Protections(cluster.disruption_budgets.values(), now_ms)
         initialized: dict[str, list[NodeInfo]] = defaultdict(list)
-        for judged in judged_nodes:
+        for judged in judged_nodes if cluster.node_pools else ():
             if judged.is_initialized:
                 initialized[judged.machine.pool].append(judged.host)
         self._budgets = {
@@ -108,11 +72,11 @@ class Judge:
     def judgements(self) -> dict[str, Judgement]:
         """By node name."""
         by_name: dict[str, Judgement] = {}
-        movable = []
-        for judged in self._nodes:
+        movable, idle = [], self._cluster.idle
+        for judged in [each for each in self._nodes if each.anchor_uid is None or each.anchor_uid in idle]:
             machine = judged.machine
             has_rules = machine.is_managed or judged.group
-            if not (machine.cards and has_rules) or machine.is_going or self._is_booting(judged):
+            if not (machine.cards and has_rules) or judged.name in self._going or self._is_booting(judged):
                 continue
             judgement = self._where_it_stands(judged)
             if judgement:
@@ -122,20 +86,22 @@ class Judge:
         candidates = [each.judged for each in by_name.values() if not each.verdict.blocked]
         moved = list(self._underutilized(movable, candidates))
         for judged in movable:
-            if judged.host.name in by_name and _may_be_replaced(judged):
+            if judged.name in by_name and _may_be_replaced(judged):
                 remark, expected_ms = self._remark(judged), self._expected_ms(judged, "underutilized")
-                by_name[judged.host.name] = Judgement(
+                by_name[judged.name] = Judgement(
                     _UNDERUTILIZED, judged, remark, expected_ms, is_replaceable=True
                 )
         counted_on = {name for each in moved for name in each.destinations}
         kept = {
             name: each for name, each in by_name.items() if each.verdict.blocked or name not in counted_on
         }
-        return kept | {each.judged.host.name: each for each in moved}
+        return kept | {each.judged.name: each for each in moved}
 
     def _is_booting(self, judged: JudgedNode) -> bool:
+        if judged.is_up:
+            return False
         booted_ms = (judged.host.created_ms or judged.machine.named_ms) + BOOT_MS
-        if booted_ms <= self._now_ms or (_is_up(judged.host) if judged.group else judged.is_initialized):
+        if booted_ms <= self._now_ms:
             return False
         self._timers_ms.append(booted_ms)
         return True
@@ -147,7 +113,7 @@ class Judge:
         if group and group.unneeded_ms and judged.node_pods.keepers and not self._holds(judged, "empty"):
             return Judgement(_UNDERUTILIZED, judged, None, self._expected_ms(judged, "underutilized"))
         # A pod that is not known to be idle counts as working.
-        may_work = not idle.keys() >= judged.node_pods.gpu_uids
+        may_work = not all(map(idle.__contains__, judged.node_pods.gpu_uids))
         if may_work and judged.node_pods.keepers:
             return None
         kept = [
@@ -155,7 +121,7 @@ class Judge:
             for pod in judged.node_pods.keepers
         ]
         only_idle = all(each.why == "idle" for each in kept)
-        moves = not only_idle and _consolidates_pods(judged)
+        moves = not only_idle and judged.consolidates_pods
         holds = self._holds(judged, "underutilized" if moves else "empty")
         ordered, remark = blockers.in_rank_order([*holds, *kept]), self._remark(judged)
         if holds or not only_idle:
@@ -176,7 +142,7 @@ class Judge:
         if judged.node_pods.has_protection or self._cluster.disruption_budgets:
             holds += self._protections.against_karpenter(judged.node_pods.pods)
         if not judged.is_initialized:
-            holds.append(Blocker("Node", judged.host.name, "uninitialized"))
+            holds.append(Blocker("Node", judged.name, "uninitialized"))
         if judged.pool and (budgets := self._budgets[judged.pool.name]).may_block:
             holds += budgets.blockers(reason, self._due_ms(judged))
         if remark := self._remark(judged):
@@ -195,7 +161,7 @@ class Judge:
         return remark
 
     def _may_be_emptied(self, judged: JudgedNode) -> bool:
-        if not (judged.node_pods.keepers and _consolidates_pods(judged)):
+        if not (judged.node_pods.keepers and judged.consolidates_pods):
             return False
         # Karpenter's own simulation knows more constraints than this one.
         remark = self._remark(judged)
@@ -208,19 +174,25 @@ class Judge:
             return
         # Earlier candidates go first, so that like nodes do not take turns. Then those with least to move.
         movable.sort(key=lambda judged: (not _was_underutilized(judged), *_load(judged)))
-        may_go = {judged.host.name for judged in (*candidates, *movable)}
-        staying = [judged for judged in self._nodes if judged.host.name not in may_go]
-        staying.sort(key=self._due_ms)
+        may_go = {judged.name for judged in (*candidates, *movable)}
+        others, now_ms = [judged for judged in self._nodes if judged.name not in may_go], self._now_ms
+        staying = [judged for judged in others if judged.rested_ms <= now_ms]
+        if len(staying) < len(others):
+            staying += sorted(
+                [each for each in others if each.rested_ms > now_ms], key=attrgetter("rested_ms")
+            )
         # Karpenter would fill a spare node of a group, unless an autoscaler is about to remove that.
         if not all(judged.group for judged in movable):
             staying += [each for each in candidates if each.group and not each.group.unneeded_ms]
-        destinations = {each.host.name: each for each in [*staying, *reversed(movable)] if _takes_pods(each)}
+        destinations = {each.name: each for each in [*staying, *reversed(movable)] if each.takes_pods}
+        for name in self._going:
+            destinations.pop(name, None)
         repacking = Repacking(self._cluster.view(CapacityCache).capacity(), destinations)
-        for judged in self._nodes:
-            if judged.machine.is_going and judged.node_pods.keepers:  # their pods need room first
-                repacking.empty(judged.host.name, judged.node_pods.moves)
+        for judged in self._nodes if self._going else ():
+            if judged.name in self._going and judged.node_pods.keepers:  # their pods need room first
+                repacking.empty(judged.name, judged.node_pods.moves)
         for judged in movable:
-            if (names := repacking.empty(judged.host.name, judged.node_pods.moves)) is not None:
+            if (names := repacking.empty(judged.name, judged.node_pods.moves)) is not None:
                 expected_ms = self._expected_ms(judged, "underutilized", map(destinations.__getitem__, names))
                 yield Judgement(_UNDERUTILIZED, judged, self._remark(judged), expected_ms, tuple(names))
 
@@ -240,13 +212,6 @@ class Judge:
         return self._budgets[judged.pool.name].opening_ms(reason, due_ms)
 
 
-def _consolidates_pods(judged: JudgedNode) -> bool:
-    if group := judged.group:
-        own = judged.node_pods
-        return 100 * own.keepers_gpus <= group.most_requested_percent * own.allocatable_gpus
-    return judged.pool is not None and judged.pool.policy in ("WhenEmptyOrUnderutilized", "Balanced")
-
-
 def _may_be_replaced(judged: JudgedNode) -> bool:
     """By a node without GPUs. If no NodePool offers one, Karpenter will say so."""
     keepers = judged.node_pods.keepers
@@ -256,16 +221,6 @@ def _may_be_replaced(judged: JudgedNode) -> bool:
     return not any(
         each.operator in ("In", "Exists") and _OF_MACHINE.search(each.key) for term in terms for each in term
     )
-
-
-def _is_up(host: NodeInfo) -> bool:
-    advertises = any(units for name, units in host.allocatable.items() if is_gpu(name))
-    return advertises and not any(taint.key in UNREADY_TAINTS for taint in host.taints)
-
-
-def _takes_pods(judged: JudgedNode) -> bool:
-    is_up = judged.is_initialized or not judged.machine.is_managed
-    return is_up and judged.host.schedulable and not judged.machine.is_going
 
 
 def _was_underutilized(judged: JudgedNode) -> bool:
