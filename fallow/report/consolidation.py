@@ -11,6 +11,7 @@ from fallow.report.churn import Launches
 from fallow.report.table import Table
 from fallow.report.words import format_minute
 from schemas.events.consolidation import (
+    KARPENTER,
     Advice,
     Blocker,
     Consolidation,
@@ -69,6 +70,10 @@ class Consolidations:
             for _, advice in sorted(self._advice.items())
             if advice.reason != "too_little_evidence"
         ]
+        if any(each.autoscaler != KARPENTER for each in self.candidates()):
+            notes.append(
+                "A candidate in a node group stays if the group is at its minimum size, which is not known."
+            )
         if unknown := sum(each.data.saving_per_hour is None for each in self._completed.values()):
             notes.append(f"Removed nodes that are in no saving, for want of a price: {unknown:,}.")
         if self._under_way:

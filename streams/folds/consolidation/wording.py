@@ -96,10 +96,12 @@ def failed(machine: Machine, attempt: Attempt) -> str:
 
 def _timing(judgement: Judgement) -> str:
     pool, group = judgement.judged.pool, judgement.judged.group
+    # Only the cloud knows which group a node is in, and so whether that group may shrink.
     if group and judgement.expected_ms is not None:
-        return f"{group.autoscaler} can act from {format_time(judgement.expected_ms)}"
+        when = format_time(judgement.expected_ms)
+        return f"{group.autoscaler} can act from {when}, unless its group is then at its minimum size"
     if group:
-        return "no autoscaler has marked it"
+        return "no autoscaler has marked it, nor will one if its group is fixed or at its minimum size"
     if pool is None:
         return "when Karpenter would act is unknown, as its NodePool was not seen"
     if judgement.verdict.reason == "idle":

@@ -39,6 +39,17 @@ def test_an_empty_node_is_a_candidate_and_has_a_time_once_it_is_marked(lab):
     assert not [each for each in lab.told("candidate") if "Karpenter" in each["summary"]]
 
 
+def test_no_candidate_of_a_group_is_promised_since_the_group_may_be_at_its_minimum(lab):
+    lab.node("marked", labels=GROUP, taints=[unneeded(0)])
+    lab.node("unmarked", labels=GROUP)
+    lab.node("karpenters")
+    said = {each["node"]: each["summary"] for each in lab.replay(2).told("candidate")}
+    assert said["marked"].endswith(f"can act from {at(10)}, unless its group is then at its minimum size.")
+    assert said["unmarked"].endswith("nor will one if its group is fixed or at its minimum size.")
+    assert "minimum" not in said["karpenters"]
+    assert "stays if the group is at its minimum size" in (lab.scene.folder / "out/report.html").read_text()
+
+
 def test_what_keeps_a_pod_from_being_moved(lab):
     def volume(**kind):
         return {"spec": {"volumes": [{"name": "v", **kind}]}}
