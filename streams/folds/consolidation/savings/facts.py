@@ -14,13 +14,13 @@ from schemas.events.consolidation import (
 )
 from schemas.records.objects import BoundPod, NodeInfo, NodePool
 from schemas.records.ownership import workload_key
-from schemas.records.scheduling import Resources, is_gpu
+from schemas.records.scheduling import Resources
 from streams.cluster.state import Transition
 from streams.folds.consolidation.machines import Machine, Settlement
 from streams.folds.consolidation.node_pods import holds_gpus
 
 
-class Dated(Struct, kw_only=True, tag=True, omit_defaults=True):
+class Dated(Struct, kw_only=True, tag=True, omit_defaults=True, gc=False):
     time_ms: int
 
 
@@ -129,7 +129,7 @@ def facts_of_change(transition: Transition) -> Iterator[Fact]:
                 uid=pod.uid,
                 node=pod.node,
                 workload=workload_key(pod.namespace, pod.ownership.owner) if pod.ownership else "",
-                gpus={name: units for name, units in pod.needs.requests.items() if is_gpu(name)},
+                gpus=pod.needs.gpus_alone.requests,
                 devices=pod.devices,
                 fraction=pod.fraction,
                 terminating=pod.terminating,
