@@ -93,6 +93,7 @@ class Inbox:
         self.cursor = cursor
         self.held_bytes = 0
         self._watermarks_ms = list(cursor.watermarks_ms)
+        self.watermark_ms = min(self._watermarks_ms)
         self._epoch = cursor.epoch
         self._held: deque[_Held] = deque()
         self._minutes: dict[int, list[Any]] = defaultdict(list)
@@ -103,10 +104,6 @@ class Inbox:
     @property
     def next_offset(self) -> int:
         return self.cursor.offset + len(self._held)
-
-    @property
-    def watermark_ms(self) -> int:
-        return min(self._watermarks_ms)
 
     def offer(self, offset: int, message: bytes, folded_until_ms: int) -> list[DeadLetter]:
         checksum = zlib.crc32(message)
@@ -139,6 +136,7 @@ class Inbox:
                 minutes[floor_to(record.time_ms, MINUTE_MS)].append(record)
                 newest_ms = max(newest_ms, record.time_ms)
         self._watermarks_ms[batch.writer] = max(passed_ms, batch.watermark_ms)
+        self.watermark_ms = min(self._watermarks_ms)
         self._keep(minutes)
         self._held.append(
             _Held(batch.writer, batch.watermark_ms, newest_ms, len(message), checksum, self._epoch)

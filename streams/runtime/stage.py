@@ -7,6 +7,7 @@ the records alone, and not on how they were batched, interleaved or repeated.
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -38,6 +39,7 @@ MINUTES_AT_ONCE = 30
 OUTPUTS_AT_ONCE = 5000
 
 F = TypeVar("F")
+_WATERMARK_MS = attrgetter("watermark_ms")
 
 
 class Snapshot(msgspec.Struct, Generic[F]):
@@ -106,7 +108,7 @@ class Stage(ABC):
         return [letter.message(self.topics) for letter in letters]
 
     def slowest(self) -> Inbox:
-        return min(self.inboxes.values(), key=lambda inbox: inbox.watermark_ms)
+        return min(self.inboxes.values(), key=_WATERMARK_MS)
 
     def wants(self, topic: str) -> bool:
         """False while an input has run ahead, so that it waits in its topic and not in memory."""
