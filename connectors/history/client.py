@@ -32,6 +32,7 @@ _QUERIES_AT_ONCE = 2  # of the 20 that Prometheus runs by default, so that its d
 _MOST_FAILURES = 10  # in a row; enough to halve the longest page down to a minute
 _MOST_TIMEOUTS = 2  # in a row; each leaves a tenth of the page
 _MOST_LATE_READS = 2  # in all; each wastes minutes before its page is queried
+_SENDING_SECONDS = 0.002  # for the next request to go out, so that the server works while this process does
 _TOO_LARGE = 422
 _PROBE = 'kube_node_info{node="-"}'  # it finds nothing, but must ask the store
 _METRIC = re.compile(r'__name__=~?"(\w+)')
@@ -118,7 +119,9 @@ class Client:
                 if self._late_reads >= _MOST_LATE_READS:
                     return None
                 reading = self.api.read(self._session, selector, period, self._witnesses[selector])
-                read = await self.patience.wait_for(reading, _metric_of(selector))
+                stream = await self.patience.wait_for(reading, _metric_of(selector))
+            await asyncio.sleep(_SENDING_SECONDS)
+            read = stream.parse()
         except (aiohttp.ClientError, OSError, ValueError) as error:
             why = error if type(error) is ValueError else type(error).__name__  # others may quote a password
             log.info("querying %s, which is slower, since it gave no remote read: %s", self.name, why)

@@ -30,7 +30,8 @@ _MATCHER = re.compile(r'([^\s,{=!]+)(=|!=|=~|!~)("(?:[^"\\]|\\.)*")')
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")  # with no other escapes, a pattern is looked up as plain text
 _STREAM_TYPE = "application/x-streamed-protobuf"
 _CHECKSUM_BYTES = 4
-_TRICKLE_BYTES, _PAUSE_SECONDS = 128 * 1024, 0.008
+# An answer that is not brief is left alone for a moment whenever only a trickle of it is at hand.
+_BRIEF_BYTES, _TRICKLE_BYTES, _PAUSE_SECONDS = 16 * 1024, 128 * 1024, 0.008
 _REMOTE_STORES = re.compile(r"^remote_read:", re.MULTILINE)  # a config is printed without its empty lists
 _HEADERS = {
     "Content-Type": "application/x-protobuf",
@@ -54,6 +55,19 @@ class Witness(NamedTuple):
 
     labels: dict[str, str]
     period: Period
+
+
+class Stream(NamedTuple):
+    body: bytes
+    name: str  # the metric's
+    witness: set[tuple[str, str]]  # its own labels
+
+    def parse(self) -> Read:
+        """Without external labels. Raises ValueError for a stream that is damaged, or not known here."""
+        read, witnessed = parse_stream(self.body, self.name)
+        if not witnessed.labels:
+            raise ValueError("the stream lacks a series that a query finds")
+        return _without(read, decode_labels(min(witnessed.labels, key=len)).items() - self.witness)
 
 
 class _Config(msgspec.Struct):
@@ -81,11 +95,8 @@ class RemoteReadApi(PrometheusApi):
 
     async def read(
         self, session: aiohttp.ClientSession, selector: str, period: Period, witness: Witness
-    ) -> Read:
-        """Without external labels. `selector` is PromQL that starts with {__name__=.
-
-        Raises ValueError if the server has no such API, or answers in a way that is not known here.
-        """
+    ) -> Stream:
+        """`selector` is PromQL that starts with {__name__=. Raises ValueError if there is no such API."""
         terms = [(key, operator, json.loads(text)) for key, operator, text in _MATCHER.findall(selector)]
         own = {pair for pair in witness.labels.items() if pair[0] != "__name__"}
         # As patterns, which the server does not compare with its external labels.
@@ -100,10 +111,7 @@ class RemoteReadApi(PrometheusApi):
         ) as reply:
             if reply.status != 200 or reply.content_type != _STREAM_TYPE:
                 raise ValueError(f"HTTP {reply.status} with {reply.content_type}")
-            read, witnessed = parse_stream(await self._receive(reply), terms[0][2])
-        if not witnessed.labels:
-            raise ValueError("the stream lacks a series that a query finds")
-        return _without(read, decode_labels(min(witnessed.labels, key=len)).items() - own)
+            return Stream(await self._receive(reply), terms[0][2], own)
 
     async def _receive(self, reply: aiohttp.ClientResponse) -> bytes:
         """The server flushes each series. To wake for each would nearly double its work, and add to ours."""
@@ -115,7 +123,7 @@ class RemoteReadApi(PrometheusApi):
                     "size", f"the answer is larger than {self._bounds.answer_bytes / MIB:g} MiB"
                 )
             transport = reply.connection and reply.connection.transport
-            if len(piece) < _TRICKLE_BYTES and transport and transport.is_reading():
+            if len(piece) < _TRICKLE_BYTES and size_bytes > _BRIEF_BYTES and transport and transport.is_reading():
                 transport.pause_reading()
                 await asyncio.sleep(_PAUSE_SECONDS)
                 transport.resume_reading()
@@ -182,9 +190,9 @@ def _parse_series(body: bytes, series: Fields, name: str) -> Read:
 
 
 def decode_labels(labels: bytes) -> dict[str, str]:
-    pairs, at = [], 0
-    while at < len(labels):
-        size, at = (labels[at + 1], at + 2) if labels[at + 1] < 0x80 else varint_at(labels, at + 1)
+    pairs, at, end = [], 0, len(labels)
+    while at < end:
+        size, at = (size, at + 2) if (size := labels[at + 1]) < 0x80 else varint_at(labels, at + 1)
         pairs.append(_pair(labels[at : (at := at + size)]))
     return dict(pairs)
 
@@ -200,7 +208,7 @@ def _label(key: str, text: str) -> bytes:
     return field(1, field(1, key.encode()) + field(2, text.encode()))
 
 
-@lru_cache(maxsize=4096)  # most are shared by many series
+@lru_cache(maxsize=16384)  # most are shared by many series, and a pod's by those of each metric
 def _pair(label: bytes) -> tuple[str, str]:
     size, at = varint_at(label, 1)
     key, rest = label[at : at + size], label[at + size :]
