@@ -123,7 +123,12 @@ class RemoteReadApi(PrometheusApi):
                     "size", f"the answer is larger than {self._bounds.answer_bytes / MIB:g} MiB"
                 )
             transport = reply.connection and reply.connection.transport
-            if len(piece) < _TRICKLE_BYTES and size_bytes > _BRIEF_BYTES and transport and transport.is_reading():
+            if (
+                len(piece) < _TRICKLE_BYTES
+                and size_bytes > _BRIEF_BYTES
+                and transport
+                and transport.is_reading()
+            ):
                 transport.pause_reading()
                 await asyncio.sleep(_PAUSE_SECONDS)
                 transport.resume_reading()

@@ -133,8 +133,8 @@ def restarted_ms(pod: PodObject, ended_ms: int) -> int:
 
 def protected_until_ms(pod: PodObject) -> int:
     text = pod.metadata.annotations.get(DO_NOT_DISRUPT, "")
-    if text == "true":
-        return _FOR_GOOD_MS
+    if text in ("", "true"):
+        return _FOR_GOOD_MS if text else 0
     with suppress(ValueError):  # to Karpenter, any other value is no protection
         if length_ms := Duration.parse(text).ms:
             return min((instant(pod.status.start_time) or _FOR_GOOD_MS) + length_ms, _FOR_GOOD_MS)

@@ -35,6 +35,7 @@ from connectors.prices.book import Timeline
 from schemas.records.lifecycle import Change, Ended, Lost, Node, Pod
 from schemas.settings.config import Settings
 
+_NAMED = PodObject, NodeObject
 _REST_OF_POOL_MS = MINUTE_MS  # how long a pool's slices may take to appear
 
 
@@ -75,8 +76,9 @@ class LifecycleTopic:
 
     def see(self, observation: Observation) -> None:
         obj = observation.object
-        self._count_nodes(observation.seen_ms - _REST_OF_POOL_MS)
-        if isinstance(obj, PodObject | NodeObject):
+        if self._uncounted:
+            self._count_nodes(observation.seen_ms - _REST_OF_POOL_MS)
+        if isinstance(obj, _NAMED):
             self._see_named(observation)
         elif isinstance(obj, Slice):
             self._see_slice(obj, observation)

@@ -165,6 +165,8 @@ class Pod(Change, kw_only=True):
 
     def units_taken(self) -> dict[str, int]:
         """What the node's pools have less because of this pod. Over a node's pods, nothing counts twice."""
+        if not self.devices:
+            return dict(self.requests)
         taken = Counter(self.plain_requests())
         taken.update(device.takes for device in self.devices if device.takes)
         return dict(taken)

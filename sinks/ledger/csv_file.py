@@ -1,8 +1,9 @@
 """The ledger as CSV: a row for each entry, at full precision."""
 
 import csv
-import io
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple, TextIO
 
@@ -12,6 +13,7 @@ _OF_ENTRY = tuple(name for name in Entry.__struct_fields__ if name not in ("id",
 COLUMNS = ("period_start", "period_end", "cluster", "node", *_OF_ENTRY, "provisional", "id", "person")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 _values_of = attrgetter(*_OF_ENTRY)
 
 
@@ -43,12 +45,15 @@ def rows_of(statement: Statement) -> list[Row]:
 
 
 def _joined(values: Iterable[str | int | None]) -> str:
-    csv.writer(line := io.StringIO()).writerow(map(_cell, values))
-    return line.getvalue().removesuffix("\r\n")
+    return ",".join(map(_cell, values))
 
 
+@lru_cache(maxsize=4096, typed=True)  # most cells are like one of the last few rows'
 def _cell(value: str | int | None) -> str:
     if isinstance(value, int):
         return str(value).lower()
+    if not value:
+        return ""
     # A leading quote makes a spreadsheet show the text and not run it. No amount is negative.
-    return f"'{value}" if value and value.startswith(FORMULA_STARTS) else value or ""
+    text = f"'{value}" if value.startswith(FORMULA_STARTS) else value
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

@@ -2,8 +2,9 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -41,10 +42,13 @@ Key = tuple[str, str]  # kind and name, within a namespace
 _Links = dict[Key, tuple[OwnerReference, Object | None]]  # nearest first, with those that are known
 
 
-class _Ancestry(NamedTuple):
+@dataclass(slots=True)
+class _Ancestry:
     pod: Object
     links: _Links
     lineage: list[Object]
+    top: Owner | None = None  # these two once they have been asked for
+    minimums: list[Minimum] | None = None
 
 
 class Owners:
@@ -100,15 +104,14 @@ class Owners:
 
     def label(self, pod: Object, keys: list[str]) -> str:
         """The first of these that the pod has, or else that its namespace has."""
-        for holder in pod, *self._namespace_of(pod):
+        for holder in (pod, *self._namespace_of(pod)) if keys else ():
             if found := next(filter(None, map(holder.metadata.labels.get, keys)), ""):
                 return found
         return ""
 
     def top_name(self, pod: Object) -> str:
         """The last of the pod's chain, as Kind/name. Empty for a bare pod."""
-        chain = self.chain(pod)
-        return "/".join(chain[-1]) if chain else ""
+        return "/".join(next(reversed(self._links(pod)), ()))
 
     def chain(self, pod: Object) -> list[Key]:
         """The pod's owners, nearest first, as far as they are known."""
@@ -123,13 +126,9 @@ class Owners:
         return list(self._ancestry(pod).lineage)
 
     def top(self, pod: Object) -> Owner:
-        links = list(takewhile(lambda link: link[0].kind not in SCHEDULES, self._links(pod).values()))
-        if not links:
-            return Owner(pod.kind, pod.metadata.name, "v1", pod.metadata.uid)
-        named, obj = links[-1]
-        return Owner(
-            named.kind, named.name, named.api_version, named.uid or (obj.metadata.uid if obj else "")
-        )
+        ancestry = self._ancestry(pod)
+        ancestry.top = ancestry.top or _top(pod, ancestry.links)
+        return ancestry.top
 
     def standby(self, pod: PodObject) -> Standby | None:
         found = [
@@ -140,8 +139,12 @@ class Owners:
         found += filter(None, map(exemption_of, self.lineage(pod)))
         return max(found, key=lambda standby: standby.until_ms or float("inf"), default=None)
 
-    def minimums(self, pod: PodObject) -> list[Minimum]:
-        links = self._links(pod)
+    def minimums(self, pod: PodObject) -> Sequence[Minimum]:
+        if (ancestry := self._ancestry(pod)).minimums is None:
+            ancestry.minimums = self._minimums(pod, ancestry.links)
+        return ancestry.minimums
+
+    def _minimums(self, pod: PodObject, links: _Links) -> list[Minimum]:
         scalings = [
             (scaler, target)
             for target in links
@@ -179,6 +182,13 @@ class Owners:
         name = pod.metadata.namespace
         found = self._objects.get(name, {}).get(("Namespace", name))
         return [found] if found else []
+
+
+def _top(pod: Object, links: _Links) -> Owner:
+    if not (below := list(takewhile(lambda link: link[0].kind not in SCHEDULES, links.values()))):
+        return Owner(pod.kind, pod.metadata.name, "v1", pod.metadata.uid)
+    named, obj = below[-1]
+    return Owner(named.kind, named.name, named.api_version, named.uid or (obj.metadata.uid if obj else ""))
 
 
 def _slot(key: Key, api_version: str) -> Key:

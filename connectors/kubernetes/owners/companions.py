@@ -45,8 +45,10 @@ class Companions:
 
     def marks_under(self, namespace: str, key: Key) -> list[Marks]:
         """Sorted, so that the order in which the pods were seen changes nothing."""
+        if not (members := self._under.get((namespace, key))):
+            return []
         counts: Counter[Marks] = Counter()
-        for each in self._under.get((namespace, key), {}).values():
+        for each in members.values():
             each.marks = each.marks or self._resolver.marks(each.pod)
             counts[each.marks] += 1
         return [marks for marks in sorted(counts, key=repr) for _ in range(counts[marks])]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache, partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple, get_args
@@ -101,6 +102,7 @@ class OwnershipResolver:
         self._settings = settings
         self._owners = owners
         self._kinds = settings.kinds()
+        self._is_system = lru_cache(maxsize=1024)(partial(is_system, settings=settings))
         self.use(settings.reclaim_rules())
 
     def use(self, rules: list[Rule]) -> None:
@@ -117,17 +119,15 @@ class OwnershipResolver:
         marks = list(dict.fromkeys([own, *companions]))
         bars = [bar for each in marks for bar in each.bars]
         bars += obstacles.of_owner(owner, kind, lineage, self._owners)
-        snoozes = [snooze for each in marks for snooze in each.snoozes]
+        snooze, dated_snooze = _longest([snooze for each in marks for snooze in each.snoozes])
         # No tool looks after a Job that a CronJob has made.
         applied = takewhile(lambda each: each.kind not in ("Namespace", *SCHEDULES), lineage)
         return Ownership(
             owner=owner,
             framework=self._framework(lineage, owner),
             person=_person(lineage, owner),
-            snooze=max((each for each in snoozes if not each.set_ms), default=None),
-            dated_snooze=max(
-                (each for each in snoozes if each.set_ms), key=attrgetter("set_ms", "until_ms"), default=None
-            ),
+            snooze=snooze,
+            dated_snooze=dated_snooze,
             empty_dirs=tuple(dict.fromkeys(name for each in marks for name in each.empty_dirs)),
             gitops=next(filter(None, (gitops_of(each, self._owners.correcting) for each in applied)), ""),
             system=any(each.system for each in marks),
@@ -152,7 +152,7 @@ class OwnershipResolver:
             empty_dirs=scratch_volumes(pod, self._settings.disposable_volumes),
             system=pod.spec.priority >= _SYSTEM_PRIORITY
             or is_placeholder(pod)
-            or is_system(pod.metadata.namespace, self._settings),
+            or self._is_system(pod.metadata.namespace),
             bars=tuple(obstacles.of_pod(pod, lineage, self._owners)),
             budgets=self.budgets.covering(pod),
         )
@@ -220,7 +220,19 @@ def snooze_of(obj: Object) -> Snooze | None:
     return Snooze(until_ms, reason)
 
 
+def _longest(snoozes: list[Snooze]) -> tuple[Snooze | None, Snooze | None]:
+    """Of those that do not say when they were set, and the newest of those that do."""
+    if not snoozes:
+        return None, None
+    return (
+        max((each for each in snoozes if not each.set_ms), default=None),
+        max((each for each in snoozes if each.set_ms), key=attrgetter("set_ms", "until_ms"), default=None),
+    )
+
+
 def _allowances(own: Marks, companions: Sequence[Marks]) -> tuple[Allowance, ...]:
+    if not (own.budgets or companions):
+        return ()
     taken = Counter(budget for each in companions for budget in each.budgets)
     return tuple(
         Allowance(name, allowed - taken[name, allowed], (name, allowed) in own.budgets)
@@ -263,6 +275,8 @@ def _jupyterhub_user(obj: Object) -> str:
 
 def scratch_volumes(pod: PodObject, disposable: Sequence[str]) -> tuple[str, ...]:
     """`disposable` has wildcards for further names that hold nothing of the user's."""
+    if not pod.spec.volumes:
+        return ()
     # Nearly every training pod has an emptyDir for shared memory, which is no more than its memory.
     mounts = [mount for container in pod.spec.containers for mount in container.volume_mounts]
     shared_memory = {mount.name for mount in mounts if mount.mount_path.rstrip("/") == "/dev/shm"}
