@@ -69,6 +69,8 @@ class Keys:
 
     def restore(self, labels: dict[str, str], prefix: str) -> dict[str, str]:
         """Those of a series' labels that start so. A key that is not known stays as it came."""
+        if not labels:
+            return {}
         found = {name.removeprefix(prefix): text for name, text in labels.items() if name.startswith(prefix)}
         return {key: text for name, text in found.items() for key in self._originals(name)}
 

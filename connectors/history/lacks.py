@@ -97,31 +97,37 @@ def pods_lack(state: KubeState, context: Context) -> list[str]:
     return notes
 
 
-def state_lacks(
-    state: KubeState, period: Period, wanted_labels: Collection[str], *, is_completed: bool
-) -> list[str]:
-    """`is_completed` if the cluster has been asked about the objects that it still has."""
-    notes = [
-        f"No {name} was found, so {result}." for name, result in WITHOUT.items() if name not in state.found
-    ]
-    kinds = {identity.kind for identity in state.lives}
-    keys = {
-        (identity.kind, *key.split("_", 1))
-        for identity, life in state.lives.items()
-        for fact in life.facts
-        for key in fact.labels
-        if key.startswith(("label_", "annotation_"))
-    }
-    for (kind, what), result in _WITHOUT_KEYS.items():
-        if kind in kinds and not any(key[:2] == (kind, what) for key in keys):
-            notes.append(
-                f"No {kind}{' that is gone' * is_completed} has {what}s, so {result}. "
-                f"kube-state-metrics gives those that are in its --metric-{what}s-allowlist."
-            )
-    labels = {key for _, what, key in keys if what == "label"}
-    if missing := sorted(key for key in set(wanted_labels) if sanitised(key) not in labels):
-        notes.append(f"Nothing has these labels, which rules or prices match on: {', '.join(missing)}.")
-    return [*notes, *_silence(state, period), _NEVER]
+class StateLacks:
+    """It keeps nothing of the state."""
+
+    def __init__(self, state: KubeState, period: Period) -> None:
+        self._found, self._silence = state.found, _silence(state, period)
+        self._kinds = {identity.kind for identity in state.lives}
+        self._keys = {
+            (identity.kind, *key.split("_", 1))
+            for identity, life in state.lives.items()
+            for fact in life.facts
+            for key in fact.labels
+            if key.startswith(("label_", "annotation_"))
+        }
+
+    def notes(self, wanted_labels: Collection[str], *, is_completed: bool) -> list[str]:
+        """`is_completed` if the cluster has been asked about the objects that it still has."""
+        notes = [
+            f"No {name} was found, so {result}."
+            for name, result in WITHOUT.items()
+            if name not in self._found
+        ]
+        for (kind, what), result in _WITHOUT_KEYS.items():
+            if kind in self._kinds and not any(key[:2] == (kind, what) for key in self._keys):
+                notes.append(
+                    f"No {kind}{' that is gone' * is_completed} has {what}s, so {result}. "
+                    f"kube-state-metrics gives those that are in its --metric-{what}s-allowlist."
+                )
+        labels = {key for _, what, key in self._keys if what == "label"}
+        if missing := sorted(key for key in set(wanted_labels) if sanitised(key) not in labels):
+            notes.append(f"Nothing has these labels, which rules or prices match on: {', '.join(missing)}.")
+        return [*notes, *self._silence, _NEVER]
 
 
 def silences(state: KubeState, period: Period) -> list[Period]:

@@ -105,7 +105,9 @@ class Machines:
         for obj in self._places():
             directory.see(objects.Observation(obj, 0))
         for series, time_ms in sampled:
-            if machine := self.at(directory.locate(series, time_ms) or "", time_ms):
+            host = directory.locate(series, time_ms) or ""
+            is_known = len(own := self._by_host.get(host, [])) == 1 and series.uuid in own[0].cards
+            if not is_known and (machine := self.at(host, time_ms)):
                 machine.cards.setdefault(series.uuid, (series, time_ms))
 
     def _machine_of(self, source: _Source, point: Point) -> Machine | None:

@@ -38,7 +38,8 @@ class _Known(dict[tuple[str, ...], Fact]):
         return format_time(seconds * 1000) if (seconds := self.number(metric)) else None
 
     def each(self, metric: str) -> list[Fact]:
-        return [fact for slot, fact in sorted(self.items()) if slot[0] == metric]
+        slots = [slot for slot in self if slot[0] == metric]
+        return [self[slot] for slot in sorted(slots)] if slots else []
 
 
 def watch_events(identity: Identity, life: ObjectLife, context: Context) -> Iterator[Document]:
@@ -84,16 +85,10 @@ def _document(identity: Identity, known: _Known, context: Context, first_ms: int
         "annotations": kept_annotations(keys.restore(known.labels("annotations"), "annotation_")),
         "ownerReferences": [_reference(owner)] if has_owner else [],
     }
-    bodies: dict[str, Callable[[_Known, Context], Document]] = {
-        "Pod": _pod,
-        "Node": _node,
-        "HorizontalPodAutoscaler": _autoscaler,
-        "CronJob": _cron_job,
-    }
     return {
         "kind": identity.kind,
         "metadata": metadata,
-        **bodies.get(identity.kind, _workload)(known, context),
+        **_BODIES.get(identity.kind, _workload)(known, context),
     }
 
 
@@ -141,8 +136,10 @@ def _waiting(known: _Known) -> Document:
 
 
 def _containers(known: _Known, metric: StateMetric, keys: Keys) -> list[Document]:
+    if not (facts := known.each(metric.name)):
+        return []
     requests = defaultdict(list)
-    for fact in known.each(metric.name):
+    for fact in facts:
         requests[fact.slot[1]].append(fact)
     return [{"name": name, "resources": {"requests": _amounts(own, keys)}} for name, own in requests.items()]
 
@@ -186,6 +183,14 @@ def _cron_job(known: _Known, _: Context) -> Document:
 
 def _workload(known: _Known, _: Context) -> Document:
     return {"spec": {"replicas": known.number("spec_replicas") or known.number("replicas")}}
+
+
+_BODIES: dict[str, Callable[[_Known, Context], Document]] = {
+    "Pod": _pod,
+    "Node": _node,
+    "HorizontalPodAutoscaler": _autoscaler,
+    "CronJob": _cron_job,
+}
 
 
 def _amounts(facts: list[Fact], keys: Keys) -> dict[str, str]:

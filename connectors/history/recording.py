@@ -14,7 +14,7 @@ from connectors.history.client import Client, connect
 from connectors.history.implied import Implied
 from connectors.history.keys import Keys
 from connectors.history.kinds import ALLOCATABLE, CAPACITY, NODE, POD, QUERIED_METRICS, TOLERATIONS
-from connectors.history.lacks import pods_lack, samples_lack, silences, state_lacks
+from connectors.history.lacks import StateLacks, pods_lack, samples_lack, silences
 from connectors.history.machines import Machines
 from connectors.history.objects import SYSTEM_PRIORITIES, Context, Document, watch_events
 from connectors.history.present import Present
@@ -103,9 +103,6 @@ async def write_history(
         SYSTEM_PRIORITIES | present.priorities,
         has_tolerations=POD.metric_name(TOLERATIONS.name) in state.found,
     )
-    observations = Observations(settings.kinds(), settings.kubernetes.gpu_resources)
-    events = map(implied.fill, present.complete(_events(state.lives.items(), context)))
-    parsed = Parsed(columns, observations, list(observations.read_events("kube-state-metrics", events)))
 
     notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
     sampled_ms, watched_ms = floor_to(first_ms, MINUTE_MS), changes.period.start_ms
@@ -116,11 +113,14 @@ async def write_history(
             "longer one, raise its --storage.tsdb.retention.time, or give the URL of a long-term store."
         )
         period = period._replace(start_ms=start_ms)
-    notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes(), *shared]
-    notes += pods_lack(state, context)
-    unseen = matched - present.label_keys() - implied.label_keys
-    notes += state_lacks(state, period, unseen, is_completed=bool(present))
-    return History(client.name, period, parsed, notes, silences(state, period))
+    of_pods, of_state, silent = pods_lack(state, context), StateLacks(state, period), silences(state, period)
+
+    observations = Observations(settings.kinds(), settings.kubernetes.gpu_resources)
+    events = map(implied.fill, present.complete(_events(state.drain(), context)))
+    parsed = Parsed(columns, observations, list(observations.read_events("kube-state-metrics", events)))
+    notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes(), *shared, *of_pods]
+    notes += of_state.notes(matched - present.label_keys() - implied.label_keys, is_completed=bool(present))
+    return History(client.name, period, parsed, notes, silent)
 
 
 def _events(lives: Iterable[tuple[Identity, ObjectLife]], context: Context) -> Iterator[Document]:

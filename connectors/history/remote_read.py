@@ -213,7 +213,7 @@ def _label(key: str, text: str) -> bytes:
     return field(1, field(1, key.encode()) + field(2, text.encode()))
 
 
-@lru_cache(maxsize=16384)  # most are shared by many series, and a pod's by those of each metric
+@lru_cache(maxsize=8192)  # most are shared by many series, and a pod's by those of each metric
 def _pair(label: bytes) -> tuple[str, str]:
     size, at = varint_at(label, 1)
     key, rest = label[at : at + size], label[at + size :]

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from common.interning import intern_values
 from common.tasks import together
@@ -36,7 +38,7 @@ class Identity(NamedTuple):
     uid: str  # only pods have one here
 
 
-class Fact(NamedTuple):
+class Fact(Struct, frozen=True, gc=False):
     """It stands from its time until another takes its slot."""
 
     time_ms: int
@@ -52,9 +54,9 @@ class ObjectLife:
     spans: list[tuple[int, int]] = field(default_factory=list)
     interval_ms: int = 0  # between scrapes, when it went
 
-    def of(self, *metrics: StateMetric) -> Iterator[Fact]:
+    def of(self, *metrics: StateMetric) -> list[Fact]:
         names = [metric.name for metric in metrics]
-        return (fact for fact in self.facts if fact.slot[0] in names)
+        return [fact for fact in self.facts if fact.slot[0] in names]
 
     def first_seen_ms(self, time_ms: int) -> int | None:
         """That instant if the object was being reported then, or else when it next was."""
@@ -71,6 +73,7 @@ class KubeState:
         self._changes = changes
         self._keys = keys
         self._alike: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, str]]] = {}
+        self._shared: dict[Any, Any] = {}  # one copy of each slot and each minute
 
     def each(self, kind: Kind) -> Iterator[tuple[Identity, ObjectLife]]:
         return ((identity, life) for identity, life in self.lives.items() if identity.kind == kind.name)
@@ -104,6 +107,12 @@ class KubeState:
         await read(POD, POD.metrics[len(OF_ANY_POD) :])
         for kind in OWNERS:
             await read(kind, kind.metrics)
+        self._alike.clear()
+
+    def drain(self) -> Iterator[tuple[Identity, ObjectLife]]:
+        """Forgets each as it gives it, which makes room for what is made of it."""
+        self.gpu_pods.clear()
+        return ((identity, self.lives.pop(identity)) for identity in list(self.lives))
 
     def _has_gpus(self, life: ObjectLife) -> bool:
         amounts = life.of(CAPACITY, ALLOCATABLE, REQUESTS, INIT_REQUESTS)
@@ -135,17 +144,20 @@ class KubeState:
                     if ends:
                         kept.begun.append(point)
             kept.ended += news.ended
+            news.begun.clear()  # or each metric would hold a page's labels while it waits for its next
         if is_life:
             self._add_spans(kind, kept.begun, kept.ended)
         elif metric.fleeting:
             self._add_ends(kind, metric, kept.begun, [each.missed for each in kept.ended])
 
     def _fact(self, kind: Kind, metric: StateMetric, point: Point) -> Fact:
-        naming = _naming_labels(kind.name_label)
-        labels = {key: text for key, text in point.labels.items() if key not in naming}
+        labels, shared = point.labels.copy(), self._shared.setdefault
+        for name in _naming_labels(kind.name_label):
+            labels.pop(name, None)
         if not (alike := self._alike.get(key := (metric.name, *labels, *labels.values()))):
-            alike = self._alike[key] = _slot(metric, labels), intern_values(labels)
-        return Fact(point.time_ms, *alike, point.value)
+            slot = _slot(metric, labels)
+            alike = self._alike[key] = shared(slot, slot), intern_values(labels)
+        return Fact(shared(point.time_ms, point.time_ms), *alike, point.value)
 
     def _matters(self, kind: Kind, metric: StateMetric, identity: Identity, labels: dict[str, str]) -> bool:
         if not identity.name or kind is NODE:
