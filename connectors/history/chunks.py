@@ -16,6 +16,7 @@ from schemas.records.columns import Bools, Floats, Ints
 
 Words = NDArray[np.uint64]
 
+_MOST_QUIET_BYTES = 32  # of a chunk's usual 120 samples
 _STALE, _NAN = 0x7FF0000000000002, 0x7FF8000000000000
 
 # A time is coded as the change in the interval. By its first four bits: how many say its size, and that size.
@@ -114,16 +115,19 @@ class Chunks:
         times_ms = np.repeat(heads.interval_ms, counts) * np.arange(len(values))
         times_ms += np.repeat(heads.time_ms - heads.interval_ms * rows, counts)
 
+        order = np.flatnonzero(~heads.is_even)
+        skipped = self._repeats(heads.bit[order], counts[order])
         # The longest first, so that those with samples left are always the first few.
-        order = np.argsort(-counts, kind="stable")
-        order = order[~heads.is_even[order]]
-        rows, time_ms, value = rows[order], heads.time_ms[order], heads.value[order]
-        interval_ms, bit = heads.interval_ms[order], heads.bit[order]
+        ranks = np.argsort(skipped - counts[order], kind="stable")
+        order, skipped = order[ranks], skipped[ranks]
+        rows, left, value = rows[order] + skipped, counts[order] - skipped, heads.value[order]
+        interval_ms, bit = heads.interval_ms[order], heads.bit[order] + 2 * skipped
+        time_ms = heads.time_ms[order] + interval_ms * skipped
         reached, window = bit, np.zeros(len(order), np.int64)
-        words = np.append(self._data, np.zeros(-len(self._data) % 8, np.uint8)).view(">u8").astype(np.uint64)
-        for step in range(1, counts[order].max(initial=0)):
-            if counts[order[len(rows) - 1]] == step:
-                lanes = np.count_nonzero(counts[order] > step)
+        words = np.append(self._data, np.zeros(-len(self._data) % 8 + 8, np.uint8)).view(">u8").astype(np.uint64)
+        for step in range(1, left.max(initial=0)):
+            if left[len(rows) - 1] == step:
+                lanes = np.count_nonzero(left > step)
                 rows, time_ms, value = rows[:lanes], time_ms[:lanes], value[:lanes]
                 interval_ms, bit, window = interval_ms[:lanes], bit[:lanes], window[:lanes]
             ahead = _take_intervals(words, bit, interval_ms) if step > 1 else _bits_at(words, bit)
@@ -135,6 +139,12 @@ class Chunks:
             raise ValueError("a chunk is too short for its samples")
         values[values == _STALE] = _NAN  # arithmetic on that one raises a warning
         return Samples(np.repeat(self._series, counts), times_ms, values.view(np.float64))
+
+    def _repeats(self, bit: Ints, counts: Ints) -> Ints:
+        """How many samples to pass over, since they and the next take two zeros each and change nothing."""
+        ahead = self._data.take(bit[:, None] // 8 + np.arange(_MOST_QUIET_BYTES), mode="clip")
+        repeats: Ints = np.maximum(np.minimum(4 * (ahead != 0).argmax(axis=1), counts - 1) - 1, 0)
+        return repeats
 
 
 def _take_intervals(words: Words, bit: Ints, interval_ms: Ints) -> Words:
@@ -168,4 +178,4 @@ def _take_values(words: Words, bit: Ints, ahead: Words, window: Ints, value: Wor
 def _bits_at(words: Words, bit: Ints) -> Words:
     """The 64 from each of those on."""
     word, shift = bit >> 6, (bit & 63).view(np.uint64)
-    return words.take(word, mode="clip") << shift | words.take(word + 1, mode="clip") >> 64 - shift
+    return words.take(word, mode="clip") << shift | words[1:].take(word, mode="clip") >> 64 - shift

@@ -1,5 +1,6 @@
 """Holds a long history's samples on disk as arrays, and gives them back by node."""
 
+import os
 import sqlite3
 from array import array
 from collections import defaultdict
@@ -19,9 +20,9 @@ from connectors.dcgm.samples import Counts, Locate, why_unplaced
 from connectors.dcgm.series import Series
 from schemas.records.columns import Column, Floats, Ints, Labels
 from schemas.records.dead_letters import DeadLetter, Reject
-from schemas.records.samples import CARD_SIGNALS
+from schemas.records.samples import CARD_SIGNALS, SIGNALS
 
-_ENTRY = np.dtype([(name, np.int64) for name in ("first_ms", "last_ms", "samples", "rowid")])
+_ENTRY = np.dtype([(name, np.int64) for name in ("first_ms", "last_ms", "samples", "offset", "size")])
 _decode_series = msgspec.json.Decoder(Series).decode
 
 
@@ -34,23 +35,26 @@ class Piece(NamedTuple):
 
 
 def append(path: Path, pieces: Iterable[Piece]) -> None:
-    rows = (
-        (
-            msgspec.json.encode(series),
-            int(times_ms[0]),
-            int(times_ms[-1]),
-            len(times_ms),
-            bytes(cramjam.lz4.compress_block(times_ms.tobytes() + values.tobytes())),
-        )
-        for series, times_ms, values in pieces
-    )
+    """The database at `path` lists them. They lie in a plain file, from which each takes one call to read."""
+    rows = []
+    with _bodies(path).open("ab") as file:
+        offset = file.tell()
+        for series, times_ms, values in pieces:
+            raw = msgspec.json.encode(series)
+            size = file.write(cramjam.lz4.compress_block(times_ms.tobytes() + values.tobytes() + raw))
+            rows.append((raw, times_ms.item(0), times_ms.item(-1), len(times_ms), offset, size))
+            offset += size
     with closing(sqlite3.connect(path)) as db, db:
         db.executescript("""
             PRAGMA journal_mode = OFF;
             PRAGMA synchronous = OFF;
-            CREATE TABLE IF NOT EXISTS pieces (series, first_ms, last_ms, samples, body);
+            CREATE TABLE IF NOT EXISTS pieces (series, first_ms, last_ms, samples, offset, size);
         """)
-        db.executemany("INSERT INTO pieces VALUES (?, ?, ?, ?, ?)", rows)
+        db.executemany("INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+
+def _bodies(path: Path) -> Path:
+    return path.with_suffix(".lz4")
 
 
 def sampled_series(path: Path) -> Iterator[tuple[Series, int]]:
@@ -79,12 +83,12 @@ class StoredSamples(NamedTuple):
     def columns(self, start_ms: int, end_ms: int) -> list[Column]:
         """Of each device that has readings in that time."""
         devices: dict[tuple[str, str], list[Piece]] = defaultdict(list)
-        with closing(sqlite3.connect(self.path)) as db:
-            for first_ms, last_ms, samples, row in self.between(start_ms, end_ms).entries.tolist():
-                raw, body = db.execute("SELECT series, body FROM pieces WHERE rowid = ?", (row,)).fetchone()
-                series, data = _decode_series(raw), bytes(cramjam.lz4.decompress_block(body))
-                times_ms = np.frombuffer(data, np.int64, samples)
-                values = np.frombuffer(data, np.float64, offset=times_ms.nbytes).reshape(-1, samples)
+        with self.path.open("rb") as file:
+            for first_ms, last_ms, samples, offset, size in self.between(start_ms, end_ms).entries.tolist():
+                data = bytes(cramjam.lz4.decompress_block(os.pread(file.fileno(), size, offset)))
+                times_ms = np.ndarray(samples, np.int64, data)
+                values = np.ndarray((len(SIGNALS), samples), np.float64, data, times_ms.nbytes)
+                series = _decode_series(data[times_ms.nbytes + values.nbytes :])
                 if first_ms < start_ms or end_ms <= last_ms:
                     own = slice(*times_ms.searchsorted([start_ms, end_ms]))
                     times_ms, values = times_ms[own], values[:, own]
@@ -115,7 +119,7 @@ def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[s
             reject(DeadLetter.of("Prometheus", None, why_unplaced(series, count), series.uuid))
             counts.unplaced += count
     shelves = {
-        node: StoredSamples(path, node, np.sort(np.frombuffer(own, _ENTRY), order=["first_ms", "rowid"]))
+        node: StoredSamples(_bodies(path), node, np.sort(np.frombuffer(own, _ENTRY), order=["first_ms", "offset"]))
         for node, own in entries.items()
     }
     counts.samples += sum(shelf.samples() for shelf in shelves.values())
@@ -134,14 +138,14 @@ def column_of(pieces: list[Piece]) -> Column:
         for s, _, _ in pieces
     ]
     times_ms = np.concatenate([piece.times_ms for piece in pieces])
-    values = np.hstack([piece.values for piece in pieces])
+    values = np.concatenate([piece.values for piece in pieces], axis=1)
     label_indexes = np.repeat(list(map(index_of, own)), [len(piece.times_ms) for piece in pieces])
-    if (np.diff(times_ms) < 0).any():
+    if (times_ms[1:] < times_ms[:-1]).any():
         order = times_ms.argsort(kind="stable")
         times_ms, values, label_indexes = times_ms[order], values[:, order], label_indexes[order]
 
-    firsts = np.flatnonzero(np.diff(times_ms, prepend=-1))
-    if len(firsts) < len(times_ms):
+    if (times_ms[1:] == times_ms[:-1]).any():
+        firsts = np.flatnonzero(np.diff(times_ms, prepend=-1))
         known = list(indexes)
         groups = [frozenset(group.tolist()) for group in np.split(label_indexes, firsts[1:])]
         merged = {group: index_of(_together([known[index] for index in group])) for group in set(groups)}
