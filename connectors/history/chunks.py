@@ -124,7 +124,9 @@ class Chunks:
         interval_ms, bit = heads.interval_ms[order], heads.bit[order] + 2 * skipped
         time_ms = heads.time_ms[order] + interval_ms * skipped
         reached, window = bit, np.zeros(len(order), np.int64)
-        words = np.append(self._data, np.zeros(-len(self._data) % 8 + 8, np.uint8)).view(">u8").astype(np.uint64)
+        words = (
+            np.append(self._data, np.zeros(-len(self._data) % 8 + 8, np.uint8)).view(">u8").astype(np.uint64)
+        )
         for step in range(1, left.max(initial=0)):
             if left[len(rows) - 1] == step:
                 lanes = np.count_nonzero(left > step)

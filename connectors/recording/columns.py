@@ -119,7 +119,9 @@ def shelve(path: Path, locate: Locate, reject: Reject, counts: Counts) -> dict[s
             reject(DeadLetter.of("Prometheus", None, why_unplaced(series, count), series.uuid))
             counts.unplaced += count
     shelves = {
-        node: StoredSamples(_bodies(path), node, np.sort(np.frombuffer(own, _ENTRY), order=["first_ms", "offset"]))
+        node: StoredSamples(
+            _bodies(path), node, np.sort(np.frombuffer(own, _ENTRY), order=["first_ms", "offset"])
+        )
         for node, own in entries.items()
     }
     counts.samples += sum(shelf.samples() for shelf in shelves.values())

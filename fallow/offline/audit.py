@@ -1,5 +1,6 @@
 """`fallow audit`: folds what Prometheus remembers, as `backtest` does too, and writes what a replay would."""
 
+import ctypes
 import tempfile
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
@@ -38,7 +39,14 @@ async def history_of(
         history = await write_history(
             folder, settings, sources, period, labels=labels, begin=begin, tell=tell
         )
+        _return_freed_memory()
         yield history, Source(folder, *history.period, parsed=history.parsed)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the room of the pages that were read, while other processes need theirs to fold."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 async def audit(

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -155,11 +156,11 @@ async def _collect(
 ) -> None:
     topics, decode_event = settings.topics(), msgspec.json.Decoder(Event).decode
     for name, sources in ((EVENTS, topics.events), (JOBS, [topics.jobs])):
-        values = [value for topic in sources async for value in _each_once(bus, topic)]
+        timed = [each for topic in sources async for some in _each_once(bus, topic) for each in some]
         # Each topic is in time order already, and the sort keeps that order within a minute.
-        values.sort(key=lambda value: msgspec.json.decode(value, type=_Identified).time)
+        timed.sort(key=itemgetter(0))
         with (folder / name).open("wb") as events:
-            for value in values:
+            for _, value in timed:
                 events.write(value + b"\n")
                 summary.add_event(event := decode_event(value))
                 if settings.policies:
@@ -167,14 +168,16 @@ async def _collect(
     with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
         ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
         remarks = []
-        async for value in _each_once(bus, topics.ledger):
-            ledger.take(message := decode(value))
-            summary.consolidations.launches.add(message)
-            remarks += [message.data] if isinstance(message, LedgerRemark) else []
+        async for some in _each_once(bus, topics.ledger):
+            for _, value in some:
+                ledger.take(message := decode(value))
+                summary.consolidations.launches.add(message)
+                remarks += [message.data] if isinstance(message, LedgerRemark) else []
         ledger.finish()
     summary.notes += notes_over(remarks)
-    async for value in _each_once(bus, topics.dead_letters):
-        letters.add(msgspec.json.decode(value, type=DeadLetter))
+    async for some in _each_once(bus, topics.dead_letters):
+        for _, value in some:
+            letters.add(msgspec.json.decode(value, type=DeadLetter))
 
 
 class _Identified(msgspec.Struct):
@@ -183,11 +186,12 @@ class _Identified(msgspec.Struct):
     time: str = ""
 
 
-async def _each_once(bus: Bus, topic: str) -> AsyncIterator[bytes]:
-    """Events of one type come in time order, so only the ids of their newest minute are kept."""
+async def _each_once(bus: Bus, topic: str) -> AsyncIterator[list[tuple[str, bytes]]]:
+    """With their times. Those of one type come in time order, so only the newest minute's ids are kept."""
     newest: dict[str, tuple[str, set[str]]] = {}
     decode = msgspec.json.Decoder(_Identified).decode
     async for messages in read_topic(bus, topic):
+        once = []
         for message in messages:
             head = decode(message.value)
             if head.type not in newest or head.time > newest[head.type][0]:
@@ -195,7 +199,8 @@ async def _each_once(bus: Bus, topic: str) -> AsyncIterator[bytes]:
             time, seen = newest[head.type]
             if not head.id or (head.time == time and head.id not in seen):
                 seen.add(head.id)
-                yield message.value
+                once.append((time, message.value))
+        yield once
 
 
 def _notes(recording: Recording) -> list[str]:

@@ -25,7 +25,7 @@ _NAMED = Dimension.CLUSTER, Dimension.NODE_POOL, Dimension.STATE, Dimension.TEAM
 _Lot = tuple[Month, tuple[str, ...], tuple[str, bool, bool, bool]]  # with those names, and a cell's marks
 
 
-@dataclass
+@dataclass(slots=True)
 class Total:
     gpu_seconds: Decimal = Decimal(0)
     cost: Decimal = Decimal(0)
@@ -33,17 +33,27 @@ class Total:
     unpriced_gpu_seconds: Decimal = Decimal(0)
 
     @classmethod
-    def of(cls, entry: Entry, times: int = 1) -> "Total":
-        seconds = Decimal(entry.gpu_seconds) * times
+    def of(cls, entry: Entry) -> "Total":
+        seconds = Decimal(entry.gpu_seconds)
         if entry.cost is None:
             return cls(seconds, unpriced_gpu_seconds=seconds)
-        cost = Decimal(entry.cost) * times
+        cost = Decimal(entry.cost)
         return cls(seconds, cost, cost if entry.list_price else Decimal(0))
 
     @classmethod
     def of_cell(cls, cell: Cell) -> "Total":
         seconds, cost = Decimal(cell.microseconds).scaleb(-SECOND_DIGITS), money(cell.nanos)
         return cls(seconds, cost, cost * cell.list_price, seconds * (not cell.currency))
+
+    def times(self, count: int) -> "Total":
+        if count == 1:
+            return self
+        return Total(
+            self.gpu_seconds * count,
+            self.cost * count,
+            self.list_price_cost * count,
+            self.unpriced_gpu_seconds * count,
+        )
 
     def add(self, other: "Total") -> None:
         self.gpu_seconds += other.gpu_seconds
@@ -135,6 +145,7 @@ class Totals:
 
     def _add(self, statement: Statement, start_ms: int, hours: int) -> None:
         months = list(self._by_month(start_ms, hours))
+        an_hour: dict[State, Total] = defaultdict(Total)
         for entry in statement.entries:
             if entry.currency and self.currency not in (None, entry.currency):
                 raise FallowError(
@@ -142,15 +153,12 @@ class Totals:
                 )
             self.currency = entry.currency or self.currency
             state = cast(State, entry.state)  # a charge comes only in a correction
-            part = Total.of(entry, hours)
-            self.overall.add(state, part)
+            an_hour[state].add(one := Total.of(entry))
+            part = one.times(hours)
             names = statement.cluster, entry.node_pool, entry.state, entry.team, entry.cost_centre
             marks = entry.currency or "", entry.list_price, entry.estimated, statement.provisional
             for month, count in months:
-                self._payers[month, names, marks].add(part if count == hours else Total.of(entry, count))
-            self.nodes[statement.node].add(state, part)
-            self._changes[start_ms].add(state, Total.of(entry))
-            self._changes[start_ms + hours * HOUR_MS].add(state, Total.of(entry, -1))
+                self._payers[month, names, marks].add(one.times(count))
             if entry.pod:
                 held = self.pods[entry.namespace, entry.pod]
                 held.team, held.gpu_seconds = entry.team, held.gpu_seconds + part.gpu_seconds
@@ -160,6 +168,11 @@ class Totals:
                 self.provisional.add(part)
             if entry.estimated:
                 self.estimated.add(part)
+        for state, one in an_hour.items():
+            self.overall.add(state, part := one.times(hours))
+            self.nodes[statement.node].add(state, part)
+            self._changes[start_ms].add(state, one)
+            self._changes[start_ms + hours * HOUR_MS].add(state, one.times(-1))
 
     def _by_month(self, start_ms: int, hours: int) -> Iterator[tuple[Month, int]]:
         while hours:
