@@ -8,12 +8,13 @@ import numpy as np
 
 from schemas.records.columns import Ints
 from schemas.records.objects import BoundPod, NodeInfo
-from schemas.records.scheduling import MAX_AMOUNT
+from schemas.records.scheduling import MAX_AMOUNT, Needs
 from streams.cluster.state import Cluster, Transition
 from streams.placement.layout import Layout
 
 _MOST_USED = 100 * MAX_AMOUNT  # so that it stays within 64 bits
 _MOST_ANSWERS = 1000  # that a layout may keep, about the selectors of jobs that come and go
+_MOST_UNSETTLED = 1000
 
 
 class Capacity:
@@ -117,6 +118,8 @@ class CapacityCache:
         self._cluster = cluster
         self._layout: Layout | None = None
         self._all, self._daemons = _Use(), _Use()
+        # What has come or gone since the last question, with its needs. Like pods share those.
+        self._balance: dict[tuple[str, bool, int], tuple[int, Needs]] = {}
         for pod in cluster.bound_pods.values():
             self._add(pod, 1)
 
@@ -132,13 +135,26 @@ class CapacityCache:
     def capacity(self) -> Capacity:
         if self._layout is None or self._layout.answers_kept > _MOST_ANSWERS:
             self._layout = Layout(self._cluster.hosts.values())
+        self._settle()
         return self._all.left(self._layout)
 
     def emptied(self, layout: Layout) -> Capacity:
         """What would be free with only the daemons."""
+        self._settle()
         return self._daemons.left(layout)
 
     def _add(self, pod: BoundPod, pods: int) -> None:
-        self._all.add(pod.node, pod.needs.requests, pods)
-        if pod.is_daemon:
-            self._daemons.add(pod.node, pod.needs.requests, pods)
+        """A pod that only changes its status, or gives way to its like, comes to nothing."""
+        key = pod.node, pod.is_daemon, id(pod.needs)
+        earlier = self._balance.pop(key, None)
+        if balance := pods + (earlier[0] if earlier else 0):
+            self._balance[key] = balance, pod.needs
+        if len(self._balance) > _MOST_UNSETTLED:
+            self._settle()
+
+    def _settle(self) -> None:
+        for (node, is_daemon, _), (pods, needs) in self._balance.items():
+            self._all.add(node, needs.requests, pods)
+            if is_daemon:
+                self._daemons.add(node, needs.requests, pods)
+        self._balance.clear()

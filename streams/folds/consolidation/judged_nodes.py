@@ -28,7 +28,7 @@ class JudgedNode(Struct, gc=False):
     consolidates_pods: bool  # its autoscaler would move them to be rid of it
     quiet_ms: int  # since when no pod has come or gone, which is when consolidateAfter runs from
     rested_ms: int  # from when Karpenter may take its pods away, or bring it those of another node
-    anchor_uid: str | None  # of a pod that leaves nothing to judge, for as long as it is not idle
+    anchor_uid: str | None  # of one of its GPU pods, if there is nothing to judge while any of them works
 
 
 class JudgedNodes:

@@ -74,6 +74,8 @@ class Judge:
         by_name: dict[str, Judgement] = {}
         movable, idle = [], self._cluster.idle
         for judged in [each for each in self._nodes if each.anchor_uid is None or each.anchor_uid in idle]:
+            if judged.anchor_uid is not None and self._may_work(judged):
+                continue
             machine = judged.machine
             has_rules = machine.is_managed or judged.group
             if not (machine.cards and has_rules) or judged.name in self._going or self._is_booting(judged):
@@ -108,12 +110,11 @@ class Judge:
 
     def _where_it_stands(self, judged: JudgedNode) -> Judgement | None:
         """The verdict with no search for room."""
-        idle, group = self._cluster.idle, judged.group
+        group = judged.group
         # The autoscaler knows its own settings, and more constraints.
         if group and group.unneeded_ms and judged.node_pods.keepers and not self._holds(judged, "empty"):
             return Judgement(_UNDERUTILIZED, judged, None, self._expected_ms(judged, "underutilized"))
-        # A pod that is not known to be idle counts as working.
-        may_work = not all(map(idle.__contains__, judged.node_pods.gpu_uids))
+        may_work = self._may_work(judged)
         if may_work and judged.node_pods.keepers:
             return None
         kept = [
@@ -129,6 +130,10 @@ class Judge:
         if kept:
             return Judgement(NodeVerdict(False, "idle", ordered), judged, remark)
         return Judgement(NodeVerdict(False, "empty"), judged, remark, self._expected_ms(judged, "empty"))
+
+    def _may_work(self, judged: JudgedNode) -> bool:
+        """A pod that is not known to be idle counts as working."""
+        return not all(map(self._cluster.idle.__contains__, judged.node_pods.gpu_uids))
 
     def _why_it_keeps(self, pod: BoundPod) -> Why:
         if not holds_gpus(pod):
