@@ -173,7 +173,7 @@ def _parts_of(track: Track, run: Run, rules: Rules) -> list[_Part]:
     """One for each minute."""
     if not track.spans:
         return [_Part(track)] * (run.minutes.stop - run.minutes.start)
-    summaries = run.plain[track.device].summaries
+    summaries = run.columns[track.device].summaries
     minutes = zip(
         summaries.activity_ms[run.minutes].tolist(), summaries.peak[run.minutes].tolist(), strict=True
     )

@@ -79,10 +79,12 @@ class Attribution:
         # For each pod, the devices that name it. One that has fallen silent or frozen still does.
         self._naming: dict[tuple[str, str], dict[str, None]] = {}
         for key in sorted(devices):
-            sources: list[Span | Device] = [*spans.get(key, ()), devices[key]]
-            for labelled in sources:
-                for holder in labelled.holders:
-                    self._naming.setdefault((holder.namespace, holder.pod), {})[key] = None
+            named = last = devices[key].holders  # most spans have these very holders
+            for span in spans.get(key, ()):
+                if span.holders is not last:
+                    named += span.holders
+            for holder in named:
+                self._naming.setdefault((holder.namespace, holder.pod), {})[key] = None
 
     def tracks(
         self, pod: Pod, where: KnownDevices, node: Node, sharers: Sharers, start_ms: int, end_ms: int
@@ -112,8 +114,8 @@ class Attribution:
                 # Some label is stale, and there is no telling which. All must be quiet for the pod to be.
                 tracks.append(Track(resource, units, resource, reduce(_busier_where_both, own.values())))
             else:
-                tracks += [Track(resource, count, key, own[key]) for key, count in counts.items()]
-                for key in counts:
+                for key, count in counts.items():
+                    tracks.append(Track(resource, count, key, own[key]))
                     named.pop(key, None)
             if missing > 0 and pool.replicas > 1:
                 agreed = self._true_of_all(resource, node, start_ms, end_ms)
@@ -141,7 +143,7 @@ class Attribution:
     def _named(self, pod: Pod, start_ms: int, end_ms: int) -> dict[str, list[Span]]:
         named = {}
         for key in self._naming.get((pod.namespace, pod.name), ()):
-            spans = [s for s in _clip(self._spans.get(key, []), start_ms, end_ms) if _labels_for(pod, s)]
+            spans = _labelled_for(pod, _clip(self._spans.get(key, []), start_ms, end_ms))
             if spans or _labels_for(pod, self._devices[key]):
                 named[key] = spans
         return named
@@ -251,20 +253,41 @@ def _labels_for(pod: Pod, labelled: Span | Device) -> list[Holder]:
     ]
 
 
+def _labelled_for(pod: Pod, spans: list[Span]) -> list[Span]:
+    """Of one device's spans, in order."""
+    labelled, known = [], None
+    for span in spans:
+        # What was read later under the very same labels means the pod as well.
+        if span.holders is known or _labels_for(pod, span):
+            labelled.append(span)
+            known = span.holders
+    return labelled
+
+
 def _clip(spans: list[Span], start_ms: int, end_ms: int) -> list[Span]:
     if not spans or (start_ms <= spans[0].start_ms and spans[-1].end_ms <= end_ms):
         return spans
     return [
-        replace(s, start_ms=max(s.start_ms, start_ms), end_ms=min(s.end_ms, end_ms))
-        for s in spans
-        if s.start_ms < end_ms and start_ms < s.end_ms
+        _cut(span, start_ms, end_ms) for span in spans if span.start_ms < end_ms and start_ms < span.end_ms
     ]
+
+
+def _cut(span: Span, start_ms: int, end_ms: int, marks: int = 0) -> Span:
+    """What is within that time, with any further `marks`."""
+    if start_ms <= span.start_ms and span.end_ms <= end_ms and not marks & ~span.marks:
+        return span
+    cut = replace(span)
+    cut.start_ms, cut.end_ms = max(span.start_ms, start_ms), min(span.end_ms, end_ms)
+    cut.marks |= marks
+    return cut
 
 
 def _busier_where_both(first: list[Span], second: list[Span]) -> list[Span]:
     return [
-        replace(piece, marks=a.marks | b.marks)
+        _cut(a, b.start_ms, b.end_ms, b.marks)
+        if a.activity >= b.activity
+        else _cut(b, a.start_ms, a.end_ms, a.marks)
         for a in first
-        for b in _clip(second, a.start_ms, a.end_ms)
-        for piece in _clip([a if a.activity >= b.activity else b], b.start_ms, b.end_ms)
+        for b in second
+        if b.start_ms < a.end_ms and a.start_ms < b.end_ms
     ]

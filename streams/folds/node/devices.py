@@ -10,6 +10,7 @@ from typing import Self
 from msgspec import Raw, Struct, field
 
 from common.times import HOUR_MS, MINUTE_MS
+from schemas.records.columns import Labels
 from schemas.records.lifecycle import Rules
 from schemas.records.samples import (
     FROZEN_AFTER_MS,
@@ -46,10 +47,12 @@ class Device(Struct, array_like=True):
     faults: tuple[str, ...] = ()
 
     @classmethod
-    def after(cls, time_ms: int, labels: DeviceLabels, values: Values, pulse: float) -> Self:
+    def after(
+        cls, time_ms: int, instance: str, labels: DeviceLabels | Labels, values: Values, pulse: float
+    ) -> Self:
         """As this reading alone would leave it, whose `pulse` is known already."""
         return cls(
-            bool(labels.instance),
+            bool(instance),
             _mig_slices(labels),
             labels.holders,
             time_ms,
@@ -123,7 +126,7 @@ class Device(Struct, array_like=True):
         return spans
 
 
-def _mig_slices(labels: DeviceLabels | Reading) -> int:
+def _mig_slices(labels: DeviceLabels | Labels | Reading) -> int:
     return 0 if labels.partitions else labels.slices
 
 
@@ -137,7 +140,9 @@ class LastScrape(Struct, array_like=True, gc=False):
     def devices(self) -> dict[str, Device]:
         scrape = Scrape(self.time_ms, "", Raw(self.labels), self.values)
         return {
-            labels.device: Device.after(self.time_ms, labels, values, pulse_of(filled(values)))
+            labels.device: Device.after(
+                self.time_ms, labels.instance, labels, values, pulse_of(filled(values))
+            )
             for labels, values in zip(scrape.labels(), unpack_values(self.values), strict=True)
         }
 
@@ -179,7 +184,7 @@ def still_shown(devices: dict[str, Device], start_ms: int, rules: Rules) -> dict
 
 
 def faults_of(devices: dict[str, Device]) -> dict[str, str]:
-    return {key: "; ".join(devices[key].faults) for key in sorted(devices) if devices[key].faults}
+    return dict(sorted([(key, "; ".join(each.faults)) for key, each in devices.items() if each.faults]))
 
 
 def _by_device(scrapes: list[Scrape]) -> dict[str, dict[int, Reading]]:

@@ -2,7 +2,7 @@
 
 It is called with all of one minute's records, in any order and with any repeats. Nodes do not affect
 one another. One that has no samples sleeps until its next record or tally, and books that time on waking.
-Those that are steady are folded together, and each of the others by itself.
+Those with steady exporters are measured together, and folded together unless a pod or a label changes.
 """
 
 from collections import defaultdict
@@ -56,7 +56,7 @@ class NodeFold(Struct):
         is_final = minute.stop_ms is not None or end_ms % HOUR_MS == 0
         wants_tally = is_final or (every and end_ms % HOUR_MS // MINUTE_MS % every == 0)
         meter = UsageMeter(start_ms) if rules.usage and minute.stop_ms is None else None
-        changed = self.nodes | minute.changes if minute.concerns_all else minute.changes
+        changed = {*minute.changes, *(self.nodes if minute.concerns_all else ())}
         steady, measured = fold_across_nodes(self.nodes, minute.scrapes, changed, start_ms, rules, meter)
         measured |= minute.spans
         with_news = {*minute.scrapes, *measured, *changed}

@@ -3,13 +3,14 @@
 Nothing after this looks at a single sample.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from schemas.records.columns import Bools, Floats, Ints
 from schemas.records.samples import ACTIVITY_SIGNALS, Holder, Signal, Values, activity_of
@@ -114,6 +115,14 @@ def summarise(spans: Iterable[Span]) -> MinuteSummary:
         if span.memory_mib >= 0 and (last_mib := span.memory_mib) > peak_mib:
             peak_mib = last_mib
     return MinuteSummary(measured_ms, peak, activity_ms, rests, peak_watts, peak_mib, last_mib, marks)
+
+
+def rows_of(columns: Sequence[NDArray[Any]], row: np.dtype[np.void] | None = None) -> NDArray[np.void]:
+    """As `np.rec.fromarrays`, which takes several times as long."""
+    rows = np.empty(len(columns[0]), row or [("", each.dtype) for each in columns])
+    for name, column in zip(rows.dtype.names or (), columns, strict=True):
+        rows[name] = column
+    return rows
 
 
 def summarise_columns(levels: Levels, lengths_ms: Ints) -> MinuteSummaries:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from fractions import Fraction
 from math import lcm
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -105,8 +105,8 @@ class Holding(Life, dict=True):
     applied_rule: AppliedRule = field(name="ruling", default_factory=AppliedRule)
     known_devices: KnownDevices = field(name="whereabouts", default_factory=KnownDevices)
 
-    def __post_init__(self) -> None:
-        self.described_on: Node | None = None  # for which `finding` is up to date. It is not in a checkpoint.
+    # For which `finding` is up to date. With no annotation it is no field, so not in a checkpoint.
+    described_on = cast(Node | None, None)
 
 
 class Stay(NamedTuple):
@@ -147,26 +147,20 @@ class Occupancy(Struct):
 
     def tracks(self, stretches: list[Stretch], attribution: Attribution) -> dict[str, list[Track]]:
         """By pod UID. The report's charts are drawn from these too."""
-        first: dict[str, Stretch] = {}
-        last: dict[str, Stretch] = {}
-        for stretch in stretches:
-            for pod, _ in stretch.stays:
-                first.setdefault(pod.uid, stretch)
-                last[pod.uid] = stretch
-        tracks = {}
-        sharers = sharers_of(self.holdings[uid].pod for uid in last)
+        starts_ms = {pod.uid: each.start_ms for each in reversed(stretches) for pod, _ in each.stays}
+        last = {pod.uid: each for each in stretches for pod, _ in each.stays}
+        sharers, tracks = sharers_of([self.holdings[uid].pod for uid in last]), {}
         for uid, stretch in last.items():
             holding = self.holdings[uid]
-            start_ms, end_ms = first[uid].start_ms, stretch.end_ms
             tracks[uid] = attribution.tracks(
-                holding.pod, holding.known_devices, stretch.node, sharers, start_ms, end_ms
+                holding.pod, holding.known_devices, stretch.node, sharers, starts_ms[uid], stretch.end_ms
             )
         return tracks
 
     def last_left_ms(self, now_ms: int) -> int:
         """When a pod last ended, or 0."""
-        ends_ms = (each.end_ms or 0 for each in self.holdings.values() if not each.lasts_past(now_ms))
-        return max([*self.departed_ms.values(), *ends_ms], default=0)
+        ends_ms = [each.end_ms or 0 for each in self.holdings.values() if not each.lasts_past(now_ms)]
+        return max([0, *self.departed_ms.values(), *ends_ms])
 
     def next_end_ms(self) -> int:
         """When a pod or the node will end with no further record, or LATEST_MS."""
@@ -204,16 +198,23 @@ class Occupancy(Struct):
     def _stretches(self, start_ms: int, end_ms: int) -> list[Stretch]:
         stretches, machine = [], self.machine
         while start_ms < end_ms and machine and machine.lasts_past(start_ms):
-            present = [holding for holding in self.holdings.values() if holding.lasts_past(start_ms)]
-            deadlines = [machine.end_ms]
-            for holding in present:
-                deadlines += [holding.end_ms, holding.pod.standby.until_ms if holding.pod.standby else None]
-            until_ms = min([end_ms, *(due_ms for due_ms in deadlines if due_ms and due_ms > start_ms)])
-            stays = [Stay(holding.pod, holding.estimated) for holding in present]
-            sharers = sharers_of(holding.pod for holding in present)
-            has_fractions = any(device.share for each in present for device in each.pod.devices)
-            pieces = MOST_PIECES if has_fractions else min(lcm(*map(len, sharers.values())), MOST_PIECES)
-            terms = terms_of(machine.node, pieces) if pieces > 1 else machine.terms
+            until_ms, stays, claiming = min(end_ms, machine.end_ms or end_ms), [], []
+            for holding in self.holdings.values():
+                if not holding.lasts_past(start_ms):
+                    continue
+                stays.append(Stay(pod := holding.pod, holding.estimated))
+                if holding.end_ms:
+                    until_ms = min(until_ms, holding.end_ms)
+                if pod.standby and start_ms < (due_ms := pod.standby.until_ms or 0):
+                    until_ms = min(until_ms, due_ms)
+                if pod.devices:
+                    claiming.append(pod)
+            sharers, terms = {}, machine.terms
+            if claiming:
+                sharers = sharers_of(claiming)
+                has_fractions = any(device.share for pod in claiming for device in pod.devices)
+                pieces = MOST_PIECES if has_fractions else min(lcm(*map(len, sharers.values())), MOST_PIECES)
+                terms = terms_of(machine.node, pieces) if pieces > 1 else terms
             stretches.append(
                 Stretch(start_ms, until_ms, machine.node, terms, machine.estimated, stays, sharers)
             )
@@ -231,9 +232,11 @@ class Occupancy(Struct):
                 self._hold(change)
             case Ended() | Lost():
                 for life, record in self._lives():
-                    if record.uid == change.uid and isinstance(change, Lost):
+                    if record.uid != change.uid:
+                        continue
+                    if isinstance(change, Lost):
                         life.end(change.noticed_ms, estimated=True)
-                    elif record.uid == change.uid:
+                    else:
                         life.end(change.time_ms, estimated=False)
             case Relisted():
                 for life, record in self._lives():
@@ -241,17 +244,16 @@ class Occupancy(Struct):
                         life.end(change.noticed_ms, estimated=True)
 
     def _hold(self, pod: Pod) -> None:
-        if (holding := self.holdings.get(pod.uid)) is None:
-            departed_ms = self.departed_ms.get(_full_name(pod))
-            for other in self.holdings.values():
-                if _full_name(other.pod) == _full_name(pod):
-                    other.end(pod.time_ms, estimated=False)
-                    departed_ms = pod.time_ms
-            doubt_ms = 0 if departed_ms is None else departed_ms + LABELS_LINGER_MS
-            holding = self.holdings[pod.uid] = Holding(
-                pod=pod, known_devices=KnownDevices(namesake_until_ms=doubt_ms)
-            )
-        holding.pod, holding.end_ms, holding.estimated, holding.described_on = pod, None, False, None
+        if holding := self.holdings.get(pod.uid):
+            holding.pod, holding.end_ms, holding.estimated, holding.described_on = pod, None, False, None
+            return
+        departed_ms = self.departed_ms.get(_full_name(pod))
+        for other in self.holdings.values():
+            if other.pod.name == pod.name and other.pod.namespace == pod.namespace:
+                other.end(pod.time_ms, estimated=False)
+                departed_ms = pod.time_ms
+        doubt_ms = 0 if departed_ms is None else departed_ms + LABELS_LINGER_MS
+        self.holdings[pod.uid] = Holding(pod=pod, known_devices=KnownDevices(namesake_until_ms=doubt_ms))
 
     def _lives(self) -> list[tuple[Life, Node | Pod]]:
         lives: list[tuple[Life, Node | Pod]] = [(holding, holding.pod) for holding in self.holdings.values()]

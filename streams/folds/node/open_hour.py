@@ -52,8 +52,8 @@ class Books(Struct):
             self.part_ms[account] = self.part_ms.get(account, 0) + part_ms
 
     def add_free(self, terms: NodeTerms, estimated: bool, parts: int, start_ms: int, end_ms: int) -> None:
-        self.add(terms, None, "free", estimated, parts * (end_ms - start_ms))
         if parts:
+            self.add(terms, None, "free", estimated, parts * (end_ms - start_ms))
             self._vacate(start_ms, end_ms, Account(terms, None, "free", estimated), parts)
 
     def absorb(self, other: "Books", start_ms: int, end_ms: int) -> None:

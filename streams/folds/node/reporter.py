@@ -44,6 +44,9 @@ class Reporter(Struct, omit_defaults=True):
     def report(
         self, name: str, machine: NodeLife | None, shown: dict[str, Device], start_ms: int
     ) -> list[NodeReport]:
+        faults = faults_of(shown)
+        if machine and not (machine.count or self.unrequested_until_ms or faults or self.last):
+            return []
         report, earlier = NodeReport(time_ms=0, node=name, uid=""), self.last
         cards = len(set(map(card_of, shown)))
         if machine:
@@ -52,7 +55,7 @@ class Reporter(Struct, omit_defaults=True):
             # A card that has fallen off the bus is no longer shown, and its last fault says why.
             if earlier and earlier.uid == report.uid and cards < machine.node.cards:
                 report.faults = {key: text for key, text in earlier.faults.items() if key not in shown}
-            report.faults |= faults_of(shown)
+            report.faults |= faults
         else:
             self.unrequested_until_ms, report.count = {}, CardCount(cards) if cards else None
         self.last = None if report.is_empty else report

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from operator import attrgetter
 
 from schemas.records.lifecycle import Claimed, Pod
 from schemas.records.samples import Holder
 from schemas.records.scheduling import mig_slices
 
 Sharers = dict[str, list[Pod]]  # by the name of the device, in the order of their UIDs
+_UID = attrgetter("uid")
 
 
 def sharers_of(pods: Iterable[Pod]) -> Sharers:
     sharers: Sharers = {}
-    for pod in sorted((pod for pod in pods if pod.devices), key=lambda pod: pod.uid):
+    for pod in sorted([pod for pod in pods if pod.devices], key=_UID):
         for device in pod.devices:
             sharers.setdefault(device.name, []).append(pod)
     return sharers

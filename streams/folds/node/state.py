@@ -109,10 +109,11 @@ class NodeState(Struct, dict=True):
                 gpu_states.book(hour, stretch, tracks, rules)
         if not (stretches and self.books):
             return tracks
-        if (was_guess or any(each.node.is_guess for each in stretches)) and not stretches[-1].node.is_guess:
+        if not stretches[-1].node.is_guess and (was_guess or any(each.node.is_guess for each in stretches)):
             self.books = self.books.restated(stretches[-1].node)
         left = unrequested.unclaimed(spans, stretches, tracks)
-        self.reporter.note_work(left, spans, self.occupancy.last_left_ms(end_ms), end_ms, rules)
+        if left.devices or self.reporter.unrequested_until_ms:
+            self.reporter.note_work(left, spans, self.occupancy.last_left_ms(end_ms), end_ms, rules)
         return tracks
 
     def report(self, name: str, start_ms: int, rules: Rules) -> list[NodeReport]:
@@ -166,7 +167,7 @@ class NodeState(Struct, dict=True):
         holdings = list(occupancy.holdings.items())
         assigned = occupancy.close_minute(start_ms, in_force_ms)
         machine, events = occupancy.machine, []
-        sharers = sharers_of(each.pod for each in occupancy.holdings.values())
+        sharers = sharers_of([each.pod for each in occupancy.holdings.values()])
         for uid, holding in holdings:
             own, rules = tracks.get(uid, []), holding.applied_rule.applied_to(cluster_rules)
             # Labels can outlive a pod, so one that is only presumed to be there is never found idle.

@@ -5,6 +5,7 @@ card as free, but its node is in use.
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from schemas.records.samples import card_of
@@ -22,15 +23,19 @@ class Unclaimed(NamedTuple):
 def unclaimed(
     devices: Collection[str], stretches: Iterable[Stretch], tracks: Mapping[str, list[Track]]
 ) -> Unclaimed:
-    every = [track for own in tracks.values() for track in own]
-    if any(stay.pod.sees_all_cards(stretch.node) for stretch in stretches for stay in stretch.stays):
-        return Unclaimed([], 0)
-    spoken_for = {track.device for track in every} | {
-        each.card for track in every for each in track.claimed if each.share
-    }
+    for stretch in stretches:
+        for pod, _ in stretch.stays:
+            if pod.sees_all_cards(stretch.node):
+                return Unclaimed([], 0)
+    spoken_for, allowance = set(), 0
+    for track in chain.from_iterable(tracks.values()):
+        spoken_for.add(track.device)
+        if track.claimed:
+            spoken_for.update(each.card for each in track.claimed if each.share)
+        if track.device not in devices:
+            allowance += track.units
     return Unclaimed(
-        [key for key in devices if key not in spoken_for and card_of(key) not in spoken_for],
-        sum(track.units for track in every if track.device not in devices),
+        [key for key in devices if key not in spoken_for and card_of(key) not in spoken_for], allowance
     )
 
 

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Set
+from itertools import chain
 from math import fsum
 from operator import attrgetter
 from typing import Any
@@ -23,6 +24,7 @@ from streams.folds.node.open_hour import Books
 from streams.rules.work import ABSENT
 
 _DIGITS = 6  # of a card, so that sevenths still add up
+_ROW_LENGTH = 4  # in `UsageWeights.rows`
 _PROFILE_GB = re.compile(r"[1-9]g\.(\d{1,3})gb")
 _MEMORY_EIGHTHS = {3: 4, 7: 8}  # by compute slices of seven, where the two differ
 
@@ -47,15 +49,17 @@ class UsageWeights:
         self.uids = [pod.uid for pod, _ in last.stays]
         self.frameworks = [pod.ownership.framework if pod.ownership else "" for pod, _ in last.stays]
         self.cards = [cards[uid] for uid in self.uids]
-        self.measured_cards = list(map(measured_of, self.cards))
-        self.allocated = sum(sum(own.values()) for own in self.cards)
+        self.measured_cards = array("d", map(measured_of, self.cards))
+        self.allocated = sum([sum(own.values()) for own in self.cards])
 
         self.tracks: list[Track] = []
         self.devices = sorted(devices)
         # Whose sum it goes into, its cards, the MiB that its device has, and how many devices it stands for.
         self.rows = rows = array("d")
         for number, uid in enumerate(self.uids):
-            for track in (track for track in tracks[uid] if track.spans):
+            for track in tracks[uid]:
+                if not track.spans:
+                    continue
                 pool = node.pool(track.resource)
                 slices, count = pool.slices or node.card_slices, track.units / pool.replicas
                 if track.claimed and (share := track.claimed[0].share):
@@ -77,9 +81,8 @@ class UsageMeter:
     def __init__(self, start_ms: int) -> None:
         self._start_ms = start_ms
         self._weights: list[UsageWeights] = []
-        self._levels: list[
-            Floats
-        ] = []  # activity_ms, measured_ms and memory_mib, of each row of those weights
+        # For each row of those weights: activity_ms, measured_ms and memory_mib.
+        self._levels: list[Floats] = []
         self._singles: dict[str, UsageWeights] = {}  # of the nodes that were read one by one
         self._single_levels = array("d")
 
@@ -110,8 +113,8 @@ class UsageMeter:
         pods = list(
             map(
                 PodUsage,
-                [uid for each in weights for uid in each.uids],
-                [cards for each in weights for cards in each.cards],
+                chain.from_iterable([each.uids for each in weights]),
+                chain.from_iterable([each.cards for each in weights]),
                 _or_none(gpu_percents),
                 _or_none(memory_percents),
                 _or_none(np.where(with_memory > 0, np.rint(used_mib), ABSENT).astype(np.int64)),
@@ -145,8 +148,8 @@ class UsageMeter:
 def _sums(weights: list[UsageWeights], levels: Floats, firsts: Ints, count: int) -> Floats:
     """In rows: the four fields of `Load`, the MiB in use, and how many devices tell that."""
     rows = [each.rows for each in weights]
-    numbers, cards, capacity_mib, devices = np.frombuffer(b"".join(rows)).reshape(-1, 4).T
-    owners = numbers.astype(np.int64) + firsts.repeat(np.array(list(map(len, rows))) // 4)
+    numbers, cards, capacity_mib, devices = np.frombuffer(b"".join(rows)).reshape(-1, _ROW_LENGTH).T
+    owners = numbers.astype(np.int64) + firsts.repeat(np.array(list(map(len, rows))) // _ROW_LENGTH)
     activity_ms, measured_ms, used_mib = levels
     has_memory = used_mib >= 0
     memory_cards = cards * (has_memory & (capacity_mib > 0))
@@ -168,7 +171,9 @@ def _percents(sums: Floats, cards: Floats) -> Floats:
 
 def _or_none(values: Floats | Ints) -> list[Any]:
     """With None for each that is absent."""
-    listed: list[Any] = np.where(values >= 0, values.astype(object), np.array(None)).tolist()
+    listed: list[Any] = values.tolist()
+    for index in np.flatnonzero(values < 0).tolist():
+        listed[index] = None
     return listed
 
 
@@ -180,11 +185,13 @@ def _total(loads: Floats) -> Load:
 def _by_framework(
     weights: list[UsageWeights], gpu_percents: Floats, memory_percents: Floats
 ) -> dict[str, Load]:
-    frameworks = np.array([name for each in weights for name in each.frameworks], object)
-    cards = np.array([cards for each in weights for cards in each.measured_cards])
+    frameworks = list(chain.from_iterable([each.frameworks for each in weights]))
+    numbers = {name: number for number, name in enumerate(sorted(set(frameworks)))}
+    of_pods = np.frombuffer(array("q", map(numbers.__getitem__, frameworks)), np.int64)
+    cards = np.frombuffer(b"".join([each.measured_cards for each in weights]))
     gpu_cards, memory_cards = cards * (gpu_percents >= 0), cards * (memory_percents >= 0)
     loads = np.array([gpu_percents * gpu_cards, gpu_cards, memory_percents * memory_cards, memory_cards])
-    return {name: _total(loads[:, frameworks == name]) for name in sorted(set(frameworks))}
+    return {name: _total(loads.compress(of_pods == number, axis=1)) for name, number in numbers.items()}
 
 
 def _free_nodes(nodes: list[NodeUsage]) -> dict[str, dict[int, int]]:

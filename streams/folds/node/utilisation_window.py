@@ -21,7 +21,7 @@ from schemas.records.columns import Bools, Floats, Ints
 from schemas.records.lifecycle import Rules
 from schemas.records.samples import Signal
 from streams.folds.node.attribution import Track
-from streams.folds.node.minute_summary import ACTIVITY_SCALE, MinuteSummaries, MinuteSummary
+from streams.folds.node.minute_summary import ACTIVITY_SCALE, MinuteSummaries, MinuteSummary, rows_of
 from streams.folds.node.pod_hour import PodHour
 from streams.rules.work import LACKS, RESTING_FLOORS, WORKED, Numbers, has_only_point_readings
 
@@ -108,10 +108,7 @@ def are_stalled(spinning_watts: Numbers, pods_peak_watts: Numbers) -> Numbers:
 
 def pack(summaries: MinuteSummaries, threshold: float | Floats) -> NDArray[np.void]:
     """Each item is the bytes of a minute."""
-    rows = np.empty(len(summaries.peak), _ROW)
-    for name, column in zip(_ROW.names or (), _kept(summaries, threshold), strict=True):
-        rows[name] = column
-    return rows.view(f"V{MINUTE_BYTES}")
+    return rows_of(_kept(summaries, threshold), _ROW).view(f"V{MINUTE_BYTES}")
 
 
 def _kept(summary: MinuteSummary | MinuteSummaries, threshold: float | Floats) -> tuple[Numbers, ...]:
@@ -143,24 +140,29 @@ class UtilisationWindow(Struct):
     hour: PodHour = field(default_factory=PodHour)
 
     def add(self, tracks: list[Track], end_ms: int, rules: Rules) -> None:
-        minutes = {each.device: _PACKED.pack(*_kept(each.summary, rules.threshold)) for each in tracks}
-        is_measured = all(each.summary.measured_ms == MINUTE_MS for each in tracks)
+        minutes, is_measured = {}, True
+        for track in tracks:
+            minutes[track.device] = _PACKED.pack(*_kept(track.summary, rules.threshold))
+            is_measured &= track.summary.measured_ms == MINUTE_MS
         self.take(minutes, tracks, end_ms, rules, is_measured=is_measured)
 
     def take(
         self, minutes: dict[str, bytes], tracks: list[Track], end_ms: int, rules: Rules, *, is_measured: bool
     ) -> None:
         """`minutes` sum up the tracks by device, for one minute or for several that were measured alike."""
-        if minutes:
-            (watts,) = max(_WATTS.iter_unpack(b"".join(minutes.values())))
-            self.peak_power_watts = max(self.peak_power_watts, watts)
-        count = max(map(len, minutes.values()), default=MINUTE_BYTES) // MINUTE_BYTES
-        self.follow(tracks if is_measured else [], end_ms - count * MINUTE_MS, rules)
+        count = 1
+        if packed := b"".join(minutes.values()):
+            count = len(packed) // (len(minutes) * MINUTE_BYTES)
+            if (watts := max(_WATTS.iter_unpack(packed))[0]) > self.peak_power_watts:
+                self.peak_power_watts = watts
+        if is_measured or self.devices:
+            self.follow(tracks if is_measured else [], end_ms - count * MINUTE_MS, rules)
         for device, kept in self.devices.items():
             kept += minutes[device]
         self.sum_up(last_turn_ms(end_ms, rules.window_minutes), end_ms, rules)
+        old = leaving(rules.window_minutes)
         for kept in self.devices.values():
-            del kept[leaving(rules.window_minutes)]
+            del kept[old]
         for device, own in () if is_measured else minutes.items():
             self.hour.note_work(device, own[_MARKS], end_ms)
 
@@ -171,9 +173,9 @@ class UtilisationWindow(Struct):
         """
         if until_ms <= self.hour.until_ms:
             return
+        since_ms, self.hour.until_ms = self.hour.until_ms, until_ms
         held = self.minutes()
-        low, high = (max(0, held - (end_ms - ms) // MINUTE_MS) for ms in (self.hour.until_ms, until_ms))
-        self.hour.until_ms = until_ms
+        low, high = max(0, held - (end_ms - since_ms) // MINUTE_MS), held - (end_ms - until_ms) // MINUTE_MS
         if low < high:
             rows = slice(low * MINUTE_BYTES, high * MINUTE_BYTES)
             self.hour.add(
@@ -182,13 +184,13 @@ class UtilisationWindow(Struct):
 
     def follow(self, tracks: list[Track], now_ms: int, rules: Rules) -> None:
         """Starts anew, unless these are the devices that it has."""
-        if {track.device for track in tracks} == self.devices.keys():
+        if (devices := {track.device for track in tracks}) == self.devices.keys():
             return
         self.sum_up(now_ms, now_ms, rules)
         # What held for every card that a replica could be on holds for the one that now names it.
         if len(tracks) == 1 and list(self.devices) == [tracks[0].resource]:
             self.devices = {tracks[0].device: self.devices[tracks[0].resource]}
-        if (devices := {track.device for track in tracks}) != self.devices.keys():
+        if devices != self.devices.keys():
             self.devices = {device: bytearray() for device in sorted(devices)}
 
     def minutes(self) -> int:

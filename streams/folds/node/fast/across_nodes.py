@@ -5,8 +5,8 @@ Python then spends a few steps on each of those nodes and its held cards, and no
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Container, Mapping
+from itertools import accumulate, compress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -47,10 +47,47 @@ class _NodeMinute(Struct, gc=False):
     first: int = 0  # of its columns
 
 
+class _Columns:
+    """A minute of nodes that have as many scrapes. Each device has a column, and each scrape a row."""
+
+    def __init__(self, nodes: list[_NodeMinute], start_ms: int, rules: Rules) -> None:
+        counts = [len(each.exporter.keys) for each in nodes]
+        self.firsts = [0, *accumulate(counts[:-1])]  # each node's first column
+        cube = _cube(nodes)
+        tables = dict(zip(SIGNALS, cube, strict=True))
+        self.levels, self.pulses = Levels.of(tables), pulse_of(tables)
+
+        self.edges_ms = edges_ms = np.empty((len(nodes[0].scrapes) + 2, len(nodes)), np.int64)  # by node
+        edges_ms[0], edges_ms[-1] = start_ms, start_ms + MINUTE_MS
+        edges_ms[1:-1] = [[each.scrapes[row].time_ms for each in nodes] for row in range(len(edges_ms) - 2)]
+        self.summaries = summarise_columns(self.levels, (edges_ms[1:] - edges_ms[:-1]).repeat(counts, axis=1))
+
+        has_signal = cube >= 0
+        is_usual = (has_signal[:, 1:] == has_signal[:, :1]).all(axis=(0, 1))
+        is_usual &= ~_are_contradicted(
+            self.summaries, _joined([each.exporter.cards for each in nodes]), rules
+        )
+        moves = has_moved(self.pulses[:-1], self.pulses[1:], dict(zip(SIGNALS, cube[:, 1:], strict=True)))
+        by_node = np.logical_and.reduceat([is_usual, moves.all(axis=0)], self.firsts, axis=1)
+        self.are_usual, self.have_moved = by_node.tolist()
+
+    def measure(self, number: int, minute: _NodeMinute) -> Spans:
+        """Of that node, whose devices take in the minute."""
+        exporter, scrapes = minute.exporter, minute.scrapes
+        own = slice(minute.first, minute.first + len(exporter.keys))
+        labels = minute.labels or [exporter.labels] * (1 + len(scrapes))
+        levels = Levels._make([each[:, own] for each in self.levels])
+        spans = exporter.spans(self.edges_ms[:, number].tolist(), labels, levels)
+        exporter.relabel(scrapes[-1], labels[-1])
+        pulses = self.pulses[-1, own].tolist()
+        minute.state.read(exporter, scrapes, has_moved=self.have_moved[number], pulses=pulses)
+        return spans
+
+
 def fold_across_nodes(
     states: Mapping[str, NodeState],
     scrapes: Mapping[str, list[Scrape]],
-    changed: Mapping[str, object],
+    changed: Container[str],
     start_ms: int,
     rules: Rules,
     meter: UsageMeter | None,
@@ -70,7 +107,7 @@ def fold_across_nodes(
 def _minute_of(
     node: str, state: NodeState, scrapes: list[Scrape], start_ms: int, rules: Rules, *, has_changed: bool
 ) -> _NodeMinute | None:
-    """None unless its exporter looks steady. It is left with a steady node only if it looks steady too."""
+    """None unless its exporter looks steady. The state keeps a steady node only if all else does too."""
     scrapes.sort(key=_TIME_MS)
     end_ms, labels = start_ms + MINUTE_MS, None
     exporter = state.steady_exporter = state.steady_exporter or steady_exporter_of(state.devices, scrapes[0])
@@ -90,55 +127,21 @@ def _minute_of(
 def _fold(
     nodes: list[_NodeMinute], start_ms: int, rules: Rules, meter: UsageMeter | None, folded: Folded
 ) -> None:
-    end_ms, counts = start_ms + MINUTE_MS, [len(each.exporter.keys) for each in nodes]
-    firsts = [0, *accumulate(counts[:-1])]  # each node's first column
-    cube = _cube(nodes)
-    tables = dict(zip(SIGNALS, cube, strict=True))
-    levels, pulses = Levels.of(tables), pulse_of(tables)
-    edges_ms = np.empty((len(nodes[0].scrapes) + 2, len(nodes)), np.int64)
-    edges_ms[0], edges_ms[-1] = start_ms, end_ms
-    edges_ms[1:-1] = [[each.scrapes[row].time_ms for each in nodes] for row in range(len(edges_ms) - 2)]
-    summaries = summarise_columns(levels, (edges_ms[1:] - edges_ms[:-1]).repeat(counts, axis=1))
-    has_signal = cube >= 0
-    is_usual = (has_signal[:, 1:] == has_signal[:, :1]).all(axis=(0, 1))
-    is_usual &= ~_are_contradicted(summaries, _joined([each.exporter.cards for each in nodes]), rules)
-    moves = has_moved(pulses[:-1], pulses[1:], {signal: table[1:] for signal, table in tables.items()})
-    are_fit, have_moved = np.logical_and.reduceat([is_usual, moves.all(axis=0)], firsts, axis=1).tolist()
-    works = (summaries.marks & WORKED).tolist()
-
+    columns, end_ms = _Columns(nodes, start_ms, rules), start_ms + MINUTE_MS
+    works = (columns.summaries.marks & WORKED).tolist()
     steady: list[tuple[_NodeMinute, SteadyNode]] = []
-    for number, each in enumerate(nodes):
-        if not are_fit[number]:
-            continue
-        state, exporter, scrapes, each.first = each.state, each.exporter, each.scrapes, firsts[number]
-        if (steady_node := state.steady_node) and _carries_on(each, steady_node, works, end_ms, rules):
+    for number, each in compress(enumerate(nodes), columns.are_usual):
+        state, each.first = each.state, columns.firsts[number]
+        steady_node = state.steady_node
+        if steady_node and state.reporter.carries_on(
+            steady_node.unrequested(works, each.first), end_ms, rules
+        ):
+            state.read(each.exporter, each.scrapes, has_moved=columns.have_moved[number])
             steady.append((each, steady_node))
-            state.read(exporter, scrapes, has_moved=have_moved[number])
-            continue
-        columns, labels = (
-            slice(each.first, each.first + counts[number]),
-            each.labels or exporter.labels_in(scrapes),
-        )
-        assert labels
-        own = Levels._make([level[:, columns] for level in levels])
-        folded.spans[each.node] = exporter.spans(edges_ms[:, number].tolist(), labels, own)
-        exporter.relabel(scrapes[-1], labels[-1])
-        state.read(exporter, scrapes, has_moved=have_moved[number], pulses=pulses[-1, columns].tolist())
+        else:
+            folded.spans[each.node] = columns.measure(number, each)
     if steady:
-        folded.events.update(_fold_steady(steady, summaries, start_ms, rules, meter))
-
-
-def _carries_on(
-    minute: _NodeMinute, steady_node: SteadyNode, works: list[int], end_ms: int, rules: Rules
-) -> bool:
-    """Whether the same devices as before work with no request. `works` has all the columns."""
-    found = []
-    for key, number in steady_node.unclaimed:
-        if works[minute.first + number]:
-            found.append(key)
-    return minute.state.reporter.carries_on(
-        found if len(found) > steady_node.allowance else (), end_ms, rules
-    )
+        folded.events.update(_fold_steady(steady, columns.summaries, start_ms, rules, meter))
 
 
 def _fold_steady(
@@ -155,10 +158,8 @@ def _fold_steady(
     columns = devices.astype(np.int64) + firsts.repeat(counts)
     tracks, ends = MinuteSummaries._make([each[columns] for each in summaries]), counts.cumsum()
     for track in np.flatnonzero(tracks.peak_power_watts > reached_watts).tolist():
-        owner = ends.searchsorted(track, "right")
-        nodes[owner][1].note_power(
-            track - ends.item(owner) + counts.item(owner), tracks.peak_power_watts.item(track)
-        )
+        owner, watts = ends.searchsorted(track, "right"), tracks.peak_power_watts.item(track)
+        nodes[owner][1].note_power(track - ends.item(owner) + counts.item(owner), watts)
     minutes = iter(pack(tracks, thresholds).tolist())
     moods = (moods_of(tracks, thresholds) | BUSY * (tracks.peak >= rules.threshold)).tolist()
     events, low = {}, 0
@@ -168,12 +169,9 @@ def _fold_steady(
     if meter:
         rows = [steady_node.row_devices for _, steady_node in nodes]
         columns = _joined(rows) + firsts.repeat(list(map(len, rows)))
-        levels = (
-            summaries.activity_ms[columns],
-            np.full(len(columns), MINUTE_MS),
-            summaries.memory_mib[columns],
-        )
-        meter.read_many([steady_node.weights for _, steady_node in nodes], np.array(levels, float))
+        measured_ms = np.full(len(columns), MINUTE_MS)
+        levels = np.array([summaries.activity_ms[columns], measured_ms, summaries.memory_mib[columns]], float)
+        meter.read_many([steady_node.weights for _, steady_node in nodes], levels)
     return events
 
 

@@ -1,7 +1,8 @@
 """Folds one node's long history from columns, with the same outputs as minute by minute.
 
 In most minutes no pod comes or goes, and every card is measured as in the minute before. A run of those is
-attributed and booked once. Every other minute goes through the node fold as it would in a live cluster.
+attributed and booked once. Every other minute goes through the node fold as it would in a live cluster: with
+spans that are cut from the columns, or sample by sample if a card is in doubt.
 """
 
 from bisect import bisect_left, bisect_right
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from common.times import HOUR_MS, MINUTE_MS
-from schemas.records.columns import Column, scrapes_of
+from schemas.records.columns import Bools, Column, scrapes_of
 from schemas.records.fleet import FindingRecord, FleetRecord
 from schemas.records.lifecycle import LifecycleRecord, Rules
 from streams.folds import Fold
 from streams.folds.node import findings, gpu_states, unrequested
 from streams.folds.node.attribution import Track
-from streams.folds.node.devices import Device, Measured
+from streams.folds.node.devices import Device, Measured, Spans
 from streams.folds.node.fast.device_minutes import DeviceColumn, contradicted_minutes
 from streams.folds.node.fast.steady_node import Settled, settled_tracks, steady_until_ms
 from streams.folds.node.fold import NodeFold, NodeOutput
@@ -28,9 +29,12 @@ from streams.rules.work import WORKED
 
 
 class Run(NamedTuple):
-    """Minutes of one hour that have no record but samples, and in which these devices are plain."""
+    """Minutes in which these devices are measured, and no others are read.
 
-    plain: dict[str, DeviceColumn]
+    Those that a fold takes at once are of one hour, have no record but samples, and are plain.
+    """
+
+    columns: dict[str, DeviceColumn]
     minutes: slice  # in the columns' count
     start_ms: int
 
@@ -41,13 +45,26 @@ class Run(NamedTuple):
     def settled(self, occupancy: Occupancy, devices: dict[str, Device], rules: Rules) -> Settled | None:
         """None if these minutes must be taken one at a time."""
         has_claims = any(each.pod.devices for each in occupancy.holdings.values())
-        if has_claims or not _go_on_from(self.plain, devices, self.minutes.start):
+        if has_claims or not self.goes_on_from(devices):
             return None
         return settled_tracks(occupancy, devices, self.start_ms, self.end_ms, rules)
 
+    def goes_on_from(self, devices: dict[str, Device]) -> bool:
+        return self.columns.keys() == devices.keys() and all(
+            self.columns[key].goes_on_from(device, self.minutes.start) for key, device in devices.items()
+        )
+
+    def measure(self, minute: int, devices: dict[str, Device]) -> Spans:
+        """The devices take in its labels, and leave its values to `catch_up`."""
+        spans = {}
+        for key in sorted(devices):
+            spans[key] = own = self.columns[key].spans(minute)
+            devices[key].holders, devices[key].read_ms = own[-1].holders, own[-1].read_ms
+        return spans
+
     def catch_up(self, devices: dict[str, Device]) -> None:
         for key, device in devices.items():
-            devices[key] = self.plain[key].caught_up(device, self.minutes)
+            devices[key] = self.columns[key].caught_up(device, self.minutes)
 
 
 class RunFold(Fold, Protocol):
@@ -78,63 +95,76 @@ def fold_columns(fold: NodeFold, stored: Stored) -> list[NodeOutput]:
     return fold_in_runs(_NodeRuns(fold, stored.node), stored, fold.rules)
 
 
-def fold_in_runs(fold: RunFold, stored: Stored, rules: Rules) -> list[Any]:
-    node, changes, columns, start_ms, end_ms = stored
-    edges_ms = np.arange(start_ms, end_ms + 1, MINUTE_MS)
-    devices = [DeviceColumn(column, edges_ms, rules) for column in columns]
-    count = len(edges_ms) - 1
-    is_plain = np.array([each.is_plain for each in devices], bool).reshape(-1, count)
-    is_read = np.array([np.diff(each.firsts) > 0 for each in devices], bool).reshape(-1, count)
-    is_measured = np.array([each.is_measured for each in devices], bool).reshape(-1, count)
-    has_change = np.array([edge_ms in changes for edge_ms in range(start_ms, end_ms, MINUTE_MS)], bool)
-    is_in_doubt = (is_read & ~is_measured).any(axis=0)
-    is_in_doubt |= contradicted_minutes(devices, rules.threshold).reshape(-1, count).any(axis=0)
-    is_odd = has_change | is_in_doubt | (is_read & ~is_plain).any(axis=0)
-    starts_anew = is_odd | np.diff(is_plain, prepend=False).any(axis=0) | (edges_ms[:-1] % HOUR_MS == 0)
-    breaks = [*np.flatnonzero(starts_anew).tolist(), count]
-    with_records = [*np.flatnonzero(has_change | is_read.any(axis=0)).tolist(), count]
+class _Calendar:
+    """What kind each minute of a node's history is. Minutes are in the columns' count."""
 
+    def __init__(self, stored: Stored, rules: Rules) -> None:
+        edges_ms = np.arange(stored.start_ms, stored.end_ms + 1, MINUTE_MS)
+        self.starts_ms: list[int] = edges_ms[:-1].tolist()
+        self._columns = columns = [DeviceColumn(column, edges_ms, rules) for column in stored.columns]
+
+        def by_device(rows: Sequence[Bools] | Bools) -> Bools:
+            return np.array(rows, bool).reshape(-1, len(self.starts_ms))
+
+        def firsts(is_first: Bools) -> list[int]:
+            return [*np.flatnonzero(is_first).tolist(), len(self.starts_ms)]
+
+        self._is_measured = is_measured = by_device([each.is_measured for each in columns])
+        is_plain = by_device([each.is_plain for each in columns])
+        is_read = by_device([np.diff(each.firsts) > 0 for each in columns])
+        has_change = np.array([start_ms in stored.changes for start_ms in self.starts_ms], bool)
+        is_contradicted = by_device(contradicted_minutes(columns, rules.threshold))
+        self.is_in_doubt: Bools = np.logical_or.reduce(is_contradicted | is_read & ~is_measured)
+        self.is_odd = has_change | self.is_in_doubt | (is_read & ~is_plain).any(axis=0)
+        starts_anew = np.diff(is_plain, prepend=False).any(axis=0) | (edges_ms[:-1] % HOUR_MS == 0)
+        self._plain_stops = firsts(self.is_odd | starts_anew)
+        self._odd_stops = firsts(
+            ~self.is_odd | self.is_in_doubt | np.diff(is_measured, prepend=False).any(axis=0)
+        )
+        self._with_records = firsts(has_change | is_read.any(axis=0))
+
+    def next_with_records(self, minute: int) -> int:
+        return self._with_records[bisect_left(self._with_records, minute)]
+
+    def plain_stop(self, minute: int) -> int:
+        """Of the run from a minute that is not odd."""
+        return self._plain_stops[bisect_right(self._plain_stops, minute)]
+
+    def odd_stop(self, minute: int) -> int:
+        """Of this minute and the odd ones that follow, as long as the same devices are measured."""
+        return self._odd_stops[bisect_right(self._odd_stops, minute)]
+
+    def run(self, minute: int, stop: int) -> Run:
+        measured = compress(self._columns, self._is_measured[:, minute].tolist())
+        return Run({each.device: each for each in measured}, slice(minute, stop), self.starts_ms[minute])
+
+
+def fold_in_runs(fold: RunFold, stored: Stored, rules: Rules) -> list[Any]:
+    node, changes, columns, start_ms, _ = stored
+    calendar, minute = _Calendar(stored, rules), 0
     out: list[Any] = []
-    minute = 0
     while True:
         due = (fold.next_minute_ms(start_ms + minute * MINUTE_MS) - start_ms) // MINUTE_MS
-        if (minute := min(max(minute, due), with_records[bisect_left(with_records, minute)])) == count:
+        if (minute := min(max(minute, due), calendar.next_with_records(minute))) == len(calendar.starts_ms):
             return out
-        now_ms = start_ms + minute * MINUTE_MS
-        if not is_odd[minute]:
-            steady = (fold.steady_until_ms(now_ms) - start_ms) // MINUTE_MS
-            stop = min(breaks[bisect_right(breaks, minute)], steady)
-            plain = {each.device: each for each in devices if each.is_plain[minute]}
-            if minute < stop and (taken := fold.take(Run(plain, slice(minute, stop), now_ms))) is not None:
+        now_ms = calendar.starts_ms[minute]
+        if not calendar.is_odd[minute]:
+            stop = min(calendar.plain_stop(minute), (fold.steady_until_ms(now_ms) - start_ms) // MINUTE_MS)
+            if minute < stop and (taken := fold.take(calendar.run(minute, stop))) is not None:
                 out += taken
                 minute = stop
                 continue
-        own = [] if is_in_doubt[minute] else list(compress(devices, is_measured[:, minute].tolist()))
-        measured = _measured(node, own, minute, fold.devices)
-        samples = [measured] if measured else scrapes_of(node, columns, now_ms, now_ms + MINUTE_MS)
-        out += fold.step(now_ms, [*changes.get(now_ms, ()), *samples])
-        minute += 1
-
-
-def _measured(
-    node: str, columns: list[DeviceColumn], minute: int, devices: dict[str, Device]
-) -> Measured | None:
-    """Of one minute, in which these are measured. None, with the devices unchanged, unless they are all."""
-    by_key = {each.device: each for each in columns}
-    if not (devices and _go_on_from(by_key, devices, minute)):
-        return None
-    if any(len(each.standing) > 1 for each in devices.values()):
-        return None
-    run = slice(minute, minute + 1)
-    for key, device in devices.items():
-        devices[key] = by_key[key].caught_up(device, run)
-    return Measured(node, {key: by_key[key].spans(minute) for key in sorted(by_key)})
-
-
-def _go_on_from(columns: dict[str, DeviceColumn], devices: dict[str, Device], minute: int) -> bool:
-    return columns.keys() == devices.keys() and all(
-        columns[key].goes_on_from(device, minute) for key, device in devices.items()
-    )
+        run, devices = calendar.run(minute, calendar.odd_stop(minute)), fold.devices
+        has_one_reading = {len(each.standing) for each in devices.values()} == {1}
+        if calendar.is_in_doubt[minute] or not (has_one_reading and run.goes_on_from(devices)):
+            scrapes = scrapes_of(node, columns, now_ms, now_ms + MINUTE_MS)
+            out += fold.step(now_ms, [*changes.get(now_ms, ()), *scrapes])
+            minute += 1
+            continue
+        for own, now_ms in enumerate(calendar.starts_ms[run.minutes], minute):
+            out += fold.step(now_ms, [*changes.get(now_ms, ()), Measured(node, run.measure(own, devices))])
+        run.catch_up(devices)
+        minute = run.minutes.stop
 
 
 class _NodeRuns:

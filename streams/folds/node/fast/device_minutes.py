@@ -7,6 +7,7 @@ of the second, depends on its samples alone.
 
 from functools import cached_property
 from itertools import starmap
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 
 from schemas.records.columns import Bools, Column, Floats, Ints, Labels
 from schemas.records.lifecycle import Rules
-from schemas.records.samples import FROZEN_AFTER_MS, SIGNALS, DeviceLabels, compute_signals, device_key
+from schemas.records.samples import FROZEN_AFTER_MS, SIGNALS, Holder, compute_signals, device_key
 from streams.folds.node.devices import Device
-from streams.folds.node.minute_summary import Levels, MinuteSummaries, Span
+from streams.folds.node.minute_summary import Levels, MinuteSummaries, Span, rows_of
 from streams.folds.node.utilisation_window import MINUTE_BYTES, may_change, pack, spinning_watts
 from streams.rules.work import ABSENT, has_moved, pulse_of
+
+_ALL_BUT_HOLDERS = attrgetter(*(each for each in Labels._fields if each != "holders"))
 
 
 class Judged(NamedTuple):
@@ -48,9 +51,8 @@ class DeviceColumn:
         self._moved = np.maximum.accumulate(np.where(moves, np.arange(len(times_ms)), 0))
         self._judged: dict[tuple[float, int], Judged] = {}
         self.is_measured = ~self._in_doubt(edges_ms, rules)
-        self.is_plain = self.is_measured & ~_within(
-            edges_ms, *[times_ms[1:][np.diff(column.label_indexes) != 0]] * 2
-        )
+        relabelled_ms = times_ms[1:][np.diff(column.label_indexes) != 0]
+        self.is_plain = self.is_measured & ~_within(edges_ms, relabelled_ms, relabelled_ms)
 
         # Each piece lies within one minute, and has one reading standing.
         cuts_ms = np.sort(np.concatenate([edges_ms, times_ms]), kind="stable")
@@ -74,18 +76,20 @@ class DeviceColumn:
 
     def spans(self, minute: int) -> list[Span]:
         """Of a measured minute."""
-        pieces = self._pieces[self._first_pieces.item(minute) : self._first_pieces.item(minute + 1)]
-        return list(starmap(Span, pieces.tolist()))
+        numbers, holders = self._pieces
+        own = slice(self._first_pieces[minute], self._first_pieces[minute + 1])
+        spans = list(starmap(Span, numbers[own].tolist()))
+        for span, held_by in zip(spans, holders[own], strict=True):
+            span.holders = held_by
+        return spans
 
     @cached_property
-    def _pieces(self) -> NDArray[np.void]:
-        """Each has the fields of a span."""
+    def _pieces(self) -> tuple[NDArray[np.void], list[tuple[Holder, ...]]]:
+        """The numbers of each one's span, and its holders."""
         column, standing = self.column, self._standing
-        holders = np.fromiter((each.holders for each in column.labels), object)[
-            column.label_indexes[standing]
-        ]
-        fields = [self._cuts_ms[:-1], self._cuts_ms[1:], column.times_ms[standing], *self._levels, holders]
-        return np.asarray(np.rec.fromarrays(fields))
+        numbers = [self._cuts_ms[:-1], self._cuts_ms[1:], column.times_ms[standing], *self._levels]
+        holders = np.fromiter((each.holders for each in column.labels), object)
+        return rows_of(numbers), holders[column.label_indexes[standing]].tolist()
 
     def busy_minutes(self, run: slice, threshold: float) -> int:
         return int(np.count_nonzero(self.summaries.peak[run] >= threshold))
@@ -108,11 +112,9 @@ class DeviceColumn:
         """The device as all the readings of these measured minutes leave it."""
         column, first, last = self.column, self.firsts.item(run.start), self.firsts.item(run.stop) - 1
         if (moved := self._moved.item(last)) == last >= first and len(device.standing) == 1:
-            labels = DeviceLabels(
-                column.uuid, column.instance, *column.labels[column.label_indexes.item(last)]
-            )
+            labels, values = column.labels[column.label_indexes.item(last)], column.values_at(last)
             return Device.after(
-                column.times_ms.item(last), labels, column.values_at(last), self._pulses.item(last)
+                column.times_ms.item(last), column.instance, labels, values, self._pulses.item(last)
             )
         # The reading before the pulse moved is needed only if the device would not see that it has.
         before = moved - (device.pulse == self._pulses.item(moved))
@@ -130,8 +132,8 @@ class DeviceColumn:
         moved_ms = np.where(self._moved > 0, times_ms[self._moved], 0)
         may_freeze = (self._pulses >= 0) & (next_ms > moved_ms + FROZEN_AFTER_MS)
         lapses = ~sees | may_freeze | (next_ms - times_ms > gap_ms)
-        kinds: dict[Labels, int] = {}
-        kind = np.array([kinds.setdefault(each._replace(holders=()), len(kinds)) for each in column.labels])
+        kinds: dict[object, int] = {}
+        kind = np.array([kinds.setdefault(_ALL_BUT_HOLDERS(each), len(kinds)) for each in column.labels])
         relabelled_ms = times_ms[1:][np.diff(kind[column.label_indexes]) != 0]
         # A signal that is no longer read stands for a while, and so may one from before the column.
         resignalled_ms = np.append(times_ms[1:][np.diff(has).any(axis=0)], times_ms[0])

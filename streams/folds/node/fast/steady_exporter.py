@@ -30,10 +30,8 @@ _ALL_BUT_HOLDERS = attrgetter(*(each for each in DeviceLabels.__struct_fields__ 
 class SteadyExporter:
     """It lasts until a scrape is missing, or is not like the others."""
 
-    __slots__ = "_labels", "_moved_ms", "_pulsing", "_raw_labels", "cards", "has_lost_pulse", "keys", "last"
-
     def __init__(self, devices: dict[str, Device], raw_labels: bytes, labels: list[DeviceLabels]) -> None:
-        self._labels, self._raw_labels = labels, Raw(raw_labels)
+        self.labels, self._raw_labels = labels, Raw(raw_labels)
         self.keys = keys = [each.device for each in labels]
         standing = [devices[key].standing[0][1] for key in keys]
         self.last = LastScrape(devices[keys[0]].read_ms, raw_labels, pack_values(standing))
@@ -53,9 +51,8 @@ class SteadyExporter:
             if not last_ms < scrape.time_ms <= last_ms + gap_ms:
                 return False
             last_ms = scrape.time_ms
-        return end_ms <= last_ms + gap_ms and (
-            end_ms <= self._moved_ms + FROZEN_AFTER_MS or not self._pulsing
-        )
+        is_moving = not self._pulsing or end_ms <= self._moved_ms + FROZEN_AFTER_MS
+        return is_moving and end_ms <= last_ms + gap_ms
 
     def keeps_labels(self, scrapes: list[Scrape]) -> bool:
         for scrape in scrapes:  # noqa: SIM110 (a generator would cost more than the comparisons)
@@ -65,35 +62,31 @@ class SteadyExporter:
 
     def labels_in(self, scrapes: list[Scrape]) -> list[list[DeviceLabels]] | None:
         """Those that stand, and then each scrape's. None if more than the holders change."""
-        labels, raw_labels = [self._labels], self._raw_labels
+        labels, raw_labels = [self.labels], self._raw_labels
         for scrape in scrapes:
             if scrape.devices == raw_labels:
                 labels.append(labels[-1])
                 continue
             labels.append(own := scrape.labels())
-            if list(map(_ALL_BUT_HOLDERS, own)) != list(map(_ALL_BUT_HOLDERS, self._labels)):
+            if list(map(_ALL_BUT_HOLDERS, own)) != list(map(_ALL_BUT_HOLDERS, self.labels)):
                 return None
             raw_labels = scrape.devices
         return labels
 
     def spans(self, edges_ms: list[int], labels: list[list[DeviceLabels]], levels: Levels) -> Spans:
-        """Before it notes the minute's scrapes, whose times are `edges_ms` between the minute's own.
+        """Of a minute whose scrapes it has yet to note. `edges_ms` are its start, their times, and its end.
 
         `levels` have a row for each of `labels`, and a column for each device.
         """
         starts_ms, ends_ms, read_ms = edges_ms[:-1], edges_ms[1:], [self.last.time_ms, *edges_ms[1:-1]]
         holders = zip(*[map(_HOLDERS, own) for own in labels], strict=True)
         first = int(starts_ms[0] == ends_ms[0])  # a scrape as the minute begins leaves the last one no time
-        return {
-            key: list(map(Span, starts_ms, ends_ms, read_ms, *own))[first:]
-            for key, *own in sorted(
-                zip(self.keys, *[each.T.tolist() for each in levels], holders, strict=True)
-            )
-        }
+        rows = sorted(zip(self.keys, *[each.T.tolist() for each in levels], holders, strict=True))
+        return {key: list(map(Span, starts_ms, ends_ms, read_ms, *own))[first:] for key, *own in rows}
 
     def relabel(self, last: Scrape, labels: list[DeviceLabels]) -> None:
-        if labels is not self._labels:
-            self._labels, self._raw_labels = labels, Raw(raw_labels := bytes(last.devices))
+        if labels is not self.labels:
+            self.labels, self._raw_labels = labels, Raw(raw_labels := bytes(last.devices))
             self.last = LastScrape(self.last.time_ms, raw_labels, self.last.values)
 
     def note_scrape(self, last: Scrape) -> None:
@@ -105,8 +98,11 @@ class SteadyExporter:
 
     def devices(self, pulses: list[float]) -> dict[str, Device]:
         """As `last.devices`, with what is known already."""
-        times_ms, values = [self.last.time_ms] * len(pulses), unpack_values(self.last.values)
-        return dict(zip(self.keys, map(Device.after, times_ms, self._labels, values, pulses), strict=True))
+        time_ms, rows = self.last.time_ms, unpack_values(self.last.values)
+        return {
+            key: Device.after(time_ms, labels.instance, labels, values, pulse)
+            for key, labels, values, pulse in zip(self.keys, self.labels, rows, pulses, strict=True)
+        }
 
 
 def steady_exporter_of(devices: dict[str, Device], like: Scrape) -> SteadyExporter | None:

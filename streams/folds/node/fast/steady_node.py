@@ -1,12 +1,14 @@
 """What stays the same about a node from minute to minute, so that only its values need be looked at.
 
-In most minutes no pod comes or goes, and the exporter prints the same cards with the same labels. Which
-device speaks for which pod is then worked out once, and so is what such a minute books. The outputs and
-the state are those of the sample-by-sample path, so a steady node is not checkpointed.
+In most minutes no pod comes or goes, and a steady exporter names the same holders. Which device speaks for
+which pod is then worked out once, and so is what such a minute books. The outputs and the state are those of
+the sample-by-sample path, so a steady node is not checkpointed.
 """
 
 from array import array
 from collections.abc import Iterator
+from functools import lru_cache
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -32,9 +34,17 @@ from streams.rules.work import WORKED
 Settled = tuple[Stretch, dict[str, list[Track]]]
 
 BUSY = 1 << 15  # joins the bits of a track's mood. It goes by the cluster's threshold, and they by its pod's.
-TRACK_COLUMNS = 3  # the number of its device, its pod's threshold, and a power that its pod has reached
+# Of a track's row: the number of its device, its pod's threshold, and a power that the pod has reached.
+TRACK_COLUMNS = 3
 
 _BUSY_MINUTE, _QUIET_MINUTE = MinuteSummary(MINUTE_MS, peak=1.0), MinuteSummary(MINUTE_MS)
+
+_KIND_FIELDS = attrgetter("is_instance", "slices", "partitions", "faults")
+
+
+@lru_cache(maxsize=256)  # a fleet has few kinds
+def _kind(is_instance: bool, slices: int, partitions: int, faults: tuple[str, ...]) -> Device:
+    return Device(is_instance, slices, partitions=partitions, faults=faults)
 
 
 class _SteadyPod(Struct):
@@ -45,13 +55,7 @@ class _SteadyPod(Struct):
 
 
 class SteadyNode:
-    """It lasts until a record about the node comes, or a label changes. Its first minute begins it."""
-
-    __slots__ = (
-        *("_deciding_until_ms", "_keys", "_kinds", "_leaving", "_measured", "_minutes", "_moods"),
-        *("_partly_measured", "_pods", "_rules", "_stretch", "_tracks", "_turn_ms"),
-        *("allowance", "books", "row_devices", "track_table", "unclaimed", "until_ms", "weights"),
-    )
+    """It lasts until a record about the node comes, or a label changes. It touches no state before `take`."""
 
     def __init__(
         self,
@@ -65,19 +69,18 @@ class SteadyNode:
         self._stretch, self._tracks = settled
         self.until_ms = steady_until_ms(occupancy, self._stretch.start_ms)
         self._rules, self._keys = rules, keys
-        self._kinds = {
-            key: Device(each.is_instance, each.slices, partitions=each.partitions, faults=each.faults)
-            for key, each in devices.items()
-        }
-        left, self.allowance = unrequested.unclaimed(keys, [self._stretch], self._tracks)
-        self.unclaimed = tuple((key, keys.index(key)) for key in left)
+        self._kinds = {key: _kind(*_KIND_FIELDS(each)) for key, each in devices.items()}
+        left, self._allowance = unrequested.unclaimed(keys, [self._stretch], self._tracks)
+        self._unclaimed = tuple((key, keys.index(key)) for key in left)
         self._pods: list[_SteadyPod] = []
         self._measured: list[Track] = []
         self.track_table = array("d")
+        throughout = [Span(self._stretch.start_ms, self._stretch.end_ms, 0)]  # all that is needed of them now
         for uid, holding in occupancy.holdings.items():
             own, first = holding.applied_rule.applied_to(rules), len(self._measured)
             for track in self._tracks[uid]:
                 if track.spans:
+                    track.spans = throughout
                     self._measured.append(track)
                     row = keys.index(track.device), own.threshold, holding.window.peak_power_watts
                     self.track_table.extend(row)
@@ -85,21 +88,25 @@ class SteadyNode:
         self._moods: list[int] | None = None
         self._turn_ms = 0
 
+    def unrequested(self, works: list[int], first: int) -> list[str]:
+        """The devices that work with no request. Its own are in `works` from `first` on."""
+        found = []
+        for key, number in self._unclaimed:
+            if works[first + number]:
+                found.append(key)
+        return found if len(found) > self._allowance else []
+
     def take(
         self, minutes: Iterator[bytes], moods: list[int], hour: Books, end_ms: int
     ) -> list[FindingRecord]:
         """Takes each measured track's next minute and its mood. Books it in `hour`, and sets `weights`."""
-        if is_first := self._moods is None:
+        if self._moods is None:
             self._begin(end_ms - MINUTE_MS)
         for kept, old in zip(self._minutes, self._leaving, strict=True):
             kept += next(minutes)
             del kept[old]
         if moods != self._moods:
             self._change(moods, hour, end_ms)
-        if is_first:
-            for pod in self._pods:
-                if pod.holding.window.is_calm(pod.rules):
-                    pod.deciding_until_ms = end_ms
         hour.absorb(self.books, end_ms - MINUTE_MS, end_ms)
         if end_ms >= self._turn_ms:
             self._turn(end_ms)
@@ -108,7 +115,7 @@ class SteadyNode:
         return self._decide(moods, end_ms) if end_ms <= self._deciding_until_ms else []
 
     def note_power(self, track: int, watts: float) -> None:
-        """Of a measured track, whose row has less."""
+        """A measured track has drawn more than its row says."""
         window = next(pod for pod in self._pods if track < pod.measured.stop).holding.window
         window.peak_power_watts = max(window.peak_power_watts, watts)
         self.track_table[(track + 1) * TRACK_COLUMNS - 1] = window.peak_power_watts
@@ -130,7 +137,9 @@ class SteadyNode:
     def _change(self, moods: list[int], hour: Books, end_ms: int) -> None:
         before, self._moods, self._deciding_until_ms = self._moods, moods, LATEST_MS
         for pod in self._pods:
-            if before is None or moods[pod.measured] != before[pod.measured]:
+            if before is None and pod.holding.window.is_calm(pod.rules):
+                pod.deciding_until_ms = end_ms
+            elif before is None or moods[pod.measured] != before[pod.measured]:
                 spins = any(mood & SPINNING for mood in moods[pod.measured])
                 whole_ms = end_ms + (pod.rules.window_minutes - 1) * MINUTE_MS
                 pod.deciding_until_ms = LATEST_MS if spins else whole_ms
@@ -155,17 +164,14 @@ class SteadyNode:
             self._turn_ms = min(self._turn_ms, next_turn_ms(end_ms, pod.rules.window_minutes))
 
     def _decide(self, moods: list[int], end_ms: int) -> list[FindingRecord]:
-        node, sharers, records = self._stretch.node, self._stretch.sharers, []
+        node, sharers, events = self._stretch.node, self._stretch.sharers, []
         self._deciding_until_ms = 0
         for pod in self._pods:
             if end_ms <= pod.deciding_until_ms:
                 self._deciding_until_ms = max(self._deciding_until_ms, pod.deciding_until_ms)
                 worked = any(mood & WORKED for mood in moods[pod.measured])
-                for event in findings.decide(
-                    pod.holding, node, sharers, worked, end_ms, pod.rules, self._kinds
-                ):
-                    records.append(FindingRecord(time_ms=end_ms - MINUTE_MS, event=event))
-        return records
+                events += findings.decide(pod.holding, node, sharers, worked, end_ms, pod.rules, self._kinds)
+        return [FindingRecord(time_ms=end_ms - MINUTE_MS, event=event) for event in events]
 
 
 def steady_node_of(
@@ -192,11 +198,9 @@ def settled_tracks(
     Their spans have no values. None if it depends on the values, or on the time, whose a device is.
     """
     machine, holdings = occupancy.machine, occupancy.holdings.values()
-    if (
-        not (machine and devices)
-        or _holds_replicas(occupancy)
-        or steady_until_ms(occupancy, start_ms) < end_ms
-    ):
+    if not (machine and devices) or _holds_replicas(occupancy):
+        return None
+    if steady_until_ms(occupancy, start_ms) < end_ms:
         return None
     read_ms = min(device.read_ms for device in devices.values())
     if machine.since_ms > read_ms or any(each.estimated or each.pod.bound_ms > read_ms for each in holdings):

@@ -3,6 +3,8 @@
 import random
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from common.times import MINUTE_MS
 from schemas.records.lifecycle import Ended, Lost, Node, Pod, Pool, Rules, Standby, Stop
 from schemas.records.samples import Holder, Reading, Scrape
@@ -70,6 +72,16 @@ def simulated_node(seed, phases_ms=(0, 7_123)):
     for sequence, change in enumerate(changes):
         change.sequence = sequence
     return changes, sorted(scrapes, key=attrgetter("time_ms"))
+
+
+def with_low_limits(scrapes):
+    """For seven minutes in every twenty, the cards' limit is so low that a quiet one contradicts itself."""
+    return [
+        Scrape.of(each.time_ms, each.node, [replace(own, limit_watts=100) for own in each.readings()])
+        if (each.time_ms + 20_000) // MINUTE_MS % 20 < 7
+        else each
+        for each in scrapes
+    ]
 
 
 MISREAD = {
