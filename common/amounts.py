@@ -63,6 +63,8 @@ def apportion_parts(whole: int, shares: Mapping[str, int], per_one: int, digits:
 
 def split(whole: int, weights: Sequence[int]) -> list[int]:
     """Splits a count in proportion to the weights, or evenly if all are 0. Ties go to the earlier."""
+    if len(weights) == 1:
+        return [whole]
     weights = weights if any(weights) else [1] * len(weights)
     total = sum(weights)
     exact = [divmod(whole * weight, total) for weight in weights]

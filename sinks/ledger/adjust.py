@@ -7,6 +7,7 @@ is finished by running it again.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import sqlalchemy as sql
 from msgspec.structs import astuple, replace
@@ -20,8 +21,19 @@ from schemas.events.ledger import Adjustment, Correction, Entry, LedgerCorrectio
 from sinks.ledger.amounts import Sums
 from sinks.ledger.months import Months
 from sinks.ledger.outbox import book_and_post
+from sinks.ledger.packs import is_bulk
 from sinks.ledger.selection import Selection
-from sinks.ledger.stated import Stated, count_hours, netted, next_page
+from sinks.ledger.stated import (
+    Final,
+    Outline,
+    Stated,
+    count_hours,
+    hour_pages,
+    in_batches,
+    netted,
+    read_finals,
+    read_hours,
+)
 from sinks.ledger.store import Ledger
 from sinks.ledger.tables import adjustments, postings
 
@@ -51,6 +63,14 @@ Restate = Callable[[Stated], list[Entry] | None]
 Advance = Callable[[float], None]  # takes the further share of all the hours that is under way
 
 
+@runtime_checkable
+class Skims(Protocol):
+    """A `Restate` that can tell most hours that are right by their outlines."""
+
+    def settles(self, hour: Outline) -> bool:
+        """True only if the hour is right. It has then done all that it would with the hour in full."""
+
+
 def adjust(
     ledger: Ledger,
     selection: Selection,
@@ -66,19 +86,43 @@ def adjust(
 
     What is booked is added to `change`, if there is one. `check` opens each transaction, and may raise.
     """
-    change, after, total = change or Change(), (0, 0), 0
-    while True:
-        with ledger.reading() if dry_run else ledger.writing() as connection:
+    change, calendar = change or Change(), ledger.calendar
+    with ledger.reading() as connection:
+        pages = hour_pages(connection, calendar, selection)
+        total = count_hours(connection, calendar, selection) if advance else 0
+
+    def count(hours: int) -> None:
+        change.looked_at += hours
+        if advance and hours:
+            advance(hours / max(total, hours))
+
+    for page in pages:
+        with ledger.reading() as connection:
             check(connection)
-            page, after = next_page(connection, ledger.calendar, selection, after)
-            if not page:
-                return change
-            if advance:
-                total = total or count_hours(connection, ledger.calendar, selection)
-                advance(len(page) / total)
-            change.looked_at += len(page)
-            wanted = [(hour, restate(hour)) for hour in page]
-            correct(connection, ledger.calendar, wanted, adjustment, change, dry_run=dry_run)
+            finals = read_finals(connection, page)
+            left = (
+                unsettled(connection, page, finals, restate.settles) if isinstance(restate, Skims) else finals
+            )
+        count(len(finals) - len(left))
+        for batch in in_batches(left):
+            with ledger.reading() if dry_run else ledger.writing() as connection:
+                check(connection)
+                count(len(batch))
+                wanted = [(hour, restate(hour)) for hour in read_hours(connection, batch)]
+                correct(connection, calendar, wanted, adjustment, change, dry_run=dry_run)
+    return change
+
+
+def unsettled(
+    connection: sql.Connection, page: Selection, finals: list[Final], settles: Callable[[Outline], bool]
+) -> list[Final]:
+    """Those of a page's hours that must be read in full. On a small page that is quicker for all."""
+    if not (finals and is_bulk(connection, page)):
+        return finals
+    from sinks.ledger.bulk.outlines import read_outlines  # which loads polars
+
+    outlines = read_outlines(connection, page, finals)
+    return [final for final, outline in zip(finals, outlines, strict=True) if not settles(outline)]
 
 
 def correct(

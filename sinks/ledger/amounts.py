@@ -21,7 +21,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def of_entries(cls, entries: Iterable[Entry]) -> Self:
-        microseconds, nanos = 0, defaultdict[str, int](int)
+        nanos: dict[str, int] = defaultdict(int)
+        microseconds = 0
         for entry in entries:
             microseconds += microseconds_of(entry)
             if (cost := nanos_of(entry)) is not None:

@@ -1,6 +1,6 @@
 """Ends nodes that left while nobody watched, and are booked as estimates until that was noticed."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,7 +73,8 @@ def ended(hour: Stated, own: Sequence[Entry], end_ms: int) -> list[Entry]:
 
 def capacity_of(hour: Stated, left: Sequence[Entry]) -> list[Capacity]:
     """As it was stated, less the last of it if these entries have less time."""
-    microseconds, found = Counter[str](), []
+    microseconds: dict[str, int] = defaultdict(int)
+    found = []
     for entry in left:
         microseconds[entry.node_uid] += microseconds_of(entry)
     for each in hour.capacity:

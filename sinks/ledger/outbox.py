@@ -7,6 +7,7 @@ import asyncio
 import zlib
 from collections.abc import Sequence
 
+import cramjam
 import msgspec
 import sqlalchemy as sql
 
@@ -21,7 +22,7 @@ from sinks.ledger.booking import book
 from sinks.ledger.store import Ledger
 from sinks.ledger.tables import closes, outbox, told
 
-_AT_ONCE = 200
+_AT_ONCE = 1000
 _NEWCOMERS_PART = -1  # so that compaction never takes it for a part that names statements
 
 
@@ -30,11 +31,11 @@ def book_and_post(
 ) -> dict[int, str]:
     """As `book`. Those that are not refused wait in the outbox."""
     refusals = book(connection, calendar, events)
-    rows = [
+    rows = [  # cramjam deflates in under half of zlib's time
         {
             "cluster": event.data.cluster,
             "message_key": ledger_key(event),
-            "message": zlib.compress(msgspec.json.encode(event), level=1),
+            "message": bytes(cramjam.zlib.compress(msgspec.json.encode(event), level=1)),
         }
         for index, event in enumerate(events)
         if index not in refusals

@@ -6,14 +6,17 @@ too coarse for reads these. Like the rollups, they are written with the entries,
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, get_args
 
 import cramjam
 import sqlalchemy as sql
 
-from common.times import HOUR_MS, floor_to
+from common.times import HOUR_MS, ceil_to, floor_to
 from schemas.events.ledger import EntryState
+from sinks.ledger.selection import Selection
 from sinks.ledger.store import insert_rows
 from sinks.ledger.tables import entries, packs, postings
 
@@ -21,6 +24,8 @@ from sinks.ledger.tables import entries, packs, postings
 COLUMNS = ("posting", "machine", "tenant", "price", "status", "microseconds", "nanos")
 # An entry's state, and whether it is estimated. Their places are stored, so a new one must come last.
 STATUSES = [(state, estimated) for state in get_args(EntryState) for estimated in (False, True)]
+
+LEAST_BULK_ENTRIES = 20_000  # fewer are added up in less time than polars takes to load
 
 _PLACES = {status: place for place, status in enumerate(STATUSES)}
 _POSTINGS_AT_ONCE = 2000
@@ -54,6 +59,28 @@ def pack_all(connection: sql.Connection) -> None:
         rows = connection.execute(own.order_by(*entries.primary_key)).all()
         # A damaged ledger must still open, so that `verify` can say what is wrong with it.
         write_packs(connection, heads, (row for row in rows if row[0] in heads and row[6:8] in _PLACES))
+
+
+def pages_of(connection: sql.Connection, selection: Selection, entries: int) -> Iterator[Selection]:
+    """Cuts the selection between hours, into parts of about so many entries."""
+    sizes = sql.select(packs.c.start_ms, sql.func.sum(packs.c.entries)).where(*selection.where(packs))
+    cuts_ms, count = [], 0
+    for start_ms, own in connection.execute(
+        sizes.group_by(packs.c.start_ms).order_by(packs.c.start_ms)
+    ).all():
+        if count and count + own > entries:
+            cuts_ms.append(ceil_to(start_ms, HOUR_MS))
+            count = 0
+        count += own
+    for start_ms, end_ms in pairwise([selection.start_ms, *cuts_ms, selection.end_ms]):
+        yield replace(selection, start_ms=start_ms, end_ms=end_ms)
+
+
+def is_bulk(connection: sql.Connection, *selections: Selection) -> bool:
+    """Whether they have enough entries to be worth polars."""
+    count = sql.select(sql.func.sum(packs.c.entries))
+    counts = (connection.scalar(count.where(*each.where(packs))) or 0 for each in selections)
+    return sum(counts) >= LEAST_BULK_ENTRIES
 
 
 def _packed(rows: list[tuple[int, ...]]) -> bytes:

@@ -142,12 +142,13 @@ class _RollupSums:
 
 def _keys(connection: sql.Connection, table: sql.Table, described: list[Entry]) -> list[int]:
     """Each entry's row in a shared table, which is added if it is new."""
-    values = list(map(attrgetter(*described_by(table)), described))
+    # A tuple is hashed anew each time, so each entry's is numbered at once.
+    distinct: dict[tuple[Any, ...], int] = {}
+    numbers = [
+        distinct.setdefault(each, len(distinct)) for each in map(attrgetter(*described_by(table)), described)
+    ]
     # A tenant with no person keeps the digest that it had before the ledger knew people.
-    wanted = {
-        derive_id(*each[:-1] if table is tenants and not each[-1] else each): each
-        for each in dict.fromkeys(values)
-    }
+    wanted = {derive_id(*each[:-1] if table is tenants and not each[-1] else each): each for each in distinct}
     digests, keys = list(wanted), dict[tuple[Any, ...], int]()
     for start in range(0, len(digests), _KEYS_AT_ONCE):
         query = sql.select(table.c.digest, table.c.key).where(
@@ -158,7 +159,8 @@ def _keys(connection: sql.Connection, table: sql.Table, described: list[Entry]) 
         added = list(enumerate(wanted.items(), _next_key(connection, table)))
         insert_rows(connection, table, [(key, digest, *each) for key, (digest, each) in added])
         keys |= {each: key for key, (_, each) in added}
-    return [keys[each] for each in values]
+    by_number = [keys[each] for each in distinct]
+    return [by_number[number] for number in numbers]
 
 
 def _next_key(connection: sql.Connection, table: sql.Table) -> int:

@@ -1,6 +1,6 @@
 """An hour's entries are who held each machine, times what it cost. Either can change without the other."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,13 +52,14 @@ def by_machine(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 def rates_of(entries: Sequence[Entry]) -> list[Rate]:
     """Of one machine, weighted by microseconds."""
-    microseconds, nanos = Counter[Price | None](), Counter[Price | None]()
+    sums: dict[Price | None, list[int]] = {}
     for entry in entries:
-        microseconds[price := _price(entry)] += microseconds_of(entry)
-        nanos[price] += nanos_of(entry) or 0
+        own = sums.setdefault(_price(entry), [0, 0])
+        own[0] += microseconds_of(entry)
+        own[1] += nanos_of(entry) or 0
     return [
-        Rate(entries[0].node_uid, price, microseconds[price], nanos[price] if price else None)
-        for price in sorted(microseconds, key=repr)
+        Rate(entries[0].node_uid, price, sums[price][0], sums[price][1] if price else None)
+        for price in (sorted(sums, key=repr) if len(sums) > 1 else sums)
     ]
 
 

@@ -12,16 +12,15 @@ from sinks.ledger.charges import Charges
 from sinks.ledger.conversion import Conversion
 from sinks.ledger.dimensions import OF_ROLLUPS, Dimension
 from sinks.ledger.overhead import RULES
+from sinks.ledger.packs import is_bulk
 from sinks.ledger.remarks import remarks_in
 from sinks.ledger.rows import DATES, Layout, Row, tabulate
 from sinks.ledger.selection import Selection
-from sinks.ledger.tables import packs
 from sinks.ledger.uncertainty import doubts_in_words
 from streams.rules.remarks import notes_of
 
 # A name is unique only within these.
 _WITHIN = {Dimension.WORKLOAD: Dimension.NAMESPACE, Dimension.POD: Dimension.NAMESPACE}
-LEAST_BULK_ENTRIES = 20_000  # fewer are added up in less time than polars takes to load
 
 
 @dataclass
@@ -70,7 +69,8 @@ def build_report(
     before = selection.before() if compare and DATES.isdisjoint(by) else None
     finest = (*by, Dimension.DAY) if conversion else by
     read: Callable[..., Any] = Charges
-    if is_bulk := _is_bulk(connection, by, selection, before):
+    periods = [selection, before] if before else [selection]
+    if is_large := not OF_ROLLUPS.keys() >= set(by) and is_bulk(connection, *periods):
         from sinks.ledger.bulk import rows as bulk
         from sinks.ledger.bulk.charges import BulkCharges
 
@@ -83,7 +83,7 @@ def build_report(
     currencies = {cell.currency for cell in (*charges.booked, *earlier_cells)} - {""}
     usual = conversion.currency if conversion else min(currencies) if len(currencies) == 1 else ""
     layout, earlier = Layout(by, usual, team, conversion), earlier if earlier_cells else None
-    found = bulk.tabulate(charges, earlier, layout, top) if is_bulk else tabulate(charges, earlier, layout)
+    found = bulk.tabulate(charges, earlier, layout, top) if is_large else tabulate(charges, earlier, layout)
     rules: dict[Overhead, list[Month]] = {}
     for month in charges.usage_months:
         rules.setdefault(charges.rule_of(month), []).append(month)
@@ -103,11 +103,3 @@ def build_report(
         usual,
         sorted(currencies - {usual}) if conversion else [],
     )
-
-
-def _is_bulk(connection: sql.Connection, by: Sequence[Dimension], *selections: Selection | None) -> bool:
-    if OF_ROLLUPS.keys() >= set(by):
-        return False
-    count = sql.select(sql.func.sum(packs.c.entries))
-    counts = (connection.scalar(count.where(*each.where(packs))) or 0 for each in selections if each)
-    return sum(counts) >= LEAST_BULK_ENTRIES

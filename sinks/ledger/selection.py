@@ -45,6 +45,10 @@ class Selection:
             None if self.end_ms is None else ceil_to(self.end_ms, HOUR_MS),
         )
 
+    def of_hours(self, calendar: Calendar) -> "Selection":
+        """With a month's hours in the place of what was billed in it."""
+        return Selection(None, *self.hours_ms(calendar), self.clusters)
+
     def whole_days(self, calendar: Calendar) -> tuple[date | None, date | None]:
         """Of a range: its first whole day, and the day after its last."""
         start_ms, end_ms = (None, None) if self.month else self.hours_ms(calendar)
@@ -62,7 +66,7 @@ class Selection:
 
     def used_in(self, month: Month, calendar: Calendar) -> "Selection":
         """The same clusters' hours in a month, whenever they were billed."""
-        return Selection(None, calendar.month_start_ms(month), calendar.month_end_ms(month), self.clusters)
+        return Selection(month, clusters=self.clusters).of_hours(calendar)
 
     def before(self) -> Self | None:
         """The month before, or the range of the same length. An open-ended range has none."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from common.billing import Calendar, Month
 from schemas.events.ledger import Capacity, Entry
 from sinks.ledger.amounts import microseconds_of, money_text, nanos_of, seconds_text
+from sinks.ledger.packs import pages_of
 from sinks.ledger.postings import described_by
 from sinks.ledger.selection import Selection, known_clusters
 from sinks.ledger.store import Damaged, is_among
 from sinks.ledger.tables import adjustments, entries, machines, postings, prices, tenants
 
-_HOURS_AT_ONCE = 500  # to a transaction, so that the ledger role never waits long
+_HOURS_AT_ONCE = 2000  # to a transaction, so that the ledger role never waits long
+_PAGE_ENTRIES = 200_000
 _SHARED = machines, tenants, prices
 _FIELDS = [*(name for table in _SHARED for name in described_by(table)), "state", "estimated"]
 _LINES = sql.select(
@@ -27,6 +29,13 @@ _LINES = sql.select(
         "posting", "gpu_microseconds", "cost_nanos", "machine", "tenant", "price", "state", "estimated"
     ]
 )
+_FINALS = sql.select(
+    *postings.c[
+        "statement_id", "cluster", "node", "start_ms", "end_ms", "usage_month", "billing_month", "capacity"
+    ]
+)
+_IS_FINAL = (postings.c.kind == "usage") & ~postings.c.provisional
+_CAPACITY = msgspec.json.Decoder(list[Capacity])
 _description_of = attrgetter(*_FIELDS)
 
 _Line = tuple[tuple[Any, ...], int, int | None]  # a description, microseconds and nanos
@@ -67,46 +76,101 @@ class Stated:
             yield step, before, after
 
 
-def stated_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> Iterator[Stated]:
+@dataclass
+class Outline(Stated):
+    """An hour with its holders added up, and with no steps.
+
+    Its entries name no pod, and are `busy` for all that was held and `free` for the rest. So they have each
+    machine's time and cost at each price, and a rule that goes by those alone can tell if the hour is right.
+    """
+
+    # The same before any stored bill. None if another correction followed one, which only the steps untangle.
+    unbilled: list[Entry] | None
+
+
+class Final(NamedTuple):
+    """What never changes of a final statement, or of a charge."""
+
+    id: str
+    cluster: str
+    node: str
+    start_ms: int
+    end_ms: int
+    usage_month: Month
+    billing_month: Month
+    capacity: str | None  # as JSON
+
+    def fields(self) -> tuple[str, str, str, int, int, Month, Month, list[Capacity]]:
+        """The first fields of a `Stated`."""
+        return *self[:-1], _CAPACITY.decode(self.capacity or "[]")
+
+
+def hour_pages(connection: sql.Connection, calendar: Calendar, selection: Selection) -> list[Selection]:
     """Oldest first. A month means the hours in it."""
-    page, after = next_page(connection, calendar, selection, (0, 0))
-    while page:
-        yield from page
-        page, after = next_page(connection, calendar, selection, after)
+    return list(pages_of(connection, selection.of_hours(calendar), _PAGE_ENTRIES))
+
+
+def read_finals(connection: sql.Connection, page: Selection) -> list[Final]:
+    """Oldest first."""
+    query = _FINALS.where(*page.where(), _IS_FINAL).order_by(postings.c.start_ms, postings.c.key)
+    return list(map(Final._make, connection.execute(query).all()))
+
+
+def count_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> int:
+    hours = selection.of_hours(calendar)
+    return connection.scalar(sql.select(sql.func.count()).where(*hours.where(), _IS_FINAL)) or 0
+
+
+def in_batches(finals: Sequence[Final]) -> Iterator[Sequence[Final]]:
+    return (finals[start : start + _HOURS_AT_ONCE] for start in range(0, len(finals), _HOURS_AT_ONCE))
+
+
+def read_hours(connection: sql.Connection, batch: Sequence[Final]) -> list[Stated]:
+    steps = _steps(
+        connection,
+        postings.c.start_ms.between(batch[0].start_ms, batch[-1].start_ms),
+        postings.c.statement_id.in_([final.id for final in batch]),
+    )
+    return [_stated(final, steps[final.id]) for final in batch]
+
+
+def stated_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> Iterator[Stated]:
+    for page in hour_pages(connection, calendar, selection):
+        for batch in in_batches(read_finals(connection, page)):
+            yield from read_hours(connection, batch)
 
 
 class _Net:
     """Adds up entries that have the same description."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[Any, ...], list[int]] = defaultdict(lambda: [0, 0])
+        self._sums: dict[tuple[Any, ...], list[int]] = {}
 
     def add(self, lines: Sequence[_Line]) -> "_Net":
         for description, microseconds, nanos in lines:
-            sums = self._sums[description]
+            sums = self._sums.setdefault(description, [0, 0])
             sums[0] += microseconds
             sums[1] += nanos or 0
         return self
 
     def entries(self) -> list[Entry]:
         """In an order that does not depend on the database."""
-        left = [(*_described(description), sums) for description, sums in self._sums.items() if any(sums)]
-        return [
-            replace(
-                entry,
-                gpu_seconds=seconds_text(microseconds),
-                cost=money_text(nanos) if entry.currency else None,
-            )
-            for _, entry, (microseconds, nanos) in sorted(left, key=itemgetter(0))
-        ]
+        left = [(described(description), sums) for description, sums in self._sums.items() if any(sums)]
+        left.sort(key=lambda each: each[0][0])
+        return [with_amounts(entry, *sums) for (_, entry), sums in left]
 
 
 @lru_cache(maxsize=2**15)  # a pod is in the same state, at the same price, hour after hour
-def _described(description: tuple[Any, ...]) -> tuple[str, Entry]:
+def described(description: tuple[Any, ...]) -> tuple[str, Entry]:
     """What it sorts by, and an entry with no amounts."""
     return repr(description), Entry(
         id="", gpu_seconds="0", cost=None, **dict(zip(_FIELDS, description, strict=True))
     )
+
+
+def with_amounts(entry: Entry, microseconds: int, nanos: int) -> Entry:
+    cost = money_text(nanos) if entry.currency else None
+    return replace(entry, gpu_seconds=seconds_text(microseconds), cost=cost)
 
 
 def netted(lines: Sequence[Entry]) -> list[Entry]:
@@ -117,39 +181,6 @@ def netted(lines: Sequence[Entry]) -> list[Entry]:
     )
 
 
-def next_page(
-    connection: sql.Connection, calendar: Calendar, selection: Selection, after: tuple[int, int]
-) -> tuple[list[Stated], tuple[int, int]]:
-    """The next statements, and the place to go on from."""
-    heads = connection.execute(
-        postings.select()
-        .where(*_finals(calendar, selection, after[0]))
-        .where(sql.tuple_(postings.c.start_ms, postings.c.key) > after)
-        .order_by(postings.c.start_ms, postings.c.key)
-        .limit(_HOURS_AT_ONCE)
-    ).all()
-    if not heads:
-        return [], after
-    steps = _steps(
-        connection,
-        postings.c.start_ms.between(heads[0].start_ms, heads[-1].start_ms),
-        postings.c.statement_id.in_([head.id for head in heads]),
-    )
-    page = [_stated(head, head.billing_month, steps[head.id]) for head in heads]
-    return page, (heads[-1].start_ms, heads[-1].key)
-
-
-def count_hours(connection: sql.Connection, calendar: Calendar, selection: Selection) -> int:
-    return connection.scalar(sql.select(sql.func.count()).where(*_finals(calendar, selection, 0))) or 0
-
-
-def _finals(calendar: Calendar, selection: Selection, since_ms: int) -> Iterator[sql.ColumnElement[bool]]:
-    start_ms, end_ms = selection.hours_ms(calendar)
-    yield from Selection(None, None, end_ms, selection.clusters).where()
-    yield postings.c.start_ms >= max(since_ms, start_ms or 0)
-    yield (postings.c.kind == "usage") & ~postings.c.provisional
-
-
 def stated_charges(connection: sql.Connection, id_start: str = "") -> dict[str, Stated]:
     """By id. Those that have been taken back are there too, with no entries."""
     chosen = (
@@ -157,9 +188,12 @@ def stated_charges(connection: sql.Connection, id_start: str = "") -> dict[str, 
         postings.c.node == "",
         postings.c.statement_id.startswith(id_start, autoescape=True),
     )
-    heads = {head.statement_id: head for head in connection.execute(postings.select().where(*chosen))}
+    finals = {row[0]: Final(*row) for row in connection.execute(_FINALS.where(*chosen))}
     steps = _steps(connection, *chosen)
-    return {key: _stated(head, head.usage_month, steps[key]) for key, head in sorted(heads.items())}
+    return {
+        key: _stated(final._replace(billing_month=final.usage_month), steps[key])
+        for key, final in sorted(finals.items())
+    }
 
 
 def _steps(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> dict[str, list[Step]]:
@@ -178,21 +212,23 @@ def _steps(connection: sql.Connection, *conditions: sql.ColumnElement[bool]) -> 
 def _lines(connection: sql.Connection, keys: list[int]) -> dict[int, list[_Line]]:
     """By posting. What entries share is read once, since a join would hand it over with each."""
     query = _LINES.where(is_among(entries.c.posting, keys))
-    rows = list(map(tuple, connection.execute(query).all()))
+    with connection.execute(query) as result:
+        rows = result.cursor.fetchall()  # the driver's tuples, which SQLAlchemy would take as long to wrap
     kinds = {row[3:] for row in rows}
     machine_of, tenant_of, price_of = (
-        _shared(connection, table, {kind[place] for kind in kinds}) for place, table in enumerate(_SHARED)
+        read_shared(connection, table, {kind[place] for kind in kinds}) for place, table in enumerate(_SHARED)
     )
-    described = {
-        kind: machine_of[kind[0]] + tenant_of[kind[1]] + price_of[kind[2]] + kind[3:] for kind in kinds
+    descriptions = {
+        kind: (*machine_of[kind[0]], *tenant_of[kind[1]], *price_of[kind[2]], kind[3], bool(kind[4]))
+        for kind in kinds
     }
     lines = defaultdict(list)
     for row in rows:
-        lines[row[0]].append((described[row[3:]], row[1], row[2]))
+        lines[row[0]].append((descriptions[row[3:]], row[1], row[2]))
     return lines
 
 
-def _shared(connection: sql.Connection, table: sql.Table, keys: set[int]) -> dict[int, tuple[Any, ...]]:
+def read_shared(connection: sql.Connection, table: sql.Table, keys: set[int]) -> dict[int, tuple[Any, ...]]:
     query = sql.select(*table.c["key", *described_by(table)]).where(is_among(table.c.key, keys))
     found = {row[0]: row[1:] for row in connection.execute(query).all()}
     if len(found) < len(keys):
@@ -200,16 +236,7 @@ def _shared(connection: sql.Connection, table: sql.Table, keys: set[int]) -> dic
     return found
 
 
-def _stated(head: Any, billing_month: Month, steps: list[Step]) -> Stated:
+def _stated(final: Final, steps: list[Step]) -> Stated:
     return Stated(
-        id=head.statement_id,
-        cluster=head.cluster,
-        node=head.node,
-        start_ms=head.start_ms,
-        end_ms=head.end_ms,
-        usage_month=head.usage_month,
-        billing_month=billing_month,
-        capacity=msgspec.json.decode(head.capacity or "[]", type=list[Capacity]),
-        entries=_Net().add([line for step in steps for line in step.lines]).entries(),
-        steps=steps,
+        *final.fields(), _Net().add([line for step in steps for line in step.lines]).entries(), steps
     )

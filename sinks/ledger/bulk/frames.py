@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -11,9 +10,8 @@ import numpy as np
 import polars as pl
 import sqlalchemy as sql
 
-from common.times import HOUR_MS, ceil_to
 from sinks.ledger.bulk.arrays import read_frame
-from sinks.ledger.packs import COLUMNS, STATUSES
+from sinks.ledger.packs import COLUMNS, STATUSES, pages_of
 from sinks.ledger.selection import Selection
 from sinks.ledger.store import Damaged, is_among
 from sinks.ledger.tables import packs
@@ -58,21 +56,6 @@ def _distinct(keys: Integers) -> Integers:
     return np.flatnonzero(is_there) + least
 
 
-def _pages(connection: sql.Connection, selection: Selection, entries: int) -> Iterator[Selection]:
-    """Cuts the selection between hours, into parts of about so many entries."""
-    sizes = sql.select(packs.c.start_ms, sql.func.sum(packs.c.entries)).where(*selection.where(packs))
-    cuts_ms, count = [], 0
-    for start_ms, own in connection.execute(
-        sizes.group_by(packs.c.start_ms).order_by(packs.c.start_ms)
-    ).all():
-        if count and count + own > entries:
-            cuts_ms.append(ceil_to(start_ms, HOUR_MS))
-            count = 0
-        count += own
-    for start_ms, end_ms in pairwise([selection.start_ms, *cuts_ms, selection.end_ms]):
-        yield replace(selection, start_ms=start_ms, end_ms=end_ms)
-
-
 def places(keys: pl.Series, rows: pl.DataFrame) -> pl.Series:
     """Each key's place among the rows, or null."""
     found = pl.Series(keys.name, looked_up(keys, rows, np.arange(len(rows))))
@@ -93,12 +76,18 @@ def packed_pages(
     connection: sql.Connection, selection: Selection, entries: int, names: Sequence[str] = COLUMNS
 ) -> Iterator[tuple[Selection, pl.DataFrame]]:
     """Parts of the selection, oldest first. Each has a row for each entry, with the key of its `pack`."""
-    query = sql.select(*packs.c["key", "entries", "packed"]).order_by(packs.c.key)
-    found = (
-        (page, connection.execute(query.where(*page.where(packs))).all())
-        for page in _pages(connection, selection, entries)
-    )
+    found = ((page, _packs_of(connection, page)) for page in pages_of(connection, selection, entries))
     return overlapped(lambda each: (each[0], _unpacked(each[1], names)), found)
+
+
+def read_packed(connection: sql.Connection, page: Selection, names: Sequence[str]) -> pl.DataFrame:
+    """As one of those parts."""
+    return _unpacked(_packs_of(connection, page), names)
+
+
+def _packs_of(connection: sql.Connection, page: Selection) -> Sequence[Any]:
+    query = sql.select(*packs.c["key", "entries", "packed"]).order_by(packs.c.key)
+    return connection.execute(query.where(*page.where(packs))).all()
 
 
 def _unpacked(found: Sequence[Any], names: Sequence[str]) -> pl.DataFrame:

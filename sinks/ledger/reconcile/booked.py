@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 import sqlalchemy as sql
@@ -17,15 +18,17 @@ from schemas.events.invoices import Invoice
 from schemas.events.ledger import Entry
 from schemas.records.prices import Purchase
 from sinks.ledger import tables
+from sinks.ledger.adjust import unsettled
 from sinks.ledger.amounts import instant_ms, microseconds_of, nanos_of
 from sinks.ledger.gaps import Span
 from sinks.ledger.lost import capacity_of
 from sinks.ledger.rates import by_machine, replayed
 from sinks.ledger.reconcile.result import WhyUnbilled
 from sinks.ledger.selection import Selection, known_clusters
-from sinks.ledger.stated import Stated, stated_hours
+from sinks.ledger.stated import Stated, hour_pages, in_batches, read_finals, read_hours
 
 _LATEST_NODES = 1000  # which tell the clouds that a cluster is on
+_late_fields = attrgetter("provider_id", "instance_type", "capacity_type")
 
 
 class Machine(NamedTuple):
@@ -104,10 +107,7 @@ def unbilled_entries(hour: Stated) -> list[Entry]:
 
 def machine_of(hour: Stated, entries: list[Entry]) -> Machine:
     # A Node may get its provider ID and its labels some moments after it registers.
-    provider_id, instance_type, capacity_type = (
-        max(getattr(entry, name) for entry in entries)
-        for name in ("provider_id", "instance_type", "capacity_type")
-    )
+    provider_id, instance_type, capacity_type = map(max, zip(*map(_late_fields, entries), strict=True))
     identity = hour.cluster, hour.node, entries[0].node_uid, instance_of_node(provider_id)
     return Machine(*identity, cloud_of_node(provider_id), instance_type.lower(), capacity_type)
 
@@ -115,13 +115,20 @@ def machine_of(hour: Stated, entries: list[Entry]) -> Machine:
 def read_booked(connection: sql.Connection, calendar: Calendar, span: Span) -> Booked:
     """Reads all clusters' hours, so that an hour's share does not depend on a selection."""
     booked, hours, machines = Booked(_clusters(connection)), tables.hours, dict[Machine, Machine]()
-    for hour in stated_hours(connection, calendar, Selection(None, *span)):
-        for uid, entries in by_machine(unbilled_entries(hour)).items():
+
+    def take(hour: Stated, unbilled: list[Entry] | None) -> bool:
+        for uid, entries in by_machine(unbilled or []).items():
             machine = machine_of(hour, entries)
             stretch = booked.stretches[hour.id, uid] = _stretch(
                 hour, machines.setdefault(machine, machine), entries
             )
             booked.by_instance[machine.instance].append(stretch)
+        return unbilled is not None
+
+    for page in hour_pages(connection, calendar, Selection(None, *span)):
+        left = unsettled(connection, page, read_finals(connection, page), lambda it: take(it, it.unbilled))
+        for hour in (hour for batch in in_batches(left) for hour in read_hours(connection, batch)):
+            take(hour, unbilled_entries(hour))
     for stretches in booked.by_instance.values():
         stretches.sort(key=lambda each: (each.start_ms, each.machine))
     for row in connection.execute(hours.select().where(hours.c.start_ms.between(*span))):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
 
 import sqlalchemy as sql
 
@@ -25,9 +27,18 @@ from sinks.ledger.reconcile.conversion import Conversion
 from sinks.ledger.reconcile.plan import Plan
 from sinks.ledger.reconcile.tally import Tally
 from sinks.ledger.selection import Selection
-from sinks.ledger.stated import Stated, stated_charges
+from sinks.ledger.stated import Outline, Stated, stated_charges
 
 _PRICE_DIGITS = 6  # so that hours whose costs differ by a remainder have one price
+
+
+class _Part(NamedTuple):
+    """One machine's entries in an hour."""
+
+    stretch: Stretch | None  # None if it was booked after the plan was made
+    unbilled: list[Entry]
+    own: list[Entry]
+    wanted: list[Entry]
 
 
 @dataclass
@@ -70,23 +81,25 @@ class Restater:
             )
 
     def __call__(self, hour: Stated) -> list[Entry] | None:
-        is_selected, now, wanted = (
-            self._is_selected(hour.cluster, hour.start_ms),
-            by_machine(hour.entries),
-            [],
-        )
-        for uid, unbilled in by_machine(unbilled_entries(hour)).items():
-            own = entries = now.pop(uid, [])
-            stretch = self.plan.booked.stretches.get((hour.id, uid))
-            if stretch and self._is_decided(stretch):
-                if is_selected:
-                    entries = self._entries(hour, stretch, unbilled, own)
-                self._tally_billed(hour, stretch, unbilled, entries, is_selected=is_selected)
-            if is_selected:
-                self.tally.compare(hour, machine_of(hour, unbilled), stretch, own, entries)
-            wanted += entries
-        wanted += (entry for own in now.values() for entry in own)
-        return wanted if is_selected and wanted != hour.entries else None
+        parts = self._parts(hour, unbilled_entries(hour))
+        self._tally(hour, parts)
+        uids = {part.unbilled[0].node_uid for part in parts}
+        wanted = [entry for part in parts for entry in part.wanted]
+        wanted += (entry for entry in hour.entries if entry.node_uid not in uids)
+        return wanted if self._is_selected(hour.cluster, hour.start_ms) and wanted != hour.entries else None
+
+    def settles(self, hour: Outline) -> bool:
+        if hour.unbilled is None:
+            return False
+        parts = self._parts(hour, hour.unbilled)
+        # Where a machine's time is cut short, it matters who held it.
+        if any(
+            part.wanted is not part.own or (part.stretch and part.stretch.ended_ms is not None)
+            for part in parts
+        ):
+            return False
+        self._tally(hour, parts)
+        return True
 
     def charges(self, connection: sql.Connection) -> Iterator[tuple[Stated, list[Entry] | None]]:
         stated: dict[str, Stated] = {}
@@ -146,6 +159,24 @@ class Restater:
         rate = Rate(stretch.machine.node_uid, self._price(stretch, nanos, currency), time, nanos)
         return own if rates_of(own) == [rate] else at_rates(own if is_same_time else left, [rate])
 
+    def _parts(self, hour: Stated, unbilled: list[Entry]) -> list[_Part]:
+        is_selected, now, parts = self._is_selected(hour.cluster, hour.start_ms), by_machine(hour.entries), []
+        for uid, before in by_machine(unbilled).items():
+            own = wanted = now.get(uid, [])
+            stretch = self.plan.booked.stretches.get((hour.id, uid))
+            if stretch and is_selected and self._is_decided(stretch):
+                wanted = self._entries(hour, stretch, before, own)
+            parts.append(_Part(stretch, before, own, wanted))
+        return parts
+
+    def _tally(self, hour: Stated, parts: list[_Part]) -> None:
+        is_selected = self._is_selected(hour.cluster, hour.start_ms)
+        for stretch, unbilled, own, wanted in parts:
+            if stretch and self._is_decided(stretch):
+                self._tally_billed(hour, stretch, unbilled, wanted, is_selected=is_selected)
+            if is_selected:
+                self.tally.compare(hour, machine_of(hour, unbilled), stretch, own, wanted)
+
     def _tally_billed(
         self,
         hour: Stated,
@@ -164,12 +195,11 @@ class Restater:
         self.tally.add_not_booked(stretch)
 
     def _price(self, stretch: Stretch, nanos: int, currency: str) -> Price:
-        node_hour = round(Fraction(nanos * HOUR_MS * 10**_PRICE_DIGITS, stretch.booked_ms * NANOS))
         purchase = stretch.purchase
         if purchase == "on-demand":  # not every bill marks spot machines and reserved capacity
             purchase = stretch.machine.purchase
         name = self._price_name(sorted(stretch.billed_nanos or ()), currency, stretch.start_ms)
-        return Price(to_amount(node_hour, _PRICE_DIGITS), currency, "bill", purchase, name=name)
+        return Price(_node_hour(nanos, stretch.booked_ms), currency, "bill", purchase, name=name)
 
     def _price_name(self, invoices: list[Invoice], currency: str, time_ms: int) -> str:
         for invoice in invoices:
@@ -177,6 +207,11 @@ class Restater:
                 rate = float(self.conversion.rate(invoice, currency, time_ms))
                 return f"bill ({invoice.currency} at {rate:.9g})"
         return "bill"
+
+
+@lru_cache(maxsize=4096)  # fractions are slow, and most hours of a machine cost the same
+def _node_hour(nanos: int, length_ms: int) -> str:
+    return to_amount(round(Fraction(nanos * HOUR_MS * 10**_PRICE_DIGITS, length_ms * NANOS)), _PRICE_DIGITS)
 
 
 def _id_start(invoice: Invoice) -> str:

@@ -106,8 +106,8 @@ class Tally:
                 self._matched[node, entry.currency or currency]["billed"] += nanos_of(entry) or 0
             for entry in before:
                 sums = self._matched[node, entry.currency or currency]
-                sums["microseconds"] += microseconds_of(entry)
-                sums["unpriced"] += 0 if entry.currency else microseconds_of(entry)
+                sums["microseconds"] += (microseconds := microseconds_of(entry))
+                sums["unpriced"] += 0 if entry.currency else microseconds
                 sums["before"] += nanos_of(entry) or 0
         elif why := self._why_unbilled(hour, machine, stretch):
             self.compared_hours.add(hour.id)

@@ -16,7 +16,7 @@ from fallow.report.ledger import print_report
 from fallow.report.table import Table
 from schemas.records.prices import Price
 from schemas.settings.config import Settings
-from sinks.ledger import report
+from sinks.ledger import packs
 from sinks.ledger.bulk import arrays, frames, outcomes, sums
 from sinks.ledger.conversion import Conversion
 from sinks.ledger.selection import LINES
@@ -119,7 +119,7 @@ def both_ways(ledger, monkeypatch):
 
     def reports(*by, **options):
         for least in 10**9, 0:
-            monkeypatch.setattr(report, "LEAST_BULK_ENTRIES", least)
+            monkeypatch.setattr(packs, "LEAST_BULK_ENTRIES", least)
             yield report_of(ledger, *by, **options)
 
     return reports
