@@ -1,6 +1,6 @@
 """Who bears what in a part of the ledger. Every report, page and export takes its figures from here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 import sqlalchemy as sql
@@ -57,6 +57,24 @@ class Charges:
 
     def _read(self, selection: Selection) -> list[Cell]:
         return list(read_cells(self._connection, self._calendar, selection, self._by))
+
+
+def remembering() -> Callable[..., Charges]:
+    """As `Charges`, but it reads the same cells only once. It serves one transaction."""
+    found: dict[object, Charges] = {}
+
+    def read(
+        connection: sql.Connection,
+        calendar: Calendar,
+        selection: Selection,
+        by: Sequence[Dimension],
+        overhead: Overhead,
+    ) -> Charges:
+        if (key := (selection, frozenset((*by, *GRAIN)), overhead)) not in found:
+            found[key] = Charges(connection, calendar, selection, by, overhead)
+        return found[key]
+
+    return read
 
 
 def is_spread(connection: sql.Connection, selection: Selection, overhead: Overhead) -> bool:

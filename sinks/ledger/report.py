@@ -60,15 +60,16 @@ def build_report(
     team: str | None = None,
     conversion: Conversion | None = None,
     top: int | None = None,
+    read: Callable[..., Any] = Charges,
 ) -> Report:
     """With `team`, it has that team's part of the whole report.
 
-    With `top`, the rows after so many of a currency may be left out.
+    With `top`, the rows after so many of a currency may be left out. Reports in one transaction
+    may share a `read` from `remembering`.
     """
     by = tuple(dict.fromkeys(each for wanted in by for each in (_WITHIN.get(wanted, wanted), wanted)))
     before = selection.before() if compare and DATES.isdisjoint(by) else None
     finest = (*by, Dimension.DAY) if conversion else by
-    read: Callable[..., Any] = Charges
     periods = [selection, before] if before else [selection]
     if is_large := not OF_ROLLUPS.keys() >= set(by) and is_bulk(connection, *periods):
         from sinks.ledger.bulk import rows as bulk

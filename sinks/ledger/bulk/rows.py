@@ -67,11 +67,11 @@ def _rows(sums: pl.DataFrame, layout: Layout) -> pl.DataFrame:
     dimensions = list(dict.fromkeys((*layout.payers, *layout.by)))
     names = [each.field for each in dimensions]
     has = sums.select(**{name: test.any() for name, test in _PARTS.items()}).row(0, named=True)
-    parts = {name: pl.col(name.rpartition("_")[2]) * test for name, test in _PARTS.items() if has[name]}
+    parts = {name: part_of(name) for name in _PARTS if has[name]}
     figures = pl.col("microseconds", "nanos", *parts).sum()
     if layout.conversion:
         sums = sums.cast(dict.fromkeys(AMOUNTS, pl.Int128))
-    lines = sums.lazy().with_columns((_shown(each, sums.schema[each.field]) for each in dimensions), **parts)
+    lines = sums.lazy().with_columns((shown(each, sums.schema[each.field]) for each in dimensions), **parts)
     if layout.conversion:
         lines = _converted(lines, names, figures, layout.conversion).lazy()
     usual = pl.lit(layout.usual_currency, lines.collect_schema()["currency"])
@@ -85,7 +85,12 @@ def _rows(sums: pl.DataFrame, layout: Layout) -> pl.DataFrame:
     return rows
 
 
-def _shown(dimension: Dimension, kind: pl.DataType) -> pl.Expr:
+def part_of(figure: str) -> pl.Expr:
+    """One of Figures after the first two."""
+    return (pl.col(figure.rpartition("_")[2]) * _PARTS[figure]).alias(figure)
+
+
+def shown(dimension: Dimension, kind: pl.DataType) -> pl.Expr:
     """As Cell.shown."""
     name = pl.col(dimension.field)
     if not dimension.is_of_holder:

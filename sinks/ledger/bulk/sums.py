@@ -1,6 +1,7 @@
 """The same sums as cells.py gives, as a frame. A dimension's column has the name of its field."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ MARKS = "currency", "list_price", "estimated", "provisional"
 AMOUNTS = "microseconds", "nanos"
 PAGE_ENTRIES = 200_000
 
+PageRead = tuple[pl.DataFrame, dict[str, pl.DataFrame]]  # lines, and what they share, as `summed` takes them
+_Queries = dict[str, sql.Select[Any]]
+
 _MOST_CODES = 2**63
 _MANY = "pod", "workload"  # other names are few, and are quicker as categories
 _HAS_PAYER = ((tenants.c.team != "") | (tenants.c.cost_centre != "")).label("has_payer")
@@ -41,24 +45,9 @@ def read_sums(connection: sql.Connection, selection: Selection, by: Sequence[Dim
 
     With any name of a holder comes `has_payer`: whether there is a team or a cost centre.
     """
-    pages = overlapped(lambda page: summed(*page), _read_pages(connection, selection, by))
-    return narrowed(pl.concat(pages, how="vertical_relaxed"))
-
-
-def _read_pages(
-    connection: sql.Connection, selection: Selection, by: Sequence[Dimension]
-) -> Iterator[tuple[pl.DataFrame, dict[str, pl.DataFrame]]]:
-    of_packs = [OF_PACKS[each].label(each.field) for each in by if each in OF_PACKS]
-    queries = {"pack": sql.select(packs.c.key, packs.c.provisional, *of_packs), **shared_queries(by)}
-    if Dimension.NODE in by:
-        queries["posting"] = sql.select(postings.c.key, postings.c.node)
-    if any(each.is_of_holder for each in by):
-        attempt = tenants.c[ATTEMPT] if Dimension.OUTCOME in by else ()
-        queries["tenant"] = queries.get("tenant", sql.select(tenants.c.key)).add_columns(_HAS_PAYER, *attempt)
     outcomes = Outcomes(connection)
-    wanted = [*queries.keys() - {"pack"}, "status", *AMOUNTS]
-    for _, lines in packed_pages(connection, selection, PAGE_ENTRIES, wanted):
-        shared = {name: read_by_key(connection, query, lines[name]) for name, query in queries.items()}
+
+    def described(lines: pl.DataFrame, shared: dict[str, pl.DataFrame]) -> PageRead:
         if Dimension.HOUR in by:
             hours = pl.Series(map(format_time, map(int, shared["pack"]["hour"])), dtype=pl.String)
             shared["pack"] = shared["pack"].with_columns(hour=hours)
@@ -67,20 +56,44 @@ def _read_pages(
             shared["outcome"], keys = outcomes.of(lines, places(lines["pack"], heads), heads, pods)
             shared["tenant"] = pods.drop(ATTEMPT)
             lines.insert_column(0, keys)
+        return lines, shared
+
+    queries = queries_for(by, *(tenants.c[ATTEMPT] if Dimension.OUTCOME in by else ()))
+    pages = starmap(described, read_pages(connection, selection, queries))
+    return narrowed(pl.concat(overlapped(lambda page: summed(*page), pages), how="vertical_relaxed"))
+
+
+def queries_for(by: Sequence[Dimension], *of_tenants: sql.ColumnElement[Any]) -> _Queries:
+    """For all that describes entries, by the column that has its key."""
+    of_packs = [OF_PACKS[each].label(each.field) for each in by if each in OF_PACKS]
+    queries = {"pack": sql.select(packs.c.key, packs.c.provisional, *of_packs), **shared_queries(by)}
+    if Dimension.NODE in by:
+        queries["posting"] = sql.select(postings.c.key, postings.c.node)
+    if any(each.is_of_holder for each in by):
+        queries["tenant"] = queries.get("tenant", sql.select(tenants.c.key)).add_columns(
+            _HAS_PAYER, *of_tenants
+        )
+    return queries
+
+
+def read_pages(connection: sql.Connection, selection: Selection, queries: _Queries) -> Iterator[PageRead]:
+    wanted = [*queries.keys() - {"pack"}, "status", *AMOUNTS]
+    for _, lines in packed_pages(connection, selection, PAGE_ENTRIES, wanted):
+        shared = {name: read_by_key(connection, query, lines[name]) for name, query in queries.items()}
         yield lines, shared | {"status": STATUS_NAMES}
 
 
-def shared_queries(by: Iterable[Dimension]) -> dict[str, sql.Select[Any]]:
+def shared_queries(by: Iterable[Dimension]) -> _Queries:
     """For what entries share, by the column that has its key."""
-    queries: dict[str, sql.Select[Any]] = {"price": _PRICES}
+    queries: _Queries = {"price": _PRICES}
     for name, table in ("machine", machines), ("tenant", tenants):
         if own := [OF_ENTRIES[each] for each in by if each.field in table.c]:
             queries[name] = sql.select(table.c.key, *own)
     return queries
 
 
-def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
-    """By all that `shared` says of the lines, whose columns of those names have its keys.
+def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame], *more: str) -> pl.DataFrame:
+    """AMOUNTS and `more`, by all that `shared` says of the lines, whose columns of those names have its keys.
 
     Several columns are slow to group by. So the first row that says the same stands for each, and the places
     of those rows are the digits of one number, or of more if need be. A line whose row is gone is left out.
@@ -100,10 +113,11 @@ def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame]) -> pl.DataFr
         digits.append((rows.drop("key"), pl.col(str(len(codes))) // size % count))
         size *= count
     coded = pl.DataFrame({str(number): each for number, each in enumerate(codes, 1)})
-    coded = coded.hstack(narrowed(lines.select(AMOUNTS)))
-    sums = (coded.filter(~is_gone) if is_gone.any() else coded).lazy().group_by(pl.exclude(AMOUNTS))
-    found = sums.agg(pl.col(AMOUNTS).sum()).collect().rechunk()
-    return found.select(AMOUNTS).hstack(
+    amounts = *AMOUNTS, *more
+    coded = coded.hstack(narrowed(lines.select(amounts)))
+    sums = (coded.filter(~is_gone) if is_gone.any() else coded).lazy().group_by(pl.exclude(amounts))
+    found = sums.agg(pl.col(amounts).sum()).collect().rechunk()
+    return found.select(amounts).hstack(
         [each for rows, place in digits for each in rows[found.select(place).to_series()]]
     )
 

@@ -8,6 +8,7 @@ from common.errors import FallowError
 from common.words import first_few
 from connectors.files.atomic_write import replacing
 from schemas.events.ledger import Overhead
+from sinks.ledger.charges import remembering
 from sinks.ledger.dimensions import Dimension
 from sinks.ledger.exports.formats import FileFormat, ending_of, format_for
 from sinks.ledger.report import Report, build_report
@@ -32,7 +33,9 @@ def export(
     if person is not None and chosen is FileFormat.XLSX:
         raise FallowError("a workbook is for teams. Export a person's entries as .csv or .parquet.")
     with replacing(path) as file, ledger.reading() as connection:
-        report_by = partial(build_report, connection, ledger.calendar, selection, overhead=overhead)
+        report_by = partial(
+            build_report, connection, ledger.calendar, selection, overhead=overhead, read=remembering()
+        )
         whose = {
             dimension: name
             for dimension, name in ((Dimension.TEAM, team), (Dimension.PERSON, person))

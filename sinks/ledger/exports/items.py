@@ -2,19 +2,30 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+import polars as pl
 import sqlalchemy as sql
 
-from schemas.events.ledger import HELD_STATES
-from sinks.ledger.amounts import NANOS
-from sinks.ledger.dimensions import OF_ENTRIES, OVERHEAD_STATES, PLATFORM, UNATTRIBUTED, Dimension
+from sinks.ledger.bulk.frames import overlapped
+from sinks.ledger.bulk.rows import part_of, shown
+from sinks.ledger.bulk.sums import AMOUNTS, PageRead, queries_for, read_pages, summed
+from sinks.ledger.dimensions import OVERHEAD_STATES, Dimension
 from sinks.ledger.report import Report
 from sinks.ledger.rows import Figures
-from sinks.ledger.selection import LINES
-from sinks.ledger.tables import entries, postings, prices, tenants
+from sinks.ledger.tables import tenants
 
-_BATCH_ROWS = 5000
+_KEY = "team", "currency", "cost_centre", "cluster", "namespace", "workload"
+_FIGURES = (
+    *AMOUNTS,
+    *("unmeasured_microseconds", "unpriced_microseconds"),
+    *("idle_nanos", "unmeasured_nanos", "list_price_nanos", "adjusted_nanos"),
+)
+_WORKLOAD = sql.func.coalesce(sql.func.nullif(tenants.c.workload, ""), "Pod/" + tenants.c.pod, type_=sql.Text)
+_QUERIES = queries_for(
+    [Dimension.TEAM, Dimension.COST_CENTRE, Dimension.CLUSTER, Dimension.NAMESPACE, Dimension.KIND],
+    _WORKLOAD.label("workload"),
+)
 
 
 class ReportBy(Protocol):
@@ -54,54 +65,30 @@ def _unheld(report_by: ReportBy, only: str | None) -> Iterator[Item]:
 
 
 def _workloads(connection: sql.Connection, report: Report, only: str | None) -> Iterator[Item]:
-    """Dearest first. A report would hold them all in memory, and a month can have a million."""
-    state, cost, time = entries.c["state", "cost_nanos", "gpu_microseconds"]
-    is_borne = state.in_(HELD_STATES) | (tenants.c.team != "") | (tenants.c.cost_centre != "")
-    nameless = sql.case((is_borne, UNATTRIBUTED), else_=PLATFORM)
-    keys = (
-        sql.func.coalesce(sql.func.nullif(tenants.c.team, ""), nameless),
-        sql.func.coalesce(prices.c.currency, report.usual_currency),
-        sql.func.coalesce(sql.func.nullif(tenants.c.cost_centre, ""), nameless),
-        postings.c.cluster,
-        tenants.c.namespace,
-        sql.func.coalesce(sql.func.nullif(tenants.c.workload, ""), "Pod/" + tenants.c.pod),
-    )
-    times = {
-        "microseconds": time,
-        "unmeasured_microseconds": sql.case((state == "unmeasured", time)),
-        "unpriced_microseconds": sql.case((cost.is_(None), time)),
-    }
-    costs = {
-        "nanos": cost,
-        "idle_nanos": sql.case((state == "idle", cost)),
-        "unmeasured_nanos": sql.case((state == "unmeasured", cost)),
-        "list_price_nanos": sql.case((prices.c.list_price, cost)),
-        "adjusted_nanos": sql.case((OF_ENTRIES[Dimension.KIND] != "usage", cost)),
-    }
-    # Whole units and nanos are summed apart, so that neither outgrows 64 bits.
-    amounts = *times.values(), *(part for each in costs.values() for part in _parts(each))
-    labels = [_bytewise(connection, key).label(f"key_{at}") for at, key in enumerate(keys)]
-    query = (
-        sql.select(*labels, *(sql.func.coalesce(sql.func.sum(each), 0) for each in amounts))
-        .select_from(LINES)
-        .where(*report.selection.where(), state.not_in(OVERHEAD_STATES), *[keys[0] == only] * bool(only))
-        .group_by(*(sql.text(str(at + 1)) for at in range(len(keys))))
-        .order_by(*labels[:3], sql.func.coalesce(sql.func.sum(cost // 1000), 0).desc(), *labels[3:])
-    )
-    with connection.execute(query, execution_options={"yield_per": _BATCH_ROWS}) as result:
-        for row in result:
-            sums = list(map(int, row[len(keys) :]))
-            parts = sums[len(times) :]
-            nanos = (units * NANOS + rest for units, rest in zip(parts[::2], parts[1::2], strict=True))
-            figures = Figures(**dict(zip([*times, *costs], [*sums[: len(times)], *nanos], strict=True)))
-            if figures != Figures():  # else an adjustment has taken it all back
-                yield Item(row[0], row[1], row[2], row[3 : len(keys)], figures)
+    """Dearest first. They stay in a frame until they are written, since a month can have a million."""
 
+    def by_workload(page: PageRead) -> pl.DataFrame:
+        lines, shared = page
+        # The order decides which line gets a spare cent, and so must stay that of closed months' statements.
+        micros = pl.col("nanos").abs() // 1000 * pl.col("nanos").sign()
+        sums = summed(lines.with_columns(micros=micros), shared, "micros")
+        payers = (shown(each, sums.schema[each.field]) for each in (Dimension.TEAM, Dimension.COST_CENTRE))
+        usual = pl.col("currency").cast(pl.String).replace("", report.usual_currency)
+        return (
+            sums.lazy()
+            .filter(~pl.col("state").is_in(OVERHEAD_STATES))
+            .with_columns(is_share=False)
+            .with_columns(*payers, usual, *map(part_of, _FIGURES[2:]))
+            .filter(pl.col("team") == only if only else True)
+            .group_by(_KEY)
+            .agg(pl.col(*_FIGURES, "micros").sum())
+            .cast({pl.Categorical: pl.String, pl.Int64: pl.Int128})
+            .collect()
+        )
 
-def _bytewise(connection: sql.Connection, text: sql.ColumnElement[str]) -> sql.ColumnElement[str]:
-    """As Python sorts, whatever the database's locale."""
-    return text.collate("C" if connection.dialect.name == "postgresql" else "BINARY")
-
-
-def _parts(nanos: Any) -> tuple[Any, Any]:
-    return nanos // NANOS, nanos % NANOS
+    pages = overlapped(by_workload, read_pages(connection, report.selection, _QUERIES))
+    items = pl.concat(pages).lazy().group_by(_KEY).sum().collect()
+    items = items.filter(pl.any_horizontal(pl.col(_FIGURES) != 0))  # else an adjustment has taken it all back
+    for row in items.sort(*_KEY[:3], 0 - pl.col("micros"), *_KEY[3:]).select(*_KEY, *_FIGURES).iter_rows():
+        figures = Figures(**dict(zip(_FIGURES, row[len(_KEY) :], strict=True)))
+        yield Item(row[0], row[1], row[2], row[3 : len(_KEY)], figures)
