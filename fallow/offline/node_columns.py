@@ -8,12 +8,13 @@ import pickle
 import sys
 import tempfile
 from collections import ChainMap, defaultdict
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from math import sqrt
 from operator import itemgetter
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import msgspec
 
@@ -22,7 +23,7 @@ from common.errors import FallowError
 from common.times import DAY_MS, HOUR_MS, LATEST_MS, MINUTE_MS, ceil_to, floor_to
 from connectors.recording.columns import StoredSamples
 from connectors.recording.period import Period
-from fallow.offline.node_worker import SHARE_FILE, Changes, Outputs, Share, fold_share
+from fallow.offline.node_worker import SHARE_FILE, Changes, Outputs, Share, by_step, fold_share
 from schemas.records.batches import pack
 from schemas.records.lifecycle import LifecycleRecord
 from schemas.topics import Topics
@@ -47,50 +48,46 @@ serve(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 Worker = Callable[[Share], AsyncIterator[dict[str, Outputs]]]
 
 
-@asynccontextmanager
-async def workers_for(shelves: dict[str, StoredSamples], sampled: Period) -> AsyncIterator[list[Worker]]:
+@contextmanager
+def workers_for(shelves: dict[str, StoredSamples], sampled: Period) -> Iterator[list[Worker]]:
     """Processes load while their work is prepared."""
     if _work(shelves, sampled) <= WORK_FOR_A_PROCESS:
         yield [_fold_here]
         return
     samples = sum(shelf.between(*sampled).samples() for shelf in shelves.values())
-    async with AsyncExitStack() as stack:
+    with ExitStack() as stack:
         count = min(_MOST_PROCESSES, samples // _SAMPLES_A_PROCESS + 1)
-        yield [await stack.enter_async_context(process()) for _ in range(count)]
+        yield [stack.enter_context(process()) for _ in range(count)]
 
 
-@asynccontextmanager
-async def process() -> AsyncIterator[Worker]:
+@contextmanager
+def process() -> Iterator[Worker]:
     """Not one of multiprocessing's, which would load the whole command and start a third to watch both."""
 
     def start(share: Share) -> AsyncIterator[dict[str, Outputs]]:
         assert child.stdin
         Path(folder, SHARE_FILE).write_bytes(pickle.dumps(share))
-        if not child.stdin.is_closing():
+        with suppress(BrokenPipeError):  # its end is told below
             child.stdin.write(b"\n")
         return outputs()
 
     async def outputs() -> AsyncIterator[dict[str, Outputs]]:
         assert child.stdout
-        async for line in child.stdout:
+        while line := await asyncio.to_thread(child.stdout.readline):
             yield pickle.loads((path := Path(folder, line.decode().strip())).read_bytes())
             path.unlink()
         # Nobody asks for more than the last step.
-        raise FallowError(f"a process that folds the samples ended with status {await child.wait()}.")
+        raise FallowError(f"a process that folds the samples ended with status {child.wait()}.")
 
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory(prefix="fallow-nodes-") as folder:
-        child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-c", _PROGRAM, folder, str(gc.get_threshold()[0])),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-        )
-        try:
-            yield start
-        finally:
-            with suppress(ProcessLookupError):
+        command = [sys.executable, "-P", "-c", _PROGRAM, folder, str(gc.get_threshold()[0])]
+        with Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, env=variables) as child:
+            try:
+                yield start
+            finally:
                 child.kill()
-            await child.wait()
+                child.wait()
 
 
 async def _fold_here(share: Share) -> AsyncIterator[dict[str, Outputs]]:
@@ -107,7 +104,7 @@ class NodeColumns:
         self._inbox = Inbox(topics.lifecycle, 0, LifecycleRecord, Cursor(0, [0]))
         self._rules: list[LifecycleRecord] = []
         self._changes: dict[str, Changes] = defaultdict(dict)
-        self._for_all: list[tuple[int, bytes]] = []  # the records that name no node, with their minutes
+        self._for_all: list[tuple[int, msgspec.Raw]] = []  # the records that name no node, by minute
 
     def offer(self, message: Message) -> list[Message]:
         """Returns dead letters to send."""
@@ -116,10 +113,11 @@ class NodeColumns:
         self._rules += inbox.take(0)
         while (minute_ms := inbox.first_minute_ms()) < LATEST_MS:
             for record in inbox.take(minute_ms):
+                encoded = msgspec.Raw(msgspec.json.encode(record))
                 if node := getattr(record, "node", None):
-                    self._changes[node].setdefault(minute_ms, []).append(msgspec.json.encode(record))
+                    self._changes[node].setdefault(minute_ms, []).append(encoded)
                 else:
-                    self._for_all.append((minute_ms, msgspec.json.encode(record)))
+                    self._for_all.append((minute_ms, encoded))
         return [letter.message(self._topics) for letter in letters]
 
     def start(self, workers: Sequence[Worker], advance: Callable[[float], None]) -> AsyncIterator[Message]:
@@ -128,7 +126,9 @@ class NodeColumns:
             own.setdefault(minute_ms, []).append(record)
         nodes, steps, started = sorted(self._changes), self._steps(), []
         for number, worker in enumerate(workers):
-            changes = {node: self._changes.pop(node) for node in nodes[number :: len(workers)]}
+            changes = {
+                node: by_step(self._changes.pop(node), steps) for node in nodes[number :: len(workers)]
+            }
             shelves = {node: shelf for node, shelf in self._shelves.items() if node in changes}
             started.append(worker(Share(changes, shelves, self._rules, steps, self._sampled)))
 

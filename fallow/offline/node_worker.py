@@ -5,10 +5,12 @@ import os
 import pickle
 import sys
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import cramjam
 import msgspec
 
 from connectors.recording.columns import StoredSamples
@@ -18,20 +20,29 @@ from schemas.records.lifecycle import LifecycleRecord
 from streams.folds.node.fast.across_time import Stored, fold_columns
 from streams.folds.node.fold import NodeFold
 
-Changes = dict[int, list[bytes]]  # encoded lifecycle records, by minute
+Changes = dict[int, list[msgspec.Raw]]  # lifecycle records, by minute
 Outputs = list[tuple[int, bytes]]  # encoded, each with its time, oldest first
 
 SHARE_FILE = "share"
 
-_decode = msgspec.json.Decoder(LifecycleRecord).decode
+_decode = msgspec.json.Decoder(dict[int, list[LifecycleRecord]]).decode
 
 
 class Share(NamedTuple):
-    changes: dict[str, Changes]  # by node
+    changes: dict[str, list[bytes]]  # by node, as `by_step` gives them
     shelves: dict[str, StoredSamples]
     rules: list[LifecycleRecord]
     steps: list[Period]
     sampled: Period
+
+
+def by_step(changes: Changes, steps: list[Period]) -> list[bytes]:
+    """Compressed, since a worker holds those of the whole period."""
+    parts: list[Changes] = [{} for _ in steps]
+    ends_ms = [step.end_ms for step in steps]
+    for minute_ms, records in changes.items():
+        parts[bisect_right(ends_ms, minute_ms)][minute_ms] = records
+    return [bytes(cramjam.lz4.compress_block(msgspec.json.encode(part))) for part in parts]
 
 
 def fold_share(share: Share) -> Iterator[dict[str, Outputs]]:
@@ -39,16 +50,12 @@ def fold_share(share: Share) -> Iterator[dict[str, Outputs]]:
     folds = {node: NodeFold() for node in share.changes}
     for fold in folds.values():
         fold.step(0, share.rules)
-    for step in share.steps:
-        yield {node: _fold_node(fold, node, share, step) for node, fold in folds.items()}
+    for number in range(len(share.steps)):
+        yield {node: _fold_node(fold, node, share, number) for node, fold in folds.items()}
 
 
-def _fold_node(fold: NodeFold, node: str, share: Share, step: Period) -> Outputs:
-    changes = {
-        minute_ms: list(map(_decode, records))
-        for minute_ms, records in share.changes[node].items()
-        if step.start_ms <= minute_ms < step.end_ms
-    }
+def _fold_node(fold: NodeFold, node: str, share: Share, number: int) -> Outputs:
+    step, changes = share.steps[number], _decode(cramjam.lz4.decompress_block(share.changes[node][number]))
     read = max(step.start_ms, share.sampled.start_ms), min(step.end_ms, share.sampled.end_ms)
     columns = share.shelves[node].columns(*read) if node in share.shelves else []
     return list(encode_timed(fold_columns(fold, Stored(node, changes, columns, *step))))

@@ -214,7 +214,7 @@ async def _fold_columns(
 
     assert isinstance(bus, SqliteBus), "columns are folded in this process"
     topics, sampled = settings.topics(), with_lead_in(period)
-    async with workers_for(recording.shelves, sampled) as workers:
+    with workers_for(recording.shelves, sampled) as workers:
         nodes, messages = (
             NodeColumns(recording.shelves, sampled, topics),
             recording.messages(period, settings),

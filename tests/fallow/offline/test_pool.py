@@ -24,7 +24,7 @@ class Endless:
         return pathlib.Path(sys.argv[1]).read_bytes, ()
 
 async def main():
-    async with process() as worker:
+    with process() as worker:
         await anext(worker(Share({}, {"n": Endless()}, [], [Period(0, 1)], Period(0, 1))))
 
 asyncio.run(main())
@@ -43,6 +43,5 @@ def test_they_end_with_a_parent_that_is_killed(tmp_path):
 
 async def test_one_that_fails_is_an_error_and_not_a_shorter_history():
     day = Period(0, DAY_MS)
-    async with process() as worker:
-        with pytest.raises(FallowError, match="ended with status 1"):
-            await anext(worker(Share({"n": {0: [b"no record"]}}, {}, [], [day], day)))
+    with process() as worker, pytest.raises(FallowError, match="ended with status 1"):
+        await anext(worker(Share({"n": [b""]}, {}, [], [day], day)))
