@@ -14,7 +14,6 @@ from connectors.files.sqlite_file import use_wal
 from sinks.ledger import tables
 
 REVISION = "5"
-_LIVE_CACHE_KIB, _COMMAND_CACHE_KIB = 2000, 32768  # for each connection, which the ledger role keeps for good
 _WAIT_SECONDS = 30  # for another writer
 
 
@@ -46,6 +45,7 @@ class Ledger:
         *,
         create: bool = True,
         writes_briefly: bool = False,
+        cache_mib: int = 2,  # of SQLite's pages, which each pooled connection keeps until it is closed
     ) -> None:
         """Another writer soon ends a transaction that was to be brief, if that leaves the server waiting."""
         self.location, url = location, _url(location)
@@ -56,7 +56,7 @@ class Ledger:
                 raise NoLedger(self.name)
             path.parent.mkdir(parents=True, exist_ok=True)
         if self.is_sqlite:
-            self.engine = _sqlite(url, _LIVE_CACHE_KIB if writes_briefly else _COMMAND_CACHE_KIB)
+            self.engine = _sqlite(url, cache_mib)
         else:
             from sinks.ledger import postgresql  # its driver is slow to load
 
@@ -181,9 +181,9 @@ def _url(location: str | Path) -> sql.URL:
     raise FallowError("the ledger's URL must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
 
 
-def _sqlite(url: sql.URL, cache_kib: int) -> sql.Engine:
+def _sqlite(url: sql.URL, cache_mib: int) -> sql.Engine:
     def configure(connection: Any, _record: object) -> None:
-        for pragma in ("synchronous = FULL", f"cache_size = -{cache_kib}"):
+        for pragma in ("synchronous = FULL", f"cache_size = -{1024 * cache_mib}"):
             connection.execute(f"PRAGMA {pragma}")
         if not connection.execute("PRAGMA page_count").fetchone()[0]:  # so that others' files are left alone
             use_wal(connection)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from sinks.ledger.store import Ledger
 
 _MOST_REASON_CHARS = 500
+_CACHE_MIB = 32  # a command may go through a whole month, and soon ends
 
 
 def month_option(text: str) -> str:
@@ -70,7 +71,8 @@ def opened(
     time_zone = settings.ledger.time_zone
     with ExitStack() as stack:
         try:
-            ledger = Ledger(location or ledger_location(settings), time_zone, create=create and not dry_run)
+            place = location or ledger_location(settings)
+            ledger = Ledger(place, time_zone, create=create and not dry_run, cache_mib=_CACHE_MIB)
         except NoLedger:
             if not create:
                 raise
