@@ -4,14 +4,19 @@ The fleet of `benchmarks.fleet`, by default 128 GPUs sampled once a minute with 
 minute, goes through the Kubernetes connector's joins and the in-process runner on SQLite. After each
 hour the ledger books what is new and the dashboard's read model catches up. Nothing is restarted.
 
-A part's size is that of all the objects that it can reach, the folds' views included. Two parts keep history
-on purpose, and grow until they reach a limit: the connector remembers the last 100,000 UIDs that have ended,
-and the dashboard has 30 days of trends and jobs and 50,000 actions. They are shown apart.
+A part's size is that of all the objects that it can reach, the folds' views included. Three histories grow
+on purpose until they reach a limit, and are shown apart: the connector's last 100,000 UIDs that have ended,
+advice's week of pods, and the dashboard's 30 days of trends and jobs and 50,000 actions.
+
+The second table accounts for the whole process. A leak that no part can reach would show in `other`: all
+that is in use, less the parts, the histories and SQLite. `spare` is freed, and kept by the allocators. A
+child process walks the objects, so the walk adds nothing here.
 """
 
 import argparse
 import asyncio
 import gc
+import multiprocessing
 import sqlite3
 import sys
 import tempfile
@@ -23,13 +28,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from benchmarks.connector import bound_pod_mb
 from benchmarks.fleet import Feed, Fleet, minutes, settings_of
+from benchmarks.heap import Heap, heap
 from common.recent_ids import RecentIds
 from common.times import LATEST_MS, MINUTE_MS
 from connectors.bus.sqlite import SqliteBus
 from connectors.kubernetes.records import Records
 from fallow.dashboard.model import Model
+from fallow.process import tune_heap
 from fallow.run import OBJECTS_BETWEEN_COLLECTIONS
 from fallow.storage import ledger_location, topic_specs, topics_file
 from sinks.ledger.sink import book_topic
@@ -37,10 +43,11 @@ from sinks.ledger.store import Ledger
 from sinks.view.jobs import JobHistory
 from sinks.view.log import Log
 from sinks.view.trend import Trend
+from streams.advice.history import History
 from streams.runtime import checkpoints
 from streams.runtime.local_runner import run_local
 
-_HISTORIES = RecentIds, Trend, JobHistory, Log
+_HISTORIES = RecentIds, History, Trend, JobHistory, Log
 _NOT_STATE = type, types.ModuleType, types.FunctionType, types.MethodType, SqliteBus, Ledger, asyncio.Lock
 
 
@@ -101,16 +108,36 @@ class Pipeline:
             "dashboard": self._model,
         }
 
-    async def sizes_bytes(self):
-        parts = {name: reachable(part) for name, part in self.parts().items()}
-        sizes = {name: size_bytes(objects) for name, objects in parts.items()}
-        for name, of in ("ended UIDs", "connector"), ("history", "dashboard"):
-            histories = [each for each in parts[of] if isinstance(each, _HISTORIES)]
-            sizes[name] = size_bytes(reachable(histories, apart=()))
+    def sizes_bytes(self):
+        """Of the parts, and of the histories. What several share counts for the first."""
+        parts, counted = {name: reachable(part) for name, part in self.parts().items()}, set()
+
+        def own_bytes(objects):
+            own = [each for each in objects if id(each) not in counted]
+            counted.update(map(id, own))
+            return size_bytes(own)
+
+        sizes = {name: own_bytes(objects) for name, objects in parts.items()}
+        owners = {"ended UIDs": "connector", "advice": "consolidation", "trends": "dashboard"}
+        return sizes, {
+            name: own_bytes(reachable([each for each in parts[of] if isinstance(each, _HISTORIES)], apart=()))
+            for name, of in owners.items()
+        }
+
+    async def checkpoint_bytes(self):
         tables = [
             await checkpoints.read_table(self._bus, each.checkpoint_topic, [0]) for each in self._stages
         ]
-        return sizes | {"checkpoints": sum(len(value) for table in tables for value in table.values())}
+        return sum(len(value) for table in tables for value in table.values())
+
+
+def in_a_child(work):
+    forks = multiprocessing.get_context("fork")
+    answers = forks.SimpleQueue()
+    (child := forks.Process(target=lambda: answers.put(work()))).start()
+    child.join()
+    assert child.exitcode == 0
+    return answers.get()
 
 
 @asynccontextmanager
@@ -136,22 +163,35 @@ def disk_use(folder, gpu_days):
     return ", ".join(f"{name} {size / 1000 / gpu_days:.1f}" for name, size in sizes.items())
 
 
+def print_table(title, days):
+    """In kB, with the mean growth of a day in the last half."""
+    half = len(days) // 2
+    growth = {name: (size - days[-1 - half][name]) / (half or 1) for name, size in days[-1].items()}
+    print(f"\n{title}\n{'day':>6}" + "".join(f"{name:>14}" for name in growth))
+    for label, sizes in (*enumerate(days, 1), ("a day", growth)):
+        print(f"{label:>6}" + "".join(f"{each / 1000:14,.0f}" for each in sizes.values()))
+
+
 async def measure(options, folder):
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    fleet = Fleet(options.gpus, churn=options.churn, waiting=2, karpenter=True)
+    tune_heap()
+    fleet, states, processes = Fleet(options.gpus, churn=options.churn, waiting=2, karpenter=True), [], []
     print(
         f"{options.gpus:,} simulated GPUs under Karpenter, and {len(fleet.places):,} pods. Sizes are in kB."
     )
     async with running(fleet, folder) as pipeline:
-        for day in range(1, options.days + 1):
+        for _ in range(options.days):
             for _ in range(24):
                 await pipeline.run_an_hour()
-            sizes = await pipeline.sizes_bytes()
-            if day == 1:
-                print("day" + "".join(f"{name:>14}" for name in (*sizes, "resident")))
-            sizes_kb = *(each / 1000 for each in sizes.values()), bound_pod_mb() * 1000
-            print(f"{day:3}" + "".join(f"{each:14,.0f}" for each in sizes_kb), flush=True)
-    print(f"On disk, in kB a GPU-day: {disk_use(folder, options.gpus * options.days)}")
+            gc.collect()  # or what is in use would have up to OBJECTS_BETWEEN_COLLECTIONS dead objects
+            (in_use, *rest), (parts, histories) = heap(), in_a_child(pipeline.sizes_bytes)
+            states.append(parts | histories | {"checkpoints": await pipeline.checkpoint_bytes()})
+            known = {"parts": sum(parts.values()), "histories": sum(histories.values())}
+            other = {"other": in_use - sum(known.values())}
+            processes.append(known | other | dict(zip(Heap._fields[1:], rest, strict=True)))
+    print_table("The parts and the histories", states)
+    print_table("The process", processes)
+    print(f"\nOn disk, in kB a GPU-day: {disk_use(folder, options.gpus * options.days)}")
 
 
 def main():
