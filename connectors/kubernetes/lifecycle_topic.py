@@ -119,7 +119,7 @@ class LifecycleTopic:
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""
         self._count_nodes(None)
-        self._queue(record)
+        self._queue(record, record.time_ms)
 
     def reprice(self, time_ms: int) -> None:
         """Sends each node again at the instants, up to this one, at which its price has changed."""
@@ -137,8 +137,8 @@ class LifecycleTopic:
         records, self._records = self._records, []
         return records
 
-    def _queue(self, record: Change) -> None:
-        self._records.append(msgspec.structs.replace(record, sequence=next(self._sequence)))
+    def _queue(self, record: Change, time_ms: int) -> None:
+        self._records.append(msgspec.structs.replace(record, time_ms=time_ms, sequence=next(self._sequence)))
 
     def _is_new_pod(self, observation: Observation) -> bool:
         metadata = observation.object.metadata
@@ -324,21 +324,18 @@ class LifecycleTopic:
         if record != known.record:
             known.record = record
             known.latest_ms = max(known.latest_ms, time_ms)
-            self._queue(msgspec.structs.replace(record, time_ms=known.latest_ms))
+            self._queue(record, known.latest_ms)
 
     def _end(self, known: _Known, time_ms: int, missed_since_ms: int | None = None) -> None:
         metadata = known.object.metadata
         if record := known.record:
             if missed_since_ms is None:
                 known.latest_ms = max(known.latest_ms, time_ms)
-                self._queue(Ended(time_ms=known.latest_ms, node=record.node, uid=record.uid))
+                self._queue(Ended(time_ms=0, node=record.node, uid=record.uid), known.latest_ms)
             else:
                 since_ms = max(known.latest_ms, missed_since_ms)
-                self._queue(
-                    Lost(
-                        time_ms=since_ms, node=record.node, uid=record.uid, noticed_ms=max(since_ms, time_ms)
-                    )
-                )
+                lost = Lost(time_ms=0, node=record.node, uid=record.uid, noticed_ms=max(since_ms, time_ms))
+                self._queue(lost, since_ms)
         self._ended.add(metadata.uid)
         self._file_under(known, ())
         namespace = metadata.namespace if known.object.kind == "Pod" else ""

@@ -52,8 +52,8 @@ from schemas.settings.config import Settings
 
 _WORKLOAD = "kueue.x-k8s.io/workload"
 _KINDS = (
-    NodeObject
-    | PodObject
+    PodObject
+    | NodeObject
     | WorkloadObject
     | TopologyObject
     | FlavorObject
@@ -98,14 +98,15 @@ class ObjectsTopic:
 
     def see(self, observation: Observation, changes: list[Change]) -> None:
         """`changes` are the lifecycle records that the observation led to."""
-        obj = observation.object
-        is_repeat = observation.deleted and (last := self._named.get(_name(obj))) and last.object is obj
-        known = self._find(observation) if isinstance(obj, _KINDS) else None
+        obj, name = observation.object, _name(observation.object)
+        is_repeat = observation.deleted and (last := self._named.get(name)) and last.object is obj
+        known = self._find(observation, name) if isinstance(obj, _KINDS) else None
         gpus = known and known.gpus
         if isinstance(obj, NodeObject) and known:
             self._groups.tree.see_node(obj, deleted=observation.deleted)
         self.follow(changes, observation.seen_ms)
-        self._regroup(self._groups.see_other(obj, deleted=observation.deleted), observation.seen_ms)
+        if not isinstance(obj, PodObject):
+            self._regroup(self._groups.see_other(obj, deleted=observation.deleted), observation.seen_ms)
         if known:
             # `follow` has just sent a pod whose lifecycle record is new.
             is_sent = isinstance(known.record, BoundPod) and bool(is_repeat or known.gpus is not gpus)
@@ -137,7 +138,7 @@ class ObjectsTopic:
 
     def add(self, record: Change) -> None:
         """Numbers a record and queues it behind the others."""
-        self._records.append(replace(record, sequence=next(self._sequence)))
+        self._queue(record, record.time_ms)
 
     def reprice(self, time_ms: int) -> None:
         """Sends each machine again at the instants, up to this one, at which its price has changed."""
@@ -155,26 +156,29 @@ class ObjectsTopic:
         records, self._records = self._records, []
         return records
 
-    def _find(self, observation: Observation) -> _Known | None:
+    def _queue(self, record: Change, time_ms: int) -> None:
+        self._records.append(replace(record, time_ms=time_ms, sequence=next(self._sequence)))
+
+    def _find(self, observation: Observation, name: _Name) -> _Known | None:
         obj, seen_ms = observation.object, observation.seen_ms
         if obj.metadata.uid in self._over:
             return None
-        known = self._named.get(_name(obj))
+        known = self._named.get(name)
         if known and known.object.metadata.uid != obj.metadata.uid:
             if (obj.created_ms or seen_ms) < (known.object.created_ms or 0):
                 return None  # late news of the name's last owner
             self._end(known, min(obj.created_ms or seen_ms, seen_ms), went_unseen=True)
             known = _Known(obj, latest_ms=known.latest_ms)
-        known = self._named[_name(obj)] = known or _Known(obj)
+        known = self._named[name] = known or _Known(obj)
         known.is_unchanged = (
             isinstance(obj, NodeObject)
             and obj.repeats(known.object)
             and not any(taint.time_added for taint in obj.spec.taints)  # those count from their time on
         )
         known.object = obj
-        self._claiming.pop(_name(obj), None)
+        self._claiming.pop(name, None)
         if _waits_on_claims(obj):
-            self._claiming[_name(obj)] = known
+            self._claiming[name] = known
         return known
 
     def _update(self, known: _Known, observation: Observation, *, is_sent: bool) -> None:
@@ -327,7 +331,7 @@ class ObjectsTopic:
             for change_ms in prices.pass_to(time_ms):
                 assert known.record
                 known.record, known.latest_ms = replace(known.record, price=prices.price), change_ms
-                self.add(replace(known.record, time_ms=known.latest_ms))
+                self._queue(known.record, known.latest_ms)
 
     def _send(self, known: _Known, record: Named | None, time_ms: int) -> None:
         if isinstance(record, NodeInfo | NodeClaim):
@@ -338,7 +342,7 @@ class ObjectsTopic:
             self._remove(known, time_ms)
         known.record, known.latest_ms = record, max(known.latest_ms, time_ms)
         if record:
-            self.add(replace(record, time_ms=known.latest_ms))
+            self._queue(record, known.latest_ms)
 
     def _remove(
         self,
@@ -381,12 +385,14 @@ class ObjectsTopic:
             if self._workloads.get(owner) == obj.metadata.name:
                 del self._workloads[owner]
         self._over.add(obj.metadata.uid)
-        self._claiming.pop(_name(obj), None)
-        self._priced.pop(_name(obj), None)
-        del self._named[_name(obj)]
+        self._claiming.pop(name := _name(obj), None)
+        self._priced.pop(name, None)
+        del self._named[name]
 
 
 def _name(obj: Object) -> _Name:
+    if obj.kind == "Pod":
+        return obj.kind, obj.metadata.namespace, obj.metadata.name
     if isinstance(obj, GroupQueueObject):  # each scheduler has its own `default`
         return obj.kind, obj.scheduler, obj.metadata.name
     return obj.kind, "" if obj.kind == "Node" else obj.metadata.namespace, obj.metadata.name

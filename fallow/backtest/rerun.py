@@ -39,6 +39,16 @@ from streams.runtime.stage import MINUTES_AT_ONCE
 _TIME, _YARDSTICK = attrgetter("time_ms"), attrgetter("threshold", "window_minutes")
 
 
+class _PodUid(msgspec.Struct):
+    pod_uid: str
+
+
+class _AboutPod(msgspec.Struct):
+    """As much of an idle event as says whose it is."""
+
+    data: _PodUid
+
+
 class Changes(NamedTuple):
     """What Kubernetes said of a history, as the folds get it under some settings. Each is oldest first."""
 
@@ -154,7 +164,7 @@ async def bystanders(done: Folded, settings: Settings, but: Collection[PodName] 
     """
     if not _has_one_yardstick(done, settings) or any(rule.on_demand for rule in settings.reclaim_rules()):
         return set()
-    found, decode = set(), msgspec.json.Decoder(IdleEvent).decode
+    found, decode = set(), msgspec.json.Decoder(_AboutPod).decode
     async for messages in read_topic(done.bus, done.settings.topics().idle_events):
         found |= {decode(message.value).data.pod_uid for message in messages}
     return done.recording.ties.apart_from(found, but)

@@ -10,7 +10,7 @@ import tempfile
 from collections import ChainMap, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import product
+from itertools import pairwise, product, starmap
 from math import sqrt
 from operator import itemgetter
 from pathlib import Path
@@ -33,6 +33,7 @@ from streams.runtime.inbox import Cursor, Inbox
 _WORK_A_PIECE = 60
 WORK_FOR_A_PROCESS = 150_000  # less is folded before one would have started
 _WORK_TO_START_A_STEP = 2000  # for each node
+_MANY_STEPS = 6  # two more then cost little, so the first and the last are brief
 _MOST_PROCESSES = min(os.cpu_count() or 1, 3)  # each takes its own memory
 # With fewer, the other folds have about as much to do as one process, and a second would wait for them.
 _SAMPLES_A_PROCESS = 1_000_000
@@ -148,7 +149,11 @@ class NodeColumns:
         start_ms, end_ms = floor_to(self._sampled.start_ms, MINUTE_MS), self._sampled.closed_ms
         count = sqrt(_work(self._shelves, self._sampled) / len(self._shelves) / _WORK_TO_START_A_STEP)
         step_ms = min(ceil_to((end_ms - start_ms) // max(round(count), 1), HOUR_MS), DAY_MS)
-        return [Period(at_ms, min(at_ms + step_ms, end_ms)) for at_ms in range(start_ms, end_ms, step_ms)]
+        edges_ms = {*range(start_ms, end_ms, step_ms), end_ms}
+        if len(edges_ms) > _MANY_STEPS:
+            brief_ms = ceil_to(step_ms // 4, MINUTE_MS)
+            edges_ms |= {start_ms + brief_ms, end_ms - brief_ms}
+        return list(starmap(Period, pairwise(sorted(edges_ms))))
 
 
 def _work(shelves: dict[str, StoredSamples], sampled: Period) -> int:
