@@ -1,5 +1,7 @@
 """Commands on what Prometheus remembers: `audit`, `backtest` and `prices --opencost`."""
 
+import atexit
+import gc
 import json
 import logging
 from collections.abc import Sequence
@@ -148,6 +150,7 @@ def audit(
         summary, booked = done
         if ledger and not dry_run:
             publish_now(settings, ledger)
+    atexit.register(gc.freeze)  # or Python would search all that was loaded for cycles, only to end
     summary.notes += settings.notices()
     print_summary(summary, Console())
     print(f"Wrote {out / REPORT}, with {ADVICE}, {LEDGER}, {EVENTS} and {JOBS} beside it.")

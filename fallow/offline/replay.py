@@ -44,6 +44,7 @@ from streams.runtime.stage import ConsolidationStage
 EVENTS, JOBS, LEDGER, REPORT = "events.jsonl", "jobs.jsonl", "ledger.csv", "report.html"
 ADVICE = "advice.json"
 OUTPUTS = EVENTS, JOBS, LEDGER, REPORT, ADVICE, DEAD_LETTERS
+_BUFFER_BYTES = 1024 * 1024
 
 
 class _Run(NamedTuple):
@@ -159,13 +160,13 @@ async def _collect(
         timed = [each for topic in sources async for some in _each_once(bus, topic) for each in some]
         # Each topic is in time order already, and the sort keeps that order within a minute.
         timed.sort(key=itemgetter(0))
-        with (folder / name).open("wb") as events:
+        with (folder / name).open("wb", _BUFFER_BYTES) as events:
             for _, value in timed:
                 events.write(value + b"\n")
                 summary.add_event(event := decode_event(value))
                 if settings.policies:
                     own.add(event)
-    with (folder / LEDGER).open("w", encoding="utf-8", newline="") as file:
+    with (folder / LEDGER).open("w", _BUFFER_BYTES, encoding="utf-8", newline="") as file:
         ledger, decode = ReplayLedger(file, summary.totals), msgspec.json.Decoder(LedgerEvent | Repeat).decode
         remarks = []
         async for some in _each_once(bus, topics.ledger):

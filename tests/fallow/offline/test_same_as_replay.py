@@ -15,6 +15,7 @@ from fallow.config import load_settings
 from fallow.offline import node_columns
 from fallow.offline.audit import history_of
 from fallow.offline.pipeline import Source, folded_here
+from fallow.offline.replay import EVENTS, JOBS, LEDGER
 from fallow.report.traces import traces_of
 from schemas.settings.config import PrometheusSettings
 from tests.fallow.offline.stores import audit, finish, refuse_remote_reads, stored
@@ -174,6 +175,20 @@ def test_what_a_range_query_would_get_wrong(in_either_store):
         result.plans = [(each["minute"], each["pod"]) for each in result.told("action.planned")]
     assert audited.plans == replayed.plans != []
     assert "Values dropped as out of range: 6." in audited.printed  # NaN is dropped, and not counted
+
+
+def test_the_number_of_processes_and_steps_changes_nothing(hard, monkeypatch):
+    scene, url = hard
+
+    def outputs():
+        folder = audit(scene, url, MINUTES).folder
+        return [(folder / name).read_bytes() for name in (EVENTS, JOBS, LEDGER)]
+
+    alone = outputs()
+    many = {"WORK_FOR_A_PROCESS": 0, "_SAMPLES_A_PROCESS": 1, "_MOST_PROCESSES": 2}
+    for name, value in (many | {"_WORK_TO_START_A_STEP": 1, "_MANY_STEPS": 0}).items():
+        monkeypatch.setattr(node_columns, name, value)
+    assert outputs() == alone
 
 
 def test_charts_from_columns_are_those_from_samples(hard):
