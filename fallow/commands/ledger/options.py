@@ -61,7 +61,12 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be book
 
 @contextmanager
 def opened(
-    config: Path | None, location: str | None, *, create: bool = False, dry_run: bool = False
+    config: Path | None,
+    location: str | None,
+    *,
+    create: bool = False,
+    dry_run: bool = False,
+    cache_mib: int = _CACHE_MIB,
 ) -> Iterator[tuple[Settings, "Ledger"]]:
     """A dry run that would create the ledger gets an empty one that does not last."""
     from fallow.storage import ledger_location
@@ -72,7 +77,7 @@ def opened(
     with ExitStack() as stack:
         try:
             place = location or ledger_location(settings)
-            ledger = Ledger(place, time_zone, create=create and not dry_run, cache_mib=_CACHE_MIB)
+            ledger = Ledger(place, time_zone, create=create and not dry_run, cache_mib=cache_mib)
         except NoLedger:
             if not create:
                 raise

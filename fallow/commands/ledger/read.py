@@ -65,6 +65,7 @@ def report(
     """Show what a period cost, beside the period before. With no period, the whole ledger."""
     from rich.console import Console
 
+    from fallow.commands.ledger.heap import reuse_freed_memory
     from fallow.report.ledger import print_report, report_document
     from sinks.ledger.conversion import Conversion
     from sinks.ledger.dimensions import dimensions_of
@@ -75,7 +76,8 @@ def report(
     if top is None:
         top = _TOP_DATES if dimensions[0] in DATES else _TOP
     most_rows = top if top and output is not Format.JSON else None
-    with opened(config, location) as (settings, ledger):
+    reuse_freed_memory()
+    with opened(config, location, cache_mib=2) as (settings, ledger):  # it reads each page once
         selection = selection_of(ledger, month, start, end, clusters)
         rule = _rule(overhead, settings, ledger, selection)
         conversion = Conversion(settings, currency.strip().upper()) if currency else None

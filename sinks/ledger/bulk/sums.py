@@ -27,7 +27,7 @@ from sinks.ledger.tables import machines, packs, postings, prices, tenants
 
 MARKS = "currency", "list_price", "estimated", "provisional"
 AMOUNTS = "microseconds", "nanos"
-PAGE_ENTRIES = 200_000
+PAGE_ENTRIES = 800_000  # each page takes a dozen milliseconds, whatever its size
 
 PageRead = tuple[pl.DataFrame, dict[str, pl.DataFrame]]  # lines, and what they share, as `summed` takes them
 _Queries = dict[str, sql.Select[Any]]
@@ -102,14 +102,14 @@ def summed(lines: pl.DataFrame, shared: Mapping[str, pl.DataFrame], *more: str) 
     digits, size, is_gone = [], _MOST_CODES, np.zeros(len(lines), bool)
     for name, rows in shared.items():
         rows = rows.with_columns(cs.string().exclude(_MANY).cast(pl.Categorical))
-        count, code = len(rows) or 1, looked_up(lines[name], rows, _first_alike(rows))
-        is_gone |= code < 0
-        if size * count >= _MOST_CODES:
-            codes.append(code)
+        first = _first_alike(rows)
+        if (count := int(first.max(initial=0)) + 1) * size >= _MOST_CODES:
+            codes.append(np.zeros(len(lines), np.int64))
             size = 1
-        else:
-            code *= size
-            codes[-1] += code
+        code = looked_up(lines[name], rows, first.astype(np.int64) * size)
+        if code.min(initial=0) < 0:
+            is_gone |= code < 0
+        codes[-1] += code
         digits.append((rows.drop("key"), pl.col(str(len(codes))) // size % count))
         size *= count
     coded = pl.DataFrame({str(number): each for number, each in enumerate(codes, 1)})
