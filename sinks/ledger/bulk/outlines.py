@@ -12,6 +12,7 @@ from sinks.ledger.bulk.sums import AMOUNTS, narrowed
 from sinks.ledger.postings import described_by
 from sinks.ledger.selection import Selection
 from sinks.ledger.stated import Final, Outline, described, read_shared, with_amounts
+from sinks.ledger.store import Damaged
 from sinks.ledger.tables import adjustments, machines, postings, prices, tenants
 
 _STEPS = sql.select(
@@ -60,7 +61,9 @@ def read_outlines(connection: sql.Connection, page: Selection, finals: Sequence[
 
 def _sums(lines: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
     """By hour and _KIND: the AMOUNTS, and the same without the steps that follow bills."""
-    own = steps.select(pl.col("hour", "is_bill").gather(places(lines["posting"], steps)))
+    if (at := places(lines["posting"], steps)).drop_nulls().n_unique() < len(steps):
+        raise Damaged("a statement or a correction is in no pack")
+    own = steps.select(pl.col("hour", "is_bill").gather(at))
     lines = narrowed(lines).hstack(own).hstack(_STATUSES[lines["status"]])
     unbilled = (pl.col(AMOUNTS) * ~pl.col("is_bill")).name.prefix("unbilled_")
     return (

@@ -11,6 +11,7 @@ from schemas.settings.config import Settings
 from sinks.ledger import adjust, packs, stated
 from sinks.ledger.reprice import Repricer
 from sinks.ledger.selection import Selection
+from sinks.ledger.store import Damaged
 from tests.connectors.bills.simulated import at
 from tests.sinks.ledger.reconciling import Desk, estimated, line
 from tests.sinks.ledger.statements import booked, labels, lines_of, move, statement, tenant, watched
@@ -59,7 +60,9 @@ def steps(desk, rng):
     yield repriced("3")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("new_location", "seed"), [("sqlite", 0), ("postgresql", 1)], indirect=["new_location"]
+)
 def test_both_ways_book_and_say_the_same(new_ledger, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(stated, "_PAGE_ENTRIES", 40)
     read_hours, read = adjust.read_hours, []
@@ -77,3 +80,11 @@ def test_both_ways_book_and_say_the_same(new_ledger, tmp_path, monkeypatch, seed
     (slow, read_slowly), (fast, read_in_full) = told(10**9), told(0)
     assert fast == slow
     assert 0 < read_in_full < read_slowly
+
+
+def test_an_hour_whose_pack_is_gone_is_not_taken_for_empty(sqlite_desk, monkeypatch):
+    monkeypatch.setattr(packs, "LEAST_BULK_ENTRIES", 0)
+    with booked(sqlite_desk.ledger, statement(start=at(0)), statement(start=at(1))).writing() as connection:
+        connection.exec_driver_sql("DELETE FROM packs WHERE key = 1")
+    with pytest.raises(Damaged, match="is in no pack"):
+        sqlite_desk.give([line("2"), line("2", 1)])
