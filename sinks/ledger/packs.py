@@ -62,13 +62,16 @@ def pack_all(connection: sql.Connection) -> None:
 
 
 def pages_of(connection: sql.Connection, selection: Selection, entries: int) -> Iterator[Selection]:
-    """Cuts the selection between hours, into parts of about so many entries."""
+    """Cuts the selection between hours, into parts of about so many entries.
+
+    The first has a quarter of that, since a reader has nothing else to work on while it waits for that one.
+    """
     sizes = sql.select(packs.c.start_ms, sql.func.sum(packs.c.entries)).where(*selection.where(packs))
-    cuts_ms, count = [], 0
+    cuts_ms, count = list[int](), 0
     for start_ms, own in connection.execute(
         sizes.group_by(packs.c.start_ms).order_by(packs.c.start_ms)
     ).all():
-        if count and count + own > entries:
+        if count and count + own > (entries if cuts_ms else entries // 4):
             cuts_ms.append(ceil_to(start_ms, HOUR_MS))
             count = 0
         count += own

@@ -17,12 +17,9 @@ def split_shares(shares: pl.DataFrame, usage: pl.LazyFrame, levels: Sequence[str
     used = held.group_by(*_POOL, "team").agg(pl.sum("weight")).filter(pl.col("weight") > 0)
     # For a pool that nobody used, all of the cluster's time counts.
     unused = shares.select(_POOL).unique().join(used, on=_POOL, how="anti")
-    held = pl.concat(
-        [
-            held.join(used, on=_POOL, how="semi"),
-            held.drop("node_pool").join(unused, on=_CLUSTER).select(held.columns),
-        ]
-    )
+    if len(unused):
+        borrowed = held.drop("node_pool").join(unused, on=_CLUSTER).select(held.columns)
+        held = pl.concat([held.join(used, on=_POOL, how="semi"), borrowed])
     for level in levels:
         users = held.group_by(*above, level).agg(pl.sum("weight")).filter(pl.col("weight") > 0)
         users = users.with_columns(total=pl.sum("weight").over(above))
