@@ -137,9 +137,8 @@ class NodeColumns:
             for step in steps:
                 outputs = ChainMap(*[await anext(each) for each in started])
                 advance(step.end_ms - step.start_ms)
-                for batch in pack(
-                    heapq.merge(*map(outputs.__getitem__, nodes), key=itemgetter(0)), step.end_ms
-                ):
+                in_order = heapq.merge(*(outputs[node] for node in nodes), key=itemgetter(0))
+                for batch in pack(in_order, step.end_ms):
                     yield Message(self._topics.fleet, 0, None, batch)
 
         return messages()
