@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from connectors.history.recording import Sources
     from fallow.backtest.candidates import Candidate
     from fallow.backtest.figures import Backtest
+    from fallow.report.summary import Summary
     from sinks.ledger.store import Ledger
 
 
@@ -113,10 +114,7 @@ def audit(
 
     from fallow.offline import audit as auditing
     from fallow.offline.audit import history_of
-    from fallow.offline.replay import ADVICE, EVENTS, JOBS, LEDGER, REPORT
     from fallow.progress import shown_progress
-    from fallow.report.summary import Summary
-    from fallow.report.terminal import print_summary
 
     check_since(since, start_ms)
     if dry_run and not backfill:
@@ -126,7 +124,7 @@ def audit(
     period = period_of(start_ms, end_ms, since, now_ms() - sources.prometheus.delay.ms)
     out.mkdir(parents=True, exist_ok=True)  # so that a failure comes before the work
 
-    async def run(ledger: "Ledger | None") -> tuple[Summary, list[str]]:
+    async def run(ledger: "Ledger | None") -> tuple["Summary", list[str]]:
         async with history_of(sources, period, settings, progress) as (history, source):
             summary = await auditing.audit(history, source, out, settings, progress)
             if ledger is None:
@@ -150,6 +148,9 @@ def audit(
         summary, booked = done
         if ledger and not dry_run:
             publish_now(settings, ledger)
+    from fallow.offline.replay import ADVICE, EVENTS, JOBS, LEDGER, REPORT
+    from fallow.report.terminal import print_summary
+
     atexit.register(gc.freeze)  # or Python would search all that was loaded for cycles, only to end
     summary.notes += settings.notices()
     print_summary(summary, Console())

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.progress import Progress
 
@@ -13,10 +14,11 @@ from common.words import printable
 from connectors.history.recording import History, Sources, write_history
 from connectors.recording.period import Period
 from fallow.offline.pipeline import Source, folded_here, unused_prices
-from fallow.offline.replay import write_outputs
 from fallow.progress import show_wait
-from fallow.report.summary import Summary
 from schemas.settings.config import Settings
+
+if TYPE_CHECKING:
+    from fallow.report.summary import Summary
 
 
 @asynccontextmanager
@@ -51,9 +53,12 @@ def _return_freed_memory() -> None:
 
 async def audit(
     history: History, source: Source, out: Path, settings: Settings, progress: Progress
-) -> Summary:
+) -> "Summary":
     """Nothing in `out` is replaced unless the whole audit succeeds."""
     async with folded_here(source, settings, progress, abridged=True) as done:
+        # Only now, since its libraries would take their memory while the workers need theirs.
+        from fallow.offline.replay import write_outputs
+
         recording, counts = done.recording, done.recording.counts
         notes = [f"Read from {history.source}. GPU samples: {counts.samples:,}.", *unused_prices(recording)]
         if counts.unplaced:
