@@ -43,20 +43,18 @@ def read_outlines(connection: sql.Connection, page: Selection, finals: Sequence[
         return found
 
     key, is_bill = pl.col("key"), pl.col("is_bill")
-    billed = (
-        steps.group_by("hour")
-        .agg(is_last=key.filter(~is_bill).max() < key.filter(is_bill).min())
-        .drop_nulls()
-    )
-    is_bill_last: dict[int, bool] = dict(billed.iter_rows())
+    are_bills_last = key.filter(~is_bill).max() < key.filter(is_bill).min()
+    billed = steps.group_by("hour").agg(are_bills_last=are_bills_last).drop_nulls()
     now = entries(sums.select("hour", "kind", *AMOUNTS))
-    unbilled = entries(
-        sums.filter(pl.col("hour").is_in(billed["hour"].implode())).select("hour", "kind", "^unbilled_.*$")
+    before = entries(
+        sums.join(billed, "hour", "semi", maintain_order="left").select("hour", "kind", "^unbilled_.*$")
     )
-    return [
-        Outline(*final.fields(), own, [], {None: own, True: before, False: None}[is_bill_last.get(hour)])
-        for hour, (final, own, before) in enumerate(zip(finals, now, unbilled, strict=True))
+    outlines = [
+        Outline(*final.fields(), own, [], unbilled=own) for final, own in zip(finals, now, strict=True)
     ]
+    for hour, is_plain in billed.iter_rows():
+        outlines[hour].unbilled = before[hour] if is_plain else None
+    return outlines
 
 
 def _sums(lines: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
