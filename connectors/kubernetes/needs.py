@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from connectors.kubernetes.objects import Affinity, Expression, PodSpec
 from connectors.kubernetes.requests import effective_requests
-from connectors.kubernetes.sharing.fractions import layer_asked
+from connectors.kubernetes.sharing.registers import layer_of
 from schemas.records.scheduling import (
     NODE_NAME,
     TOLERATION_OPERATORS,
@@ -19,14 +19,14 @@ from schemas.records.scheduling import (
 )
 
 _DEFAULT_SCHEDULERS = ("", "default-scheduler")
+_NO_AFFINITY = Affinity()
 _OPERATORS: dict[str, Operator] = {name: name for name in get_args(Operator)}
 
 Claimed = tuple[dict[str, int], tuple[str, ...]]  # GPU units through DRA, and what is not modelled of them
 
 
 def needs_of(spec: PodSpec, claimed: Claimed = ({}, ())) -> Needs:
-    affinity = spec.affinity or Affinity()
-    terms = None
+    affinity, requests, terms = spec.affinity or _NO_AFFINITY, effective_requests(spec), None
     if affinity.node_affinity and (required := affinity.node_affinity.required):
         # A term with nothing in it matches no node.
         terms = tuple(
@@ -36,13 +36,14 @@ def needs_of(spec: PodSpec, claimed: Claimed = ({}, ())) -> Needs:
             if term.match_expressions or term.match_fields
         )
     needs = Needs(
-        requests=effective_requests(spec) | claimed[0] | {"pods": 1},
+        requests=requests | claimed[0] | {"pods": 1},
         selector=selector_of(spec.node_selector),
         affinity=terms,
         tolerations=tuple(spec.tolerations),
         unmodelled=(*_unmodelled(spec, affinity), *claimed[1]),
     )
-    return under_layer(needs, layer_asked(spec))
+    layer = layer_of(requests.__contains__, spec.scheduler_name)
+    return under_layer(needs, layer.name) if layer else needs
 
 
 def under_layer(needs: Needs, layer: str) -> Needs:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from connectors.kubernetes.dra.holdings import HeldDevices, may_claim
-from connectors.kubernetes.objects import NodeObject, PodObject, PodSpec
-from connectors.kubernetes.requests import effective_requests, gpu_requests
+from connectors.kubernetes.objects import NodeObject, PodObject
+from connectors.kubernetes.requests import gpu_requests
 from connectors.kubernetes.sharing import registers, reservations
 from connectors.kubernetes.sharing.registers import Register
 from schemas.records.lifecycle import MOST_SHARE_PARTS, Claimed
@@ -23,12 +23,6 @@ def may_hold_gpus(pod: PodObject) -> bool:
         return False
     has_fraction = reservations.asks_for_fraction(pod) or registers.has_allocation(pod)
     return has_fraction or bool(gpu_requests(pod)) or may_claim(pod)
-
-
-def layer_asked(spec: PodSpec) -> str:
-    """The layer that decides where such a pod fits, as far as its spec says."""
-    layer = registers.layer_of(effective_requests(spec).__contains__, spec.scheduler_name)
-    return layer.name if layer else ""
 
 
 @dataclass
@@ -110,7 +104,7 @@ class Fractions:
         )
         for group in own.reserved.keys() - groups - set(own.reservations.values()):
             del own.reserved[group]
-        if own == _OnNode():
+        if not own.pods and own == _OnNode():
             del self._nodes[name]
 
 

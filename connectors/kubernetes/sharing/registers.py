@@ -109,10 +109,12 @@ def unreadable_registers(node: NodeObject) -> list[str]:
     return [layer.register for layer, text in said if text and _cards(layer, text) is None]
 
 
+_OWN_RESOURCES = [(layer, {*layer.resources, layer.cards} - {GPU}) for layer in LAYERS]
+
+
 def layer_of(pod_resources: Callable[[str], bool], scheduler: str) -> Layer | None:
     """The one that a pod's spec asks of. `pod_resources` says whether it names a resource."""
-    for layer in LAYERS:
-        own = {*layer.resources, layer.cards} - {GPU}
+    for layer, own in _OWN_RESOURCES:
         if (scheduler and scheduler == layer.scheduler) or any(map(pod_resources, own)):
             return layer
     return None
@@ -161,7 +163,9 @@ def _cards(layer: Layer, text: str) -> dict[str, Card] | None:
 
 def _allocation(pod: PodObject) -> _Given:
     """The most that its containers have at any one time. Empty if it cannot be read."""
-    segments = _allocation_text(pod).removesuffix(";").split(";")
+    if not (text := _allocation_text(pod)):
+        return {}
+    segments = text.removesuffix(";").split(";")
     inits = pod.spec.init_containers
     # From v2.9, HAMi has a segment for each container, init containers first. Earlier counts are erratic.
     is_aligned = len(segments) == len(inits) + len(pod.spec.containers)
