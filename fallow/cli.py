@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so that `--help` is quick."""
 
+import atexit
 import gc
 import io
 import os
@@ -83,6 +84,8 @@ app.add_typer(fabric.app, name="fabric", rich_help_panel="Costs and set-up")
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python would search all that was loaded for cycles, only to end
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's others, one for each core, would only spin
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
     if os.getpid() == 1:  # in a container, where a signal with no handler is ignored

@@ -1,7 +1,5 @@
 """Commands on what Prometheus remembers: `audit`, `backtest` and `prices --opencost`."""
 
-import atexit
-import gc
 import json
 import logging
 from collections.abc import Sequence
@@ -151,7 +149,6 @@ def audit(
     from fallow.offline.replay import ADVICE, EVENTS, JOBS, LEDGER, REPORT
     from fallow.report.terminal import print_summary
 
-    atexit.register(gc.freeze)  # or Python would search all that was loaded for cycles, only to end
     summary.notes += settings.notices()
     print_summary(summary, Console())
     print(f"Wrote {out / REPORT}, with {ADVICE}, {LEDGER}, {EVENTS} and {JOBS} beside it.")

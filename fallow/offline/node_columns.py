@@ -80,7 +80,7 @@ def process() -> Iterator[Worker]:
         # Nobody asks for more than the last step.
         raise FallowError(f"a process that folds the samples ended with status {child.wait()}.")
 
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory(prefix="fallow-nodes-") as folder:
         command = [sys.executable, "-P", "-c", _PROGRAM, folder, str(gc.get_threshold()[0])]
         with Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, env=variables) as child:

@@ -1,6 +1,5 @@
 """`fallow ledger`. Its commands need only the database, and not a running Fallow."""
 
-import atexit
 import gc
 import os
 
@@ -19,8 +18,6 @@ app = typer.Typer(no_args_is_help=True, help="Report, export, correct and close 
 @app.callback()
 def _prepare() -> None:
     gc.set_threshold(500_000)  # else a quarter of the time goes on searching rows for cycles
-    atexit.register(gc.freeze)  # and a tenth of a second on searching the modules, at the end
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's others would only spin while it loads
 
 
 app.command()(report)
