@@ -1,7 +1,6 @@
 """`fallow ledger`. Its commands need only the database, and not a running Fallow."""
 
 import gc
-import os
 
 import typer
 
