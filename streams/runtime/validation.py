@@ -46,6 +46,8 @@ def _of_tally(tally: HourTally) -> str | None:
             return "the tally has time outside its hour"
         unbooked[term.terms] += term.terms.cards * term.terms.parts_per_card * (term.end_ms - term.start_ms)
     booked: dict[Account, int] = dict(tally.part_ms)
+    if len(booked) < len(tally.part_ms):
+        return "the tally has an account twice"
     for account, part_ms in booked.items():
         unbooked[account.terms] -= part_ms
     for vacancy in tally.vacancies:

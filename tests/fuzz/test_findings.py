@@ -66,6 +66,14 @@ def test_a_record_that_a_fold_could_not_take_is_a_dead_letter(topic, kind, path,
     assert reasons and all(words in reason for reason in reasons)
 
 
+def test_a_tally_that_repeats_an_account_is_a_dead_letter():
+    topic = cluster().settings.topics().fleet
+    records = records_of(topic)
+    for record in (each for each in records if each["type"] == "tally"):
+        record["part_ms"].append(record["part_ms"][0])
+    assert {letter.reason for letter in fold_with(topic, records)} == {"the tally has an account twice"}
+
+
 def test_activity_far_past_full_still_fits_in_a_checkpoint():
     topic = cluster().settings.topics().samples
     records = records_of(topic)
