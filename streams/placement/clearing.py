@@ -12,6 +12,7 @@ from math import ceil
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.msgpack import encode
 
 from schemas.records.columns import Bools, Ints
 from schemas.records.objects import BoundPod
@@ -64,7 +65,7 @@ class Search:
         self._steps: list[Step] = []
         self._gone: set[str] = set()
         self._seats: Seats = {}
-        self._rankings: dict[int, tuple[Bools, Ints, Ints]] = {}  # by the id of a pod's needs
+        self._rankings: dict[bytes, tuple[Bools, Ints, Ints]] = {}  # by a pod's needs
 
     def run(self, candidates: Candidates, stay: set[str], steps: int, *, chains: bool = False) -> bool:
         """Returns whether these candidates surely have no better answer. `stay` has UIDs to leave alone.
@@ -248,7 +249,8 @@ class Search:
 
     def _ranking(self, needs: Needs) -> tuple[Bools, Ints, Ints]:
         """The nodes that a pod may use, those that could take it in order, and how many would have to go."""
-        if id(needs) not in self._rankings:
+        # A ranking costs steps, so it must not matter whether like pods happen to share one object.
+        if (key := encode(needs)) not in self._rankings:
             assert self._destinations is not None
             usable, leaving = self._layout.usable(needs) & self._destinations, self._layout.zeros()
             if self._chains:
@@ -259,8 +261,8 @@ class Search:
                 possible = self._capacity.slots(needs.requests) > 0
             nodes = np.flatnonzero(usable & possible)
             free = self._capacity.free(needs.gpu_resource or GPU)[nodes]
-            self._rankings[id(needs)] = usable, nodes[np.lexsort((free, leaving[nodes]))], leaving
-        return self._rankings[id(needs)]
+            self._rankings[key] = usable, nodes[np.lexsort((free, leaving[nodes]))], leaving
+        return self._rankings[key]
 
     def _has_room(self, node: int, requests: Mapping[str, int]) -> bool:
         free = self._free[node]

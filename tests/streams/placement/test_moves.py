@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from schemas.records.objects import Removed
 from schemas.records.scheduling import GPU, HOSTNAME, Needs, selector_of, selects
 from streams.cluster.state import Cluster
-from streams.placement import moves
+from streams.placement import clearing, moves
 from streams.placement.gangs import Gang
 from streams.placement.survey import Survey
 from tests.streams.placement.test_plans import LEVELS, fits, random_case, without
@@ -114,6 +114,19 @@ def test_a_search_that_is_cut_short_says_so_and_its_moves_still_work(monkeypatch
             assert works(hosts, pods, wanted, {each.pod: each.to_node for each in remedy.moves}), seed
             found[remedy.moves_exact] += 1
     assert found[False] and found.total() >= 6
+
+
+def test_a_search_gets_as_far_whether_or_not_like_pods_share_one_copy_of_their_needs(monkeypatch):
+    """That depends on what else the process has read, and so changes with a restart."""
+    monkeypatch.setattr(moves, "MOST_STEPS", 1)
+    monkeypatch.setattr(clearing, "_NODES_IN_A_STEP", 1)
+    for seed, hosts, pods, wanted in small_cases(CASES):
+        for each in pods:
+            each.needs = each.needs.gpus_alone
+        remedy = remedy_in(cluster_with(*hosts, *pods), wanted)
+        for each in pods:
+            each.needs = replace(each.needs)
+        assert remedy_in(cluster_with(*hosts, *pods), wanted) == remedy, seed
 
 
 def test_a_cluster_that_is_followed_gives_what_one_that_is_read_anew_does():
