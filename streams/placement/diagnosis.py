@@ -30,12 +30,12 @@ class Diagnosis(NamedTuple):
     @property
     def figures(self) -> Hashable:
         """All but what is about the job's own parts."""
-        return self.verdict, self[2:7], self.level, self.cause
+        counts = self.requested_gpus, self.free_gpus, self.placeable_gpus, self.largest_fit_gpus
+        return self.verdict, self.fragments, counts, self.level, self.cause
 
     def of_like(self, part: Part) -> "Diagnosis":
         """For another lone pod, which finds no room for the same reason."""
-        attempt = PlacementAttempt([], part, self.attempt.left)
-        return Diagnosis(self.verdict, attempt, *self[2:7], part[0], self.level, self.cause)
+        return self._replace(attempt=PlacementAttempt([], part, self.attempt.left), nearest=part[0])
 
 
 def diagnose(capacity: Capacity, parts: Sequence[Part]) -> Diagnosis:

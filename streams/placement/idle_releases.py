@@ -32,7 +32,8 @@ class IdleReleases:
             table = self._table = ReleaseTable(layout, now_ms)
             self._idle, self._lone, self._tied, self._tied_groups = set(), {}, {}, {}
         idle = {uid for uid, idleness in cluster.idle.items() if not idleness.standby}
-        stale, self._stale, self._idle = self._stale | (idle ^ self._idle), set(), idle
+        stale = self._stale | (idle ^ self._idle)
+        self._stale, self._idle = set(), idle
         for uid in stale:
             self._tied.pop(uid, None)
             if name := self._lone.pop(uid, None):

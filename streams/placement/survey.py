@@ -155,10 +155,8 @@ class Survey:
         if remedy is None and earlier:
             standing = self._recall(shape, moves, self._as_before, parts, exact, earlier)
             remedy = self._unless_fewer(standing, shape, parts) if standing else self._remedy(shape, parts)
-        remedy = self._remedies[shape, moves] = remedy or self._recall(
-            shape, moves, self._by_moving, parts, exact
-        )
-        return remedy
+        self._remedies[shape, moves] = remedy or self._recall(shape, moves, self._by_moving, parts, exact)
+        return self._remedies[shape, moves]
 
     def _recall(
         self, shape: bytes, moves: bytes | None, work: Callable[..., T], parts: Sequence[Part], *more: object

@@ -47,9 +47,12 @@ class EventWriter:
         """Nothing, if the last event about the node will still do."""
         verdict, judged, remark, expected_ms, destinations, is_replaceable = judgement
         machine = judged.machine
-        saving = None if is_replaceable else _saving(machine.price)
-        if judged.host.unrequested and not is_replaceable:  # its work would need another node
+        if is_replaceable:
+            saving = None
+        elif judged.host.unrequested:  # its work would need another node
             saving = "0"
+        else:
+            saving = _saving(machine.price)
         told = Told(verdict, self._end_ms, saving, wording.setting_of(judged.pool), expected_ms)
         if machine.told and (due_ms := _retell_ms(machine.told, told)) > self._end_ms:
             self.held_until_ms = min(self.held_until_ms, due_ms)

@@ -60,9 +60,8 @@ class JudgedNodes:
         for name in stale:
             if (host := cluster.hosts.get(name)) and (machine := identities.living(name)):
                 has_grown = has_grown or name not in nodes
-                nodes[name] = _gather(
-                    cluster, host, machine, node_pods_of(cluster, host, overlooks=overlooks)
-                )
+                pods = node_pods_of(cluster, host, overlooks=overlooks)
+                nodes[name] = _gather(cluster, host, machine, pods)
             else:
                 nodes.pop(name, None)
         if has_grown:
@@ -85,10 +84,8 @@ def _gather(cluster: Cluster, host: NodeInfo, machine: Machine, pods: NodePods) 
         is_up = is_initialized
         consolidates = pool is not None and pool.policy in ("WhenEmptyOrUnderutilized", "Balanced")
     said_ms = (claim.last_pod_event_ms or claim.conditions.get("Initialized", 0)) if claim else 0
-    quiet_ms, wait_ms = (
-        max(said_ms, machine.pod_event_ms, host.created_ms),
-        pool and pool.consolidate_after_ms,
-    )
+    quiet_ms = max(said_ms, machine.pod_event_ms, host.created_ms)
+    wait_ms = pool and pool.consolidate_after_ms
     is_anchored = is_up and pods.keepers and not (consolidates or (group and group.unneeded_ms))
     return JudgedNode(
         host.name,
