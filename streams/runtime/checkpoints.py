@@ -20,7 +20,7 @@ from common.bus import Bus
 from common.errors import FallowError
 from streams.runtime import checkpoint_deltas
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PIECE_BYTES = 256 * 1024
 MOST_LAYERS = 60
 
