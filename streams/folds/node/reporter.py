@@ -29,14 +29,15 @@ class Reporter(Struct, omit_defaults=True):
         found = working(left, spans, last_left_ms + rules.max_sample_gap_ms, kept)
         self.unrequested_until_ms = kept | dict.fromkeys(found, end_ms + rules.window_minutes * MINUTE_MS)
 
-    def carries_on(self, devices: Collection[str], end_ms: int, rules: Rules) -> bool:
-        """For the fast paths: just these devices worked with no request in every minute up to `end_ms`.
+    def carries_on(self, devices: Collection[str], start_ms: int, end_ms: int, rules: Rules) -> bool:
+        """For the fast paths: just these devices worked with no request in every minute of that time.
 
         Returns whether that is as before, and notes it only then.
         """
         if not (noted := self.unrequested_until_ms):
             return not devices
-        if noted.keys() != set(devices):
+        # Once a note has run out, the next work may be that of a pod which has just gone.
+        if noted.keys() != set(devices) or min(noted.values()) <= start_ms + MINUTE_MS:
             return False
         self.unrequested_until_ms = dict.fromkeys(noted, end_ms + rules.window_minutes * MINUTE_MS)
         return True

@@ -134,7 +134,7 @@ def _fold(
         state, each.first = each.state, columns.firsts[number]
         steady_node = state.steady_node
         if steady_node and state.reporter.carries_on(
-            steady_node.unrequested(works, each.first), end_ms, rules
+            steady_node.unrequested(works, each.first), start_ms, end_ms, rules
         ):
             state.read(each.exporter, each.scrapes, has_moved=columns.have_moved[number])
             steady.append((each, steady_node))

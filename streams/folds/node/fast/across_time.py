@@ -211,7 +211,8 @@ def _fold_run(fold: NodeFold, node: str, whole: Run) -> list[FleetRecord] | None
     worked = {key: plain[key].summaries.marks[run] & WORKED > 0 for key in left.devices}
     is_unexplained = sum(worked.values()) > left.allowance
     found = {key: own for key in worked if (own := worked[key] & is_unexplained).any()}
-    if not (all(own.all() for own in found.values()) and state.reporter.carries_on(found, end_ms, rules)):
+    is_constant = all(own.all() for own in found.values())
+    if not (is_constant and state.reporter.carries_on(found, start_ms, end_ms, rules)):
         return None
 
     def counted(track: Track) -> Track:

@@ -200,6 +200,8 @@ def settled_tracks(
     machine, holdings = occupancy.machine, occupancy.holdings.values()
     if not (machine and devices) or _holds_replicas(occupancy):
         return None
+    if machine.node.is_open and machine.confirmed_by is None:
+        return None  # a new count of its cards may change again
     if steady_until_ms(occupancy, start_ms) < end_ms:
         return None
     read_ms = min(device.read_ms for device in devices.values())

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from benchmarks.fleet import Fleet, minutes, settings_of
 from common.times import MINUTE_MS, floor_to
 from schemas.records.fleet import FindingRecord
-from schemas.records.lifecycle import Claimed, LifecycleRecord, Pod, Rules
+from schemas.records.lifecycle import Claimed, Ended, LifecycleRecord, Pod, Rules
 from schemas.records.samples import Holder, Reading, Scrape
 from schemas.records.scheduling import GPU
 from streams.folds.node.fast import across_nodes
@@ -136,6 +136,28 @@ def test_a_stall_that_shows_only_once_the_high_power_has_left_the_window():
     findings, steady, _ = both_ways(by_minute(changes, scrapes))
     assert findings == {"stalled"}
     assert steady > 0.8
+
+
+@pytest.mark.parametrize("again_minute", range(6, 10))
+def test_unrequested_work_that_comes_again_just_after_a_pod_has_left(again_minute):
+    """In one of these minutes, the note of its earlier work runs out."""
+    (rules, machine, *others), _ = simulated_node(1)
+    pod = replace(next(each for each in others if isinstance(each, Pod)), requests={GPU: 1}, standby=None)
+    ended = Ended(time_ms=ms(again_minute) - 10_000, node="n", uid=pod.uid)
+    scrapes = []
+    for time_ms in range(ms(0), ms(14), 30_000):
+        works = floor_to(time_ms, MINUTE_MS) in (ms(3), ms(again_minute))
+        own = Reading("GPU-0", {"graphics": 0.0}, holders=(Holder("ml", pod.name),))
+        scrapes.append(Scrape.of(time_ms, "n", [own, Reading("GPU-1", {"graphics": 0.5 * works})]))
+    both_ways(by_minute([rules, machine, pod, ended], scrapes))
+
+
+def test_a_count_of_cards_that_settles_only_in_its_second_minute():
+    (rules, machine, *_), _ = simulated_node(1)
+    two_of_three = [Reading(f"GPU-{number}", {"graphics": 0.0}) for number in range(2)]
+    scrapes = [Scrape.of(time_ms, "n", two_of_three) for time_ms in range(ms(0), ms(10), 30_000)]
+    _, steady, _ = both_ways(by_minute([rules, replace(machine, is_open=True)], scrapes))
+    assert steady > 0.5
 
 
 @pytest.mark.parametrize("value", [-1, -0.0, 1e15, 2e15, inf])
