@@ -89,7 +89,7 @@ class Client:
     ) -> None:
         self.api = api
         self.name = str(URL(url).with_user(None))
-        self.warnings: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}  # the server's own, of answers that it knows to be partial
         self.patience = Patience(self.name, lambda: api.ask(session, _PROBE, now_ms()), tell)
         self._session = session
         self._turns = asyncio.Semaphore(_QUERIES_AT_ONCE)
@@ -129,9 +129,12 @@ class Client:
             self._gives_chunks = bool(self._gives_chunks)
             return None
         self._gives_chunks = True
-        if self._config == "not shown":
-            self.warnings[_UNSEEN_STORES] = None
         return read
+
+    def doubts(self) -> list[str]:
+        """The reasons for which samples may have been left out, whether or not any are known to be."""
+        is_unchecked = self._gives_chunks and self._config == "not shown"
+        return [*self.warnings, *([_UNSEEN_STORES] if is_unchecked else [])]
 
     async def unread(self, period: Period) -> set[str]:
         """Metrics that seem to be an accelerator's and are not read, at a few instants of the period."""

@@ -47,6 +47,7 @@ class History(NamedTuple):
     parsed: Parsed
     lacks: list[str]
     silences: list[Period]  # in which nothing is known of pods and nodes
+    warnings: list[str]  # the server's own, if it gave only part of what it was asked for
 
 
 async def write_history(
@@ -104,7 +105,7 @@ async def write_history(
         has_tolerations=POD.metric_name(TOLERATIONS.name) in state.found,
     )
 
-    notes = [f"Prometheus may have left samples out: {warning}" for warning in client.warnings]
+    notes = [f"Prometheus may have left samples out: {doubt}" for doubt in client.doubts()]
     sampled_ms, watched_ms = floor_to(first_ms, MINUTE_MS), changes.period.start_ms
     if (start_ms := max(sampled_ms, watched_ms)) > period.start_ms:
         lacking = "kube_node_info" if watched_ms > sampled_ms else "GPU samples"
@@ -120,7 +121,7 @@ async def write_history(
     parsed = Parsed(columns, observations, list(observations.read_events("kube-state-metrics", events)))
     notes += [*unread, *samples_lack(samples, period), *present.notes, *implied.notes(), *shared, *of_pods]
     notes += of_state.notes(matched - present.label_keys() - implied.label_keys, is_completed=bool(present))
-    return History(client.name, period, parsed, notes, silent)
+    return History(client.name, period, parsed, notes, silent, list(client.warnings))
 
 
 def _events(lives: Iterable[tuple[Identity, ObjectLife]], context: Context) -> Iterator[Document]:

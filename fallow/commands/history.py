@@ -124,11 +124,12 @@ def audit(
 
     async def run(ledger: "Ledger | None") -> tuple["Summary", list[str]]:
         async with history_of(sources, period, settings, progress) as (history, source):
-            summary = await auditing.audit(history, source, out, settings, progress)
             if ledger is None:
-                return summary, []
-            from fallow.offline.backfill import backfill_history
+                return await auditing.audit(history, source, out, settings, progress), []
+            from fallow.offline.backfill import backfill_history, check_whole
 
+            check_whole(history)
+            summary = await auditing.audit(history, source, out, settings, progress)
             adjustment = new_adjustment("backfill", f"an audit of {history.period}")
             return summary, await backfill_history(
                 history, source, settings, ledger, adjustment, progress, dry_run=dry_run

@@ -6,7 +6,9 @@ from dataclasses import replace
 import msgspec
 from rich.progress import Progress
 
+from common.errors import FallowError
 from common.times import format_time
+from common.words import printable
 from connectors.bus.reader import read_topic
 from connectors.clock import now_ms
 from connectors.history.recording import History
@@ -50,6 +52,16 @@ async def backfill(
         notes.append(f"The time from {format_time(limit_ms)} is left to `fallow run`, which may yet book it.")
     heading = f"Cluster {settings.cluster}, {period}, in {ledger.name}:"
     return [heading, *_in_words(booker.booked, adjustment, dry_run=dry_run), *notes]
+
+
+def check_whole(history: History) -> None:
+    """A pod that was left out would be booked as free time, for good. A warning does not say which hours."""
+    if history.warnings:
+        raise FallowError(
+            f"nothing was booked, since {history.source} warned that its answers were partial: "
+            f"{printable(history.warnings[0])}\n"
+            "Run it again once all its stores answer, or without --backfill for the report alone."
+        )
 
 
 async def backfill_history(

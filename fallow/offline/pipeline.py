@@ -215,10 +215,8 @@ async def _fold_columns(
     assert isinstance(bus, SqliteBus), "columns are folded in this process"
     topics, sampled = settings.topics(), with_lead_in(period)
     with workers_for(recording.shelves, sampled) as workers:
-        nodes, messages = (
-            NodeColumns(recording.shelves, sampled, topics),
-            recording.messages(period, settings),
-        )
+        nodes = NodeColumns(recording.shelves, sampled, topics)
+        messages = recording.messages(period, settings)
         for message in messages:
             if message.topic != topics.lifecycle:
                 break

@@ -67,7 +67,8 @@ def client_of(url):
 async def test_samples_are_those_of_a_query(url, selector):
     async with client_of(url) as client:
         labels, chunks = await client.read(selector, PERIOD)
-        (answer,) = await client.each([f"{selector}[{8 * HOUR_MS - 1}ms]"], PERIOD.end_ms - 1)
+        # Prometheus 3 leaves out a range's first instant, and Prometheus 2 does not.
+        (answer,) = await client.each([f"{selector}[9h]"], PERIOD.end_ms - 1)
     read = {
         (*decode_labels(labels[series]).items(), time_ms, value)
         for some in chunks.by_series(1000)
@@ -79,6 +80,7 @@ async def test_samples_are_those_of_a_query(url, selector):
         (*list(series.labels().items())[1:], round(seconds * 1000), float(text))
         for series in answer
         for seconds, text in series.decoded()
+        if seconds * 1000 >= START_MS
     }
 
 
@@ -86,10 +88,15 @@ async def test_samples_are_those_of_a_query(url, selector):
 async def test_changes_are_those_that_queries_find(url, monkeypatch, values):
     monkeypatch.setattr(standing, "_SAMPLES_AT_ONCE", 500)
 
+    def as_of_prometheus_2(end):
+        """To Prometheus 3, a sample no longer stands at the instant at which it is 5 minutes old."""
+        is_sooner = end.missed.time_ms == end.last_ms + standing.LOOKBACK_MS
+        return end._replace(missed=end.missed._replace(time_ms=end.missed.time_ms + MINUTE_MS * is_sooner))
+
     async def news(client):
         wanted = Wanted(values, lambda labels: labels["pod"] != "p1", "pod")
         pages = [each async for each in Changes(client, {}, PERIOD).news("kube_steady", "", wanted)]
-        ended = sorted((end for each in pages for end in each.ended), key=str)
+        ended = sorted((as_of_prometheus_2(end) for each in pages for end in each.ended), key=str)
         return [point for each in pages for point in each.begun], ended
 
     async with client_of(url) as client:
@@ -249,8 +256,8 @@ async def test_a_config_that_is_not_shown_is_remarked_on(url):
     async with client_of(url) as direct, _behind_proxy(url, unchanged) as proxied:
         for client in direct, proxied:
             assert await client.read('{__name__="noisy"}', PERIOD)
-    assert not direct.warnings
-    assert "status/config" in "".join(proxied.warnings)
+    assert not (direct.doubts() or proxied.warnings)
+    assert "status/config" in "".join(proxied.doubts())
 
 
 async def test_replicas_behind_one_address_give_the_same_labels(url):
