@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 5.0
-_PUBLISH_EVERY_SECONDS = 15
+_POLL_SECONDS = 15
 _SILENCE_SECONDS = 60
 _GATHERED_BYTES = 8_000_000
 _DECODER = msgspec.json.Decoder(LedgerEvent)
@@ -43,7 +43,7 @@ async def run_ledger_sink(bus: Bus, cluster: str, topics: Topics, ledger: Ledger
         while True:
             if await patiently(lambda: asyncio.to_thread(_measure, ledger, cluster)):
                 await patiently(lambda: publish(ledger, cluster, bus, topics))
-            await asyncio.sleep(_PUBLISH_EVERY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(keep_publishing())
@@ -75,7 +75,7 @@ async def book_topic(
     async for messages in read_topic(bus, topic, offset):
         if closes := [each for each in messages if (each.key or b"").startswith(CLOSE_KEY_PREFIX.encode())]:
             await asyncio.to_thread(_book_all, ledger, topic, closes, None)
-    coming = read_topic(bus, topic, offset, follow=follow, poll_seconds=_PUBLISH_EVERY_SECONDS)
+    coming = read_topic(bus, topic, offset, follow=follow, poll_seconds=_POLL_SECONDS)
     async for messages in coming if follow else _gathered(coming):
         # In a thread, so that a slow disk does not hold up the roles that share this process.
         position = Position.of(messages[-1])

@@ -169,8 +169,11 @@ class Watch:
         if not self.resource.optional:
             return True
         # Asked of discovery, which everyone may read. The list itself would say 403 and not 404.
-        offered = await self._api.group_versions()
-        for version in (each for each in self._versions if each.api in offered or "/" not in each.api):
+        versions = self._versions
+        if not self._objects:  # or a starting server's short list of groups would end them all
+            offered = await self._api.group_versions()
+            versions = [each for each in versions if each.api in offered or "/" not in each.api]
+        for version in versions:
             try:
                 served = await self._api.get(version.api_path)
             except ApiError as error:

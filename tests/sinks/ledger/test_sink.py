@@ -183,7 +183,7 @@ async def test_the_role_waits_out_a_crash_of_postgresql_and_sends_what_commands_
         return readiness.troubles()["ledger"] is None
 
     monkeypatch.setattr(sink, "RETRY_SECONDS", 0.1)
-    monkeypatch.setattr(sink, "_PUBLISH_EVERY_SECONDS", 0.1)
+    monkeypatch.setattr(sink, "_POLL_SECONDS", 0.1)
     with closing(Ledger(postgresql.new_database())) as ledger:
         await deliver(bus, ledger, statement())
         adjusted(ledger, move("red", "blue"))
