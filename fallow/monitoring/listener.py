@@ -25,8 +25,7 @@ from schemas.settings.config import Settings
 
 log = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 5
-_BEATS_PER_STALL = 10  # at the least
+_BEAT_SECONDS = 1
 
 
 class Heartbeat:
@@ -39,8 +38,7 @@ class Heartbeat:
     def _beat(self) -> None:
         self._beat_at = time.monotonic()
         metrics.HEARTBEAT.set(now_ms())
-        seconds = min(_BEAT_SECONDS, self._max_stall_seconds / _BEATS_PER_STALL)
-        self._next = asyncio.get_running_loop().call_later(seconds, self._beat)
+        self._next = asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
 
     def close(self) -> None:
         self._next.cancel()
