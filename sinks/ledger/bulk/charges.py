@@ -15,7 +15,8 @@ from sinks.ledger.dimensions import Dimension
 from sinks.ledger.overhead import GRAIN
 from sinks.ledger.selection import Selection
 
-_ONLY_FOR_OVERHEAD = {Dimension.NODE_POOL, Dimension.TEAM, Dimension.COST_CENTRE}
+_PAYERS = {Dimension.TEAM, Dimension.COST_CENTRE}
+_ONLY_FOR_OVERHEAD = {Dimension.NODE_POOL, *_PAYERS}
 _IS_HELD = pl.col("state").is_in(HELD_STATES)
 
 
@@ -32,8 +33,8 @@ class BulkCharges(Charges):
     ) -> None:
         # Overhead moves only between holders, so a report that names none needs neither it nor them.
         self._spreads = any(each.is_of_holder for each in by) and is_spread(connection, selection, overhead)
-        # A cost centre's cents are rounded within its team's.
-        asked = {*by, Dimension.TEAM} if Dimension.COST_CENTRE in by else set(by)
+        # Each needs the other: a cost centre for its cents, and a cell with no team for its name.
+        asked = set(by) if _PAYERS.isdisjoint(by) else {*by, *_PAYERS}
         self._unread = set() if self._spreads else _ONLY_FOR_OVERHEAD - asked
         super().__init__(connection, calendar, selection, by, overhead)
 

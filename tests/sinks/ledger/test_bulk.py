@@ -19,6 +19,7 @@ from schemas.settings.config import Settings
 from sinks.ledger import packs
 from sinks.ledger.bulk import arrays, frames, outcomes, sums
 from sinks.ledger.conversion import Conversion
+from sinks.ledger.dimensions import PLATFORM
 from sinks.ledger.selection import LINES
 from sinks.ledger.tables import entries, postings, prices, tenants
 from tests.sinks.ledger.statements import (
@@ -144,6 +145,9 @@ def test_both_ways_give_the_same_report(ledger, both_ways):
             assert slow.rows and fast == slow, (by, period)
     slow, fast = both_ways("person", month="2026-10", team="green", overhead="gpu-hours")
     assert slow.rows and fast == slow
+    for team in "green", PLATFORM:  # where no overhead is spread, as in one team's workbook by default
+        slow, fast = both_ways("person", start="2026-10-01T00:00:00Z", team=team)
+        assert slow.rows and fast == slow
     slow, fast = both_ways("pod", month="2031-01")
     assert fast == slow
 
