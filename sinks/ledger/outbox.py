@@ -6,6 +6,7 @@ The message is stored in the transaction that books it, and is deleted only once
 import asyncio
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cramjam
 import msgspec
@@ -23,7 +24,14 @@ from sinks.ledger.store import Ledger
 from sinks.ledger.tables import closes, outbox, told
 
 _AT_ONCE = 1000
+_BYTES_AT_ONCE = 16_000_000  # the correction of a node that a hundred pods share has 100 kB
 _NEWCOMERS_PART = -1  # so that compaction never takes it for a part that names statements
+
+
+class _Unsent(NamedTuple):
+    key: int
+    message_key: str
+    message: bytes
 
 
 def book_and_post(
@@ -77,20 +85,25 @@ def waiting(connection: sql.Connection) -> dict[str, int]:
 
 
 async def publish(ledger: Ledger, cluster: str, bus: Bus, topics: Topics) -> None:
-    def oldest() -> Sequence[sql.Row[int, str, bytes]]:
-        columns = outbox.c.key, outbox.c.message_key, outbox.c.message
-        query = sql.select(*columns).where(outbox.c.cluster == cluster).order_by(outbox.c.key).limit(_AT_ONCE)
-        with ledger.reading() as connection:
-            return connection.execute(query).all()
+    while rows := await asyncio.to_thread(_oldest, ledger, cluster):
+        await bus.send([Message(topics.ledger, 0, row.message_key.encode(), row.message) for row in rows])
+        await asyncio.to_thread(_forget, ledger, rows)
 
-    def forget(rows: Sequence[sql.Row[int, str, bytes]]) -> None:
-        # Another process may have sent these too, and SQLite may then have given their keys to others.
-        sent = sql.tuple_(outbox.c.key, outbox.c.message_key).in_([row[:2] for row in rows])
-        with ledger.writing() as connection:
-            connection.execute(outbox.delete().where(outbox.c.key.between(rows[0][0], rows[-1][0]), sent))
 
-    while rows := await asyncio.to_thread(oldest):
-        await bus.send(
-            [Message(topics.ledger, 0, key.encode(), zlib.decompress(message)) for _, key, message in rows]
-        )
-        await asyncio.to_thread(forget, rows)
+def _oldest(ledger: Ledger, cluster: str) -> list[_Unsent]:
+    query = sql.select(*outbox.c[_Unsent._fields]).where(outbox.c.cluster == cluster)
+    with ledger.reading() as connection:
+        rows = connection.execute(query.order_by(outbox.c.key).limit(_AT_ONCE)).all()
+    found, size_bytes = [], 0
+    for key, message_key, deflated in rows:
+        found.append(_Unsent(key, message_key, message := zlib.decompress(deflated)))
+        if (size_bytes := size_bytes + len(message)) >= _BYTES_AT_ONCE:
+            break
+    return found
+
+
+def _forget(ledger: Ledger, rows: list[_Unsent]) -> None:
+    # Another process may have sent these too, and SQLite may then have given their keys to others.
+    sent = sql.tuple_(outbox.c.key, outbox.c.message_key).in_([(row.key, row.message_key) for row in rows])
+    with ledger.writing() as connection:
+        connection.execute(outbox.delete().where(outbox.c.key.between(rows[0].key, rows[-1].key), sent))

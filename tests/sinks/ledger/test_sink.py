@@ -15,7 +15,7 @@ from connectors.bus.sqlite import SqliteBus
 from schemas.events.ledger import Close, ClosePart, LedgerClose
 from schemas.records.prices import Price
 from schemas.topics import Topics
-from sinks.ledger import sink
+from sinks.ledger import outbox, sink
 from sinks.ledger.outbox import publish
 from sinks.ledger.store import Ledger
 from tests.sinks.ledger.statements import (
@@ -211,3 +211,15 @@ async def test_a_cluster_that_joins_after_a_close_can_be_rebuilt_first(bus, new_
     await sink.book_topic(bus, TOPICS, rebuilt)
     assert costs(rebuilt, "month", "kind") == {"2026-10/late": "3.00"}
     assert verdict_of(rebuilt).unpublished == {}
+
+
+async def test_large_corrections_are_published_a_few_at_a_time(bus, new_ledger, monkeypatch):
+    ledger, rebuilt = new_ledger(), new_ledger()
+    await deliver(bus, ledger, *(statement(node=f"n{number}") for number in range(3)))
+    adjusted(ledger, move("red", "blue"))
+    sent, send_all = [], bus.send
+    monkeypatch.setattr(bus, "send", lambda messages: sent.append(len(messages)) or send_all(messages))
+    monkeypatch.setattr(outbox, "_BYTES_AT_ONCE", 1)
+    await publish(ledger, "lab", bus, TOPICS)
+    await sink.book_topic(bus, TOPICS, rebuilt)
+    assert sent == [1, 1, 1] and lines_of(rebuilt) == lines_of(ledger)
