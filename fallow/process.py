@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # from malloc.h
 _MAPPED_BYTES = 128 * 1024
 STOP_SECONDS = 25  # a kubelet allows 30 by default
-_TIDY_SHARE = 0.7  # of that. A worker allows itself 15 seconds to save and leave its group.
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
@@ -46,7 +45,6 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
             last_resort.start()
             signal.alarm(STOP_SECONDS + 3)  # in case even that thread cannot run
             loop.call_soon_threadsafe(task.cancel)
-            loop.call_soon_threadsafe(loop.call_later, _TIDY_SHARE * STOP_SECONDS, _cancel_again)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
@@ -66,13 +64,6 @@ def run_until_signalled(work: Coroutine[Any, Any, T]) -> T | None:
     finally:
         for reporter in reporters:
             reporter.cancel()
-
-
-def _cancel_again() -> None:
-    """A library can lose a cancellation, as Python 3.11's `wait_for` does if an answer comes with it."""
-    for task in asyncio.all_tasks():
-        if task.cancelling():
-            task.cancel()
 
 
 def _exit_with(error: Exception) -> None:

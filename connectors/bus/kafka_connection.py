@@ -87,9 +87,15 @@ def _held_seconds(request: Any) -> float:
 
 async def _assign_with_metadata(coordinator: Any, joined: Any) -> Any:
     """A leader whose request for metadata was lost would give nobody any partition, and not ask again."""
-    while not await coordinator._client.force_metadata_update():
+    while True:
+        # A consumer that is stopped meanwhile may never get its answer, and waits for this before it ends.
+        updated = asyncio.ensure_future(coordinator._client.force_metadata_update())
+        await asyncio.wait([updated, coordinator._closing], return_when=asyncio.FIRST_COMPLETED)
+        if coordinator._closing.done():
+            raise KafkaConnectionError("the consumer is stopping")
+        if updated.result():
+            return await _assign(coordinator, joined)
         await asyncio.sleep(_RETRY_SECONDS)
-    return await _assign(coordinator, joined)
 
 
 conn.AIOKafkaConnection = Connection

@@ -158,28 +158,6 @@ process.run_until_signalled(asyncio.to_thread(lambda: print(flush=True) or threa
             stuck.kill()
 
 
-def test_a_role_that_lost_its_cancellation_still_stops_well():
-    script = """
-import asyncio, contextlib, signal
-from fallow import process
-
-async def role():
-    with contextlib.suppress(asyncio.CancelledError):
-        signal.raise_signal(signal.SIGTERM)
-        await asyncio.Event().wait()
-    await asyncio.Event().wait()
-
-async def roles():
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(role())
-
-process._TIDY_SHARE = 0.001
-process.run_until_signalled(roles())
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, b"")
-
-
 def test_an_error_ends_a_process_whose_task_will_not_be_cancelled():
     script = """
 import asyncio, contextlib
