@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # from malloc.h
-_MAPPED_BYTES = 128 * 1024
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+_KIB, _MIB = 2**10, 2**20
 STOP_SECONDS = 25  # a kubelet allows 30 by default
 
 
@@ -80,9 +80,20 @@ def _give_up() -> None:
 
 def tune_heap() -> None:
     """So that glibc keeps less of what is freed. Python's small objects live elsewhere, and cannot use it."""
+    _set_malloc({_M_MMAP_THRESHOLD: 128 * _KIB})  # it would rise to the largest block that was ever freed
+
+
+def reuse_freed_memory() -> None:
+    """Else a fifth of a large report's time goes on touching fresh pages. Call it before polars is loaded."""
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1")
+    _set_malloc({_M_MMAP_THRESHOLD: 32 * _MIB, _M_TRIM_THRESHOLD: 256 * _MIB})
+
+
+def _set_malloc(options: dict[int, int]) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # one for each thread gains nothing under the GIL
-        mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)  # it would rise to the largest block that was ever freed
+        for option, value in options.items():
+            mallopt(option, value)
 
 
 @contextmanager

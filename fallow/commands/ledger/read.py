@@ -65,7 +65,7 @@ def report(
     """Show what a period cost, beside the period before. With no period, the whole ledger."""
     from rich.console import Console
 
-    from fallow.commands.ledger.heap import reuse_freed_memory
+    from fallow.process import reuse_freed_memory
     from fallow.report.ledger import print_report, report_document
     from sinks.ledger.conversion import Conversion
     from sinks.ledger.dimensions import dimensions_of
