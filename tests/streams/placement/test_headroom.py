@@ -10,10 +10,10 @@ from schemas.events.stranded import Stranded
 from schemas.records.objects import BoundPod, NodeInfo, PendingPod, Removed
 from schemas.records.scheduling import GPU, Needs
 from streams.cluster.state import Cluster, Idleness
-from streams.folds.fleet.waiting import assess
 from streams.placement import moves, rivals, survey
 from streams.placement.idle_releases import IdleReleases
 from streams.placement.standing_survey import StandingSurvey
+from tests.streams.placement.test_standing_survey import assessments
 
 
 def history(seed, minutes=5):
@@ -68,15 +68,6 @@ def history(seed, minutes=5):
         )
 
 
-def assessments(seed, *, anew=False):
-    stranded = {}
-    for now_ms, cluster in enumerate(history(seed)):
-        for view in (IdleReleases, StandingSurvey) if anew else ():
-            cluster.drop_view(view)
-        yield (assessment := assess(cluster, (), now_ms, now_ms, stranded))
-        stranded = {uid: each for uid, each in assessment.verdicts.items() if isinstance(each, Stranded)}
-
-
 @pytest.mark.parametrize("steps", [40, moves.MOST_STEPS_IN_ALL])
 def test_each_pod_gets_the_answer_that_it_would_get_with_nothing_kept_or_shared(steps, monkeypatch):
     monkeypatch.setattr(moves, "MOST_STEPS_IN_ALL", steps)
@@ -87,11 +78,11 @@ def test_each_pod_gets_the_answer_that_it_would_get_with_nothing_kept_or_shared(
         return is_suited
 
     monkeypatch.setattr(moves.Ways, "suits", counted)
-    shared = [list(assessments(seed)) for seed in range(24)]
+    shared = [list(assessments(history(seed))) for seed in range(24)]
     for module in survey, rivals:
         monkeypatch.setattr(module, "by_gpus_alone", lambda _parts: None)
     for seed, own in enumerate(shared):
-        assert own == list(assessments(seed, anew=True)), seed
+        assert own == list(assessments(history(seed), IdleReleases, StandingSurvey)), seed
         jobs = [job for each in own for job in each.verdicts.values() if isinstance(job, Stranded)]
         seen.update(field for job in jobs for field in ("unblock", "moves", "awaits") if getattr(job, field))
     assert min(seen[each] for each in (True, False, "unblock", "moves", "awaits")) > 50, seen

@@ -78,11 +78,11 @@ def history(seed):
         records += something_else() if chance.random() < 0.3 else []
 
 
-def assessments(seed, *, anew):
+def assessments(clusters, *forgotten_views):
     stranded = {}
-    for now_ms, cluster in enumerate(history(seed)):
-        if anew:
-            cluster.drop_view(StandingSurvey)
+    for now_ms, cluster in enumerate(clusters):
+        for view in forgotten_views:
+            cluster.drop_view(view)
         yield (assessment := assess(cluster, (), now_ms, now_ms, stranded))
         stranded = {uid: each for uid, each in assessment.verdicts.items() if isinstance(each, Stranded)}
 
@@ -92,8 +92,8 @@ def test_it_answers_as_a_new_one_would_even_where_the_steps_run_out(steps, monke
     monkeypatch.setattr(moves, "MOST_STEPS_IN_ALL", steps)
     seen = Counter()
     for seed in range(20):
-        kept = list(assessments(seed, anew=False))
-        assert kept == list(assessments(seed, anew=True)), seed
+        kept = list(assessments(history(seed)))
+        assert kept == list(assessments(history(seed), StandingSurvey)), seed
         jobs = [job for each in kept for job in each.verdicts.values() if isinstance(job, Stranded)]
         seen.update(field for job in jobs for field in ("unblock", "moves", "awaits") if getattr(job, field))
     assert len(seen) == 3
